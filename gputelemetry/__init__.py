@@ -1,0 +1,59 @@
+"""What GPU jobs really did, from per-GPU counter dumps.
+
+The names in `__all__` are the public interface; the modules behind them may change.
+
+    samples  = read(paths)                       any supported files, as one frame
+    profile  = classify(paths)                   one job's verdict
+    store    = ingest(paths, folder, jobs=...)   dumps of any size, into Parquet
+    table    = characterize(store)               a row per job
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from gputelemetry.errors import TelemetryError, TelemetryWarning
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "JobProfile",
+    "Settings",
+    "Store",
+    "TelemetryError",
+    "TelemetryWarning",
+    "characterize",
+    "classify",
+    "ingest",
+    "read",
+    "read_jobs",
+]
+
+# Imported on first use, so that `gputelemetry --help` does not wait for polars.
+_HOMES = {
+    "JobProfile": "profile",
+    "Settings": "settings",
+    "Store": "store.store",
+    "characterize": "analysis",
+    "classify": "analysis",
+    "ingest": "store.ingest",
+    "read": "traces",
+    "read_jobs": "jobs.records",
+}
+
+if TYPE_CHECKING:
+    from gputelemetry.analysis import characterize, classify
+    from gputelemetry.jobs.records import read_jobs
+    from gputelemetry.profile import JobProfile
+    from gputelemetry.settings import Settings
+    from gputelemetry.store.ingest import ingest
+    from gputelemetry.store.store import Store
+    from gputelemetry.traces import read
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gputelemetry' has no attribute {name!r}")
+        return getattr(import_module(f"gputelemetry.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,184 @@
+"""Which GPUs there are, how often they were sampled, and which job labels they carried.
+
+All of this must be known before any slice is reduced. A census is taken of each slice as it is written, and
+the censuses of consecutive slices merge into exactly the census of the whole.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.arrays import Bools, Ints, run_ends, run_starts
+from gputelemetry.schema import ACTIVITY_SOURCES, conform
+
+_GPU = {"node": pl.String, "gpu": pl.Int16}
+_SPAN = {"first": pl.Int64, "last": pl.Int64}
+SCHEMAS = {
+    # A "beat" is a sample that counts for the interval: one with an activity, or any on a node without.
+    "gpus": pl.Schema(
+        {
+            **_GPU,
+            **_SPAN,
+            "gpu_model": pl.String,
+            "has_activity": pl.Boolean,
+            "first_beat": pl.Int64,
+            "last_beat": pl.Int64,
+        }
+    ),
+    "spacings": pl.Schema(
+        {"node": pl.String, "has_activity": pl.Boolean, "spacing": pl.Int64, "count": pl.Int64}
+    ),
+    "labels": pl.Schema({"job_id": pl.String, **_GPU, **_SPAN}),
+}
+
+
+@dataclass(frozen=True)
+class Census:
+    gpus: pl.DataFrame
+    spacings: pl.DataFrame
+    labels: pl.DataFrame
+
+    @classmethod
+    def empty(cls) -> "Census":
+        return cls(**{name: schema.to_frame() for name, schema in SCHEMAS.items()})
+
+    def nodes(self, default_interval: int) -> pl.DataFrame:
+        """A row per node: its `interval`, and how many GPUs it is known to have."""
+        commonest = (
+            self.spacings.sort("count", "spacing", descending=[True, False])
+            .group_by("node")
+            .agg(interval=pl.col("spacing").first())
+        )
+        # Indices start at 0, so a silent GPU below the highest index still counts.
+        nodes = self.gpus.group_by("node").agg(node_gpus=pl.col("gpu").max().cast(pl.Int32) + 1)
+        return nodes.join(commonest, on="node", how="left").with_columns(
+            pl.col("interval").fill_null(default_interval)
+        )
+
+
+def take_census(samples: pl.DataFrame) -> Census:
+    """Take the census of consolidated samples."""
+    time, node = samples["time"].to_numpy(), samples["node"].to_physical().to_numpy()
+    starts = run_starts(node, samples["gpu"].to_numpy())
+    ends = run_ends(starts, len(time))
+    gpus = (
+        samples[starts, ["node", "gpu"]]
+        .cast({"node": pl.String})
+        .with_columns(first=time[starts], last=time[ends - 1])
+    )
+    if "gpu_model" in samples.columns:
+        named = _last_known_rows(samples["gpu_model"], starts, ends)
+        gpus = gpus.with_columns(samples["gpu_model"].gather(named))
+
+    active = _has_activity(samples)
+    gpus = gpus.with_columns(has_activity=np.logical_or.reduceat(active, starts)).with_columns(
+        pl.col("has_activity").any().over("node")
+    )
+    if not gpus["has_activity"].all():
+        active = active | np.repeat(~gpus["has_activity"].to_numpy(), ends - starts)
+    gpus, spacings = _beats(gpus, time, starts, active)
+    labels = _label_spans(samples, starts) if "job_id" in samples.columns else SCHEMAS["labels"].to_frame()
+    return Census(conform(gpus, SCHEMAS["gpus"]), spacings, labels)
+
+
+def merge_censuses(parts: Sequence[Census]) -> Census:
+    """Merge the censuses of slices that are given in time order."""
+    gpus = pl.concat(part.gpus for part in parts)
+    counts = pl.col("has_activity") == pl.col("has_activity").any().over("node")
+    gpus = gpus.with_columns(pl.when(counts).then(pl.col("first_beat", "last_beat")))
+    borders = (
+        gpus.drop_nulls("first_beat")
+        .with_columns(spacing=pl.col("first_beat") - pl.col("last_beat").shift().over("node", "gpu"))
+        .drop_nulls("spacing")
+    )
+    borders = borders.with_columns(spacing=_two_digits(borders["spacing"].to_numpy()), count=1)
+    gpus = (
+        gpus.group_by("node", "gpu")
+        .agg(
+            pl.col("first", "first_beat").min(),
+            pl.col("last", "last_beat").max(),
+            pl.col("gpu_model").last(ignore_nulls=True),
+            pl.col("has_activity").any(),
+        )
+        .with_columns(pl.col("has_activity").any().over("node"))
+        .sort("node", "gpu")
+    )
+    spacings = pl.concat([*(part.spacings for part in parts), conform(borders, SCHEMAS["spacings"])])
+    return Census(
+        conform(gpus, SCHEMAS["gpus"]),
+        _sum_counts(spacings.join(gpus, on=["node", "has_activity"], how="semi")),
+        _widest_spans(pl.concat(part.labels for part in parts)),
+    )
+
+
+def _has_activity(samples: pl.DataFrame) -> Bools:
+    sources = [name for name in ACTIVITY_SOURCES if name in samples.columns]
+    if not sources:
+        return np.zeros(samples.height, bool)
+    return samples.select(pl.any_horizontal(pl.col(sources).is_not_null())).to_series().to_numpy()
+
+
+def _last_known_rows(column: pl.Series, starts: Ints, ends: Ints) -> Ints:
+    """For each series, its last row that is not null; or a null row, if it has no other."""
+    if not column.null_count():
+        return ends - 1
+    known_rows = np.where(column.is_not_null().to_numpy(), np.arange(len(column)), 0)
+    return np.maximum(np.maximum.reduceat(known_rows, starts), starts)
+
+
+def _beats(gpus: pl.DataFrame, time: Ints, starts: Ints, is_beat: Bools) -> tuple[pl.DataFrame, pl.DataFrame]:
+    if not is_beat.all():
+        counts = np.add.reduceat(is_beat, starts, dtype=np.int64)
+        time, starts = time[is_beat], np.cumsum(counts) - counts
+    ends = run_ends(starts, len(time))
+    has_beats = pl.Series(ends > starts)
+    gpus = gpus.with_columns(
+        first_beat=pl.when(has_beats).then(pl.Series(time.take(starts, mode="clip"))),
+        last_beat=pl.when(has_beats).then(pl.Series(time[ends - 1])),
+    )
+
+    spacing = np.diff(time, prepend=0)
+    spacing[starts[ends > starts]] = 0
+    spacing = _two_digits(spacing)
+    runs = run_starts(spacing)
+    spacings = gpus[np.searchsorted(starts, runs, side="right") - 1, ["node", "has_activity"]].with_columns(
+        spacing=spacing[runs], count=run_ends(runs, len(time)) - runs
+    )
+    return gpus, _sum_counts(spacings.filter(pl.col("spacing") > 0))
+
+
+_POWERS_OF_TEN = 10 ** np.arange(18)
+
+
+def _two_digits(spacing: Ints) -> Ints:
+    """Round to two significant digits.
+
+    >>> _two_digits(np.array([9_996_000, 10_004_000, 823_000, 7, 0]))
+    array([10000000, 10000000,   820000,        7,        0])
+    """
+    magnitude = np.log10(np.maximum(spacing, 10), dtype=np.float32).astype(np.intp)
+    unit = _POWERS_OF_TEN[magnitude - 1]
+    rounded: Ints = np.rint(spacing / unit).astype(np.int64) * unit
+    return rounded
+
+
+def _label_spans(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
+    label = samples["job_id"].to_physical().fill_null(2**32 - 1).to_numpy()
+    starts = np.union1d(run_starts(label), series_starts)
+    time = samples["time"].to_numpy()
+    runs = samples[starts, ["job_id", "node", "gpu"]].with_columns(
+        first=time[starts], last=time[run_ends(starts, len(time)) - 1]
+    )
+    return _widest_spans(conform(runs.drop_nulls("job_id"), SCHEMAS["labels"]))
+
+
+def _sum_counts(spacings: pl.DataFrame) -> pl.DataFrame:
+    return spacings.group_by("node", "has_activity", "spacing").agg(pl.col("count").sum())
+
+
+def _widest_spans(labels: pl.DataFrame) -> pl.DataFrame:
+    return labels.group_by("job_id", "node", "gpu", maintain_order=True).agg(
+        pl.col("first").min(), pl.col("last").max()
+    )

@@ -1,0 +1,32 @@
+"""The command line: parse, call, print. Results go to stdout and all else to stderr.
+
+Commands import the library inside their bodies, so that `--help` does not wait for it.
+"""
+
+import os
+import sys
+import warnings
+
+from gputelemetry.errors import TelemetryError, TelemetryWarning
+from gputelemetry.report.text import printable
+
+USER_ERROR = 2
+
+
+def main() -> None:
+    # numpy's BLAS would start a thread for each core, which is slow to do, and we never use it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from gputelemetry.cli.commands import app
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TelemetryWarning)
+        warnings.showwarning = lambda message, *_, **__: tell(f"note: {message}")
+        try:
+            app(prog_name="gputelemetry")
+        except TelemetryError as error:
+            tell(f"error: {error}")
+            sys.exit(USER_ERROR)
+
+
+def tell(message: object) -> None:
+    print(printable(message, keep_lines=True), file=sys.stderr)

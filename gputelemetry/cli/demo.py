@@ -1,0 +1,54 @@
+"""The whole road on simulated data, showing the command for each step."""
+
+import shlex
+import shutil
+import warnings
+from pathlib import Path
+
+import polars as pl
+
+import gputelemetry as gt
+from gputelemetry.cli import tell
+from gputelemetry.report.export import write_table
+from gputelemetry.report.terminal import print_overview
+from gputelemetry.simulate import Machine
+
+_NODES, _HOURS = 64, 12
+
+
+def run_demo(folder: Path) -> None:
+    dumps, records, store, output = (folder / name for name in ("ldms", "sacct.txt", "store", "jobs.csv"))
+    tell("Everything below is simulated data.")
+    _show_command("simulate", folder, "--nodes", _NODES, "--hours", _HOURS)
+    machine = Machine(nodes=_NODES, hours=_HOURS)
+    machine.write(folder)
+    if (store / "manifest.json").exists():  # left by an earlier demo: `write` accepts no other folder
+        shutil.rmtree(store)
+
+    with warnings.catch_warnings(action="ignore", category=gt.TelemetryWarning):
+        _show_command("ingest", dumps, "--jobs", records, "--store", store)
+        tell(gt.ingest(dumps, store, jobs=records).summary)
+
+    _show_command("characterize", store, "-o", output)
+    table = gt.characterize(store)
+    write_table(table, output)
+    print_overview(table)
+    compared = table.join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
+    agreeing = (compared["bound"] == compared["bound_planted"]).sum()
+    print(
+        f"\nThe class is the one that the simulator planted for {agreeing} of {table.height} jobs.",
+        flush=True,
+    )
+
+    most_uneven = table.sort(pl.col("spatial_imbalance") * pl.col("gpu_hours"), nulls_last=False).row(
+        -1, named=True
+    )
+    attempt = ["--attempt", most_uneven["attempt"]] * (
+        table["job_id"].to_list().count(most_uneven["job_id"]) > 1
+    )
+    _show_command("classify", store, "--job", most_uneven["job_id"], *attempt)
+    print(gt.classify(store, job=most_uneven["job_id"], attempt=most_uneven["attempt"]))
+
+
+def _show_command(*words: object) -> None:
+    tell(f"\n$ gputelemetry {shlex.join(map(str, words))}")

@@ -1,0 +1,52 @@
+"""Options that several commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from gputelemetry.errors import TelemetryError, quoted
+
+Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="Zone of times that have no offset.")]
+Interval = Annotated[
+    float | None, Option("--interval", metavar="S", help="Seconds between samples, for a log without times.")
+]
+Gpus = Annotated[
+    int | None, Option("--gpus", metavar="N", help="GPUs in a sweep, for a log without an index.")
+]
+Columns = Annotated[
+    str | None, Option("--columns", metavar="A,B,...", help="Column names, for a log without a header.")
+]
+Method = Annotated[str, Option("--method", metavar="NAME", help="default, or paper.")]
+Site = Annotated[Path | None, Option("--site", metavar="FILE", help="TOML file that overrides thresholds.")]
+JobFiles = Annotated[
+    list[Path] | None, Option("--jobs", metavar="FILE", help="Job records from sacct -P. Can be repeated.")
+]
+Output = Annotated[
+    Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")
+]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
+]
+
+
+@contextmanager
+def dask_client(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise TelemetryError(
+            "--scheduler needs Dask.", "Install gputelemetry with its extra [dask]."
+        ) from error
+    try:
+        client = Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        cause = f"no Dask scheduler answers at {quoted(address)} ({error})."
+        raise TelemetryError(cause, "Give the address that 'dask scheduler' printed.") from error
+    with client:
+        yield client

@@ -1,0 +1,1 @@
+"""Scheduler records, host lists, and who held which GPU when."""

@@ -1,0 +1,63 @@
+"""Notice job records that do not belong with the samples, which would otherwise give plausible numbers."""
+
+from datetime import UTC, datetime
+
+import polars as pl
+
+from gputelemetry.census import Census
+from gputelemetry.errors import quoted
+from gputelemetry.schema import HOUR, SECOND
+from gputelemetry.tally import counted
+
+_QUARTER_HOUR = HOUR // 4  # every time zone's offset is a multiple of it
+
+
+def misalignments(records: pl.DataFrame, census: Census) -> list[str]:
+    """Sentences about what does not line up; none if all does."""
+    if records.is_empty() or census.gpus.is_empty():
+        return []
+    jobs = records.with_columns(pl.col("start", "end").cast(pl.Int64))
+    hosts = jobs["hosts"].explode().unique()
+    if not hosts.is_in(census.gpus["node"].unique().implode()).any():
+        return [
+            f"jobs and samples do not line up: the records name nodes such as {quoted(hosts.min())},"
+            f" and the samples {quoted(census.gpus['node'].min())}."
+        ]
+    first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
+    labels = census.labels.group_by("job_id").agg(pl.col("first").min(), pl.col("last").max())
+    if offset := _offset_from_labels(jobs, labels, first):
+        return [
+            f"jobs and samples do not line up: going by the samples' job labels, the records are"
+            f" {abs(offset) / HOUR:g} h too {'late' if offset > 0 else 'early'}. Check --tz, and give them again."
+        ]
+    if jobs.filter(pl.col("start") <= last, pl.col("end").fill_null(last + 1) > first).is_empty():
+        start, end = jobs.select(pl.col("start").min(), pl.coalesce("end", "start").max().alias("end")).row(0)
+        offset = round((start + end - first - last) / 2 / HOUR)
+        return [
+            f"jobs and samples do not line up: the records run from {_shown(start)} to {_shown(end)} UTC and the"
+            f" samples from {_shown(first)} to {_shown(last)}, an offset of about {offset:+} h."
+            " Check --tz and the dates of the export."
+        ]
+    known = pl.concat([jobs["job_id"], jobs["job_id_raw"]]).drop_nulls()
+    if (unknown := labels.filter(~pl.col("job_id").is_in(known.implode()))).height:
+        return [
+            f"{counted(unknown.height, 'job label')} in the samples, such as {quoted(unknown['job_id'].min())},"
+            " had no GPU job record and got no row. Export those jobs too, with JobIDRaw."
+        ]
+    return []
+
+
+def _offset_from_labels(jobs: pl.DataFrame, labels: pl.DataFrame, first_sample: int) -> int:
+    """The shift, in quarter hours, that most labelled jobs agree on."""
+    starts = jobs.group_by(job_id=pl.coalesce("job_id_raw", "job_id")).agg(pl.col("start").min())
+    # A job that was running when the samples begin shows no start.
+    pairs = labels.filter(pl.col("first") > first_sample + 60 * SECOND).join(starts, on="job_id")
+    shifts = ((pairs["start"] - pairs["first"]) / _QUARTER_HOUR).round().cast(pl.Int64)
+    if shifts.is_empty():
+        return 0
+    shift, votes = shifts.value_counts(sort=True).row(0)
+    return int(shift * _QUARTER_HOUR) if votes > len(shifts) / 2 else 0
+
+
+def _shown(time: int) -> str:
+    return f"{datetime.fromtimestamp(time / SECOND, UTC):%Y-%m-%d %H:%M}"

@@ -1,0 +1,128 @@
+"""Who held which GPU when: from job records, from the samples' job labels, or for a bare trace."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from gputelemetry import limits
+from gputelemetry.census import Census
+from gputelemetry.jobs.overlaps import without_overlaps
+from gputelemetry.schema import JOB_FACTS, JOB_KEY, TIME, conform
+
+JOBS = pl.Schema(
+    {
+        "job": pl.UInt32,
+        **JOB_KEY,
+        **JOB_FACTS,
+        "attribution": pl.String,
+        "interval": pl.Int64,
+        "gpu_time": pl.Float64,  # microseconds, summed over GPUs
+    }
+)
+# GPUs `first_gpu` up to but not including `end_gpu` of a node. No two holdings overlap.
+HOLDINGS = pl.Schema(
+    {
+        "job": pl.UInt32,
+        "node_id": pl.Int64,
+        "first_gpu": pl.Int32,
+        "end_gpu": pl.Int32,
+        "from": pl.Int64,
+        "to": pl.Int64,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Jobs, what they held, and the GPUs seen. A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`."""
+
+    jobs: pl.DataFrame
+    holdings: pl.DataFrame
+    gpus: pl.DataFrame
+
+    def only(self, wanted: pl.Expr) -> "Allocation":
+        jobs = self.jobs.filter(wanted)
+        return Allocation(jobs, self.holdings.filter(pl.col("job").is_in(jobs["job"].implode())), self.gpus)
+
+
+def from_records(records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
+    nodes, gpus = _numbered(census, default_interval)
+    jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
+    seats = jobs.select("job", node="hosts").explode("node").join(nodes, on="node", how="left")
+    # A silent node is taken to be like the job's others, or half of two nodes would pass for all of one.
+    per_job = seats.group_by("job").agg(
+        pl.col("interval").max(),
+        known_gpus=pl.col("node_gpus").sum() + pl.col("node_gpus").null_count() * pl.col("node_gpus").min(),
+    )
+    last_sample = pl.lit(census.gpus["last"].max(), pl.Int64) + pl.col("interval").fill_null(default_interval)
+    is_exact = pl.col("gpus") >= pl.col("known_gpus").fill_null(0)
+    jobs = jobs.join(per_job, on="job", how="left", maintain_order="left").with_columns(
+        end=pl.coalesce("end", pl.max_horizontal(last_sample, "start")),
+        attribution=pl.when(is_exact).then(pl.lit("exact")).otherwise(pl.lit("ambiguous")),
+    )
+    # Jobs on a node that we have never seen may well have shared it, so they make no claim on it.
+    exact = jobs.filter(is_exact).select("job", pl.col("start").alias("from"), to="end")
+    claims = seats.drop_nulls("node_id").select("job", "node_id", first_gpu=0, end_gpu="node_gpus")
+    return _allocation(jobs, claims.join(exact, on="job").with_columns(resource="node_id"), gpus)
+
+
+def from_labels(census: Census, default_interval: int) -> Allocation:
+    """Each label is a job, on the GPUs that carried it, from its first sample to an interval after its last."""
+    nodes, gpus = _numbered(census, default_interval)
+    spans = census.labels.join(nodes, on="node")
+    jobs = (
+        spans.group_by("job_id")
+        .agg(
+            pl.col("interval").max(),
+            start=pl.col("first").min(),
+            end=pl.col("last").max() + pl.col("interval").max(),
+            nodes=pl.col("node").n_unique(),
+            gpus=pl.len(),
+        )
+        .sort("start", "job_id")
+        .with_row_index("job")
+        .with_columns(attempt=1, attribution=pl.lit("label"))
+    )
+    claims = spans.join(jobs.select("job_id", "job"), on="job_id").select(
+        "job",
+        "node_id",
+        pl.col("first").alias("from"),
+        to=pl.col("last") + 1,
+        first_gpu="gpu",
+        end_gpu=pl.col("gpu") + 1,
+        resource=series(),
+    )
+    return _allocation(jobs, claims, gpus)
+
+
+def as_one_job(job_id: str, census: Census, default_interval: int) -> Allocation:
+    labels = census.gpus.select(pl.lit(job_id).alias("job_id"), "node", "gpu", "first", "last")
+    return from_labels(Census(census.gpus, census.spacings, labels), default_interval)
+
+
+def series() -> pl.Expr:
+    return (pl.col("node_id") * limits.GPUS_PER_NODE + pl.col("gpu")).alias("series")
+
+
+def _numbered(census: Census, default_interval: int) -> tuple[pl.DataFrame, pl.DataFrame]:
+    nodes = census.nodes(default_interval).sort("node").with_columns(node_id=pl.int_range(pl.len()))
+    return nodes, census.gpus.join(nodes, on="node").select("node", "node_id", series(), "gpu_model")
+
+
+def _allocation(jobs: pl.DataFrame, claims: pl.DataFrame, gpus: pl.DataFrame) -> Allocation:
+    holdings = without_overlaps(claims)
+
+    def time_in(spans: pl.DataFrame, name: str) -> pl.DataFrame:
+        width = pl.col("end_gpu") - pl.col("first_gpu")
+        return spans.group_by("job").agg(
+            ((pl.col("to") - pl.col("from")).cast(pl.Float64) * width).sum().alias(name)
+        )
+
+    kept = pl.when(pl.col("claimed") > 0).then(pl.col("held").fill_null(0) / pl.col("claimed")).otherwise(1)
+    jobs = (
+        jobs.join(time_in(claims, "claimed"), on="job", how="left", maintain_order="left")
+        .join(time_in(holdings, "held"), on="job", how="left", maintain_order="left")
+        .with_columns(gpu_time=(pl.col("end") - pl.col("start")).cast(pl.Float64) * pl.col("gpus") * kept)
+        .with_columns(pl.col("start", "end").cast(TIME))
+    )
+    return Allocation(conform(jobs, JOBS), conform(holdings, HOLDINGS), gpus)

@@ -1,0 +1,59 @@
+"""Slurm's compressed host lists."""
+
+import math
+import re
+from itertools import groupby, product
+
+from gputelemetry import limits
+
+_NAME = r"(?:[\w.-]|\[[0-9,-]+\])++"
+_LONGEST_NAME = 255
+
+
+def expand(hostlist: str) -> list[str]:
+    """List the hosts, or raise `ValueError` with the reason why not.
+
+    >>> expand("nid[008-010,020],login2")
+    ['nid008', 'nid009', 'nid010', 'nid020', 'login2']
+    >>> expand("r[1-2]n[9-10]")
+    ['r1n9', 'r1n10', 'r2n9', 'r2n10']
+    """
+    if not re.fullmatch(rf"{_NAME}(?:,{_NAME})*+", hostlist):
+        raise ValueError("the node list is malformed or cut short")
+    hosts: list[str] = []
+    for name in re.findall(_NAME, hostlist):
+        parts = re.split(r"\[(.*?)\]", name)
+        spans = [_spans(part) for part in parts[1::2]]
+        if (
+            len(hosts) + math.prod(sum(len(numbers) for numbers, _ in span) for span in spans)
+            > limits.HOSTS_PER_JOB
+        ):
+            raise ValueError(f"the node list has more than the limit of {limits.HOSTS_PER_JOB:,} hosts")
+        if sum(map(len, parts[::2])) + sum(max(width for _, width in span) for span in spans) > _LONGEST_NAME:
+            raise ValueError("the node list has a name too long for a host")
+        choices = [[part] for part in parts]
+        choices[1::2] = [[f"{n:0{width}}" for numbers, width in span for n in numbers] for span in spans]
+        hosts += map("".join, product(*choices))
+    return list(dict.fromkeys(hosts))
+
+
+def _spans(brackets: str) -> list[tuple[range, int]]:
+    """Each range, with the width to which its lower bound is padded."""
+    spans = []
+    for item in brackets.split(","):
+        bounds = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", item)
+        if not bounds or int(bounds[2] or bounds[1]) < int(bounds[1]):
+            raise ValueError("the node list has a malformed range")
+        spans.append((range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1), len(bounds[1])))
+    return spans
+
+
+def compress(prefix: str, numbers: list[int], width: int) -> str:
+    """Write hosts as Slurm does.
+
+    >>> compress("nid", [1, 2, 3, 7], 3), compress("nid", [7], 3)
+    ('nid[001-003,007]', 'nid007')
+    """
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    spans = ",".join(f"{run[0]:0{width}}" + (f"-{run[-1]:0{width}}" if run[1:] else "") for run in runs)
+    return f"{prefix}[{spans}]" if numbers[1:] else prefix + spans

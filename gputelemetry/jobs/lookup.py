@@ -1,0 +1,72 @@
+"""Find the jobs in a store or a trace: by their records if there are any, else by their labels."""
+
+from typing import Protocol
+
+import polars as pl
+
+from gputelemetry.census import Census
+from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
+from gputelemetry.jobs.records import find_record
+
+
+class Dataset(Protocol):
+    """Samples with their job records, which may be none."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def default_interval(self) -> int: ...
+
+    def records(self) -> pl.DataFrame: ...
+
+    def census(self, *, labels: bool) -> Census: ...
+
+
+def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
+    if records.height:
+        return from_records(records, census, default_interval)
+    if census.labels.height:
+        return from_labels(census, default_interval)
+    return as_one_job(name, census, default_interval)
+
+
+def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
+    """The job with that id; or without an id, the only job that there is."""
+    records = dataset.records()
+    if job is None:
+        allocation = all_jobs(dataset.name, records, dataset.census(labels=True), dataset.default_interval)
+        ids = allocation.jobs["job_id"].unique(maintain_order=True)
+        if ids.is_empty():
+            raise TelemetryError(f"{dataset.name} has no samples.", "Ingest some first.")
+        if len(ids) > 1:
+            cause = f"{dataset.name} holds {len(ids):,} jobs, such as {', '.join(map(quoted, ids.head(3)))}."
+            raise TelemetryError(
+                cause, "Choose one with --job ID, or get them all with ingest and characterize."
+            )
+        job = ids[0]
+    elif isinstance(job, str):
+        job = job.strip()
+
+    if (record := find_record(records, job, attempt)).height:
+        start, end = record.select("start", "end").row(0)
+        # The jobs that ran at the same time matter too: one of them may have suspended this one.
+        rivals = records.filter(
+            (pl.col("end") >= start).fill_null(True), pl.col("start") <= end if end else True
+        )
+        allocation = from_records(rivals, dataset.census(labels=False), dataset.default_interval)
+        return allocation.only((pl.col("job_id") == record["job_id"][0]) & (pl.col("start") == start))
+
+    labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True), dataset.default_interval)
+    found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
+    if found.jobs.is_empty():
+        known = (records if records.height else labelled.jobs)["job_id"].head(3)
+        cure = (
+            f"Check the id; its jobs include {', '.join(map(quoted, known))}."
+            if len(known)
+            else "Ingest it first."
+        )
+        which = "" if attempt in (None, 1) else f" with an attempt {attempt}"
+        raise TelemetryError(f"{dataset.name} has no job {quoted(job)}{which}.", cure)
+    return found

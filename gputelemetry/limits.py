@@ -1,0 +1,12 @@
+"""Bounds on input, far above real use, past which we refuse instead of running out of time or memory."""
+
+LINE_BYTES = 4 * 2**20
+COLUMNS = 20_000
+HOSTS_PER_JOB = 200_000
+GPUS_PER_NODE = 1024
+JSON_DEPTH = 64
+JSON_DOCUMENT_BYTES = 256 * 2**20
+
+# Clock times outside 2000-2099 come from a node that booted without a clock, or from an overflow.
+EARLIEST_US = 946_684_800 * 10**6
+LATEST_US = 4_102_444_800 * 10**6

@@ -1,0 +1,67 @@
+"""Turn the merged partials of jobs that have ended into their rows of the job table."""
+
+import polars as pl
+
+from gputelemetry.hardware import find_model
+from gputelemetry.metrics import activity, energy, imbalance, memory, roofline
+from gputelemetry.metrics.partials import PEAKS, SUMS, Partial
+from gputelemetry.schema import HOUR
+from gputelemetry.settings import Settings
+
+
+def with_model_facts(gpus: pl.DataFrame) -> pl.DataFrame:
+    """Add to each GPU the capacity and power limit of its model, where we know the model."""
+    known = [(name, *model) for name in gpus["gpu_model"].unique() if (model := find_model(name))]
+    schema = pl.Schema({"gpu_model": pl.String, "model_hbm_mib": pl.Float64, "power_limit_w": pl.Float64})
+    models = pl.DataFrame(known, schema, orient="row")
+    return gpus.select("series", "gpu_model").join(models, on="gpu_model", how="left")
+
+
+def summarize(partial: Partial, gpus: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """A row of sums and extremes for each job that has samples."""
+    per_job = (
+        partial.pieces.lazy()
+        .with_columns(observed_time=pl.col("last_sample") - pl.col("first_sample"))
+        .group_by("job", "series")
+        .agg(pl.col(*SUMS, "observed_time").sum(), pl.col(PEAKS).max())
+        .join(gpus.lazy(), on="series", how="left")
+        .with_columns(*activity.per_gpu(), *memory.per_gpu(settings))
+        .with_columns(activity.usage(settings))
+        .with_columns(imbalance.per_gpu())
+    )
+    summaries = per_job.group_by("job").agg(
+        *activity.per_job(),
+        *imbalance.per_job(),
+        *roofline.per_job(),
+        *memory.per_job(),
+        *energy.per_job(),
+        pl.col("observed_time").sum(),
+        traced_model=pl.col("gpu_model").drop_nulls().mode().min(),
+    )
+    windows = pl.concat([partial.windows, imbalance.close_cells(partial.cells)])
+    return (
+        summaries.join(imbalance.spatial(windows.lazy(), settings), on="job", how="left")
+        .join(energy.stale_time(partial.flats.lazy(), settings), on="job", how="left")
+        .collect()
+    )
+
+
+def job_table(jobs: pl.DataFrame, summaries: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """Apply the formulas. The result has working columns besides those of `JOB_TABLE`."""
+    return (
+        jobs.lazy()
+        .join(summaries.lazy(), on="job", how="left", maintain_order="left")
+        .with_columns(energy.mostly_stale())
+        .with_columns(
+            *activity.columns(),
+            *imbalance.columns(),
+            *roofline.columns(settings),
+            *energy.columns(),
+            gpu_hours=pl.col("gpu_time") / HOUR,
+            gpu_model=pl.coalesce("traced_model", "gpu_model"),
+        )
+        .with_columns(
+            *roofline.verdict(settings), pl.when(pl.col("attribution") != "ambiguous").then("coverage")
+        )
+        .collect()
+    )

@@ -1,0 +1,67 @@
+"""Attribute samples to jobs without a join: in sorted samples, what a job held is a stretch of rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gputelemetry import limits
+from gputelemetry.arrays import Array, Floats, Ints, ranges, run_ends, search_within
+from gputelemetry.chunk import Chunk, Readings
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Stretches of time in which one job held one GPU, sorted by series and time.
+
+    `columns` has `piece`, `job`, `series`, `from`, `to`, and the job's `start` and `window`.
+    """
+
+    columns: dict[str, Ints]
+    node_ids: dict[str, int]
+
+
+class Segments:
+    """The pieces that have samples in a chunk, each as rows `first` up to but not including `end`."""
+
+    def __init__(self, chunk: Chunk, pieces: Pieces) -> None:
+        self.rows = len(chunk.time)
+        node_ids = np.array([pieces.node_ids.get(node, -1) for node in chunk.nodes])
+        series = node_ids * limits.GPUS_PER_NODE + chunk.gpus
+        lowest = np.searchsorted(pieces.columns["series"], series)
+        counts = np.searchsorted(pieces.columns["series"], series, side="right") - lowest
+        piece = ranges(lowest, counts)
+        bounds = np.repeat(chunk.starts, counts), np.repeat(run_ends(chunk.starts, self.rows), counts)
+        first = search_within(chunk.time, *bounds, pieces.columns["from"][piece])
+        end = search_within(chunk.time, *bounds, pieces.columns["to"][piece])
+
+        has_samples = end > first
+        self.first, self.end = first[has_samples], end[has_samples]
+        self.piece = {name: column[piece[has_samples]] for name, column in pieces.columns.items()}
+        # `reduceat` covers every row, so the stretches that belong to no job are reduced too, then dropped.
+        self.cuts = np.unique(np.concatenate([[0], self.first, self.end[self.end < self.rows]]))
+        self._owned = np.searchsorted(self.cuts, self.first)
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def sum(self, values: Array) -> Floats:
+        # In 32 bits, a long sum of floats is percents off.
+        sums: Floats = np.add.reduceat(values, self.cuts, dtype=np.float64)[self._owned]
+        return sums
+
+    def count(self, missing: Ints) -> Ints:
+        """How many rows each segment has besides the sorted rows `missing`."""
+        lacking = np.searchsorted(missing, self.end) - np.searchsorted(missing, self.first)
+        return self.end - self.first - lacking
+
+    def max(self, readings: Readings) -> Floats:
+        """The largest of readings that are not negative; NaN where there are none."""
+        # Floats that are not negative have the order of their bits, and integers compare much faster.
+        peaks = np.maximum.reduceat(readings.values.view(np.int32), self.cuts)[self._owned].view(np.float32)
+        return np.where(self.count(readings.missing) > 0, peaks.astype(np.float64), np.nan)
+
+    def spread(self, per_segment: Ints, elsewhere: int) -> Ints:
+        """Repeat each segment's value over its rows."""
+        per_cut = np.full(len(self.cuts), elsewhere)
+        per_cut[self._owned] = per_segment
+        return np.repeat(per_cut, np.diff(self.cuts, append=self.rows))

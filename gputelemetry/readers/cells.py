@@ -1,0 +1,146 @@
+"""Turn a counter's cells into values in our unit, nulling and counting those that cannot be right."""
+
+import polars as pl
+
+from gputelemetry import schema
+from gputelemetry.errors import quoted
+from gputelemetry.readers.counters import COUNTERS, FRACTION
+from gputelemetry.readers.headers import Column
+from gputelemetry.readers.reading import Reading
+
+_NUMBER_AND_UNIT = r"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s.,][^\d]*)?$"
+_NOT_AVAILABLE = r"(?i)^(\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|-+|\?|not supported)$"
+_GROUPED_DIGITS = r"^[-+]?[1-9]\d{0,2}(?:[ ,'\u{a0}\u{202f}\u{2019}]\d{3})+(?:\.\d+)?(?:\s*[^\d\s.,][^\d]*)?$"
+_INT32_SENTINELS = (2_147_483_632, 2**31)  # the upper end is what float32 rounds them to
+_WIDE_SENTINELS_FROM = 1.4e14  # 2**47, also after rounding to a few digits
+
+
+class CounterCells:
+    """Reads one column of one file, block after block, remembering the unit once the values have shown it."""
+
+    def __init__(self, column: Column, reading: Reading) -> None:
+        self._column, self._reading = column, reading
+        self._counter = COUNTERS[column.meaning]
+        self._scale = column.scale if column.certain else None
+
+    def values(self, cells: pl.Series, lines: pl.Series, *, decimal_comma: bool = False) -> pl.Series:
+        written_with_decimals, own_scales = cells.dtype.is_float(), None
+        if cells.dtype.is_nested() or cells.dtype.is_temporal() or cells.dtype == pl.Object:
+            cause = f"the column {quoted(self._column.header)} holds {cells.dtype}, not numbers."
+            raise self._reading.error(cause, "Give one number in each cell, or rename the column.")
+        if not cells.dtype.is_numeric():
+            text = cells.cast(pl.String).str.strip_chars()
+            written_with_decimals = bool(text.str.contains(r"[.,]").any())
+            cells, own_scales = self._parse(text, lines, decimal_comma)
+
+        scale: float | pl.Series
+        if own_scales is None:
+            scale = self._find_scale(cells, written_with_decimals)
+        else:
+            # Cells that state a unit also tell us the unit of those that leave it out.
+            self._scale = self._scale or own_scales.drop_nulls()[0]
+            scale = own_scales.fill_null(self._scale)
+        values = cells if isinstance(scale, float) and scale == 1 else cells.cast(pl.Float64) * scale
+        dtype = schema.COUNTERS.get(self._column.meaning, pl.Float32)
+        values = values.cast(pl.Float32 if dtype == pl.Float32 else pl.Float64)
+        return self._possible(values, cells, lines).cast(dtype).alias(self._column.meaning)
+
+    def _possible(self, values: pl.Series, cells: pl.Series, lines: pl.Series) -> pl.Series:
+        possible = (values >= self._counter.least) & (values <= self._counter.most)
+        if not possible.all():
+            rows = (~possible).arg_true()
+            wrong = cells.gather(rows).cast(pl.Float64)
+            missing = wrong.is_nan()
+            sentinel = (
+                wrong.is_between(*_INT32_SENTINELS) | (wrong >= _WIDE_SENTINELS_FROM) & wrong.is_finite()
+            )
+            for reason, mask in (
+                ("marked as not available", missing),
+                ("DCGM sentinel", sentinel),
+                ("impossible value", ~missing & ~sentinel),
+            ):
+                self._count(reason, mask, wrong, lines.gather(rows))
+            values = values.zip_with(possible, pl.Series([None], dtype=values.dtype))
+        if self._counter.units is FRACTION and (values > 1).any():
+            return values.clip(upper_bound=1)
+        return values
+
+    def _parse(
+        self, text: pl.Series, lines: pl.Series, decimal_comma: bool
+    ) -> tuple[pl.Series, pl.Series | None]:
+        """Read numbers as people write them. Also returns the size of each cell's own unit, if any has one."""
+        plain = with_decimal_point(text, decimal_comma)
+        numbers = plain.cast(pl.Float64, strict=False)
+        if numbers.null_count() == text.null_count():
+            return numbers, None
+
+        cell = pl.col("cell")
+        ungrouped = cell.str.replace_all(r"(\d)[ ,'\u{a0}\u{202f}\u{2019}]", "$1")
+        parts = pl.when(cell.str.contains(_GROUPED_DIGITS)).then(ungrouped).otherwise(cell)
+        parts = parts.str.replace("−", "-").str.extract_groups(_NUMBER_AND_UNIT)
+        unit = parts.struct[1].str.to_lowercase().str.replace_all(r"[^a-z%]", "")
+        scale = unit.replace_strict(self._counter.units, default=None, return_dtype=pl.Float64)
+        hexadecimal = cell.str.extract(r"^0[xX]([0-9a-fA-F]+)$").str.to_integer(base=16, strict=False)
+        parsed = plain.to_frame("cell").select(
+            number=pl.coalesce(
+                numbers,
+                pl.when(unit.is_null() | scale.is_not_null()).then(parts.struct[0].cast(pl.Float64)),
+                hexadecimal.cast(pl.Float64),
+            ),
+            scale=scale,
+        )
+        unread = parsed["number"].is_null() & (text != "")
+        marked = text.str.contains(_NOT_AVAILABLE)
+        self._count("marked as not available", unread & marked, text, lines)
+        self._count("not a number", unread & ~marked, text, lines)
+        return parsed["number"], parsed["scale"] if parsed["scale"].count() else None
+
+    def _find_scale(self, numbers: pl.Series, written_with_decimals: bool) -> float:
+        if self._scale is None:
+            if not (numbers > 0).any():
+                return 1.0  # zero is zero in any unit, so the decision can wait
+            header = quoted(self._column.header)
+            if self._counter.units is not FRACTION:
+                cure = f"Add it to the header, as in '{self._column.header} [J]' or '[mJ]'."
+                raise self._reading.error(f"the column {header} does not state its unit.", cure)
+            scale = _percent_or_fraction(numbers.cast(pl.Float64), self._column.scale, written_with_decimals)
+            if scale is None:
+                cure = f"Add the unit to the header: '{self._column.header} [%]' or '[fraction]'."
+                raise self._reading.error(f"the column {header} could hold percentages or fractions.", cure)
+            if scale != (self._column.scale or 1.0):
+                unit = "fractions" if scale == 1 else "percentages"
+                self._reading.note(f"{header} was read as {unit}, going by its values.")
+            self._scale = scale
+        return self._scale
+
+    def _count(self, reason: str, mask: pl.Series, cells: pl.Series, lines: pl.Series) -> None:
+        if count := int(mask.sum()):
+            first = mask.arg_true()[0]
+            shown = f"{cells[first]:g}" if cells.dtype.is_float() else cells[first]
+            what = f"{self._column.header.strip()} = {quoted(shown)}"
+            self._reading.set_cells_aside(reason, count, lines[first], what)
+
+
+def with_decimal_point(text: pl.Series, decimal_comma: bool) -> pl.Series:
+    """Rewrite `1.234,5` as `1234.5`, in a file that has decimal commas."""
+    if not decimal_comma:
+        return text
+    grouped = text.str.contains(r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?(\s*[^\d\s.,][^\d]*)?$")
+    return text.str.replace_all(".", "", literal=True).zip_with(grouped, text).str.replace(",", ".")
+
+
+def _percent_or_fraction(
+    numbers: pl.Series, usual: float | None, written_with_decimals: bool
+) -> float | None:
+    """Tell the scale of a 0-1 or 0-100 column from its values, or return None if they leave it open."""
+    positive = numbers.filter((numbers > 0) & (numbers <= 100))
+    large, small = int((positive > 2).sum()), int((positive < 1).sum())
+    if usual == 0.01:
+        return 1.0 if not large and (positive > 0.05).any() and small > len(positive) / 2 else 0.01
+    if large >= max(2, len(positive) / 4) or (large and not small and usual is None):
+        return 0.01
+    if large >= 3 and large > len(positive) / 100:
+        return None  # too many for glitches, too few for percentages
+    if usual is None and len(positive) and not small and not written_with_decimals:
+        return None  # only 0, 1 and 2: a busy GPU, or an idle one in whole percent
+    return 1.0

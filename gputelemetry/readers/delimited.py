@@ -1,0 +1,182 @@
+"""Split delimited text into cells: at full speed where it is regular, and line by line where it is not."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import polars as pl
+
+from gputelemetry import schema
+from gputelemetry.readers.reading import Reading
+from gputelemetry.readers.source import Block, count_byte, decode
+from gputelemetry.readers.table import Table
+
+_PROBE_BYTES = 2**16
+_BARE_NUMBER = re.compile(r"[-+.\deE]*")
+_QUOTED = r'"(?:[^"]|"")*"'
+
+
+@dataclass
+class Layout:
+    """How to read the lines under one header. Without a `table`, they hold no GPU counters."""
+
+    header: str
+    separator: str
+    table: Table | None
+    decimal_comma: bool = False
+    types: pl.Schema | None = None
+
+
+def split_header(line: str, separator: str) -> list[str]:
+    """Split one line into names. A space as separator stands for any run of blanks."""
+    line = line.strip("\r\n\ufeff").lstrip("#")
+    if separator == " ":
+        return line.split()
+    try:
+        return [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except (csv.Error, StopIteration):
+        return []
+
+
+def after_line(block: Block, line: int) -> Block:
+    """The part of a block that comes after a line of the file."""
+    skipped = min(max(line + 1 - block.first_line, 0), block.lines)
+    start = 0
+    for _ in range(skipped):
+        start = block.data.index(b"\n", start) + 1
+    return Block(block.data[start:], block.first_line + skipped, block.lines - skipped, block.unfinished)
+
+
+def lines_of(block: Block) -> pl.DataFrame:
+    """A block's lines that are not blank, as `text` and `line` number."""
+    text = pl.Series("text", [decode(block.data)]).str.split("\n").explode().head(block.lines)
+    lines = text.str.strip_chars("\r\ufeff").to_frame().with_row_index("line")
+    lines = lines.with_columns(pl.col("line").cast(pl.Int64) + block.first_line)
+    return lines.filter(pl.col("text").str.contains(r'[^\s,;|"]'))
+
+
+class DelimitedRows:
+    """Reads blocks under a header that may recur or change. `find_layout` recognizes a header line."""
+
+    def __init__(self, layout: Layout, find_layout: Callable[[str], Layout | None], reading: Reading) -> None:
+        self.layout, self._find_layout, self._reading = layout, find_layout, reading
+
+    def samples(self, block: Block, *, distrust_last_cell: bool = False) -> Iterator[pl.DataFrame]:
+        if not block.lines:
+            return
+        if not block.unfinished and (rows := self._regular(block)) is not None:
+            yield rows
+            return
+        lines = lines_of(block)
+        # No cell of a header starts with a digit.
+        numeric = rf"""(^|{re.escape(self.layout.separator)})\s*"?[-+]?\.?\d"""
+        wordy = lines.filter(~pl.col("text").str.contains(numeric)) if not block.unfinished else lines.clear()
+        layouts = {text: self._layout_of(text) for text in wordy["text"].unique()}
+        headers = wordy.filter(pl.col("text").is_in([text for text, layout in layouts.items() if layout]))
+        lines = lines.join(headers, on="line", how="anti", maintain_order="left")
+
+        for line, text in headers.filter(pl.col("text").ne_missing(pl.col("text").shift())).iter_rows():
+            above = lines["line"].search_sorted(line)
+            yield from self._irregular(lines[:above], block.unfinished, distrust_last_cell)
+            lines, self.layout = lines[above:], layouts[text] or self.layout
+        yield from self._irregular(lines, block.unfinished, distrust_last_cell)
+
+    def _layout_of(self, text: str) -> Layout | None:
+        return self.layout if text == self.layout.header else self._find_layout(text)
+
+    def _regular(self, block: Block) -> pl.DataFrame | None:
+        """Parse straight into numbers. None means that some line needs a closer look."""
+        layout, data = self.layout, block.data
+        if layout.table is None or layout.separator == " " or layout.decimal_comma or b"\0" in data:
+            return None
+        if layout.types is None:
+            layout.types = _types(layout.table, layout.separator, decode(data[:_PROBE_BYTES]).splitlines())
+        quote = '"' if b'"' in data else None
+        try:
+            cells = pl.read_csv(
+                data, has_header=False, separator=layout.separator, schema=layout.types, quote_char=quote
+            )
+        except pl.exceptions.PolarsError:
+            return None
+        # polars refuses a long row but pads a short one, which then ends in a null.
+        if cells.height != block.lines or (
+            cells.to_series(-1).null_count()
+            and count_byte(data, layout.separator.encode()) != block.lines * (cells.width - 1)
+        ):
+            return None
+        lines = pl.int_range(block.first_line, block.first_line + block.lines, eager=True)
+        return layout.table.samples(cells, lines)
+
+    def _irregular(
+        self, lines: pl.DataFrame, unfinished: bool, distrust_last: bool
+    ) -> Iterator[pl.DataFrame]:
+        layout = self.layout
+        if lines.is_empty():
+            return
+        if layout.table is None:
+            self._reading.skip_lines("under a header without GPU counters", lines.height, lines["line"][0])
+            return
+        names = layout.table.headers.names
+        lines = lines.with_columns(cells=_split(lines["text"], layout.separator))
+        # Spreadsheets leave out or add empty cells at the end of a line.
+        needed = max(position for position, name in enumerate(names) if name) + 1
+        surplus = pl.col("cells").list.slice(len(names)).list.join("").str.strip_chars()
+        fits = (pl.col("cells").list.len() >= needed) & (surplus == "") & ~pl.col("text").str.contains("\0")
+        if (unfit := lines.filter(~fits)).height:
+            reason = "last line cut short" if unfinished else "wrong number of fields"
+            self._reading.skip_lines(reason, unfit.height, unfit["line"][0])
+            lines = lines.filter(fits)
+        if lines.is_empty():
+            return
+
+        cells = lines.select(
+            pl.col("cells").list.get(position, null_on_oob=True).alias(str(position))
+            for position in range(len(names))
+        )
+        if unfinished and distrust_last:
+            what = f"{names[-1]} = {cells.item(0, cells.width - 1)!r}"
+            self._reading.set_cells_aside(
+                "may be cut short by the end of the file", 1, lines["line"][0], what
+            )
+            cells = cells.with_columns(pl.lit(None, pl.String).alias(cells.columns[-1]))
+        elif unfinished:
+            self._reading.note(
+                "the last line has no line end; if the file was cut, its last value may be too."
+            )
+        yield layout.table.samples(cells, lines["line"], decimal_comma=layout.decimal_comma)
+
+
+def _split(text: pl.Series, separator: str) -> pl.Series:
+    if separator == " ":
+        return text.str.extract_all(r"\S+")
+    if not text.str.contains('"', literal=True).any():
+        return text.str.split(separator)
+    mark = re.escape(separator)
+    fields = (text + separator).str.extract_all(rf" *{_QUOTED} *{mark}|[^{mark}]*{mark}")
+    unquoted = pl.element().str.strip_suffix(separator).str.strip_chars(" ").str.replace(r'^"(.*)"$', "$1")
+    return fields.list.eval(unquoted.str.replace_all('""', '"', literal=True))
+
+
+def _types(table: Table, separator: str, first_lines: list[str]) -> pl.Schema:
+    """Choose each column's type for the fast path from what it means.
+
+    The first lines only show whether it holds bare numbers: doubles that start with zeros look like integers.
+    """
+    types: list[pl.DataType] = [pl.String()] * len(table.headers.names)
+    rows = [row for line in first_lines[:20] if len(row := split_header(line, separator)) == len(types)]
+
+    def is_numeric(position: int) -> bool:
+        return sum(bool(_BARE_NUMBER.fullmatch(row[position])) for row in rows) >= len(rows) / 2
+
+    for column in table.headers.counters:
+        # A column of uncertain unit stays text, because how it is written helps to tell the unit.
+        if (column.certain or column.scale) and is_numeric(column.position):
+            narrow = column.scale == 1 and schema.COUNTERS.get(column.meaning, pl.Float32) == pl.Float32
+            types[column.position] = pl.Float32() if narrow and column.certain else pl.Float64()
+    for role, column in table.headers.roles.items():
+        if role in ("node", *schema.LABELS):
+            types[column.position] = pl.Categorical()
+        elif role != "date" and is_numeric(column.position):
+            types[column.position] = pl.Float64() if role == "time" else pl.Int32()
+    return pl.Schema({str(position): dtype for position, dtype in enumerate(types)})

@@ -1,0 +1,83 @@
+"""LDMS `store_csv` dumps, with the header in the file or in a `.HEADER` file beside it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.errors import NotTelemetryError
+from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
+from gputelemetry.readers.headers import match_headers
+from gputelemetry.readers.reading import Bookmark, Clock, Reading
+from gputelemetry.readers.source import Source
+from gputelemetry.readers.table import Table
+
+_INTERVAL_S = 10.0
+_HEADER = re.compile(r'#(.*,)?"?Time(_msec)?"?,"?Time_usec\b')
+_ROW = re.compile(r"\d{10}\.\d{6},\d{1,6},|\d{13},\d{1,3},")
+_COMPANION = re.compile(r"\.(HEADER|KIND)(\.|$)")
+_COMPRESSED = re.compile(r"\.(gz|zst|bz2|xz)$")
+
+
+def is_companion(path: Path) -> bool:
+    """Whether a file only describes the dump beside it."""
+    return bool(_COMPANION.search(path.name))
+
+
+def sniff(source: Source) -> bool:
+    first = source.head_lines(1)[0]
+    return bool(_HEADER.match(first) or _ROW.match(first) or _header_file(source.path))
+
+
+def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+    reading.clock, reading.default_interval = Clock.ABSOLUTE, _INTERVAL_S
+
+    def find_layout(line: str) -> Layout | None:
+        return _layout(line, reading) if _HEADER.match(line) else None
+
+    header, header_line = source.head_lines(1)[0], 1
+    if not _HEADER.match(header):
+        header, header_line = _separate_header(source, reading), 0
+    if reading.bookmark and reading.bookmark.header and source.is_plain:
+        header, header_line = reading.bookmark.header, 0
+        source.resume_at(reading.bookmark.offset, reading.bookmark.line)
+    rows = DelimitedRows(_layout(header, reading), find_layout, reading)
+    if rows.layout.table is None and source.head.count(b"#") <= 1 and not reading.bookmark:
+        cause = "this LDMS dump has no GPU counters."
+        raise NotTelemetryError(cause, "Give the files of the dcgm_sampler's schema.", source.path)
+
+    for block in source.blocks():
+        # LDMS ends every line, so one without an end is still being written, perhaps in mid-number.
+        yield from rows.samples(after_line(block, header_line), distrust_last_cell=True)
+    reading.bookmark = (
+        Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
+    )
+
+
+def _layout(header: str, reading: Reading) -> Layout:
+    # With a decomposition, LDMS can write a comma after the # that the rows lack.
+    names = split_header(header.removeprefix("#").removeprefix(","), ",")
+    has_counters = bool(match_headers(names, dcgm=True).counters)
+    return Layout(header, ",", Table(names, reading, dcgm=True) if has_counters else None)
+
+
+def _separate_header(source: Source, reading: Reading) -> str:
+    if names := reading.options.column_names:
+        return ",".join(names)
+    if path := _header_file(source.path):
+        with Source(path) as header:
+            return header.head_lines(1)[0]
+    cure = "Put its .HEADER file in the same folder, or name the columns with --columns."
+    raise reading.error("this looks like an LDMS dump, but it has no header.", cure, 1)
+
+
+def _header_file(path: Path) -> Path | None:
+    """`dcgm` pairs with `dcgm.HEADER`, and after a rollover `dcgm.<epoch>` with `dcgm.HEADER.<epoch>`."""
+    name = _COMPRESSED.sub("", path.name)
+    schema, _, epoch = name.rpartition(".")
+    names = [f"{name}.HEADER"]
+    if epoch.isdigit():
+        names += [f"{schema}.HEADER.{epoch}", f"{schema}.HEADER"]
+    candidates = (path.with_name(name + suffix) for name in names for suffix in ("", path.suffix))
+    return next((candidate for candidate in candidates if candidate.is_file()), None)

@@ -1,0 +1,100 @@
+"""Ordinary delimited tables: long, or with a column group per GPU."""
+
+import re
+from collections.abc import Iterator
+
+import polars as pl
+
+from gputelemetry.errors import NotTelemetryError, quoted
+from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
+from gputelemetry.readers.headers import match_headers
+from gputelemetry.readers.reading import Reading
+from gputelemetry.readers.source import Source
+from gputelemetry.readers.table import Table
+
+_SEPARATORS = ",;\t| "
+
+
+def sniff(source: Source) -> bool:
+    """Any text may be a table; `read` says what is missing if it is not."""
+    return True
+
+
+def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+    head = source.head_lines()
+    header_line, separator = _find_header(head)
+    if header_line:
+        header = head[header_line - 1]
+        names = split_header(header, separator)
+    elif names := reading.options.column_names:
+        header = ""
+        separator = max(
+            _SEPARATORS, key=lambda mark: sum(len(split_header(row, mark)) == len(names) for row in head)
+        )
+    else:
+        raise _unknown_format(source, head)
+    decimal_comma = _has_decimal_commas(head[header_line:], separator)
+
+    def find_layout(line: str) -> Layout | None:
+        names = split_header(line, separator)
+        return Layout(line, separator, Table(names, reading), decimal_comma) if _score(names) else None
+
+    rows = DelimitedRows(
+        Layout(header, separator, Table(names, reading), decimal_comma), find_layout, reading
+    )
+    for block in source.blocks():
+        yield from rows.samples(after_line(block, header_line))
+
+
+def _score(names: list[str]) -> int:
+    """How many of a line's cells are headers that we know; 0 unless it has a counter and no number."""
+    headers = match_headers(names)
+    if not headers.counters or any(re.fullmatch(r"[-+]?[\d.]+", name) for name in names):
+        return 0
+    return len(headers.counters) + len(headers.roles)
+
+
+def _find_header(head: list[str]) -> tuple[int, str]:
+    """Find the header's line number and separator, below any title. The number is 0 if there is none."""
+    for number, line in enumerate(head[:50], 1):
+        below = [row for row in head[number : number + 20] if row.strip()]
+        for separator in sorted(_SEPARATORS, key=lambda mark: -_score(split_header(line, mark))):
+            names = split_header(line, separator)
+            if not _score(names):
+                break
+            # A title can mention power too, but it does not have the shape of the rows below it.
+            rows = [split_header(row, separator) for row in below]
+            fitting = [row for row in rows if len(row) >= len([name for name in names if name])]
+            is_prose = separator == " " and _score(names) <= len(names) / 2
+            is_title = len(names) == 1 and any(mark in row for row in below for mark in ";\t|,")
+            followed_by_header = bool(rows) and _score(rows[0]) > _score(names)
+            if not (is_prose or is_title or followed_by_header) and (
+                fitting or _score(names) > 1 or not rows
+            ):
+                return number, separator
+    return 0, ""
+
+
+def _has_decimal_commas(rows: list[str], separator: str) -> bool:
+    cells = [cell for row in rows for cell in split_header(row, separator)]
+    # 1,234 could be a thousand; 0,812 and 12,5 cannot.
+    certain = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?\s*\D*")
+    if any(certain.fullmatch(cell) for cell in cells):
+        return True
+    has_points = any(re.fullmatch(r"[-+]?[\d,]*\.\d+\s*\D*", cell) for cell in cells)
+    return (
+        separator == ";" and not has_points and any(re.fullmatch(r"\d+,\d{3}\s*\D*", cell) for cell in cells)
+    )
+
+
+def _unknown_format(source: Source, head: list[str]) -> NotTelemetryError:
+    number, first = next(((number, line) for number, line in enumerate(head, 1) if line.strip()), (1, ""))
+    if re.search(r"\bJobID(Raw)?\b", first):
+        cause, cure = "this holds job records, not GPU samples.", "Give it with --jobs."
+    else:
+        cause = f"no header here names a GPU counter that we know; the file starts {quoted(first)}."
+        cure = (
+            "We read LDMS, NERSC and dcgmi dmon output, and tables with columns such as gpu_util or power_w."
+            " If the file has no header, name its columns with --columns."
+        )
+    return NotTelemetryError(cause, cure, source.path, number)

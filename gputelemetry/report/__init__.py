@@ -1,0 +1,1 @@
+"""Results for people: verdicts, tables and progress."""

@@ -1,0 +1,71 @@
+"""Write tables as Parquet, CSV or JSON."""
+
+import json
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError
+
+_SUFFIXES = (".parquet", ".csv", ".json")
+_ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"
+
+
+def check_destination(path: Path) -> None:
+    """Fail before the work is done, not after."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise TelemetryError(
+            "the name does not say which format to write.", f"End it in {', '.join(_SUFFIXES)}.", path
+        )
+    if not path.parent.is_dir():
+        raise TelemetryError("its folder does not exist.", "Make the folder first.", path)
+
+
+def write_table(table: pl.DataFrame, path: Path) -> None:
+    """Write under another name first, so that a failure leaves any earlier file whole."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        if path.suffix.lower() == ".parquet":
+            table.write_parquet(draft)
+        else:
+            draft.write_text(
+                as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), encoding="utf-8"
+            )
+        draft.replace(path)
+    except (OSError, pl.exceptions.PolarsError) as error:
+        draft.unlink(missing_ok=True)
+        raise TelemetryError(
+            f"cannot be written: {error}.", "Check the space and permissions.", path
+        ) from error
+
+
+def as_json(table: pl.DataFrame) -> str:
+    """A list of rows."""
+    return _times_as_text(table).write_json() + "\n"
+
+
+def row_as_json(row: pl.DataFrame) -> str:
+    return json.dumps(json.loads(as_json(row))[0], indent=2)
+
+
+def as_csv(table: pl.DataFrame) -> str:
+    """Lists become JSON text. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    table = _times_as_text(table).with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String))
+    return table.with_columns(
+        _csv_cells(column) for column in table if column.dtype.is_nested() or column.dtype == pl.String
+    ).write_csv()
+
+
+def _csv_cells(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.String:
+        return column.str.replace(r"^(\s*[=+\-@]|[\t\r])", "'$1")
+    encoded = column.to_frame("v").to_struct(column.name).struct.json_encode()
+    return encoded.str.strip_prefix('{"v":').str.strip_suffix("}").set(column.is_null(), None)
+
+
+def _times_as_text(table: pl.DataFrame) -> pl.DataFrame:
+    return table.with_columns(
+        column.dt.to_string(_ISO_8601 if getattr(column.dtype, "time_zone", None) else "iso:strict")
+        for column in table
+        if column.dtype in (pl.Datetime, pl.Duration)
+    )

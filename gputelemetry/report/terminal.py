@@ -1,0 +1,57 @@
+"""Tables for a terminal."""
+
+import polars as pl
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gputelemetry.report.text import printable
+from gputelemetry.tally import counted
+
+_LARGEST_JOBS = 15
+
+
+def print_table(table: pl.DataFrame) -> None:
+    shown = Table(box=None, pad_edge=False, header_style="bold")
+    for name, dtype in table.schema.items():
+        shown.add_column(
+            Text(printable(name)), justify="right" if dtype.is_numeric() else "left", overflow="fold"
+        )
+    for row in table.iter_rows():
+        shown.add_row(*(Text(_cell(value)) for value in row))
+    console = Console()
+    # A file or a pipe has no width to fold at.
+    (console if console.is_terminal else Console(width=10_000)).print(shown)
+
+
+def print_overview(jobs: pl.DataFrame) -> None:
+    """The job table in brief: its classes, and its largest jobs."""
+    if jobs.is_empty():
+        return
+    print(f"{counted(jobs.height, 'job')}, {jobs['gpu_hours'].sum():,.1f} GPU-hours\n")
+    classes = jobs.group_by(pl.col("bound").alias("class")).agg(
+        pl.len().alias("jobs"),
+        pl.col("gpu_hours").sum().alias("GPU-hours"),
+        pl.col("activity_mean").median().alias("median activity"),
+        pl.col("energy_wh_per_gpu_hour").median().alias("median Wh/GPU-hour"),
+    )
+    print_table(classes.sort("GPU-hours", "class", descending=True).with_columns(pl.col(pl.Float64).round(2)))
+    print("\nThe largest jobs\n" if jobs.height > _LARGEST_JOBS else "")
+    largest = jobs.sort("gpu_hours", descending=True, maintain_order=True).head(_LARGEST_JOBS)
+    names = {
+        "job_id": "job",
+        "gpus": "GPUs",
+        "gpu_hours": "GPU-h",
+        "bound": "class",
+        "activity_mean": "activity",
+        "spatial_imbalance": "imbalance",
+        "steadiness": "steady",
+        "hbm_peak_fraction": "HBM",
+    }
+    print_table(largest.select(*names).rename(names).with_columns(pl.col(pl.Float64).round(2)))
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if isinstance(value, float) and value == round(value, 2) else printable(value)

@@ -1,0 +1,72 @@
+"""Bring rows in any order to the one form that the store and the metrics work on.
+
+That form is sorted by (node, gpu, time), with one row for each.
+"""
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.arrays import Bools, Ints, changes
+from gputelemetry.schema import KEYS, in_order
+from gputelemetry.tally import Tally
+
+
+def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
+    """Sort rows, and merge those of the same GPU and time. Of conflicting values the larger stays.
+
+    Empties `batches`, and works a column at a time, so that the rows are never in memory twice.
+    """
+    rows = in_order(pl.concat(batches, how="diagonal"))
+    batches.clear()
+    rows = rows.drop(column.name for column in rows if column.null_count() == rows.height)
+    series, time = _series_keys(rows), rows["time"].to_numpy()
+
+    # Dumps are nearly always in time order, and then a stable sort by series alone does the whole job.
+    order = np.argsort(series, kind="stable")
+    new_series = changes(series[order])
+    step = np.diff(time[order], prepend=0)
+    if ((step < 0) & ~new_series).any():
+        by_time = np.argsort(time, kind="stable")
+        order = by_time[np.argsort(series[by_time], kind="stable")]
+        step = np.diff(time[order], prepend=0)
+
+    new_sample = new_series | (step != 0)
+    if not new_sample.all():
+        rows, order = _merge_repeats(rows, order, new_sample, tally)
+    picks = pl.Series(order, dtype=pl.UInt32)
+    return pl.DataFrame([rows.drop_in_place(name).rechunk().gather(picks) for name in rows.columns])
+
+
+def _series_keys(rows: pl.DataFrame) -> Ints:
+    """Number the GPUs in order of node name and index, in 16 bits if possible: numpy radix-sorts those."""
+    nodes = rows["node"].unique()
+    codes = nodes.to_physical().to_numpy()[nodes.cast(pl.String).arg_sort().to_numpy()]
+    gpu = rows["gpu"].to_numpy()
+    per_node = int(gpu.max()) + 1
+    dtype = np.uint16 if len(nodes) * per_node <= 2**16 else np.int64
+    first_key = np.zeros(codes.max() + 1, dtype)
+    first_key[codes] = np.arange(len(codes)) * per_node
+    keys: Ints = first_key[rows["node"].to_physical().to_numpy()] + gpu.astype(dtype)
+    return keys
+
+
+def _merge_repeats(
+    rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally
+) -> tuple[pl.DataFrame, Ints]:
+    """Append one merged row for each repeated sample, and return an order that picks it instead."""
+    sample = np.cumsum(new_sample) - 1
+    repeated = ~(new_sample & np.append(new_sample[1:], True))
+    values = [name for name in rows.columns if name not in KEYS]
+    merged = (
+        rows[order[repeated]]
+        .with_columns(pl.col(pl.Categorical).exclude("node").cast(pl.String))
+        .with_columns(sample=pl.Series(sample[repeated]).set_sorted())
+        .group_by("sample", maintain_order=True)
+        .agg(pl.col(*KEYS).first(), pl.col(values).max(), pl.col(values).min().name.suffix("_least"))
+    )
+    tally.rows_merged += int((~new_sample).sum())
+    tally.conflicts += sum(int((merged[name] != merged[f"{name}_least"]).sum()) for name in values)
+
+    order = order[new_sample]
+    order[merged["sample"].to_numpy()] = rows.height + np.arange(merged.height)
+    return pl.concat([rows, merged.select(rows.columns).cast(rows.schema)]), order

@@ -1,0 +1,89 @@
+"""The columns of samples, of job records and of the job table.
+
+Inside the package a time is an integer count of microseconds since 1970 in UTC, and repeated text is
+categorical. `to_public` converts at the border.
+"""
+
+import polars as pl
+
+SECOND = 1_000_000
+HOUR = 3600 * SECOND
+TIME = pl.Datetime("us", "UTC")
+
+DIRECT_ACTIVITY = ("gpu_util", "gr_active", "sm_active")
+PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
+ACTIVITY_SOURCES = (*DIRECT_ACTIVITY, *PIPES, "dram_active")
+FRACTIONS = ("gpu_util", "mem_util", "gr_active", "sm_active", "sm_occupancy", "dram_active", *PIPES)
+RATES = ("nvlink_tx_bytes_s", "nvlink_rx_bytes_s", "pcie_tx_bytes_s", "pcie_rx_bytes_s")
+
+KEYS = pl.Schema({"time": pl.Int64, "node": pl.Categorical(), "gpu": pl.Int16})
+COUNTERS = pl.Schema(
+    {
+        **dict.fromkeys((*FRACTIONS, "hbm_used_mib", "hbm_total_mib", "power_w"), pl.Float32),
+        "energy_j": pl.Float64,  # cumulative, so too large for 32 bits
+        **dict.fromkeys(("gpu_temp_c", "mem_temp_c", "sm_clock_mhz"), pl.Float32),
+        "throttle_reasons": pl.Int64,
+        **dict.fromkeys(RATES, pl.Float32),
+    }
+)
+LABELS = pl.Schema(dict.fromkeys(("gpu_model", "gpu_uuid", "job_id"), pl.Categorical()))
+SAMPLES = pl.Schema({**KEYS, **COUNTERS, **LABELS})
+
+AVERAGED = tuple(name for name in COUNTERS if name not in ("energy_j", "hbm_total_mib", "throttle_reasons"))
+
+JOB_KEY = pl.Schema({"cluster": pl.String, "job_id": pl.String, "attempt": pl.Int32})
+JOB_FACTS = pl.Schema(
+    {
+        "start": TIME,
+        "end": TIME,
+        **dict.fromkeys(("user", "account", "name", "partition", "qos", "state"), pl.String),
+        "nodes": pl.Int32,
+        "gpu_model": pl.String,
+        "hbm_requested_mib": pl.Float64,
+        "gpus": pl.Int32,
+    }
+)
+JOB_RECORDS = pl.Schema(
+    {
+        **JOB_KEY,
+        **JOB_FACTS,
+        "job_id_raw": pl.String,
+        "hosts": pl.List(pl.String),
+        "constraints": pl.String,
+    }
+)
+JOB_METRICS = pl.Schema(
+    {
+        "gpu_hours": pl.Float64,
+        "coverage": pl.Float64,
+        "attribution": pl.String,
+        "bound": pl.String,
+        "bound_reason": pl.String,
+        "activity_mean": pl.Float64,
+        "unused_gpus": pl.Int32,
+        **dict.fromkeys(("spatial_imbalance", "temporal_imbalance", "steadiness"), pl.Float64),
+        **dict.fromkeys(("hbm_peak_mib", "hbm_capacity_mib", "hbm_peak_fraction"), pl.Float64),
+        **dict.fromkeys(("compute_share", "roof_fraction"), pl.Float64),
+        "pipes": pl.List(pl.String),
+        "dominant_pipe": pl.String,
+        **dict.fromkeys(("intensity_ratio", "energy_j", "energy_wh_per_gpu_hour"), pl.Float64),
+        **{f"{name}_mean": pl.Float64 for name in AVERAGED},
+    }
+)
+JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **JOB_METRICS})
+
+
+def in_order(samples: pl.DataFrame) -> pl.DataFrame:
+    """Put the columns that a frame of samples has in their standard order."""
+    return samples.select(name for name in SAMPLES if name in samples.columns)
+
+
+def to_public(samples: pl.DataFrame) -> pl.DataFrame:
+    """Give samples the types that users get: real times and plain text."""
+    return in_order(samples).with_columns(pl.col("time").cast(TIME), pl.col(pl.Categorical).cast(pl.String))
+
+
+def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """Give a frame exactly the columns of `schema`, with nulls for those that it lacks."""
+    missing = [pl.lit(None, dtype).alias(name) for name, dtype in schema.items() if name not in frame.columns]
+    return frame.with_columns(missing).select(pl.col(name).cast(dtype) for name, dtype in schema.items())

@@ -1,0 +1,151 @@
+"""The counters of a simulated machine, under DCGM's names and with DCGM's faults."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.arrays import Array, Floats
+from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, large_nodes
+from gputelemetry.simulate.workload import IDLE_POWER_W
+
+INTERVAL_S = 10
+START = 1_772_323_200  # 2026-03-01T00:00:00Z
+FIRST_NODE = 1000
+NOISE = 0.02
+_ROWS_PER_BLOCK = 450_000
+_RESERVED_MIB = {40960: 519, 81920: 870}
+_BLANK_DOUBLE, _BLANK_INTEGER = 2.0**47, 0x7FFF_FFFF_FFFF_FFF0
+_PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
+
+
+def capacities_mib(nodes: int) -> Array:
+    per_node = np.where(np.arange(nodes) >= nodes - large_nodes(nodes), 81920, 40960)
+    return np.repeat(per_node, GPUS_PER_NODE)
+
+
+def hbm_used_mib(run: Run, capacity_mib: int) -> int:
+    return round(run.workload.hbm_fraction * capacity_mib)
+
+
+def blocks(runs: list[Run], nodes: int, span_s: int, seed: int, faults: bool) -> Iterator[pl.DataFrame]:
+    """Yield the rows in time order, in blocks that never cross an hour."""
+    rng = np.random.default_rng([seed, 1])
+    gpus, sweeps = nodes * GPUS_PER_NODE, -(-span_s // INTERVAL_S)
+    per_block = next((n for n in (360, 180, 120, 60, 30, 15, 5) if n * gpus <= _ROWS_PER_BLOCK), 1)
+    capacity = capacities_mib(nodes)
+    names = pl.Series([f"nid{FIRST_NODE + node:06}" for node in range(nodes)], dtype=pl.Categorical)
+    energy_mj = rng.integers(10**9, 10**12, gpus)
+    starts, ends = np.array([run.start for run in runs]), np.array([run.end for run in runs])
+
+    for first in range(0, sweeps, per_block):
+        seconds = np.arange(first, min(first + per_block, sweeps)) * INTERVAL_S
+        active = [runs[at] for at in np.flatnonzero((starts <= seconds[-1]) & (ends > seconds[0]))]
+        activity, owner, label = _plan(active, seconds, gpus)
+        columns = _counters(rng, active, activity, owner, capacity)
+
+        steps = np.rint(columns["power_usage"] * (1000 * INTERVAL_S)).astype(np.int64)
+        counter = energy_mj + np.cumsum(steps, axis=0) - steps
+        if faults:
+            _reset_counters(rng, counter)
+        energy_mj, columns["total_energy_consumption"] = counter[-1] + steps[-1], counter
+        if faults:
+            _blank_readings(rng, columns)
+
+        delay_us = np.repeat(rng.integers(1000, 4000, (len(seconds), nodes)), GPUS_PER_NODE, axis=1)
+        index = np.tile(np.arange(gpus, dtype=np.uint32), len(seconds))
+        rows = pl.DataFrame(
+            {
+                "time_us": ((START + seconds[:, None]) * 10**6 + delay_us).ravel(),
+                "ProducerName": names.gather(index // GPUS_PER_NODE),
+                "job_id": label.ravel(),
+                "gpu_id": (index % GPUS_PER_NODE).astype(np.int16),
+                **{name: values.ravel() for name, values in columns.items()},
+            }
+        )
+        yield rows.filter(_delivered(rng, len(seconds), nodes)) if faults else rows
+
+
+def _plan(runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Array]:
+    """Grids of sweep × GPU: the planted activity, the run that causes it (from 1), and the node's job label."""
+    shape = (len(seconds), gpus)
+    activity, owner = np.zeros(shape, np.float32), np.zeros(shape, np.intp)
+    label = np.zeros((len(seconds), gpus // GPUS_PER_NODE), np.int32)
+    for number, run in enumerate(runs, 1):
+        during = slice(*np.searchsorted(seconds, [run.start, run.end]))
+        rhythm = run.workload.rhythm(seconds[during] - run.start, run.end - run.start)
+        activity[during, run.gpus] = rhythm[:, None] * run.workload.levels
+        owner[during, run.gpus] = number
+        label[during, run.nodes] = run.raw_id
+    return activity, owner, np.repeat(label, GPUS_PER_NODE, axis=1)
+
+
+def _counters(
+    rng: np.random.Generator, runs: list[Run], planted: Floats, owner: Array, capacity: Array
+) -> dict[str, Array]:
+    def noisy(values: Floats, spread: float = NOISE) -> Floats:
+        return values * (1 - spread + 2 * spread * rng.random(values.shape, np.float32))
+
+    def by_run(values: list[float]) -> Floats:
+        return np.array([0, *values], np.float32)[owner]
+
+    def ratio(values: Floats) -> Floats:
+        return np.rint(values * 1e6).astype(np.float64) / 1e6
+
+    loads = [run.workload for run in runs]
+    activity = noisy(planted)
+    power = noisy(IDLE_POWER_W + by_run([load.watts for load in loads]) * activity)
+    used = (by_run([hbm_used_mib(run, capacity[run.gpus[0]]) for run in runs]) * (planted > 0)).astype(
+        np.int64
+    )
+    usable = capacity - np.where(capacity == 81920, _RESERVED_MIB[81920], _RESERVED_MIB[40960])
+    nvlink = by_run([load.nvlink_bytes_s for load in loads]) * activity
+    pipe_activity = noisy(activity)
+    return {
+        "gpu_utilization": np.rint(activity * 100).astype(np.int64),
+        "sm_active": ratio(noisy(activity * 0.9)),
+        "dram_active": ratio(noisy(activity) * by_run([load.dram for load in loads])),
+        **{
+            name: ratio(pipe_activity * by_run([load.pipes[at] for load in loads]))
+            for at, name in enumerate(_PIPES)
+        },
+        "fb_used": used,
+        "fb_free": usable - used,
+        "power_usage": np.rint(power * 1000).astype(np.float64) / 1000,
+        "gpu_temp": np.rint(noisy(24 + 0.13 * power)).astype(np.int64),
+        "nvlink_tx_bytes": noisy(nvlink, 0.3).astype(np.int64),
+        "nvlink_rx_bytes": noisy(nvlink, 0.3).astype(np.int64),
+        "pcie_tx_bytes": noisy(2e5 + 4e7 * activity, 0.3).astype(np.int64),
+        "pcie_rx_bytes": noisy(3e5 + 2e8 * activity, 0.3).astype(np.int64),
+    }
+
+
+def _spots(rng: np.random.Generator, sweeps: int, places: int, rate: float) -> Iterator[tuple[int, int]]:
+    count = rng.poisson(rate * sweeps * places)
+    return zip(rng.integers(0, sweeps, count).tolist(), rng.integers(0, places, count).tolist(), strict=True)
+
+
+def _reset_counters(rng: np.random.Generator, counter: Array) -> None:
+    """The driver reloads, and the energy counter starts again from zero."""
+    for sweep, gpu in sorted(_spots(rng, len(counter), counter.shape[1], rate=1e-4)):
+        counter[sweep:, gpu] -= counter[sweep, gpu]
+
+
+def _blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
+    sweeps, gpus = columns["sm_active"].shape
+    # A profiler pauses DCGM's own profiling for a while.
+    for sweep, gpu in _spots(rng, sweeps, gpus, rate=3e-4):
+        for name in ("sm_active", "dram_active", *_PIPES):
+            columns[name][sweep : sweep + 4, gpu] = _BLANK_DOUBLE
+    for name in ("gpu_utilization", "power_usage", "total_energy_consumption", "gpu_temp"):
+        blank = _BLANK_DOUBLE if columns[name].dtype.kind == "f" else _BLANK_INTEGER
+        for spot in _spots(rng, sweeps, gpus, rate=2e-4):
+            columns[name][spot] = blank
+
+
+def _delivered(rng: np.random.Generator, sweeps: int, nodes: int) -> Array:
+    """A node misses a sweep now and then, and sometimes several in a row."""
+    delivered = rng.random((sweeps, nodes)) > 0.002
+    for sweep, node in _spots(rng, sweeps, nodes, rate=2e-4):
+        delivered[sweep : sweep + rng.integers(3, 9), node] = False
+    return np.repeat(delivered, GPUS_PER_NODE, axis=1).ravel()

@@ -1,0 +1,46 @@
+"""What each simulated job really did, worked out from its plan and never from its samples."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.arrays import Array
+from gputelemetry.schema import JOB_TABLE
+from gputelemetry.simulate.counters import INTERVAL_S, hbm_used_mib
+from gputelemetry.simulate.schedule import Run
+from gputelemetry.simulate.workload import IDLE_POWER_W
+
+_COLUMNS = (
+    "job_id attempt gpus gpu_hours attribution bound activity_mean unused_gpus spatial_imbalance"
+    " temporal_imbalance hbm_peak_mib hbm_capacity_mib energy_wh_per_gpu_hour"
+)
+
+
+def truth(runs: list[Run], capacities_mib: Array) -> pl.DataFrame:
+    schema = {name: JOB_TABLE[name] for name in _COLUMNS.split()}
+    return pl.DataFrame([_row(run, int(capacities_mib[run.gpus[0]])) for run in runs], schema)
+
+
+def _row(run: Run, capacity_mib: int) -> dict[str, Any]:
+    load, duration_s = run.workload, run.end - run.start
+    row = {"job_id": run.job_id, "attempt": run.attempt, "gpus": len(run.gpus)}
+    row["gpu_hours"] = len(run.gpus) * duration_s / 3600
+    if run.is_shared:  # sacct does not say which GPU it had, so nothing more can be known
+        return row | {"attribution": "ambiguous", "bound": "unknown"}
+
+    rhythm = load.rhythm(np.arange(-run.start % INTERVAL_S, duration_s, INTERVAL_S), duration_s)
+    activity = rhythm.mean() * load.levels.mean()
+    row |= {
+        "attribution": "exact",
+        "bound": "unknown" if load.kind == "latency" else load.kind,
+        "activity_mean": activity,
+        "unused_gpus": int((load.levels == 0).sum()),
+        "hbm_peak_mib": hbm_used_mib(run, capacity_mib),
+        "hbm_capacity_mib": capacity_mib,
+        "energy_wh_per_gpu_hour": IDLE_POWER_W + load.watts * activity,
+    }
+    if load.kind != "idle":
+        row["spatial_imbalance"] = 1 - load.levels.mean() / load.levels.max()
+        row["temporal_imbalance"] = 1 - rhythm.mean() / rhythm.max()
+    return row

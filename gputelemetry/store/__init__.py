@@ -1,0 +1,1 @@
+"""The Parquet store: its manifest and slices, ingest, look-up and SQL."""

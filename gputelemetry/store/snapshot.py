@@ -1,0 +1,69 @@
+"""One committed state of a store, for reading."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import polars as pl
+
+from gputelemetry.census import SCHEMAS, Census
+from gputelemetry.jobs.sacct import STORED_RECORDS
+from gputelemetry.schema import SAMPLES, SECOND
+from gputelemetry.store.manifest import Manifest, load_manifest
+from gputelemetry.store.slices import SliceFile
+from gputelemetry.store.tables import DamagedFileError, read_table, unpack_census
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    root: Path
+    manifest: Manifest
+
+    @classmethod
+    def latest(cls, root: Path) -> "Snapshot":
+        return cls(root, load_manifest(root))
+
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    @property
+    def default_interval(self) -> int:
+        return self.manifest.default_interval or SECOND
+
+    @property
+    def slices(self) -> list[SliceFile]:
+        return [SliceFile(self.root, entry) for entry in self.manifest.slices]
+
+    @property
+    def columns(self) -> list[str]:
+        present = {"time", "node", "gpu"}.union(*(entry.columns for entry in self.manifest.slices))
+        return [name for name in SAMPLES if name in present]
+
+    def records(self) -> pl.DataFrame:
+        file = self.manifest.tables.get("jobs")
+        return read_table(self.root / file) if file else STORED_RECORDS.to_frame()
+
+    def census(self, *, labels: bool) -> Census:
+        """The labels are by far its largest part, and are only read if asked for."""
+        if (file := self.manifest.tables.get("census")) is None:
+            return Census.empty()
+        return unpack_census(
+            read_table(self.root / file, [name for name in SCHEMAS if labels or name != "labels"])
+        )
+
+
+def on_whole_state(root: Path, read: Callable[[Snapshot], T]) -> T:
+    """Read the latest state. If writers meanwhile remove one of its files, start again on the newer one."""
+    snapshot = Snapshot.latest(root)
+    while True:
+        try:
+            return read(snapshot)
+        except DamagedFileError:
+            newer = Snapshot.latest(root)
+            if newer.manifest.generation == snapshot.manifest.generation:
+                raise
+            snapshot = newer

@@ -1,0 +1,45 @@
+"""Query a store with DuckDB."""
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError
+from gputelemetry.schema import JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.verify import read_through
+
+
+def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFrame:
+    import duckdb
+
+    for part in snapshot.slices:
+        part.check_size()
+    # Every column exists in `samples`, so that a query does not depend on what a site happens to collect.
+    no_samples = to_public(SAMPLES.to_frame())
+    with duckdb.connect() as connection:
+        connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
+        connection.register("jobs", conform(snapshot.records(), JOB_RECORDS).to_arrow())
+        connection.register("no_samples", no_samples.to_arrow())
+        try:
+            view = "from no_samples"
+            if snapshot.slices:
+                files = [_escaped(str(part.path)) for part in snapshot.slices]
+                stored = connection.read_parquet(files, union_by_name=True, hive_partitioning=False)
+                stored.create_view("stored_samples")
+                view += " union all by name from stored_samples"
+            connection.execute(f"create view samples as {view}")
+            result = connection.sql(query, params=parameters)
+            return pl.DataFrame() if result is None else result.pl()
+        except duckdb.Error as error:
+            if (
+                not isinstance(error, duckdb.ProgrammingError | duckdb.DataError)
+                or "parquet" in str(error).lower()
+            ):
+                for part in snapshot.slices:  # DuckDB does not always say which file it choked on
+                    read_through(part)
+            cure = "The tables are samples and jobs; 'describe samples' lists the columns."
+            raise TelemetryError(f"the query failed: {error}", cure) from error
+
+
+def _escaped(path: str) -> str:
+    """DuckDB takes every path for a pattern."""
+    return "".join(f"[{character}]" if character in "*?[" else character for character in path)

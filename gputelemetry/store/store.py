@@ -1,0 +1,104 @@
+"""The store as users see it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError, quoted, warn
+from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.lookup import one_job
+from gputelemetry.readers.inputs import PathLike
+from gputelemetry.schema import JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.store.snapshot import Snapshot, on_whole_state
+from gputelemetry.store.sql import run_query
+from gputelemetry.store.verify import drop_damage, find_damage
+from gputelemetry.tally import Tally
+
+
+class Store:
+    """A folder of samples and job records that `ingest` wrote. Each call reads its latest committed state.
+
+    Attributes:
+        path: The folder.
+        summary: On the store that `ingest` returns, the account of that ingest; otherwise None.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.summary: Tally | None = None
+        Snapshot.latest(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        slices = Snapshot.latest(self.path).manifest.slices
+        rows, size = sum(entry.rows for entry in slices), sum(entry.bytes for entry in slices)
+        return f"<Store {str(self.path)!r}: {rows:,} samples, {size / 1e6:,.1f} MB>"
+
+    def jobs(self) -> pl.DataFrame:
+        """The job records, as `read_jobs` gives them."""
+        return conform(on_whole_state(self.path, Snapshot.records), JOB_RECORDS)
+
+    def trace(self, job_id: str | int, *, attempt: int | None = None) -> pl.DataFrame:
+        """One job's samples, as `read` gives them. An array task is found by either of its ids."""
+
+        def read(snapshot: Snapshot) -> pl.DataFrame:
+            return _trace(snapshot, one_job(snapshot, job_id, attempt))
+
+        samples = on_whole_state(self.path, read)
+        if samples.is_empty():
+            warn(f"job {quoted(job_id)} has no samples. Check that the dumps cover its nodes and time.")
+        return samples
+
+    def scan(self) -> pl.LazyFrame:
+        """All samples, lazily. The frame stays usable through the next two ingests that change the store."""
+        return on_whole_state(self.path, _scan)
+
+    def sql(
+        self, query: str, parameters: Sequence[object] | Mapping[str, object] | None = None
+    ) -> pl.DataFrame:
+        """Run DuckDB SQL over the tables `samples` and `jobs`. Pass values as `parameters` for `?` or `$name`."""
+        return on_whole_state(self.path, lambda snapshot: run_query(snapshot, query, parameters))
+
+    def verify(self, *, drop_damaged: bool = False) -> list[str]:
+        """Check every file against its checksums, and describe each one that is damaged.
+
+        With `drop_damaged`, those files leave the store. Ingesting the dumps again then fills the holes.
+        """
+        damage = drop_damage(self.path) if drop_damaged else find_damage(Snapshot.latest(self.path))
+        return [f"{error.path}: {error.cause}" for error in damage.values()]
+
+
+def _scan(snapshot: Snapshot) -> pl.LazyFrame:
+    empty = to_public(SAMPLES.to_frame()).select(snapshot.columns)
+    if not snapshot.slices:
+        return empty.lazy()
+    for part in snapshot.slices:
+        part.check_size()
+    paths = [part.path for part in snapshot.slices]
+    return pl.scan_parquet(
+        paths, schema=empty.schema, missing_columns="insert", glob=False, hive_partitioning=False
+    )
+
+
+def _trace(snapshot: Snapshot, allocation: Allocation) -> pl.DataFrame:
+    job = allocation.jobs.row(0, named=True)
+    if job["attribution"] == "ambiguous":
+        cause = f"job {quoted(job['job_id'])} held only some of its nodes' GPUs, and its record does not say which."
+        raise TelemetryError(cause, "Look at the whole nodes with Store.scan or Store.sql.", snapshot.root)
+    nodes = allocation.gpus.select("node_id", pl.col("node").cast(pl.Categorical)).unique()
+    holdings = allocation.holdings.join(nodes, on="node_id")
+    names = holdings["node"].cast(pl.String).unique().sort().to_list()
+    start, end = holdings.select(pl.col("from").min(), pl.col("to").max()).row(0)
+    is_held = pl.col("time").is_between("from", "to", closed="left") & pl.col("gpu").is_between(
+        "first_gpu", "end_gpu", closed="left"
+    )
+    frames = [SAMPLES.to_frame().select(snapshot.columns)] + [
+        frame.join(holdings, on="node").filter(is_held).select(frame.columns)
+        for part in snapshot.slices
+        if names and part.start < end and part.end > start
+        for frame in part.frames(names)
+    ]
+    return to_public(pl.concat(frames, how="diagonal")).sort("node", "gpu", "time")

@@ -1,0 +1,60 @@
+"""The store's small tables: job records, the census, and the ledger of files read."""
+
+import io
+from collections.abc import Collection
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.census import SCHEMAS, Census
+from gputelemetry.errors import TelemetryError
+from gputelemetry.store.manifest import TABLES, sync, unique_suffix
+
+
+class DamagedFileError(TelemetryError):
+    """A file that the manifest names is missing or unreadable."""
+
+
+def damaged(path: Path, why: object) -> DamagedFileError:
+    cure = (
+        "Restore it from a backup. Or run 'gputelemetry verify STORE --drop-damaged', and ingest the files"
+        " that it came from again."
+    )
+    reason = "it is missing" if not path.exists() else str(why).strip().partition("\n")[0]
+    return DamagedFileError(f"this file of the store is damaged: {reason}.", cure, path)
+
+
+def write_table(root: Path, name: str, table: pl.DataFrame) -> str:
+    file = f"{TABLES}/{name}-{unique_suffix()}.parquet"
+    (root / file).write_bytes(to_bytes(table))
+    sync(root / file)
+    return file
+
+
+def read_table(path: Path, columns: Collection[str] | None = None) -> pl.DataFrame:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return pl.DataFrame(file.read(columns and list(columns)))
+    except (pa.ArrowException, OSError) as error:
+        raise damaged(path, error) from error
+
+
+def to_bytes(table: pl.DataFrame) -> bytes:
+    import pyarrow.parquet as pq
+
+    buffer = io.BytesIO()
+    pq.write_table(table.to_arrow(), buffer, compression="zstd", write_page_checksum=True)
+    return buffer.getvalue()
+
+
+def pack_census(census: Census) -> pl.DataFrame:
+    """The three tables as one row of three lists, so that they share a file and can be read apart."""
+    return pl.DataFrame([getattr(census, name).to_struct(name).implode() for name in SCHEMAS])
+
+
+def unpack_census(packed: pl.DataFrame) -> Census:
+    tables = {name: packed[name][0].struct.unnest() for name in packed.columns}
+    return Census(**{name: tables.get(name, schema.to_frame()) for name, schema in SCHEMAS.items()})

@@ -1,0 +1,137 @@
+"""Change a store as its only writer, so that it goes from one whole state to the next or not at all."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+from filelock import FileLock, Timeout
+
+from gputelemetry.census import Census, merge_censuses
+from gputelemetry.errors import TelemetryError
+from gputelemetry.store.manifest import (
+    FOLDERS,
+    MANIFEST,
+    SLICES,
+    STAGING,
+    TABLES,
+    Manifest,
+    SliceEntry,
+    load_manifest,
+    save_manifest,
+)
+from gputelemetry.store.slices import SliceFile
+from gputelemetry.store.tables import pack_census, read_table, unpack_census, write_table
+
+_LOCK = "lock"
+_COMMITS_KEPT = 2  # replaced files outlive this many commits, for the readers that are still using them
+_UNSETTLED_SLICES = 6  # late rows usually land in the newest few slices
+_CENSUSES_PER_MERGE = 48
+
+
+class Transaction:
+    def __init__(self, root: Path, before: Manifest) -> None:
+        self.root, self.before = root, before
+
+    def table(self, name: str, schema: pl.Schema) -> pl.DataFrame:
+        file = self.before.tables.get(name)
+        return read_table(self.root / file) if file else schema.to_frame()
+
+    def commit(self, after: Manifest, tables: dict[str, pl.DataFrame]) -> None:
+        """Make `after` the store's state, with the given tables written anew."""
+        if after.slices != self.before.slices or "census" not in after.tables:
+            settled = max(len(after.slices) - _UNSETTLED_SLICES, 0)
+            tables = tables | self._censuses(after, settled)
+            after = replace(after, settled_slices=settled)
+        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
+        after = replace(after, generation=self.before.generation + 1, tables=after.tables | written)
+        retired = [sorted(self.before.files - after.files), *self.before.retired][:_COMMITS_KEPT]
+
+        # Where locks do not reach across nodes (Lustre's localflock), another writer may have been at work.
+        on_disk = load_manifest(self.root) if (self.root / MANIFEST).exists() else self.before
+        if on_disk != self.before or not all(
+            (self.root / file).exists() for file in after.files - on_disk.files
+        ):
+            cause = "another ingest changed the store meanwhile, so nothing of this one was kept."
+            raise TelemetryError(cause, "Run it again, and always from the same node.", self.root)
+        save_manifest(self.root, replace(after, retired=retired))
+
+    def _censuses(self, after: Manifest, settled: int) -> dict[str, pl.DataFrame]:
+        """Start from the kept census of the older slices if they are unchanged, so that appending stays cheap."""
+        census, done = Census.empty(), self.before.settled_slices
+        if (
+            "settled_census" in after.tables
+            and done <= settled
+            and after.slices[:done] == self.before.slices[:done]
+        ):
+            census = unpack_census(read_table(self.root / after.tables["settled_census"]))
+        else:
+            done = 0
+        census = self._extended(census, after.slices[done:settled])
+        whole = self._extended(census, after.slices[settled:])
+        return {"settled_census": pack_census(census), "census": pack_census(whole)}
+
+    def _extended(self, census: Census, slices: list[SliceEntry]) -> Census:
+        for at in range(0, len(slices), _CENSUSES_PER_MERGE):
+            parts = (SliceFile(self.root, entry).census() for entry in slices[at : at + _CENSUSES_PER_MERGE])
+            census = merge_censuses([census, *parts])
+        return census
+
+
+@contextmanager
+def transaction(root: Path, slice_length: int, wait: float) -> Iterator[Transaction]:
+    """Lock the store, making it if need be. Whatever is not committed by the end is removed."""
+    try:
+        _check_is_ours(root)
+        was_there = root.exists()
+        root.mkdir(parents=True, exist_ok=True)
+        # The kernel releases this lock when its holder dies, so there is never a stale one to break.
+        with FileLock(root / _LOCK, timeout=wait):
+            before = load_manifest(root) if (root / MANIFEST).exists() else Manifest(slice_length)
+            _remove_leftovers(root)
+            for folder in FOLDERS:
+                (root / folder).mkdir(exist_ok=True)
+            if not (root / MANIFEST).exists():
+                # From here on, a kill leaves an empty store and not a folder of unknown files.
+                save_manifest(root, before)
+            try:
+                yield Transaction(root, before)
+            finally:
+                _remove_leftovers(root)
+                if not was_there and load_manifest(root).generation == 0:
+                    shutil.rmtree(root, ignore_errors=True)
+    except Timeout as error:
+        cure = "Try again when it has finished, or queue behind it with --wait SECONDS."
+        raise TelemetryError("another ingest is writing to this store.", cure, root) from error
+    except OSError as error:
+        cause = f"cannot write to the store: {error.strerror or error}. It is as it was before."
+        raise TelemetryError(
+            cause, "Free some space or check permissions, then run this again.", root
+        ) from error
+
+
+def _check_is_ours(root: Path) -> None:
+    """We delete what the manifest does not name, so we must never adopt a folder of someone's files."""
+    if not root.exists() or (root / MANIFEST).exists():
+        return
+    names = {entry.name for entry in root.iterdir()} if root.is_dir() else {""}
+    has_data = any(any((root / folder).glob("*")) for folder in (SLICES, TABLES))
+    has_foreign_staging = any(not entry.name.startswith("manifest-") for entry in (root / STAGING).glob("*"))
+    if (names - {_LOCK, *FOLDERS} or has_data or has_foreign_staging) and not (root / MANIFEST).exists():
+        cause = f"this is not a store: it is not an empty folder, and has no {MANIFEST}."
+        raise TelemetryError(cause, "Give a new or empty folder for the store.", root)
+
+
+def _remove_leftovers(root: Path) -> None:
+    if not (root / MANIFEST).exists():
+        return
+    manifest = load_manifest(root)
+    kept = manifest.files.union(*manifest.retired)
+    shutil.rmtree(root / STAGING, ignore_errors=True)
+    for folder in (SLICES, TABLES):
+        for path in (root / folder).glob("*.parquet"):
+            if f"{folder}/{path.name}" not in kept:
+                with suppress(OSError):  # as when NFS holds it open; the next ingest tries again
+                    path.unlink()

@@ -1,0 +1,85 @@
+"""The count of what was read, kept and set aside."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+
+
+@dataclass
+class Tally:
+    """Accounts for every row: `rows_read` is `rows_kept` + `rows_merged` + all of `rows_set_aside`.
+
+    A merged row had the GPU and time of another, and the two became one sample. `rows_set_aside` and
+    `cells_set_aside` count by reason, and `examples` gives the first place where each reason applied.
+    """
+
+    files_read: int = 0
+    files_unchanged: int = 0
+    files_skipped: int = 0
+    rows_read: int = 0
+    rows_merged: int = 0
+    conflicts: int = 0
+    job_records: int = 0
+    rows_set_aside: Counter[str] = field(default_factory=Counter)
+    cells_set_aside: Counter[str] = field(default_factory=Counter)
+    records_set_aside: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def rows_kept(self) -> int:
+        return self.rows_read - self.rows_merged - self.rows_set_aside.total()
+
+    def set_aside(self, counts: Counter[str], reason: str, count: int, example: str | None) -> None:
+        if count:
+            counts[reason] += count
+            if example:
+                self.examples.setdefault(reason, example)
+
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def add(self, other: "Tally") -> None:
+        for name in (field.name for field in fields(self) if field.name not in ("examples", "notes")):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.examples = other.examples | self.examples
+        for note in other.notes:
+            self.note(note)
+
+    def losses(self) -> list[str]:
+        """A line for each reason for which something was set aside."""
+        kinds = {
+            "row": self.rows_set_aside,
+            "cell": self.cells_set_aside,
+            "job record": self.records_set_aside,
+        }
+        lines = [
+            f"{counted(count, noun)} set aside: {reason}"
+            + (f" (first at {self.examples[reason]})" if reason in self.examples else "")
+            for noun, counts in kinds.items()
+            for reason, count in counts.most_common()
+        ]
+        if self.conflicts:
+            lines.append(f"{counted(self.conflicts, 'cell')} had conflicting values; the larger was kept")
+        return lines
+
+    def __str__(self) -> str:
+        lines = [f"{counted(self.rows_read, 'row')} read from {counted(self.files_read, 'file')}"]
+        lines.append(f"{counted(self.rows_kept, 'row')} kept as new samples")
+        for count, noun, what in (
+            (self.rows_merged, "row", "merged with a sample of the same GPU and time"),
+            (self.files_unchanged, "file", "unchanged since an earlier ingest"),
+            (self.files_skipped, "file", "without samples"),
+            (self.job_records, "GPU job record", "read"),
+        ):
+            if count:
+                lines.append(f"{counted(count, noun)} {what}")
+        return "\n".join(lines + self.losses())
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "row"), counted(1200, "row")
+    ('1 row', '1,200 rows')
+    """
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
