@@ -121,9 +121,7 @@ def characterize(
     if table.is_empty():
         notes.append("no job ran in that range." if since or until else "the store is empty.")
     if silent := table.filter(pl.col("bound_reason").str.starts_with("There are no samples")).height:
-        notes.append(
-            f"{counted(silent, 'job')} of {table.height:,} had no samples; the rows have no metrics."
-        )
+        notes.append(f"{counted(silent, 'job')} of {table.height:,} had no samples; the rows have no metrics.")
     for message in notes:
         warn(message)
     return table
@@ -155,15 +153,11 @@ class _InMemory:
         return [chunk_of(self.trace.samples)]
 
 
-def _classify_trace(
-    data: _InMemory, job: str | int | None, attempt: int | None, settings: Settings
-) -> pl.DataFrame:
+def _classify_trace(data: _InMemory, job: str | int | None, attempt: int | None, settings: Settings) -> pl.DataFrame:
     trace = data.trace
     if data.job_records.height and trace.clock is not Clock.ABSOLUTE:
         cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
-        raise TelemetryError(
-            f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure
-        )
+        raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
     for note in misalignments(data.job_records, data.census(labels=True)):
         trace.tally.note(note)
     with workers(None, most_threads=1) as pool:
@@ -173,15 +167,11 @@ def _classify_trace(
     return row.with_columns(pl.col("user").fill_null(pl.lit(trace.user, pl.String)))
 
 
-def _classify_stored(
-    root: Path, job: str | int | None, attempt: int | None, settings: Settings
-) -> pl.DataFrame:
+def _classify_stored(root: Path, job: str | int | None, attempt: int | None, settings: Settings) -> pl.DataFrame:
     from gputelemetry.store.snapshot import on_whole_state  # pyarrow is slow to import, and traces do without
 
     with workers(None) as pool:
-        return on_whole_state(
-            root, lambda state: compute(state.slices, one_job(state, job, attempt), settings, pool)
-        )
+        return on_whole_state(root, lambda state: compute(state.slices, one_job(state, job, attempt), settings, pool))
 
 
 def _characterize_store(

@@ -13,9 +13,10 @@ Array = NDArray[Any]
 
 def changes(*keys: Array) -> Bools:
     """Mark the first row, and each row at which any key differs from the row before."""
-    changed = np.zeros(len(keys[0]), bool)
+    changed = np.empty(len(keys[0]), bool)
     changed[:1] = True
-    for key in keys:
+    np.not_equal(keys[0][1:], keys[0][:-1], out=changed[1:])
+    for key in keys[1:]:
         changed[1:] |= key[1:] != key[:-1]
     return changed
 
@@ -26,7 +27,7 @@ def run_starts(*keys: Array) -> Ints:
     >>> run_starts(np.array([7, 7, 3, 3, 3, 7]))
     array([0, 2, 5])
     """
-    return np.flatnonzero(changes(*keys))
+    return changes(*keys).nonzero()[0]
 
 
 def run_ends(starts: Ints, rows: int) -> Ints:
@@ -41,7 +42,8 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     array([10, 11,  0,  1,  2])
     """
     offsets = np.cumsum(lengths) - lengths
-    return np.repeat(starts - offsets, lengths) + np.arange(lengths.sum())
+    joined: Ints = np.repeat(starts - offsets, lengths) + np.arange(lengths.sum())
+    return joined
 
 
 def search_within(values: Ints, lower: Ints, upper: Ints, targets: Ints) -> Ints:
@@ -50,13 +52,27 @@ def search_within(values: Ints, lower: Ints, upper: Ints, targets: Ints) -> Ints
     >>> search_within(np.array([1, 5, 9, 2, 4]), np.array([0, 3]), np.array([3, 5]), np.array([5, 7]))
     array([1, 5])
     """
-    lower, upper = (
-        np.where(targets > values[upper - 1], upper, lower),
-        np.where(targets <= values[lower], lower, upper),
-    )
-    while len(open_ := np.flatnonzero(lower < upper)):
-        middle = (lower[open_] + upper[open_]) // 2
-        below = values[middle] < targets[open_]
-        lower[open_[below]] = middle[below] + 1
-        upper[open_[~below]] = middle[~below]
-    return lower
+    found = np.where(targets > values[upper - 1], upper, lower)
+    inside = ((targets > values[lower]) & (found < upper)).nonzero()[0]
+    below, last, targets = lower[inside], upper[inside] - 1, targets[inside]
+    # All the searches take each halving step together. `below` stays on a value under its target.
+    for power in reversed(range(int((last - below).max(initial=0)).bit_length())):
+        ahead = np.minimum(below + (1 << power), last)
+        below = np.where(values[ahead] < targets, ahead, below)
+    found[inside] = below + 1
+    return found
+
+
+def union(*parts: Ints) -> Ints:
+    """The distinct values in order; for small arrays, much quicker than `np.unique`."""
+    values = np.sort(np.concatenate(parts))
+    return values[changes(values)]
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed arrays of a few megabytes, where it would return them and fault them in again.
+
+    It raises its threshold for that to the size of the largest block freed so far, up to 32 MiB. The block
+    is never touched, so this costs nothing, and the kernels run a third faster.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Bools, Ints, run_ends, run_starts
+from gputelemetry.arrays import Bools, Ints, run_ends, run_starts, union
 from gputelemetry.schema import ACTIVITY_SOURCES, conform
 
 _GPU = {"node": pl.String, "gpu": pl.Int16}
@@ -27,9 +27,7 @@ SCHEMAS = {
             "last_beat": pl.Int64,
         }
     ),
-    "spacings": pl.Schema(
-        {"node": pl.String, "has_activity": pl.Boolean, "spacing": pl.Int64, "count": pl.Int64}
-    ),
+    "spacings": pl.Schema({"node": pl.String, "has_activity": pl.Boolean, "spacing": pl.Int64, "count": pl.Int64}),
     "labels": pl.Schema({"job_id": pl.String, **_GPU, **_SPAN}),
 }
 
@@ -53,9 +51,7 @@ class Census:
         )
         # Indices start at 0, so a silent GPU below the highest index still counts.
         nodes = self.gpus.group_by("node").agg(node_gpus=pl.col("gpu").max().cast(pl.Int32) + 1)
-        return nodes.join(commonest, on="node", how="left").with_columns(
-            pl.col("interval").fill_null(default_interval)
-        )
+        return nodes.join(commonest, on="node", how="left").with_columns(pl.col("interval").fill_null(default_interval))
 
 
 def take_census(samples: pl.DataFrame) -> Census:
@@ -64,9 +60,7 @@ def take_census(samples: pl.DataFrame) -> Census:
     starts = run_starts(node, samples["gpu"].to_numpy())
     ends = run_ends(starts, len(time))
     gpus = (
-        samples[starts, ["node", "gpu"]]
-        .cast({"node": pl.String})
-        .with_columns(first=time[starts], last=time[ends - 1])
+        samples[starts, ["node", "gpu"]].cast({"node": pl.String}).with_columns(first=time[starts], last=time[ends - 1])
     )
     if "gpu_model" in samples.columns:
         named = _last_known_rows(samples["gpu_model"], starts, ends)
@@ -139,14 +133,25 @@ def _beats(gpus: pl.DataFrame, time: Ints, starts: Ints, is_beat: Bools) -> tupl
         last_beat=pl.when(has_beats).then(pl.Series(time[ends - 1])),
     )
 
-    spacing = np.diff(time, prepend=0)
+    spacing = np.empty_like(time)
+    np.subtract(time[1:], time[:-1], out=spacing[1:])
     spacing[starts[ends > starts]] = 0
-    spacing = _two_digits(spacing)
+    spacing = _rounded(spacing)
     runs = run_starts(spacing)
     spacings = gpus[np.searchsorted(starts, runs, side="right") - 1, ["node", "has_activity"]].with_columns(
         spacing=spacing[runs], count=run_ends(runs, len(time)) - runs
     )
     return gpus, _sum_counts(spacings.filter(pl.col("spacing") > 0))
+
+
+def _rounded(spacing: Ints) -> Ints:
+    """Round in place. Nearly all spacings are close to one value, and only the others need the arithmetic."""
+    typical = int(_two_digits(np.sort(spacing[:1001])[[min(len(spacing), 1001) // 2]])[0])
+    others = ((spacing > typical + typical // 250) | (spacing < typical - typical // 250)).nonzero()[0]
+    rounded = _two_digits(spacing[others])
+    spacing.fill(typical)
+    spacing[others] = rounded
+    return spacing
 
 
 _POWERS_OF_TEN = 10 ** np.arange(18)
@@ -166,7 +171,7 @@ def _two_digits(spacing: Ints) -> Ints:
 
 def _label_spans(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
     label = samples["job_id"].to_physical().fill_null(2**32 - 1).to_numpy()
-    starts = np.union1d(run_starts(label), series_starts)
+    starts = union(run_starts(label), series_starts)
     time = samples["time"].to_numpy()
     runs = samples[starts, ["job_id", "node", "gpu"]].with_columns(
         first=time[starts], last=time[run_ends(starts, len(time)) - 1]

@@ -38,7 +38,8 @@ class Chunk:
     """Whole series, one after another. A series is one GPU's samples in time order."""
 
     starts: Ints
-    nodes: list[str]
+    node_names: list[str]
+    nodes: Ints  # for each series, its place in `node_names`
     gpus: Ints
     time: Ints
     counters: dict[str, Readings]
@@ -52,4 +53,11 @@ def chunk_of(samples: pl.DataFrame) -> Chunk:
         for column in samples
         if column.name in METRIC_INPUTS
     }
-    return Chunk(starts, samples["node"][starts].to_list(), gpu[starts], samples["time"].to_numpy(), counters)
+    return Chunk(
+        starts,
+        samples["node"][starts].to_list(),
+        np.arange(len(starts)),
+        gpu[starts],
+        samples["time"].to_numpy(),
+        counters,
+    )

@@ -22,15 +22,15 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
     series, time = _series_keys(rows), rows["time"].to_numpy()
 
     # Dumps are nearly always in time order, and then a stable sort by series alone does the whole job.
-    order = np.argsort(series, kind="stable")
+    order: Ints = np.argsort(series, kind="stable")
     new_series = changes(series[order])
-    step = np.diff(time[order], prepend=0)
-    if ((step < 0) & ~new_series).any():
+    sorted_time = time[order]
+    if ((sorted_time[1:] < sorted_time[:-1]) & ~new_series[1:]).any():
         by_time = np.argsort(time, kind="stable")
         order = by_time[np.argsort(series[by_time], kind="stable")]
-        step = np.diff(time[order], prepend=0)
+        sorted_time = time[order]
 
-    new_sample = new_series | (step != 0)
+    new_sample = new_series | changes(sorted_time)
     if not new_sample.all():
         rows, order = _merge_repeats(rows, order, new_sample, tally)
     picks = pl.Series(order, dtype=pl.UInt32)
@@ -50,9 +50,7 @@ def _series_keys(rows: pl.DataFrame) -> Ints:
     return keys
 
 
-def _merge_repeats(
-    rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally
-) -> tuple[pl.DataFrame, Ints]:
+def _merge_repeats(rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally) -> tuple[pl.DataFrame, Ints]:
     """Append one merged row for each repeated sample, and return an order that picks it instead."""
     sample = np.cumsum(new_sample) - 1
     repeated = ~(new_sample & np.append(new_sample[1:], True))

@@ -16,14 +16,14 @@ ACTIVITY_SOURCES = (*DIRECT_ACTIVITY, *PIPES, "dram_active")
 FRACTIONS = ("gpu_util", "mem_util", "gr_active", "sm_active", "sm_occupancy", "dram_active", *PIPES)
 RATES = ("nvlink_tx_bytes_s", "nvlink_rx_bytes_s", "pcie_tx_bytes_s", "pcie_rx_bytes_s")
 
-KEYS = pl.Schema({"time": pl.Int64, "node": pl.Categorical(), "gpu": pl.Int16})
+KEYS = pl.Schema({"time": pl.Int64(), "node": pl.Categorical(), "gpu": pl.Int16()})
 COUNTERS = pl.Schema(
     {
-        **dict.fromkeys((*FRACTIONS, "hbm_used_mib", "hbm_total_mib", "power_w"), pl.Float32),
-        "energy_j": pl.Float64,  # cumulative, so too large for 32 bits
-        **dict.fromkeys(("gpu_temp_c", "mem_temp_c", "sm_clock_mhz"), pl.Float32),
-        "throttle_reasons": pl.Int64,
-        **dict.fromkeys(RATES, pl.Float32),
+        **dict.fromkeys((*FRACTIONS, "hbm_used_mib", "hbm_total_mib", "power_w"), pl.Float32()),
+        "energy_j": pl.Float64(),  # cumulative, so too large for 32 bits
+        **dict.fromkeys(("gpu_temp_c", "mem_temp_c", "sm_clock_mhz"), pl.Float32()),
+        "throttle_reasons": pl.Int64(),
+        **dict.fromkeys(RATES, pl.Float32()),
     }
 )
 LABELS = pl.Schema(dict.fromkeys(("gpu_model", "gpu_uuid", "job_id"), pl.Categorical()))
@@ -31,42 +31,42 @@ SAMPLES = pl.Schema({**KEYS, **COUNTERS, **LABELS})
 
 AVERAGED = tuple(name for name in COUNTERS if name not in ("energy_j", "hbm_total_mib", "throttle_reasons"))
 
-JOB_KEY = pl.Schema({"cluster": pl.String, "job_id": pl.String, "attempt": pl.Int32})
+JOB_KEY = pl.Schema({"cluster": pl.String(), "job_id": pl.String(), "attempt": pl.Int32()})
 JOB_FACTS = pl.Schema(
     {
         "start": TIME,
         "end": TIME,
-        **dict.fromkeys(("user", "account", "name", "partition", "qos", "state"), pl.String),
-        "nodes": pl.Int32,
-        "gpu_model": pl.String,
-        "hbm_requested_mib": pl.Float64,
-        "gpus": pl.Int32,
+        **dict.fromkeys(("user", "account", "name", "partition", "qos", "state"), pl.String()),
+        "nodes": pl.Int32(),
+        "gpu_model": pl.String(),
+        "hbm_requested_mib": pl.Float64(),
+        "gpus": pl.Int32(),
     }
 )
 JOB_RECORDS = pl.Schema(
     {
         **JOB_KEY,
         **JOB_FACTS,
-        "job_id_raw": pl.String,
+        "job_id_raw": pl.String(),
         "hosts": pl.List(pl.String),
-        "constraints": pl.String,
+        "constraints": pl.String(),
     }
 )
 JOB_METRICS = pl.Schema(
     {
-        "gpu_hours": pl.Float64,
-        "coverage": pl.Float64,
-        "attribution": pl.String,
-        "bound": pl.String,
-        "bound_reason": pl.String,
-        "activity_mean": pl.Float64,
-        "unused_gpus": pl.Int32,
-        **dict.fromkeys(("spatial_imbalance", "temporal_imbalance", "steadiness"), pl.Float64),
-        **dict.fromkeys(("hbm_peak_mib", "hbm_capacity_mib", "hbm_peak_fraction"), pl.Float64),
-        **dict.fromkeys(("compute_share", "roof_fraction"), pl.Float64),
+        "gpu_hours": pl.Float64(),
+        "coverage": pl.Float64(),
+        "attribution": pl.String(),
+        "bound": pl.String(),
+        "bound_reason": pl.String(),
+        "activity_mean": pl.Float64(),
+        "unused_gpus": pl.Int32(),
+        **dict.fromkeys(("spatial_imbalance", "temporal_imbalance", "steadiness"), pl.Float64()),
+        **dict.fromkeys(("hbm_peak_mib", "hbm_capacity_mib", "hbm_peak_fraction"), pl.Float64()),
+        **dict.fromkeys(("compute_share", "roof_fraction"), pl.Float64()),
         "pipes": pl.List(pl.String),
-        "dominant_pipe": pl.String,
-        **dict.fromkeys(("intensity_ratio", "energy_j", "energy_wh_per_gpu_hour"), pl.Float64),
+        "dominant_pipe": pl.String(),
+        **dict.fromkeys(("intensity_ratio", "energy_j", "energy_wh_per_gpu_hour"), pl.Float64()),
         **{f"{name}_mean": pl.Float64 for name in AVERAGED},
     }
 )

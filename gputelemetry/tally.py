@@ -40,7 +40,7 @@ class Tally:
             self.notes.append(note)
 
     def add(self, other: "Tally") -> None:
-        for name in (field.name for field in fields(self) if field.name not in ("examples", "notes")):
+        for name in (own.name for own in fields(self) if own.name not in ("examples", "notes")):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.examples = other.examples | self.examples
         for note in other.notes:

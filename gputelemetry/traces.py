@@ -91,7 +91,5 @@ def _common_clock(readings: list[Reading]) -> Clock:
         odd = Clock.RELATIVE if Clock.RELATIVE in example else Clock.ZONELESS
         other = next(reading for clock, reading in example.items() if clock is not odd)
         cure = "Read them one at a time." if odd is Clock.RELATIVE else "Give its zone with --tz."
-        raise example[odd].error(
-            f"this file has {odd.value}, so it cannot be lined up with {other.name}.", cure
-        )
+        raise example[odd].error(f"this file has {odd.value}, so it cannot be lined up with {other.name}.", cure)
     return next(iter(example))

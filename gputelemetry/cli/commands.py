@@ -77,9 +77,7 @@ def classify(
 @app.command()
 def ingest(
     store: Annotated[Path, Option(metavar="DIR", help="The store to make or add to.")],
-    paths: Annotated[
-        list[Path] | None, Argument(metavar="PATH...", help="Files, folders or patterns.")
-    ] = None,
+    paths: Annotated[list[Path] | None, Argument(metavar="PATH...", help="Files, folders or patterns.")] = None,
     jobs: JobFiles = None,
     tz: Zone = None,
     interval: Interval = None,
@@ -112,16 +110,10 @@ def ingest(
 
 @app.command()
 def characterize(
-    source: Annotated[
-        Path, Argument(metavar="STORE_OR_FOLDER", help="A store, or a folder with a trace per job.")
-    ],
+    source: Annotated[Path, Argument(metavar="STORE_OR_FOLDER", help="A store, or a folder with a trace per job.")],
     output: Output = None,
-    since: Annotated[
-        str | None, Option(metavar="TIME", help="Leave out jobs that had ended by then.")
-    ] = None,
-    until: Annotated[
-        str | None, Option(metavar="TIME", help="Leave out jobs that start from then on.")
-    ] = None,
+    since: Annotated[str | None, Option(metavar="TIME", help="Leave out jobs that had ended by then.")] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Leave out jobs that start from then on.")] = None,
     method: Method = "default",
     site: Site = None,
     tz: Zone = None,
@@ -184,9 +176,7 @@ def sql(
 @app.command()
 def verify(
     store: StorePath,
-    drop_damaged: Annotated[
-        bool, Option("--drop-damaged", help="Remove damaged files from the store.")
-    ] = False,
+    drop_damaged: Annotated[bool, Option("--drop-damaged", help="Remove damaged files from the store.")] = False,
 ) -> None:
     """Check every file of a store against its checksums."""
     from gputelemetry.report.text import printable
@@ -221,9 +211,7 @@ def simulate(
 
 @app.command()
 def demo(
-    folder: Annotated[Path, Argument(metavar="DIR", help="Where to put the files.")] = Path(
-        "gputelemetry-demo"
-    ),
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where to put the files.")] = Path("gputelemetry-demo"),
 ) -> None:
     """Simulate a small machine, ingest it and characterize its jobs."""
     from gputelemetry.cli.demo import run_demo

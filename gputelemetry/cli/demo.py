@@ -40,12 +40,8 @@ def run_demo(folder: Path) -> None:
         flush=True,
     )
 
-    most_uneven = table.sort(pl.col("spatial_imbalance") * pl.col("gpu_hours"), nulls_last=False).row(
-        -1, named=True
-    )
-    attempt = ["--attempt", most_uneven["attempt"]] * (
-        table["job_id"].to_list().count(most_uneven["job_id"]) > 1
-    )
+    most_uneven = table.sort(pl.col("spatial_imbalance") * pl.col("gpu_hours"), nulls_last=False).row(-1, named=True)
+    attempt = ["--attempt", most_uneven["attempt"]] * (table["job_id"].to_list().count(most_uneven["job_id"]) > 1)
     _show_command("classify", store, "--job", most_uneven["job_id"], *attempt)
     print(gt.classify(store, job=most_uneven["job_id"], attempt=most_uneven["attempt"]))
 

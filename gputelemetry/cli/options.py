@@ -13,9 +13,7 @@ Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="Zone of times 
 Interval = Annotated[
     float | None, Option("--interval", metavar="S", help="Seconds between samples, for a log without times.")
 ]
-Gpus = Annotated[
-    int | None, Option("--gpus", metavar="N", help="GPUs in a sweep, for a log without an index.")
-]
+Gpus = Annotated[int | None, Option("--gpus", metavar="N", help="GPUs in a sweep, for a log without an index.")]
 Columns = Annotated[
     str | None, Option("--columns", metavar="A,B,...", help="Column names, for a log without a header.")
 ]
@@ -24,9 +22,7 @@ Site = Annotated[Path | None, Option("--site", metavar="FILE", help="TOML file t
 JobFiles = Annotated[
     list[Path] | None, Option("--jobs", metavar="FILE", help="Job records from sacct -P. Can be repeated.")
 ]
-Output = Annotated[
-    Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")
-]
+Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")]
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
 ]
@@ -40,9 +36,7 @@ def dask_client(address: str | None) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise TelemetryError(
-            "--scheduler needs Dask.", "Install gputelemetry with its extra [dask]."
-        ) from error
+        raise TelemetryError("--scheduler needs Dask.", "Install gputelemetry with its extra [dask].") from error
     try:
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -17,7 +17,7 @@ def misalignments(records: pl.DataFrame, census: Census) -> list[str]:
     if records.is_empty() or census.gpus.is_empty():
         return []
     jobs = records.with_columns(pl.col("start", "end").cast(pl.Int64))
-    hosts = jobs["hosts"].explode().unique()
+    hosts = jobs["hosts"].list.first().unique()
     if not hosts.is_in(census.gpus["node"].unique().implode()).any():
         return [
             f"jobs and samples do not line up: the records name nodes such as {quoted(hosts.min())},"

@@ -2,32 +2,34 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from gputelemetry import limits
+from gputelemetry.arrays import Array
 from gputelemetry.census import Census
 from gputelemetry.jobs.overlaps import without_overlaps
 from gputelemetry.schema import JOB_FACTS, JOB_KEY, TIME, conform
 
 JOBS = pl.Schema(
     {
-        "job": pl.UInt32,
+        "job": pl.UInt32(),
         **JOB_KEY,
         **JOB_FACTS,
-        "attribution": pl.String,
-        "interval": pl.Int64,
-        "gpu_time": pl.Float64,  # microseconds, summed over GPUs
+        "attribution": pl.String(),
+        "interval": pl.Int64(),
+        "gpu_time": pl.Float64(),  # microseconds, summed over GPUs
     }
 )
 # GPUs `first_gpu` up to but not including `end_gpu` of a node. No two holdings overlap.
 HOLDINGS = pl.Schema(
     {
-        "job": pl.UInt32,
-        "node_id": pl.Int64,
-        "first_gpu": pl.Int32,
-        "end_gpu": pl.Int32,
-        "from": pl.Int64,
-        "to": pl.Int64,
+        "job": pl.UInt32(),
+        "node_id": pl.Int64(),
+        "first_gpu": pl.Int32(),
+        "end_gpu": pl.Int32(),
+        "from": pl.Int64(),
+        "to": pl.Int64(),
     }
 )
 
@@ -42,13 +44,20 @@ class Allocation:
 
     def only(self, wanted: pl.Expr) -> "Allocation":
         jobs = self.jobs.filter(wanted)
+        if jobs.height == self.jobs.height:
+            return self
         return Allocation(jobs, self.holdings.filter(pl.col("job").is_in(jobs["job"].implode())), self.gpus)
 
 
 def from_records(records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
     nodes, gpus = _numbered(census, default_interval)
     jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
-    seats = jobs.select("job", node="hosts").explode("node").join(nodes, on="node", how="left")
+    seats = (
+        jobs.select("job", node="hosts")
+        .explode("node")
+        .join(nodes, on="node", how="left", maintain_order="left")
+        .drop("node")
+    )
     # A silent node is taken to be like the job's others, or half of two nodes would pass for all of one.
     per_job = seats.group_by("job").agg(
         pl.col("interval").max(),
@@ -63,7 +72,7 @@ def from_records(records: pl.DataFrame, census: Census, default_interval: int) -
     # Jobs on a node that we have never seen may well have shared it, so they make no claim on it.
     exact = jobs.filter(is_exact).select("job", pl.col("start").alias("from"), to="end")
     claims = seats.drop_nulls("node_id").select("job", "node_id", first_gpu=0, end_gpu="node_gpus")
-    return _allocation(jobs, claims.join(exact, on="job").with_columns(resource="node_id"), gpus)
+    return _allocation(jobs, claims.join(exact, on="job", maintain_order="left").with_columns(resource="node_id"), gpus)
 
 
 def from_labels(census: Census, default_interval: int) -> Allocation:
@@ -111,18 +120,15 @@ def _numbered(census: Census, default_interval: int) -> tuple[pl.DataFrame, pl.D
 
 def _allocation(jobs: pl.DataFrame, claims: pl.DataFrame, gpus: pl.DataFrame) -> Allocation:
     holdings = without_overlaps(claims)
-
-    def time_in(spans: pl.DataFrame, name: str) -> pl.DataFrame:
-        width = pl.col("end_gpu") - pl.col("first_gpu")
-        return spans.group_by("job").agg(
-            ((pl.col("to") - pl.col("from")).cast(pl.Float64) * width).sum().alias(name)
-        )
-
-    kept = pl.when(pl.col("claimed") > 0).then(pl.col("held").fill_null(0) / pl.col("claimed")).otherwise(1)
-    jobs = (
-        jobs.join(time_in(claims, "claimed"), on="job", how="left", maintain_order="left")
-        .join(time_in(holdings, "held"), on="job", how="left", maintain_order="left")
-        .with_columns(gpu_time=(pl.col("end") - pl.col("start")).cast(pl.Float64) * pl.col("gpus") * kept)
-        .with_columns(pl.col("start", "end").cast(TIME))
+    claimed, held = (_time_by_job(spans, jobs.height) for spans in (claims, holdings))
+    kept = pl.Series(np.divide(held, claimed, out=np.ones(jobs.height), where=claimed > 0))
+    jobs = jobs.with_columns(
+        pl.col("start", "end").cast(TIME),
+        gpu_time=(pl.col("end") - pl.col("start")).cast(pl.Float64) * pl.col("gpus") * kept,
     )
     return Allocation(conform(jobs, JOBS), conform(holdings, HOLDINGS), gpus)
+
+
+def _time_by_job(spans: pl.DataFrame, jobs: int) -> Array:
+    gpu_time = (spans["to"] - spans["from"]).cast(pl.Float64) * (spans["end_gpu"] - spans["first_gpu"])
+    return np.bincount(spans["job"].to_numpy(), gpu_time.to_numpy(), jobs)

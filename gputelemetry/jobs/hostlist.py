@@ -24,10 +24,7 @@ def expand(hostlist: str) -> list[str]:
     for name in re.findall(_NAME, hostlist):
         parts = re.split(r"\[(.*?)\]", name)
         spans = [_spans(part) for part in parts[1::2]]
-        if (
-            len(hosts) + math.prod(sum(len(numbers) for numbers, _ in span) for span in spans)
-            > limits.HOSTS_PER_JOB
-        ):
+        if len(hosts) + math.prod(sum(len(numbers) for numbers, _ in span) for span in spans) > limits.HOSTS_PER_JOB:
             raise ValueError(f"the node list has more than the limit of {limits.HOSTS_PER_JOB:,} hosts")
         if sum(map(len, parts[::2])) + sum(max(width for _, width in span) for span in spans) > _LONGEST_NAME:
             raise ValueError("the node list has a name too long for a host")

@@ -42,9 +42,7 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
             raise TelemetryError(f"{dataset.name} has no samples.", "Ingest some first.")
         if len(ids) > 1:
             cause = f"{dataset.name} holds {len(ids):,} jobs, such as {', '.join(map(quoted, ids.head(3)))}."
-            raise TelemetryError(
-                cause, "Choose one with --job ID, or get them all with ingest and characterize."
-            )
+            raise TelemetryError(cause, "Choose one with --job ID, or get them all with ingest and characterize.")
         job = ids[0]
     elif isinstance(job, str):
         job = job.strip()
@@ -52,9 +50,7 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
     if (record := find_record(records, job, attempt)).height:
         start, end = record.select("start", "end").row(0)
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
-        rivals = records.filter(
-            (pl.col("end") >= start).fill_null(True), pl.col("start") <= end if end else True
-        )
+        rivals = records.filter((pl.col("end") >= start).fill_null(True), pl.col("start") <= end if end else True)
         allocation = from_records(rivals, dataset.census(labels=False), dataset.default_interval)
         return allocation.only((pl.col("job_id") == record["job_id"][0]) & (pl.col("start") == start))
 
@@ -62,11 +58,7 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
     found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
     if found.jobs.is_empty():
         known = (records if records.height else labelled.jobs)["job_id"].head(3)
-        cure = (
-            f"Check the id; its jobs include {', '.join(map(quoted, known))}."
-            if len(known)
-            else "Ingest it first."
-        )
+        cure = f"Check the id; its jobs include {', '.join(map(quoted, known))}." if len(known) else "Ingest it first."
         which = "" if attempt in (None, 1) else f" with an attempt {attempt}"
         raise TelemetryError(f"{dataset.name} has no job {quoted(job)}{which}.", cure)
     return found

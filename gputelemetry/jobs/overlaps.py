@@ -13,13 +13,18 @@ def without_overlaps(claims: pl.DataFrame) -> pl.DataFrame:
     >>> without_overlaps(claims).sort("from").rows()
     [(0, 10, 11, 0), (0, 11, 13, 1), (0, 13, 14, 0)]
     """
-    claims = claims.filter(pl.col("to") > pl.col("from")).sort("resource", "from", "job")
+    resource = claims["resource"].to_numpy()
+    # Claims mostly come in order of start, and then a stable sort of 16-bit keys is all the sorting needed.
+    order = np.argsort(claims["from"].to_numpy(), kind="stable")
+    keys = resource.astype(np.uint16) if resource.max(initial=0) < 2**16 else resource
+    order = order[np.argsort(keys[order], kind="stable")]
+    resource, since, until = (claims[name].to_numpy()[order] for name in ("resource", "from", "to"))
     # If any claims on a resource overlap, then two neighbours do.
-    clashes = (pl.col("resource") == pl.col("resource").shift()) & (pl.col("from") < pl.col("to").shift())
-    contested = pl.col("resource").is_in(claims.filter(clashes)["resource"].implode())
-    if (disputed := claims.filter(contested)).is_empty():
+    clashes = (resource[1:] == resource[:-1]) & (since[1:] < until[:-1])
+    if not clashes.any():
         return claims
-    return pl.concat([claims.filter(~contested), _settled(disputed)])
+    contested = pl.col("resource").is_in(pl.Series(resource[1:][clashes]).implode())
+    return pl.concat([claims.filter(~contested), _settled(claims.filter(contested).sort("resource", "from", "job"))])
 
 
 def _settled(claims: pl.DataFrame) -> pl.DataFrame:

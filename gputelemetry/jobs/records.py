@@ -87,9 +87,7 @@ def find_record(records: pl.DataFrame, job: str | int, attempt: int | None) -> p
         cause = f"job {quoted(job)} is in the records of several clusters."
         raise TelemetryError(cause, "Keep a store for each cluster.")
     if attempt is None and found.height > 1:
-        raise TelemetryError(
-            f"job {quoted(job)} ran {found.height} times.", f"Choose with --attempt: {attempts}."
-        )
+        raise TelemetryError(f"job {quoted(job)} ran {found.height} times.", f"Choose with --attempt: {attempts}.")
     if attempt is not None and found.height and attempt not in found["attempt"]:
         raise TelemetryError(f"job {quoted(job)} has no attempt {attempt}.", f"Choose from: {attempts}.")
     return found if attempt is None else found.filter(pl.col("attempt") == attempt)

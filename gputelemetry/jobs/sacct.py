@@ -17,14 +17,12 @@ from gputelemetry.schema import JOB_RECORDS, SECOND, TIME, conform
 from gputelemetry.tally import Tally, counted
 
 # The start as it was written lets a record that is read again, in the right zone, replace its earlier self.
-STORED_RECORDS = pl.Schema({**JOB_RECORDS, "start_as_written": pl.String})
+STORED_RECORDS = pl.Schema({**JOB_RECORDS, "start_as_written": pl.String()})
 
 STEP, NEVER_RAN, NO_GPUS = ROUTINE_REASONS = ("a step of a job", "never ran", "had no GPUs")
 
 _NO_TIME = ("Unknown", "None", "", "0", "N/A")
-_OPTIONAL = (
-    "jobid jobidraw cluster user account jobname partition qos state constraints end elapsed elapsedraw"
-)
+_OPTIONAL = "jobid jobidraw cluster user account jobname partition qos state constraints end elapsed elapsedraw"
 
 
 def read_sacct(path: Path, tz: str | None, tally: Tally) -> pl.DataFrame:
@@ -33,9 +31,7 @@ def read_sacct(path: Path, tz: str | None, tally: Tally) -> pl.DataFrame:
         fields = read_fields(source, tally)
         if source.cut_short:
             tally.note(f"{path}: the compressed file is cut short; what came before the cut was read.")
-    fields = fields.with_columns(
-        pl.lit("").alias(name) for name in _OPTIONAL.split() if name not in fields.columns
-    )
+    fields = fields.with_columns(pl.lit("").alias(name) for name in _OPTIONAL.split() if name not in fields.columns)
     fields = fields.with_columns(pl.col(_OPTIONAL.split()).replace("", None))
     fields = fields.with_columns(job_id=pl.coalesce("jobid", "jobidraw"))
 
@@ -55,7 +51,7 @@ def read_sacct(path: Path, tz: str | None, tally: Tally) -> pl.DataFrame:
     fields = without(fields, because(never_ran, NEVER_RAN), is_fault=False)
 
     given = "alloctres" if "alloctres" in fields.columns else "reqtres"
-    gpus = pl.Struct({"gpus": pl.Int32, "gpu_model": pl.String})
+    gpus = pl.Struct({"gpus": pl.Int32(), "gpu_model": pl.String()})
     fields = without(_parsed(fields, given, _gpus, gpus), pl.col("problem")).unnest("value")
     fields = without(fields, because(pl.col("gpus") == 0, NO_GPUS), is_fault=False)
     fields = without(_parsed(fields, "nodelist", _hosts, pl.List(pl.String)), pl.col("problem"))
@@ -98,9 +94,7 @@ def _parsed(fields: pl.DataFrame, name: str, parse: Callable[[str], Any], dtype:
             value, problem = None, str(error)
         values.append(value)
         problems.append(problem)
-    parsed = pl.DataFrame(
-        [texts, pl.Series("value", values, dtype), pl.Series("problem", problems, pl.String)]
-    )
+    parsed = pl.DataFrame([texts, pl.Series("value", values, dtype), pl.Series("problem", problems, pl.String)])
     return fields.drop("problem", strict=False).join(parsed, on=name, how="left", maintain_order="left")
 
 
@@ -135,20 +129,14 @@ def _misfit(duration: pl.Series, elapsed: pl.Series) -> pl.Series:
     return (duration - elapsed).abs().fill_null(0) + (duration < 0).cast(pl.Int64) * 10**12
 
 
-def _instants(
-    text: pl.Series, fields: pl.DataFrame, path: Path, tz: str | None
-) -> tuple[pl.Series, pl.Series]:
+def _instants(text: pl.Series, fields: pl.DataFrame, path: Path, tz: str | None) -> tuple[pl.Series, pl.Series]:
     """The earliest and the latest instant that each time can mean."""
 
     def line_of(mask: pl.Series) -> int:
         return int(fields["line"][mask.arg_true()[0] % fields.height])
 
-    if (
-        relative := text.str.contains(r"^(\d\d:\d\d:\d\d|(Ystday|Tomorr|[A-Z][a-z]{2}|\d+ \w{3}) \d\d:\d\d)$")
-    ).any():
-        cause = (
-            f"the time {quoted(text.filter(relative)[0])} is in Slurm's relative format, which has no date."
-        )
+    if (relative := text.str.contains(r"^(\d\d:\d\d:\d\d|(Ystday|Tomorr|[A-Z][a-z]{2}|\d+ \w{3}) \d\d:\d\d)$")).any():
+        cause = f"the time {quoted(text.filter(relative)[0])} is in Slurm's relative format, which has no date."
         raise TelemetryError(cause, "Export with SLURM_TIME_FORMAT=%s.", path, line_of(relative))
     epoch = text.str.extract(r"^(\d{9,10})(?:\.0*)?$").cast(pl.Int64, strict=False) * SECOND
     try:

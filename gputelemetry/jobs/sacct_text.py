@@ -62,9 +62,7 @@ def read_fields(source: Source, tally: Tally) -> pl.DataFrame:
         else:
             crowded[line] = fields
 
-    constraints = (
-        {row[names.index("constraints")] for row in rows.values()} if "constraints" in names else set()
-    )
+    constraints = {row[names.index("constraints")] for row in rows.values()} if "constraints" in names else set()
     features = {feature for text in constraints for feature in re.findall(r"\w+", text)}
     for line, fields in crowded.items():
         if repaired := _rejoin(fields, names, separator, features):
@@ -116,9 +114,7 @@ def _require_fields(names: list[str], source: Source, line: int) -> None:
         raise TelemetryError(f"the job records have no {' or '.join(missing)}.", _CURE, source.path, line)
 
 
-def _records(
-    source: Source, header_line: int, separator: str, width: int
-) -> Iterator[tuple[int, list[str], bool]]:
+def _records(source: Source, header_line: int, separator: str, width: int) -> Iterator[tuple[int, list[str], bool]]:
     """Each record's line and fields. A comment or a command can hold line breaks, and so span lines."""
     lines = (
         (number, _split(text.rstrip("\r").lstrip("\ufeff"), separator), block.unfinished)
@@ -152,20 +148,12 @@ def _rejoin(fields: list[str], names: list[str], separator: str, features: set[s
     if "constraints" in names:
         # Alternatives such as a100|v100 come first, where they are plausible: the name can hold anything.
         at = names.index("constraints")
-        split = [
-            {at: own, other: surplus - own} for other in free if other != at for own in range(surplus, 0, -1)
-        ]
-        plausible = [
-            share for share in split if _is_constraint(_joined(fields, share, separator)[at], features)
-        ]
+        split = [{at: own, other: surplus - own} for other in free if other != at for own in range(surplus, 0, -1)]
+        plausible = [share for share in split if _is_constraint(_joined(fields, share, separator)[at], features)]
         shares = [*plausible, *shares, *split]
     for share in chain(shares, [{len(names) - 1: surplus}] if not "".join(fields[len(names) :]) else []):
         row = _joined(fields, share, separator)
-        if all(
-            _SHAPES[name].fullmatch(cell.strip())
-            for name, cell in zip(names, row, strict=True)
-            if name in _SHAPES
-        ):
+        if all(_SHAPES[name].fullmatch(cell.strip()) for name, cell in zip(names, row, strict=True) if name in _SHAPES):
             return row
     return None
 
@@ -179,6 +167,4 @@ def _joined(fields: list[str], share: dict[int, int], separator: str) -> list[st
 
 def _is_constraint(text: str, features: set[str]) -> bool:
     first, *alternatives = text.split("|")
-    return bool(first) and all(
-        part in features or _LOOKS_LIKE_A_FEATURE.fullmatch(part) for part in alternatives
-    )
+    return bool(first) and all(part in features or _LOOKS_LIKE_A_FEATURE.fullmatch(part) for part in alternatives)

@@ -65,8 +65,7 @@ def reduce(chunk: Chunk, segments: Segments, activity: Activity) -> dict[str, Ar
 
 def per_gpu() -> list[pl.Expr]:
     return [
-        ratio(pl.col(f"{name}_sum"), pl.col(f"{name}_count")).alias(f"{name}_mean")
-        for name in ("activity", *AVERAGED)
+        ratio(pl.col(f"{name}_sum"), pl.col(f"{name}_count")).alias(f"{name}_mean") for name in ("activity", *AVERAGED)
     ]
 
 

@@ -117,9 +117,7 @@ def across_borders(pieces: pl.DataFrame, settings: Settings) -> tuple[pl.DataFra
     )
     if borders.is_empty():
         return pl.Schema({"piece": pl.Int64} | dict.fromkeys(SUMS, pl.Float64)).to_frame(), FLATS.to_frame()
-    time, energy, power = (
-        borders.select(pair).to_numpy().ravel() for pair in zip(LASTS, FIRSTS, strict=True)
-    )
+    time, energy, power = (borders.select(pair).to_numpy().ravel() for pair in zip(LASTS, FIRSTS, strict=True))
     first = np.arange(0, len(time), 2)
     walk = _Walk(time.astype(np.int64), energy, power, first, first + 1, borders["window"].to_numpy())
     joules, measured, (owner, since, until) = _steps(walk, settings)
@@ -142,9 +140,7 @@ def join_flats(flats: pl.DataFrame) -> pl.DataFrame:
 
 def stale_time(flats: pl.LazyFrame, settings: Settings) -> pl.LazyFrame:
     length = pl.col("to") - pl.col("from")
-    return (
-        flats.filter(length >= settings.stale_after_s * SECOND).group_by("job").agg(stale_time=length.sum())
-    )
+    return flats.filter(length >= settings.stale_after_s * SECOND).group_by("job").agg(stale_time=length.sum())
 
 
 def per_job() -> list[pl.Expr]:

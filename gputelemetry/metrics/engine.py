@@ -67,9 +67,7 @@ def _reduce(part: Slice, pieces: Pieces, settings: Settings) -> tuple[int, Parti
     return part.end, reduce_slice(read, pieces, settings)
 
 
-def _work(
-    slices: Sequence[Slice], allocation: Allocation, timing: pl.DataFrame
-) -> Iterator[tuple[Slice, Pieces]]:
+def _work(slices: Sequence[Slice], allocation: Allocation, timing: pl.DataFrame) -> Iterator[tuple[Slice, Pieces]]:
     """Each slice in which some job held a GPU, with the pieces that reach into it."""
     holdings = allocation.holdings.with_columns(holding=pl.int_range(pl.len()))
     nodes = allocation.gpus.select("node", "node_id").unique().sort("node_id")

@@ -60,8 +60,6 @@ def job_table(jobs: pl.DataFrame, summaries: pl.DataFrame, settings: Settings) -
             gpu_hours=pl.col("gpu_time") / HOUR,
             gpu_model=pl.coalesce("traced_model", "gpu_model"),
         )
-        .with_columns(
-            *roofline.verdict(settings), pl.when(pl.col("attribution") != "ambiguous").then("coverage")
-        )
+        .with_columns(*roofline.verdict(settings), pl.when(pl.col("attribution") != "ambiguous").then("coverage"))
         .collect()
     )

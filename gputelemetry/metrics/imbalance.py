@@ -11,12 +11,8 @@ from gputelemetry.chunk import Readings
 from gputelemetry.metrics.segments import Segments
 from gputelemetry.settings import Settings
 
-CELLS = pl.Schema(
-    {"job": pl.UInt32, "series": pl.Int64, "window": pl.Int64, "sum": pl.Float64, "count": pl.Int64}
-)
-WINDOWS = pl.Schema(
-    {"job": pl.UInt32, "window": pl.Int64, "sum": pl.Float64, "gpus": pl.Int64, "peak": pl.Float64}
-)
+CELLS = pl.Schema({"job": pl.UInt32, "series": pl.Int64, "window": pl.Int64, "sum": pl.Float64, "count": pl.Int64})
+WINDOWS = pl.Schema({"job": pl.UInt32, "window": pl.Int64, "sum": pl.Float64, "gpus": pl.Int64, "peak": pl.Float64})
 
 
 def reduce(time: Array, segments: Segments, activity: Readings) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -36,7 +32,8 @@ def reduce(time: Array, segments: Segments, activity: Readings) -> tuple[dict[st
 
     first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1
     spans_two = np.flatnonzero(last_cell > first_cell)
-    owner, cell = np.append(np.arange(len(segments)), spans_two), np.append(first_cell, last_cell[spans_two])
+    owner: Array = np.append(np.arange(len(segments)), spans_two)
+    cell: Array = np.append(first_cell, last_cell[spans_two])
     open_cells = {
         "job": job[owner],
         "series": segments.piece["series"][owner],

@@ -13,11 +13,7 @@ PEAKS = tuple(_SOURCES)
 
 
 def reduce(chunk: Chunk, segments: Segments) -> dict[str, Array]:
-    return {
-        name: segments.max(chunk.counters[source])
-        for name, source in _SOURCES.items()
-        if source in chunk.counters
-    }
+    return {name: segments.max(chunk.counters[source]) for name, source in _SOURCES.items() if source in chunk.counters}
 
 
 def per_gpu(settings: Settings) -> list[pl.Expr]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array
+from gputelemetry.arrays import Array, keep_freed_memory
 from gputelemetry.chunk import Chunk
 from gputelemetry.metrics import activity, energy, imbalance, memory, roofline
 from gputelemetry.metrics.segments import Pieces, Segments
@@ -38,16 +39,14 @@ class Partial:
         return cls(*(schema.to_frame() for schema in _SCHEMAS))
 
     def filter(self, condition: pl.Expr) -> "Partial":
-        return Partial(
-            *(table.filter(condition) for table in (self.pieces, self.cells, self.windows, self.flats))
-        )
+        return Partial(*(table.filter(condition) for table in (self.pieces, self.cells, self.windows, self.flats)))
 
 
 def reduce_slice(read_chunks: Callable[[], Iterable[Chunk]], pieces: Pieces, settings: Settings) -> Partial:
-    reduced = [tables for chunk in read_chunks() if (tables := _reduce_chunk(chunk, pieces, settings))]
-    return Partial(
-        *(_stack([tables[at] for tables in reduced], schema) for at, schema in enumerate(_SCHEMAS))
-    )
+    keep_freed_memory()
+    # `map` lets go of each chunk before the next is decoded, which then reuses memory that is still in the cache.
+    reduced = list(filter(None, map(partial(_reduce_chunk, pieces=pieces, settings=settings), read_chunks())))
+    return Partial(*(_stack([tables[at] for tables in reduced], schema) for at, schema in enumerate(_SCHEMAS)))
 
 
 def _reduce_chunk(chunk: Chunk, pieces: Pieces, settings: Settings) -> tuple[dict[str, Array], ...]:
@@ -77,14 +76,12 @@ def _stack(tables: list[dict[str, Array]], schema: pl.Schema) -> pl.DataFrame:
         parts = [table[name] if name in table else np.full(len(table["job"]), np.nan) for table in tables]
         return np.concatenate(parts, dtype=np.float64 if schema[name] == pl.Float64 else None)
 
-    return pl.DataFrame(
-        [pl.Series(name, column(name), dtype, nan_to_null=True) for name, dtype in schema.items()]
-    )
+    return pl.DataFrame([pl.Series(name, column(name), dtype, nan_to_null=True) for name, dtype in schema.items()])
 
 
 def merge(partials: Sequence[Partial], until: int, settings: Settings) -> Partial:
     """Merge partials that are in time order and together hold every sample before `until`."""
-    pieces = pl.concat((partial.pieces for partial in partials), rechunk=True)
+    pieces = pl.concat((part.pieces for part in partials), rechunk=True)
     border_sums, border_flats = energy.across_borders(pieces, settings)
     has_reading = pl.col("first_time").is_not_null()
     totals = pieces.group_by("piece").agg(
@@ -106,9 +103,7 @@ def merge(partials: Sequence[Partial], until: int, settings: Settings) -> Partia
         .select(PIECES.names())
     )
 
-    cells, is_closed = pl.concat(partial.cells for partial in partials), pl.col("window") <= until
-    windows = pl.concat(
-        [*(partial.windows for partial in partials), imbalance.close_cells(cells.filter(is_closed))]
-    )
-    flats = energy.join_flats(pl.concat([*(partial.flats for partial in partials), border_flats]))
+    cells, is_closed = pl.concat(part.cells for part in partials), pl.col("window") <= until
+    windows = pl.concat([*(part.windows for part in partials), imbalance.close_cells(cells.filter(is_closed))])
+    flats = energy.join_flats(pl.concat([*(part.flats for part in partials), border_flats]))
     return Partial(pieces, cells.filter(~is_closed), windows, flats)

@@ -8,7 +8,7 @@ when its busiest pipe exceeds its DRAM activity.
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array
+from gputelemetry.arrays import Array, union
 from gputelemetry.chunk import Chunk
 from gputelemetry.metrics.activity import Activity, largest, ratio
 from gputelemetry.metrics.segments import Segments
@@ -23,7 +23,7 @@ def reduce(chunk: Chunk, segments: Segments, activity: Activity, settings: Setti
     if not pipes or "dram_active" not in chunk.counters:
         return {}
     pipe, dram = largest(pipes, segments.rows), chunk.counters["dram_active"]
-    unplaced = np.union1d(pipe.missing, dram.missing)
+    unplaced = union(pipe.missing, dram.missing)
     work = np.maximum(pipe.values, dram.values)
     work[unplaced] = 0
 
@@ -63,9 +63,7 @@ def columns(settings: Settings) -> list[pl.Expr]:
         roof.alias("roof_fraction"),
         share.alias("compute_share"),
         pl.when(busiest.is_not_null()).then(used_pipes.list.drop_nulls()).alias("pipes"),
-        pl.coalesce(pl.when(mean == busiest, mean > 0).then(name) for name, mean in named).alias(
-            "dominant_pipe"
-        ),
+        pl.coalesce(pl.when(mean == busiest, mean > 0).then(name) for name, mean in named).alias("dominant_pipe"),
         ratio(on_roofline, pl.col("dram_active_mean")).alias("intensity_ratio"),
     ]
 
@@ -133,8 +131,7 @@ def verdict(settings: Settings) -> list[pl.Expr]:
     return [
         pl.coalesce(pl.when(case).then(pl.lit(bound)) for case, bound, _ in cases).alias("bound"),
         pl.coalesce(
-            pl.when(case).then(pl.lit(reason) if isinstance(reason, str) else reason)
-            for case, _, reason in cases
+            pl.when(case).then(pl.lit(reason) if isinstance(reason, str) else reason) for case, _, reason in cases
         ).alias("bound_reason"),
     ]
 

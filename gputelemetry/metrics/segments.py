@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputelemetry import limits
-from gputelemetry.arrays import Array, Floats, Ints, ranges, run_ends, search_within
+from gputelemetry.arrays import Array, Floats, Ints, ranges, run_ends, search_within, union
 from gputelemetry.chunk import Chunk, Readings
 
 
@@ -25,20 +25,23 @@ class Segments:
 
     def __init__(self, chunk: Chunk, pieces: Pieces) -> None:
         self.rows = len(chunk.time)
-        node_ids = np.array([pieces.node_ids.get(node, -1) for node in chunk.nodes])
+        node_ids = np.array([pieces.node_ids.get(node, -1) for node in chunk.node_names])[chunk.nodes]
         series = node_ids * limits.GPUS_PER_NODE + chunk.gpus
         lowest = np.searchsorted(pieces.columns["series"], series)
         counts = np.searchsorted(pieces.columns["series"], series, side="right") - lowest
         piece = ranges(lowest, counts)
-        bounds = np.repeat(chunk.starts, counts), np.repeat(run_ends(chunk.starts, self.rows), counts)
-        first = search_within(chunk.time, *bounds, pieces.columns["from"][piece])
-        end = search_within(chunk.time, *bounds, pieces.columns["to"][piece])
+        lower, upper = (
+            np.tile(np.repeat(rows, counts), 2) for rows in (chunk.starts, run_ends(chunk.starts, self.rows))
+        )
+        times = np.append(pieces.columns["from"][piece], pieces.columns["to"][piece])
+        first, end = search_within(chunk.time, lower, upper, times).reshape(2, -1)
 
         has_samples = end > first
         self.first, self.end = first[has_samples], end[has_samples]
         self.piece = {name: column[piece[has_samples]] for name, column in pieces.columns.items()}
         # `reduceat` covers every row, so the stretches that belong to no job are reduced too, then dropped.
-        self.cuts = np.unique(np.concatenate([[0], self.first, self.end[self.end < self.rows]]))
+        self.cuts = union(chunk.starts[:1], self.first, self.end[self.end < self.rows])
+        self._lengths = self.end - self.first
         self._owned = np.searchsorted(self.cuts, self.first)
 
     def __len__(self) -> int:
@@ -51,8 +54,9 @@ class Segments:
 
     def count(self, missing: Ints) -> Ints:
         """How many rows each segment has besides the sorted rows `missing`."""
-        lacking = np.searchsorted(missing, self.end) - np.searchsorted(missing, self.first)
-        return self.end - self.first - lacking
+        if not len(missing):
+            return self._lengths
+        return self._lengths - (missing.searchsorted(self.end) - missing.searchsorted(self.first))
 
     def max(self, readings: Readings) -> Floats:
         """The largest of readings that are not negative; NaN where there are none."""

@@ -49,25 +49,21 @@ class CounterCells:
         possible = (values >= self._counter.least) & (values <= self._counter.most)
         if not possible.all():
             rows = (~possible).arg_true()
-            wrong = cells.gather(rows).cast(pl.Float64)
+            wrong, lines = cells.gather(rows).cast(pl.Float64), lines.gather(rows)
             missing = wrong.is_nan()
-            sentinel = (
-                wrong.is_between(*_INT32_SENTINELS) | (wrong >= _WIDE_SENTINELS_FROM) & wrong.is_finite()
-            )
+            sentinel = wrong.is_between(*_INT32_SENTINELS) | (wrong >= _WIDE_SENTINELS_FROM) & wrong.is_finite()
             for reason, mask in (
                 ("marked as not available", missing),
                 ("DCGM sentinel", sentinel),
                 ("impossible value", ~missing & ~sentinel),
             ):
-                self._count(reason, mask, wrong, lines.gather(rows))
+                self._count(reason, mask, wrong, lines)
             values = values.zip_with(possible, pl.Series([None], dtype=values.dtype))
         if self._counter.units is FRACTION and (values > 1).any():
             return values.clip(upper_bound=1)
         return values
 
-    def _parse(
-        self, text: pl.Series, lines: pl.Series, decimal_comma: bool
-    ) -> tuple[pl.Series, pl.Series | None]:
+    def _parse(self, text: pl.Series, lines: pl.Series, decimal_comma: bool) -> tuple[pl.Series, pl.Series | None]:
         """Read numbers as people write them. Also returns the size of each cell's own unit, if any has one."""
         plain = with_decimal_point(text, decimal_comma)
         numbers = plain.cast(pl.Float64, strict=False)
@@ -129,9 +125,7 @@ def with_decimal_point(text: pl.Series, decimal_comma: bool) -> pl.Series:
     return text.str.replace_all(".", "", literal=True).zip_with(grouped, text).str.replace(",", ".")
 
 
-def _percent_or_fraction(
-    numbers: pl.Series, usual: float | None, written_with_decimals: bool
-) -> float | None:
+def _percent_or_fraction(numbers: pl.Series, usual: float | None, written_with_decimals: bool) -> float | None:
     """Tell the scale of a 0-1 or 0-100 column from its values, or return None if they leave it open."""
     positive = numbers.filter((numbers > 0) & (numbers <= 100))
     large, small = int((positive > 2).sum()), int((positive < 1).sum())

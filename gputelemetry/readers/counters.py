@@ -46,9 +46,7 @@ def _fraction(ratios: str = "", percents: str = "", either: str = "") -> Counter
 
 
 def _pipe(pipe: str, abbreviation: str) -> Counter:
-    return _fraction(
-        f"{pipe}active pipe{pipe}active {abbreviation}", either=f"{pipe} {pipe}util {pipe}activity"
-    )
+    return _fraction(f"{pipe}active pipe{pipe}active {abbreviation}", either=f"{pipe} {pipe}util {pipe}activity")
 
 
 def _memory(names: str) -> Counter:

@@ -30,9 +30,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     if header is None:
         if not reading.options.column_names:
             cause = "this looks like dcgmi dmon output, but it has no header."
-            raise NotTelemetryError(
-                cause, "Name its fields with --columns, such as GPUTL,POWER.", source.path, 1
-            )
+            raise NotTelemetryError(cause, "Name its fields with --columns, such as GPUTL,POWER.", source.path, 1)
         header = " ".join(["#Entity", *reading.options.column_names])
     sweeps, tables = _Sweeps(), dict[str, Table]()
 
@@ -94,14 +92,10 @@ def _card_rows(lines: pl.DataFrame, unfinished: bool, reading: Reading) -> pl.Da
     lines = lines.with_columns(reason=reason)
     for (why,), skipped in lines.drop_nulls("reason").group_by("reason", maintain_order=True):
         reading.skip_lines(why, skipped.height, skipped["line"][0])
-    return lines.filter(pl.col("reason").is_null()).with_columns(
-        gpu=text.str.extract(r"(\d+)").cast(pl.Int64)
-    )
+    return lines.filter(pl.col("reason").is_null()).with_columns(gpu=text.str.extract(r"(\d+)").cast(pl.Int64))
 
 
-def _cells(
-    rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool, reading: Reading
-) -> pl.DataFrame:
+def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool, reading: Reading) -> pl.DataFrame:
     text = pl.col("text")
     rows = rows.with_columns(words=text.str.replace(r"^\s*GPU\s+\d+", "").str.extract_all(r"\S+"))
     by_words = pl.col("words").list.len() == len(fields)
@@ -112,8 +106,7 @@ def _cells(
     widths = [*(end - start for start, end in pairwise(starts)), None]
     placed = [text.str.slice(start, width) for start, width in zip(starts, widths, strict=True)]
     by_place = pl.all_horizontal(
-        text.str.slice(start - 1, 1).is_in([" "])
-        & cell.str.contains(r"^\S" if name == "DVNAM" else r"^\S*\s*$")
+        text.str.slice(start - 1, 1).is_in([" "]) & cell.str.contains(r"^\S" if name == "DVNAM" else r"^\S*\s*$")
         for name, start, cell in zip(fields, starts, placed, strict=True)
     )
     whole = by_words | by_place
@@ -127,10 +120,7 @@ def _cells(
         "time",
         "gpu",
         *(
-            pl.when(by_words)
-            .then(pl.col("words").list.get(at, null_on_oob=True))
-            .otherwise(cell)
-            .alias(str(at))
+            pl.when(by_words).then(pl.col("words").list.get(at, null_on_oob=True)).otherwise(cell).alias(str(at))
             for at, cell in enumerate(placed)
         ),
     )

@@ -106,11 +106,9 @@ class DelimitedRows:
         ):
             return None
         lines = pl.int_range(block.first_line, block.first_line + block.lines, eager=True)
-        return layout.table.samples(cells, lines)
+        return layout.table.samples(cells.rechunk(), lines)
 
-    def _irregular(
-        self, lines: pl.DataFrame, unfinished: bool, distrust_last: bool
-    ) -> Iterator[pl.DataFrame]:
+    def _irregular(self, lines: pl.DataFrame, unfinished: bool, distrust_last: bool) -> Iterator[pl.DataFrame]:
         layout = self.layout
         if lines.is_empty():
             return
@@ -131,19 +129,14 @@ class DelimitedRows:
             return
 
         cells = lines.select(
-            pl.col("cells").list.get(position, null_on_oob=True).alias(str(position))
-            for position in range(len(names))
+            pl.col("cells").list.get(position, null_on_oob=True).alias(str(position)) for position in range(len(names))
         )
         if unfinished and distrust_last:
             what = f"{names[-1]} = {cells.item(0, cells.width - 1)!r}"
-            self._reading.set_cells_aside(
-                "may be cut short by the end of the file", 1, lines["line"][0], what
-            )
+            self._reading.set_cells_aside("may be cut short by the end of the file", 1, lines["line"][0], what)
             cells = cells.with_columns(pl.lit(None, pl.String).alias(cells.columns[-1]))
         elif unfinished:
-            self._reading.note(
-                "the last line has no line end; if the file was cut, its last value may be too."
-            )
+            self._reading.note("the last line has no line end; if the file was cut, its last value may be too.")
         yield layout.table.samples(cells, lines["line"], decimal_comma=layout.decimal_comma)
 
 

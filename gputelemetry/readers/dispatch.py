@@ -23,9 +23,7 @@ def read_batches(
 ) -> Iterator[pl.DataFrame]:
     """Yield an input's samples, cleaned but in the order and with the repeats that they came in."""
     is_resumed, found = reading.bookmark is not None, False
-    for batch in (
-        _read_file(item, reading, on_progress) if item.path else frames.read_frame(item.content, reading)
-    ):
+    for batch in _read_file(item, reading, on_progress) if item.path else frames.read_frame(item.content, reading):
         if batch.height:
             found = True
             yield batch

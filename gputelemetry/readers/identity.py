@@ -54,7 +54,7 @@ class GpuNumbers:
         self._reading = reading
         self._per_sweep = reading.options.gpus
         self._rows_seen: dict[str, int] = {}
-        self._known = pl.Schema({"node": pl.Categorical(), "id": pl.String, "gpu": pl.Int16}).to_frame()
+        self._known = pl.Schema({"node": pl.Categorical(), "id": pl.String(), "gpu": pl.Int16()}).to_frame()
 
     def by_id(self, nodes: pl.Series, ids: pl.Series) -> pl.Series:
         """Number UUIDs or bus ids in the order in which each node first shows them."""
@@ -64,9 +64,7 @@ class GpuNumbers:
             .unique(maintain_order=True)
             .with_columns(gpu=pl.int_range(pl.len()).over("node"))
         )
-        return gpu_indices(
-            rows.join(self._known, on=["node", "id"], how="left", maintain_order="left")["gpu"]
-        )
+        return gpu_indices(rows.join(self._known, on=["node", "id"], how="left", maintain_order="left")["gpu"])
 
     def by_position(self, nodes: pl.Series, times: pl.Series | None) -> pl.Series:
         """Deal each node's rows out to its GPUs in turn."""
@@ -109,12 +107,7 @@ def rows_per_sweep(times: pl.Series) -> int | None:
     sizes = run_ends(starts, len(times)) - starts
     if sizes.mean() < 1.25 and gaps.min() > 0:
         return 1
-    if (
-        len(sizes) >= 3
-        and (sizes[:-1] == sizes[0]).all()
-        and sizes[-1] <= sizes[0] <= 16
-        and times.is_sorted()
-    ):
+    if len(sizes) >= 3 and (sizes[:-1] == sizes[0]).all() and sizes[-1] <= sizes[0] <= 16 and times.is_sorted():
         return int(sizes[0])
     # GPUs of one sweep are read within a few hundredths of a second, so slower rows are one GPU's.
     return 1 if np.quantile(gaps, 0.1) >= min(90_000, wait / 3 + 1) and gaps.min() > 0 else None

@@ -113,9 +113,7 @@ def _read_lines(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
         if names not in tables:
             tables[names] = Table(names, reading, dcgm=from_ldms)
         yield tables[names].samples(cells, lines)
-    reading.bookmark = (
-        Bookmark(source.offset, source.next_line, None) if from_ldms and source.is_plain else None
-    )
+    reading.bookmark = Bookmark(source.offset, source.next_line, None) if from_ldms and source.is_plain else None
 
 
 def _parse_lines(block: Block, reading: Reading) -> tuple[pl.DataFrame, pl.Series]:

@@ -50,9 +50,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     for block in source.blocks():
         # LDMS ends every line, so one without an end is still being written, perhaps in mid-number.
         yield from rows.samples(after_line(block, header_line), distrust_last_cell=True)
-    reading.bookmark = (
-        Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
-    )
+    reading.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
 
 
 def _layout(header: str, reading: Reading) -> Layout:

@@ -78,9 +78,7 @@ class Reading:
 
     def note_assumed_interval(self) -> None:
         if self.options.interval is None:
-            self.note(
-                f"there are no times, so samples are taken to be {self.interval:g} s apart (--interval)."
-            )
+            self.note(f"there are no times, so samples are taken to be {self.interval:g} s apart (--interval).")
 
     def note_ignored(self, headers: Sequence[str]) -> None:
         more = f" and {len(headers) - 8} more" if len(headers) > 8 else ""

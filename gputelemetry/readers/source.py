@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from gputelemetry import limits
+from gputelemetry.arrays import keep_freed_memory
 from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError
 
-BLOCK_BYTES = 32 * 2**20
+BLOCK_BYTES = 24 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
 _HEAD_BYTES = 256 * 2**10
 _CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
 
@@ -88,10 +89,16 @@ class Source:
 
     def blocks(self) -> Iterator[Block]:
         rest, self._unread = self._unread, b""
+        keep_freed_memory()
+        if self.is_plain:
+            self._file.seek(self.offset)
+            rest = b""
         while True:
-            more = self._read(BLOCK_BYTES)
+            more = self._read(self._to_a_line_end(BLOCK_BYTES) if self.is_plain else BLOCK_BYTES)
             cut = more.rfind(b"\n") + 1
-            if cut:
+            if cut == len(more) and not rest:
+                data = more
+            elif cut:
                 data, rest = b"".join((rest, memoryview(more)[:cut])), more[cut:]
             else:
                 data, newline, rest = (rest + more).rpartition(b"\n")
@@ -105,6 +112,14 @@ class Source:
                 break
         if rest.strip(b" \t\r\x1a"):
             yield Block(rest + b"\n", self.next_line, 1, unfinished=True)
+
+    def _to_a_line_end(self, size: int) -> int:
+        """Stretch a read so that it ends with a line, which saves copying it to join the rest of one."""
+        here = self._file.tell()
+        self._file.seek(here + size)
+        rest_of_line = len(self._file.readline(2**16))
+        self._file.seek(here)
+        return size + rest_of_line
 
     def _block(self, data: bytes) -> Block:
         if b"\0" in data:
@@ -122,9 +137,7 @@ class Source:
 
     def _line_too_long(self, line: int) -> TelemetryError:
         cause = f"this line is longer than the limit of {limits.LINE_BYTES // 2**20} MiB."
-        return TelemetryError(
-            cause, "Check that this is the right file, or delete the line.", self.path, line
-        )
+        return TelemetryError(cause, "Check that this is the right file, or delete the line.", self.path, line)
 
     def _read_head(self) -> None:
         self._stream = _decompressed(self._file)

@@ -38,7 +38,7 @@ class Table:
         self._counters = [(column, CounterCells(column, reading)) for column in self.headers.counters]
         self._numbers = GpuNumbers(reading)
         self._index_is_gpu: bool | None = None
-        self._sweeps = pl.Schema({"node": pl.Categorical(), "gpu": pl.Int16, "sweeps": pl.Int64}).to_frame()
+        self._sweeps = pl.Schema({"node": pl.Categorical(), "gpu": pl.Int16(), "sweeps": pl.Int64()}).to_frame()
 
         from_nersc = any(name.startswith("nersc_ldms_") or name == "gpu_power" for name in names)
         from_nersc &= {"timestamp", "hostname", "gpu_id"} <= set(names)
@@ -104,10 +104,7 @@ class Table:
             if role["gpu"].dtype == pl.String and role["gpu"].str.contains(r"^\s*GPU-\w{8}").any():
                 return self._numbers.by_id(rows["node"], role["gpu"])
             return gpu_indices(role["gpu"])
-        if (
-            "instance" in role
-            and (named := role["instance"].cast(pl.String).str.extract(r"/gpu_(\d+)")).count()
-        ):
+        if "instance" in role and (named := role["instance"].cast(pl.String).str.extract(r"/gpu_(\d+)")).count():
             return gpu_indices(named)
         if "index" in role:
             indices = gpu_indices(role["index"])
@@ -133,13 +130,9 @@ class Table:
         self._reading.clock = Clock.RELATIVE
         self._reading.note_assumed_interval()
         earlier = rows.join(self._sweeps, on=["node", "gpu"], how="left", maintain_order="left")["sweeps"]
-        rows = rows.with_columns(
-            sweeps=pl.int_range(1, pl.len() + 1).over("node", "gpu") + earlier.fill_null(0)
-        )
+        rows = rows.with_columns(sweeps=pl.int_range(1, pl.len() + 1).over("node", "gpu") + earlier.fill_null(0))
         self._sweeps = (
-            pl.concat([self._sweeps, rows.select(self._sweeps.columns)])
-            .group_by("node", "gpu")
-            .agg(pl.max("sweeps"))
+            pl.concat([self._sweeps, rows.select(self._sweeps.columns)]).group_by("node", "gpu").agg(pl.max("sweeps"))
         )
         step = round(self._reading.interval * SECOND)
         return rows.with_columns(time=(pl.col("sweeps") - 1) * step).drop("sweeps")
@@ -162,9 +155,7 @@ def _with_capacity(rows: pl.DataFrame) -> pl.DataFrame:
         # Used and free are not read at the same instant, so their sum wanders by a few percent.
         sums = pl.DataFrame({"gpu": gpu, "sum": rows["hbm_used_mib"] + rows["hbm_free_mib"]})
         typical = pl.col("sum")
-        snapped = (
-            pl.when((typical - size).abs() <= 0.05 * size).then(size) for size in KNOWN_SIZES_MIB[::-1]
-        )
+        snapped = (pl.when((typical - size).abs() <= 0.05 * size).then(size) for size in KNOWN_SIZES_MIB[::-1])
         sizes = sums.group_by("gpu").median().select("gpu", total=pl.coalesce(*snapped, typical.round()))
         total = gpu.replace_strict(sizes["gpu"], sizes["total"], return_dtype=pl.Float32)
         if "hbm_total_mib" in rows.columns:

@@ -28,9 +28,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
         names = split_header(header, separator)
     elif names := reading.options.column_names:
         header = ""
-        separator = max(
-            _SEPARATORS, key=lambda mark: sum(len(split_header(row, mark)) == len(names) for row in head)
-        )
+        separator = max(_SEPARATORS, key=lambda mark: sum(len(split_header(row, mark)) == len(names) for row in head))
     else:
         raise _unknown_format(source, head)
     decimal_comma = _has_decimal_commas(head[header_line:], separator)
@@ -39,9 +37,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
         names = split_header(line, separator)
         return Layout(line, separator, Table(names, reading), decimal_comma) if _score(names) else None
 
-    rows = DelimitedRows(
-        Layout(header, separator, Table(names, reading), decimal_comma), find_layout, reading
-    )
+    rows = DelimitedRows(Layout(header, separator, Table(names, reading), decimal_comma), find_layout, reading)
     for block in source.blocks():
         yield from rows.samples(after_line(block, header_line))
 
@@ -68,9 +64,7 @@ def _find_header(head: list[str]) -> tuple[int, str]:
             is_prose = separator == " " and _score(names) <= len(names) / 2
             is_title = len(names) == 1 and any(mark in row for row in below for mark in ";\t|,")
             followed_by_header = bool(rows) and _score(rows[0]) > _score(names)
-            if not (is_prose or is_title or followed_by_header) and (
-                fitting or _score(names) > 1 or not rows
-            ):
+            if not (is_prose or is_title or followed_by_header) and (fitting or _score(names) > 1 or not rows):
                 return number, separator
     return 0, ""
 
@@ -82,9 +76,7 @@ def _has_decimal_commas(rows: list[str], separator: str) -> bool:
     if any(certain.fullmatch(cell) for cell in cells):
         return True
     has_points = any(re.fullmatch(r"[-+]?[\d,]*\.\d+\s*\D*", cell) for cell in cells)
-    return (
-        separator == ";" and not has_points and any(re.fullmatch(r"\d+,\d{3}\s*\D*", cell) for cell in cells)
-    )
+    return separator == ";" and not has_points and any(re.fullmatch(r"\d+,\d{3}\s*\D*", cell) for cell in cells)
 
 
 def _unknown_format(source: Source, head: list[str]) -> NotTelemetryError:

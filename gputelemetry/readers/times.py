@@ -31,9 +31,7 @@ class TimeText:
 
     def parse(self, text: pl.Series) -> pl.DataFrame:
         """Give the `wall` clock time, and the `offset` from UTC in microseconds where one is written."""
-        text = (
-            text.str.strip_chars().str.replace(r"(\d)[T_](\d)", "$1 $2").str.replace(r"(:\d\d),(\d)", "$1.$2")
-        )
+        text = text.str.strip_chars().str.replace(r"(\d)[T_](\d)", "$1 $2").str.replace(r"(:\d\d),(\d)", "$1.$2")
         zone = text.str.extract(_OFFSET, 2)
         digits = zone.str.replace_all(r"\D", "").str.pad_end(4, "0")
         minutes = digits.str.slice(0, 2).cast(pl.Int64) * 60 + digits.str.slice(2, 2).cast(pl.Int64)

@@ -14,9 +14,7 @@ _ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"
 def check_destination(path: Path) -> None:
     """Fail before the work is done, not after."""
     if path.suffix.lower() not in _SUFFIXES:
-        raise TelemetryError(
-            "the name does not say which format to write.", f"End it in {', '.join(_SUFFIXES)}.", path
-        )
+        raise TelemetryError("the name does not say which format to write.", f"End it in {', '.join(_SUFFIXES)}.", path)
     if not path.parent.is_dir():
         raise TelemetryError("its folder does not exist.", "Make the folder first.", path)
 
@@ -28,15 +26,11 @@ def write_table(table: pl.DataFrame, path: Path) -> None:
         if path.suffix.lower() == ".parquet":
             table.write_parquet(draft)
         else:
-            draft.write_text(
-                as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), encoding="utf-8"
-            )
+            draft.write_text(as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), encoding="utf-8")
         draft.replace(path)
     except (OSError, pl.exceptions.PolarsError) as error:
         draft.unlink(missing_ok=True)
-        raise TelemetryError(
-            f"cannot be written: {error}.", "Check the space and permissions.", path
-        ) from error
+        raise TelemetryError(f"cannot be written: {error}.", "Check the space and permissions.", path) from error
 
 
 def as_json(table: pl.DataFrame) -> str:

@@ -15,8 +15,6 @@ def progress_bar(wanted: bool | None) -> Iterator[Progress]:
         return
     from rich import console, progress
 
-    with progress.Progress(
-        console=console.Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
+    with progress.Progress(console=console.Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("Starting", total=None)
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)

@@ -14,9 +14,7 @@ _LARGEST_JOBS = 15
 def print_table(table: pl.DataFrame) -> None:
     shown = Table(box=None, pad_edge=False, header_style="bold")
     for name, dtype in table.schema.items():
-        shown.add_column(
-            Text(printable(name)), justify="right" if dtype.is_numeric() else "left", overflow="fold"
-        )
+        shown.add_column(Text(printable(name)), justify="right" if dtype.is_numeric() else "left", overflow="fold")
     for row in table.iter_rows():
         shown.add_row(*(Text(_cell(value)) for value in row))
     console = Console()

@@ -25,9 +25,7 @@ def as_text(job: Row) -> str:
 
 def as_html(job: Row) -> str:
     left = ' style="text-align: left"'
-    rows = "".join(
-        f"<tr><th{left}>{label}</th><td{left}>{html.escape(text)}</td></tr>" for label, text in _facts(job)
-    )
+    rows = "".join(f"<tr><th{left}>{label}</th><td{left}>{html.escape(text)}</td></tr>" for label, text in _facts(job))
     headline, reason = html.escape(_headline(job)), html.escape(job["bound_reason"])
     # The classes stop Jupyter from typesetting a job name that has dollar signs in it.
     return f'<div class="tex2jax_ignore mathjax_ignore"><h4>{headline}</h4><p>{reason}</p><table>{rows}</table></div>'
@@ -77,19 +75,13 @@ def _activity(job: Row) -> str:
     is_direct = any(job[f"{name}_mean"] is not None for name in ("gpu_util", "gr_active", "sm_active"))
     mean = f"{_percent(job['activity_mean'])} on average"
     text = mean if is_direct else f"at least {mean} (from pipes and DRAM; no utilization counter)"
-    return text + (
-        f"; {job['unused_gpus']} of {counted(job['gpus'], 'GPU')} unused" if job["unused_gpus"] else ""
-    )
+    return text + (f"; {job['unused_gpus']} of {counted(job['gpus'], 'GPU')} unused" if job["unused_gpus"] else "")
 
 
 def _roofline(job: Row) -> str:
     names = ("fp64", "fp32", "fp16", "tensor", "dram")
     means = [f"{name} {_percent(mean)}" for name in names if (mean := job[f"{name}_active_mean"]) is not None]
-    roof = (
-        ""
-        if job["roof_fraction"] is None
-        else f"; at {_percent(job['roof_fraction'])} of its roof while busy"
-    )
+    roof = "" if job["roof_fraction"] is None else f"; at {_percent(job['roof_fraction'])} of its roof while busy"
     return ", ".join(means) + roof if means else "not measured"
 
 
@@ -102,9 +94,7 @@ def _imbalance(job: Row) -> str:
 def _steadiness(job: Row) -> str:
     if job["steadiness"] is not None:
         return f"{job['steadiness']:.2f} on the least steady GPU (1 is constant activity)"
-    return (
-        _not_known(job) if job["spatial_imbalance"] is None else "not known: the counters were mostly frozen"
-    )
+    return _not_known(job) if job["spatial_imbalance"] is None else "not known: the counters were mostly frozen"
 
 
 def _not_known(job: Row) -> str:
@@ -116,9 +106,7 @@ def _memory(job: Row) -> str:
         return "not measured"
     text = f"peak {job['hbm_peak_mib'] / 1024:.1f} GiB"
     if job["hbm_peak_fraction"] is not None:
-        text += (
-            f", {_percent(job['hbm_peak_fraction'])} of capacity ({job['hbm_capacity_mib'] / 1024:.0f} GiB)"
-        )
+        text += f", {_percent(job['hbm_peak_fraction'])} of capacity ({job['hbm_capacity_mib'] / 1024:.0f} GiB)"
     return text
 
 

@@ -87,7 +87,7 @@ def _counters(
         return values * (1 - spread + 2 * spread * rng.random(values.shape, np.float32))
 
     def by_run(values: list[float]) -> Floats:
-        return np.array([0, *values], np.float32)[owner]
+        return np.asarray(np.array([0, *values], np.float32).take(owner))
 
     def ratio(values: Floats) -> Floats:
         return np.rint(values * 1e6).astype(np.float64) / 1e6
@@ -95,9 +95,7 @@ def _counters(
     loads = [run.workload for run in runs]
     activity = noisy(planted)
     power = noisy(IDLE_POWER_W + by_run([load.watts for load in loads]) * activity)
-    used = (by_run([hbm_used_mib(run, capacity[run.gpus[0]]) for run in runs]) * (planted > 0)).astype(
-        np.int64
-    )
+    used = (by_run([hbm_used_mib(run, capacity[run.gpus[0]]) for run in runs]) * (planted > 0)).astype(np.int64)
     usable = capacity - np.where(capacity == 81920, _RESERVED_MIB[81920], _RESERVED_MIB[40960])
     nvlink = by_run([load.nvlink_bytes_s for load in loads]) * activity
     pipe_activity = noisy(activity)
@@ -105,10 +103,7 @@ def _counters(
         "gpu_utilization": np.rint(activity * 100).astype(np.int64),
         "sm_active": ratio(noisy(activity * 0.9)),
         "dram_active": ratio(noisy(activity) * by_run([load.dram for load in loads])),
-        **{
-            name: ratio(pipe_activity * by_run([load.pipes[at] for load in loads]))
-            for at, name in enumerate(_PIPES)
-        },
+        **{name: ratio(pipe_activity * by_run([load.pipes[at] for load in loads])) for at, name in enumerate(_PIPES)},
         "fb_used": used,
         "fb_free": usable - used,
         "power_usage": np.rint(power * 1000).astype(np.float64) / 1000,

@@ -47,9 +47,7 @@ class Machine:
     ) -> None:
         if not (1 <= nodes <= 100_000 and 0.1 <= hours <= 10_000 and seed >= 0):
             cause = f"cannot simulate {nodes} nodes for {hours:g} hours with seed {seed}."
-            raise TelemetryError(
-                cause, "Give 1 to 100,000 nodes, 0.1 to 10,000 hours and a seed of 0 or more."
-            )
+            raise TelemetryError(cause, "Give 1 to 100,000 nodes, 0.1 to 10,000 hours and a seed of 0 or more.")
         self._nodes, self._span_s, self._seed, self._faults = nodes, math.ceil(hours * 3600), seed, faults
         self._sampled_s = min(self._span_s, math.ceil((sampled_hours or hours) * 3600))
         self._runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s)

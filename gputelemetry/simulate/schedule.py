@@ -57,9 +57,7 @@ def schedule(rng: np.random.Generator, nodes: int, span_s: int) -> list[Run]:
                 raw_id = requeued.raw_id if requeued else _FIRST_ID + len(runs)
                 array = _next_task(rng, array, raw_id) if size == 1 and not requeued else None
                 job_id = requeued.job_id if requeued else f"{array[0]}_{array[1]}" if array else str(raw_id)
-                run = _run(
-                    rng, job_id, raw_id, start, end, sorted(node for _, node in taken), constraint, requeued
-                )
+                run = _run(rng, job_id, raw_id, start, end, sorted(node for _, node in taken), constraint, requeued)
                 runs.append(run)
                 requeued = run if run.state == "REQUEUED" else None
             else:
@@ -79,13 +77,11 @@ def _draw_size(rng: np.random.Generator, pool: int) -> int:
 
 def _draw_duration(rng: np.random.Generator, span_s: int) -> int:
     # A short simulation gets shorter jobs, so that it still has many.
-    median_s = min(5200, span_s / 14)
+    median_s = min(4600, span_s / 14)
     return int(np.clip(rng.lognormal(np.log(median_s), 1.25), _SHORTEST_S, 48 * 3600))
 
 
-def _next_task(
-    rng: np.random.Generator, array: tuple[int, int] | None, raw_id: int
-) -> tuple[int, int] | None:
+def _next_task(rng: np.random.Generator, array: tuple[int, int] | None, raw_id: int) -> tuple[int, int] | None:
     if array and rng.random() < 0.8:
         return array[0], array[1] + 1
     return (raw_id, 0) if rng.random() < 0.08 else None

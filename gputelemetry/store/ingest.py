@@ -60,9 +60,7 @@ def ingest(
         progress: Whether to show a bar on stderr. By default, only on a terminal.
     """
     if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
-        raise TelemetryError(
-            f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year."
-        )
+        raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
     root = store.path if isinstance(store, Store) else Path(store).expanduser().absolute()
     options, tally = ReadOptions(tz, interval, gpus, columns), Tally()
     inputs = find_inputs(paths, exclude=[root, *job_files(jobs)])
@@ -130,9 +128,7 @@ class _Loader:
             pass_over(error, item, reading, is_alone=self.is_alone)
         else:
             if reading.clock is Clock.RELATIVE:
-                reading.note(
-                    "there are no clock times, so its samples count from 1970 and match no job record."
-                )
+                reading.note("there are no clock times, so its samples count from 1970 and match no job record.")
             self.default_interval = max(self.default_interval, reading.interval)
             if now:
                 self.entries.append(replace(now, **vars(reading.bookmark)) if reading.bookmark else now)
@@ -140,9 +136,7 @@ class _Loader:
 
     def for_files(self, items: list[Input]) -> "_Loader":
         hashes = (ledger.path_hash(item.content) for item in items)
-        return _Loader(
-            self.options, {key: self.known[key] for key in hashes if key in self.known}, self.is_alone
-        )
+        return _Loader(self.options, {key: self.known[key] for key in hashes if key in self.known}, self.is_alone)
 
     def absorb(self, other: "_Loader") -> None:
         self.tally.add(other.tally)
@@ -166,8 +160,7 @@ def _load(
         if executor is not None and are_files:
             groups = _groups(inputs)
             tasks = (
-                partial(_spill, group, loader.for_files(group), change.root, before.slice_length)
-                for group in groups
+                partial(_spill, group, loader.for_files(group), change.root, before.slice_length) for group in groups
             )
             for group, (remote, spills) in zip(groups, pool.in_order(tasks), strict=True):
                 loader.absorb(remote)
@@ -188,9 +181,7 @@ def _load(
         return sorter.slices
 
 
-def _spill(
-    items: list[Input], loader: _Loader, root: Path, length: int
-) -> tuple[_Loader, dict[int, list[Spill]]]:
+def _spill(items: list[Input], loader: _Loader, root: Path, length: int) -> tuple[_Loader, dict[int, list[Spill]]]:
     """A worker's task. It leaves only files of its own, so running it again after a crash does no harm."""
     loader = loader.for_files(items)
     with Sorter(root, length, [], may_write=False) as sorter:

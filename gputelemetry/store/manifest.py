@@ -52,12 +52,11 @@ def is_store(path: object) -> bool:
     if not isinstance(path, str | os.PathLike):
         return False
     folder = Path(path).expanduser()
-    return (
-        os.path.isfile(folder / MANIFEST)
-        and (  # noqa: PTH113 - Path.is_file raises for some bad names
-            (folder / SLICES).is_dir() or b'"gputelemetry_format"' in (folder / MANIFEST).read_bytes()[:200]
-        )
-    )
+    try:
+        with (folder / MANIFEST).open("rb") as manifest:
+            return (folder / SLICES).is_dir() or b'"gputelemetry_format"' in manifest.read(200)
+    except (OSError, ValueError):
+        return os.path.isdir(folder / SLICES) and os.path.isdir(folder / TABLES)  # noqa: PTH112 - never raises
 
 
 def load_manifest(root: Path) -> Manifest:
@@ -72,9 +71,7 @@ def load_manifest(root: Path) -> Manifest:
             raise ValueError("it names a file outside the store")
     except (FileNotFoundError, NotADirectoryError) as error:
         cause = f"this is not a store: it has no {MANIFEST}." if root.exists() else "no such store."
-        raise TelemetryError(
-            cause, "Make one with: gputelemetry ingest FILES --store FOLDER", root
-        ) from error
+        raise TelemetryError(cause, "Make one with: gputelemetry ingest FILES --store FOLDER", root) from error
     except OSError as error:
         raise TelemetryError(f"{error.strerror}.", "Check the store's permissions.", path) from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

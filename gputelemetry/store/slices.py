@@ -1,7 +1,7 @@
 """Write and read slices: Parquet files of one stretch of time, sorted by node, GPU and time."""
 
 import base64
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gputelemetry.arrays import run_starts
+from gputelemetry.arrays import Array, run_ends, run_starts
 from gputelemetry.census import Census, take_census
 from gputelemetry.chunk import METRIC_INPUTS, NO_ROWS, Chunk, Readings
 from gputelemetry.schema import SAMPLES, SECOND, TIME
 from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_census
 
-# About 64 nodes of an hour. Small enough that one job is quick to fetch and that kernels stay in the cache.
-_ROW_GROUP_ROWS = 90_000
+# About 128 nodes of an hour. Small enough that one job is quick to fetch and that kernels stay in the cache.
+_ROW_GROUP_ROWS = 185_000
 _CENSUS_KEY = b"gputelemetry.census"
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 
@@ -31,18 +31,16 @@ _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> SliceEntry:
     """Write consolidated samples under a new name."""
     file = f"{SLICES}/{datetime.fromtimestamp(start // SECOND, UTC):%Y%m%dT%H%M%S}-{unique_suffix()}.parquet"
-    table = samples.with_columns(pl.col("time").cast(TIME)).to_arrow()
     text = [name for name in _TEXT if name in samples.columns]
-    encodings = {
-        name: "BYTE_STREAM_SPLIT" if dtype.is_float() else "DELTA_BINARY_PACKED"
-        for name, dtype in samples.schema.items()
-        if name not in text
-    }
+    numbers = samples.drop(text).with_columns(pl.col("time").cast(TIME)).to_arrow()
+    as_text = pa.dictionary(pa.int32(), pa.large_string())
+    schema = pa.schema(pa.field(name, as_text) if name in text else numbers.field(name) for name in samples.columns)
+    # Splitting numbers into byte planes leaves long runs, which LZ4 packs nearly as well as zstd, in half the time.
+    encodings = {name: "BYTE_STREAM_SPLIT" for name in samples.columns if name not in text}
     with pq.ParquetWriter(
         root / file,
-        table.schema,
-        compression="zstd",
-        compression_level=1,
+        schema,
+        compression="lz4",
         use_dictionary=text,
         column_encoding=encodings,
         write_statistics=["node", "time"],
@@ -52,12 +50,26 @@ def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> Slic
         write_batch_size=2**14,
     ) as writer:
         for first, last in pairwise(_row_group_cuts(samples)):
-            writer.write_table(table.slice(first, last - first), row_group_size=last - first)
-        writer.add_key_value_metadata(
-            {_CENSUS_KEY: base64.b64encode(to_bytes(pack_census(take_census(samples))))}
-        )
+            columns = [
+                _dictionary(samples[name][first:last]) if name in text else numbers[name][first:last]
+                for name in samples.columns
+            ]
+            writer.write_table(pa.table(columns, schema=schema), row_group_size=last - first)
+        writer.add_key_value_metadata({_CENSUS_KEY: base64.b64encode(to_bytes(pack_census(take_census(samples))))})
     sync(root / file)
     return SliceEntry(file, start, end, samples.height, (root / file).stat().st_size, samples.columns)
+
+
+def _dictionary(column: pl.Series) -> Any:
+    """Encode with only the values of this row group. They come in long runs, so only those are looked at."""
+    starts = run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
+    runs = column.gather(starts).cast(pl.String)
+    codes = (
+        (runs.rank("dense") - 1)
+        .cast(pl.Int32)
+        .gather(np.repeat(np.arange(len(starts), dtype=np.uint32), run_ends(starts, len(column)) - starts))
+    )
+    return pa.DictionaryArray.from_arrays(codes.to_arrow(), runs.drop_nulls().unique().sort().to_arrow(), safe=False)
 
 
 def _row_group_cuts(samples: pl.DataFrame) -> list[int]:
@@ -106,16 +118,8 @@ class SliceFile:
         counters = [name for name in self.entry.columns if name in METRIC_INPUTS]
         with self._open() as file:
             for group in _row_groups(file, nodes):
-                table = file.read_row_group(group, ["time", "node", "gpu", *counters], use_threads=False)
-                node, gpu = _only_array(table["node"]), _only_array(table["gpu"]).to_numpy()
-                starts = run_starts(node.indices.to_numpy(), gpu)
-                names = node.dictionary.to_pylist()
-                yield Chunk(
-                    starts=starts,
-                    nodes=[names[code] for code in node.indices.to_numpy()[starts].tolist()],
-                    gpus=gpu[starts],
-                    time=_only_array(table["time"]).to_numpy().view(np.int64),
-                    counters={name: _readings(_only_array(table[name])) for name in counters},
+                yield _chunk(
+                    file.read_row_group(group, ["time", "node", "gpu", *counters], use_threads=False), counters
                 )
 
     @contextmanager
@@ -127,9 +131,7 @@ class SliceFile:
                 self.path, read_dictionary=text, page_checksum_verification=True, pre_buffer=False
             ) as file:
                 if file.metadata.num_rows != self.entry.rows:
-                    raise damaged(
-                        self.path, f"it has {file.metadata.num_rows:,} rows, not {self.entry.rows:,}"
-                    )
+                    raise damaged(self.path, f"it has {file.metadata.num_rows:,} rows, not {self.entry.rows:,}")
                 yield file
         except (pa.ArrowException, pl.exceptions.PolarsError, OSError, KeyError, ValueError) as error:
             raise damaged(self.path, error) from error
@@ -139,23 +141,38 @@ def _row_groups(file: Any, nodes: Sequence[str] | None) -> Iterator[int]:
     metadata, column = file.metadata, file.schema_arrow.get_field_index("node")
     for group in range(metadata.num_row_groups):
         bounds = metadata.row_group(group).column(column).statistics
-        if nodes is None or bounds is None or not bounds.has_min_max:
-            yield group
-        elif (at := bisect_left(nodes, bounds.min)) < len(nodes) and nodes[at] <= bounds.max:
+        can_skip = nodes is not None and bounds is not None and bounds.has_min_max
+        if not can_skip or bisect_left(nodes or [], bounds.min) < bisect_right(nodes or [], bounds.max):
             yield group
 
 
-def _only_array(column: Any) -> Any:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+def _chunk(table: Any, counters: list[str]) -> Chunk:
+    arrays = {
+        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+    node, gpu = _values(arrays["node"], np.int32), _values(arrays["gpu"], np.int16)
+    starts = run_starts(node, gpu)
+    return Chunk(
+        starts=starts,
+        node_names=arrays["node"].dictionary.to_pylist(),
+        nodes=node[starts],
+        gpus=gpu[starts],
+        time=_values(arrays["time"], np.int64),
+        counters={name: _readings(arrays[name]) for name in counters},
+    )
+
+
+def _values(array: Any, dtype: type) -> Array:
+    """Arrow's freshly decoded buffer itself. `to_numpy` would copy one with nulls, and import pandas."""
+    return np.frombuffer(array.buffers()[1], dtype, len(array))
 
 
 def _readings(array: Any) -> Readings:
-    """Use Arrow's freshly decoded buffer in place, which saves a copy of every column that has a null."""
+    values = _values(array, np.float32 if array.type.bit_width == 32 else np.float64)
     if not array.null_count:
-        return Readings(array.to_numpy(), NO_ROWS)
-    validity, data = array.buffers()
-    values = np.frombuffer(data, np.float32 if array.type.bit_width == 32 else np.float64, len(array))
-    is_null = np.unpackbits(~np.frombuffer(validity, np.uint8), count=len(array), bitorder="little")
-    missing = np.flatnonzero(is_null.view(bool))
+        return Readings(values, NO_ROWS)
+    is_null = np.unpackbits(~np.frombuffer(array.buffers()[0], np.uint8), count=len(array), bitorder="little")
+    missing = is_null.view(bool).nonzero()[0]
     values[missing] = 0
     return Readings(values, missing)

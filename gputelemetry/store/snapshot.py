@@ -51,9 +51,7 @@ class Snapshot:
         """The labels are by far its largest part, and are only read if asked for."""
         if (file := self.manifest.tables.get("census")) is None:
             return Census.empty()
-        return unpack_census(
-            read_table(self.root / file, [name for name in SCHEMAS if labels or name != "labels"])
-        )
+        return unpack_census(read_table(self.root / file, [name for name in SCHEMAS if labels or name != "labels"]))
 
 
 def on_whole_state(root: Path, read: Callable[[Snapshot], T]) -> T:

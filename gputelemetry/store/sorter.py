@@ -56,7 +56,8 @@ class Period:
     def write(self) -> tuple[int, list[SliceEntry], Tally]:
         """Merge it all into new slices; or keep the old one, if nothing was new."""
         tally = Tally()
-        rows = sum(part.rows for part in (*self.slices, *self.spills)) + sum(map(len, self.batches))
+        rows = sum(entry.rows for entry in self.slices) + sum(spill.rows for spill in self.spills)
+        rows += sum(map(len, self.batches))
         if rows <= SLICE_ROWS:
             return self.start, self._write_part(self.start, self.end, tally, is_whole=True), tally
         cuts = self._cuts(math.ceil(rows / SLICE_ROWS))

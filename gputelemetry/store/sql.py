@@ -28,12 +28,9 @@ def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFram
                 view += " union all by name from stored_samples"
             connection.execute(f"create view samples as {view}")
             result = connection.sql(query, params=parameters)
-            return pl.DataFrame() if result is None else result.pl()
+            return pl.DataFrame(None if result is None else result.pl())
         except duckdb.Error as error:
-            if (
-                not isinstance(error, duckdb.ProgrammingError | duckdb.DataError)
-                or "parquet" in str(error).lower()
-            ):
+            if not isinstance(error, duckdb.ProgrammingError | duckdb.DataError) or "parquet" in str(error).lower():
                 for part in snapshot.slices:  # DuckDB does not always say which file it choked on
                     read_through(part)
             cure = "The tables are samples and jobs; 'describe samples' lists the columns."

@@ -56,9 +56,7 @@ class Store:
         """All samples, lazily. The frame stays usable through the next two ingests that change the store."""
         return on_whole_state(self.path, _scan)
 
-    def sql(
-        self, query: str, parameters: Sequence[object] | Mapping[str, object] | None = None
-    ) -> pl.DataFrame:
+    def sql(self, query: str, parameters: Sequence[object] | Mapping[str, object] | None = None) -> pl.DataFrame:
         """Run DuckDB SQL over the tables `samples` and `jobs`. Pass values as `parameters` for `?` or `$name`."""
         return on_whole_state(self.path, lambda snapshot: run_query(snapshot, query, parameters))
 
@@ -78,9 +76,7 @@ def _scan(snapshot: Snapshot) -> pl.LazyFrame:
     for part in snapshot.slices:
         part.check_size()
     paths = [part.path for part in snapshot.slices]
-    return pl.scan_parquet(
-        paths, schema=empty.schema, missing_columns="insert", glob=False, hive_partitioning=False
-    )
+    return pl.scan_parquet(paths, schema=empty.schema, missing_columns="insert", glob=False, hive_partitioning=False)
 
 
 def _trace(snapshot: Snapshot, allocation: Allocation) -> pl.DataFrame:

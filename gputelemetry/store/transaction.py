@@ -51,9 +51,7 @@ class Transaction:
 
         # Where locks do not reach across nodes (Lustre's localflock), another writer may have been at work.
         on_disk = load_manifest(self.root) if (self.root / MANIFEST).exists() else self.before
-        if on_disk != self.before or not all(
-            (self.root / file).exists() for file in after.files - on_disk.files
-        ):
+        if on_disk != self.before or not all((self.root / file).exists() for file in after.files - on_disk.files):
             cause = "another ingest changed the store meanwhile, so nothing of this one was kept."
             raise TelemetryError(cause, "Run it again, and always from the same node.", self.root)
         save_manifest(self.root, replace(after, retired=retired))
@@ -61,11 +59,7 @@ class Transaction:
     def _censuses(self, after: Manifest, settled: int) -> dict[str, pl.DataFrame]:
         """Start from the kept census of the older slices if they are unchanged, so that appending stays cheap."""
         census, done = Census.empty(), self.before.settled_slices
-        if (
-            "settled_census" in after.tables
-            and done <= settled
-            and after.slices[:done] == self.before.slices[:done]
-        ):
+        if "settled_census" in after.tables and done <= settled and after.slices[:done] == self.before.slices[:done]:
             census = unpack_census(read_table(self.root / after.tables["settled_census"]))
         else:
             done = 0
@@ -107,9 +101,7 @@ def transaction(root: Path, slice_length: int, wait: float) -> Iterator[Transact
         raise TelemetryError("another ingest is writing to this store.", cure, root) from error
     except OSError as error:
         cause = f"cannot write to the store: {error.strerror or error}. It is as it was before."
-        raise TelemetryError(
-            cause, "Free some space or check permissions, then run this again.", root
-        ) from error
+        raise TelemetryError(cause, "Free some space or check permissions, then run this again.", root) from error
 
 
 def _check_is_ours(root: Path) -> None:

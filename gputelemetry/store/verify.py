@@ -38,8 +38,6 @@ def drop_damage(root: Path) -> dict[str, DamagedFileError]:
         before = change.before
         if damage := find_damage(Snapshot(root, before)):
             slices = [entry for entry in before.slices if entry.file not in damage]
-            tables = {
-                name: file for name, file in before.tables.items() if name == "jobs" and file not in damage
-            }
+            tables = {name: file for name, file in before.tables.items() if name == "jobs" and file not in damage}
             change.commit(replace(before, slices=slices, tables=tables), {})
         return damage
