@@ -18,7 +18,6 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
     """
     rows = in_order(pl.concat(batches, how="diagonal"))
     batches.clear()
-    rows = rows.drop(column.name for column in rows if column.null_count() == rows.height)
     series, time = _series_keys(rows), rows["time"].to_numpy()
 
     # Dumps are nearly always in time order, and then a stable sort by series alone does the whole job.

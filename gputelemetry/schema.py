@@ -67,7 +67,7 @@ JOB_METRICS = pl.Schema(
         "pipes": pl.List(pl.String),
         "dominant_pipe": pl.String(),
         **dict.fromkeys(("intensity_ratio", "energy_j", "energy_wh_per_gpu_hour"), pl.Float64()),
-        **{f"{name}_mean": pl.Float64 for name in AVERAGED},
+        **{f"{name}_mean": pl.Float64() for name in AVERAGED},
     }
 )
 JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **JOB_METRICS})

@@ -35,9 +35,11 @@ def dask_client(address: str | None) -> Iterator[Any]:
         return
     try:
         from distributed import Client
+        from distributed.comm import parse_address, registry
     except ImportError as error:
         raise TelemetryError("--scheduler needs Dask.", "Install gputelemetry with its extra [dask].") from error
     try:
+        registry.get_backend(parse_address(address)[0])  # a client that fails on this cannot be closed cleanly
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         cause = f"no Dask scheduler answers at {quoted(address)} ({error})."

@@ -80,7 +80,7 @@ class CounterCells:
         parsed = plain.to_frame("cell").select(
             number=pl.coalesce(
                 numbers,
-                pl.when(unit.is_null() | scale.is_not_null()).then(parts.struct[0].cast(pl.Float64)),
+                pl.when(unit.is_null() | scale.is_not_null()).then(parts.struct[0].cast(pl.Float64, strict=False)),
                 hexadecimal.cast(pl.Float64),
             ),
             scale=scale,

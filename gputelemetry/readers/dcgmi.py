@@ -77,7 +77,7 @@ def _printing_order(gpus: list[int]) -> list[int]:
         return sum(order.index(after) <= order.index(before) for before, after in pairwise(gpus))
 
     rising, as_seen = sorted(set(gpus)), list(dict.fromkeys(gpus))
-    return as_seen if sweeps(as_seen) < sweeps(rising) - 1 or sweeps(as_seen) == 0 else rising
+    return as_seen if sweeps(as_seen) < sweeps(rising) else rising
 
 
 def _card_rows(lines: pl.DataFrame, unfinished: bool, reading: Reading) -> pl.DataFrame:
@@ -110,8 +110,10 @@ def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool,
         for name, start, cell in zip(fields, starts, placed, strict=True)
     )
     whole = by_words | by_place
+    if "DVNAM" in fields:
+        by_words &= ~by_place
     if unfinished:  # dmon pads every cell, so a last value with no blank after it may be cut
-        whole = by_words & text.str.contains(r"(\s|\.\d{3}|N/A)$")
+        whole = (pl.col("words").list.len() == len(fields)) & text.str.contains(r"(\s|\.\d{3}|N/A)$")
     if (broken := rows.filter(~whole)).height:
         reason = "last line cut short" if unfinished else "wrong number of fields"
         reading.skip_lines(reason, broken.height, broken["line"][0])

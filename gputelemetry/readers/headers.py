@@ -37,6 +37,12 @@ class Headers:
     counters: list[Column] = field(default_factory=list)
 
     @property
+    def names_gpus(self) -> bool:
+        """Whether there are counters and a GPU for them. A node's sampler has a MemTotal too."""
+        has_gpu = {"gpu", "instance", "gpu_uuid"} & self.roles.keys()
+        return any(has_gpu or column.gpu is not None for column in self.counters)
+
+    @property
     def ignored(self) -> list[str]:
         used = {column.position for column in (*self.roles.values(), *self.counters)}
         return [name for position, name in enumerate(self.names) if position not in used and name.strip()]
@@ -45,8 +51,8 @@ class Headers:
 def match_headers(names: Sequence[str], *, dcgm: bool = False) -> Headers:
     """Find what each header means. With `dcgm`, names are DCGM's own, and so are their units.
 
-    >>> [(c.meaning, c.scale, c.gpu) for c in match_headers(["GPU1_Power (mW)", "utilization.gpu"]).counters]
-    [('power_w', 0.001, 1), ('gpu_util', 0.01, None)]
+    >>> [(c.meaning, c.scale, c.gpu) for c in match_headers(["GPU1_Power (mW)", "util_gpu2 [%]"]).counters]
+    [('power_w', 0.001, 1), ('gpu_util', 0.01, 2)]
     """
     headers, taken = Headers(names), set()
     for position, name in enumerate(names):

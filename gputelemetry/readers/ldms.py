@@ -56,8 +56,8 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
 def _layout(header: str, reading: Reading) -> Layout:
     # With a decomposition, LDMS can write a comma after the # that the rows lack.
     names = split_header(header.removeprefix("#").removeprefix(","), ",")
-    has_counters = bool(match_headers(names, dcgm=True).counters)
-    return Layout(header, ",", Table(names, reading, dcgm=True) if has_counters else None)
+    is_about_gpus = match_headers(names, dcgm=True).names_gpus
+    return Layout(header, ",", Table(names, reading, dcgm=True) if is_about_gpus else None)
 
 
 def _separate_header(source: Source, reading: Reading) -> str:

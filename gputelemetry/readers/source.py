@@ -68,7 +68,7 @@ class Source:
         return self._stream is self._file and self._file.seekable() and not self._is_rewritten
 
     def require_text(self) -> None:
-        start = self.head[:4096]
+        start = re.sub(rb"\0{256,}", b"\0", self.head[:4096])  # a hole left by a crash; see `_block`
         if len(start.translate(None, _CONTROL_BYTES)) < 0.98 * len(start):
             cure = "Give a text, JSON or Parquet file, plain or compressed with gzip, zstd, bzip2 or xz."
             if start.startswith(b"PK"):
@@ -84,7 +84,7 @@ class Source:
 
     def read_all(self, most: int) -> bytes | None:
         """The whole content, or None if there is more than `most` bytes of it."""
-        content = self._unread + self._read(most + 1 - len(self._unread))
+        content = self._unread + self._read(max(most + 1 - len(self._unread), 0))
         return content if len(content) <= most else None
 
     def blocks(self) -> Iterator[Block]:

@@ -51,22 +51,28 @@ def _score(names: list[str]) -> int:
 
 
 def _find_header(head: list[str]) -> tuple[int, str]:
-    """Find the header's line number and separator, below any title. The number is 0 if there is none."""
+    """Find the header's line number and separator. The number is 0 if there is none.
+
+    A title can mention power too, so the header is the best match among the lines above the first row.
+    """
+    best, found = 0, (0, "")
     for number, line in enumerate(head[:50], 1):
-        below = [row for row in head[number : number + 20] if row.strip()]
-        for separator in sorted(_SEPARATORS, key=lambda mark: -_score(split_header(line, mark))):
+        if best and re.search(r'(^|[,;\t|])\s*"?[-+]?\d', line):
+            break
+        for separator in _SEPARATORS:
             names = split_header(line, separator)
-            if not _score(names):
-                break
-            # A title can mention power too, but it does not have the shape of the rows below it.
-            rows = [split_header(row, separator) for row in below]
-            fitting = [row for row in rows if len(row) >= len([name for name in names if name])]
             is_prose = separator == " " and _score(names) <= len(names) / 2
-            is_title = len(names) == 1 and any(mark in row for row in below for mark in ";\t|,")
-            followed_by_header = bool(rows) and _score(rows[0]) > _score(names)
-            if not (is_prose or is_title or followed_by_header) and (fitting or _score(names) > 1 or not rows):
-                return number, separator
-    return 0, ""
+            if _score(names) > best and not is_prose and _is_header_of(names, head[number:], separator):
+                best, found = _score(names), (number, separator)
+    return found
+
+
+def _is_header_of(names: list[str], below: list[str], separator: str) -> bool:
+    """One known name is weak evidence, unless rows of the same shape follow."""
+    rows = [split_header(row, separator) for row in below[:20] if row.strip()]
+    return (
+        _score(names) > 1 or not rows or any(len(row) == len(names) and re.search(r"\d", "".join(row)) for row in rows)
+    )
 
 
 def _has_decimal_commas(rows: list[str], separator: str) -> bool:

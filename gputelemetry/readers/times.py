@@ -15,7 +15,7 @@ _EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # between 2000 and 2100, a number's size t
 _DAY = 86_400 * 10**6
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
 _DATES = ("%Y-%m-%d", "%Y%m%d", "%d %b %Y", "%d-%b-%Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
-_OFFSET = r"(?i)(:\d\d(?:\.\d+)?(?: [ap]m)?) ?(Z|UTC|GMT|(?:UTC|GMT)?[-+]\d\d(?::?\d\d)?)$"
+_OFFSET = r"(?i)(:\d\d(?:\.\d+)?(?: [ap]m)?) ?(Z|UTC|GMT|(?:UTC|GMT)?[-+][01][0-9](?::?[0-5][0-9])?)$"
 _YEAR_LAST = r"^(\d{1,2})([-/.])(\d{1,2})[-/.](\d{4}|\d\d)\b"
 
 
@@ -125,7 +125,7 @@ class TimeCells:
         text = cells.cast(pl.String).str.strip_chars()
         plain = with_decimal_point(text, decimal_comma).str.replace_all(r"(\d)[ ,'\u{a0}\u{202f}]", "$1")
         numbers = plain.cast(pl.Float64, strict=False)
-        if numbers.count() > text.count() / 2:
+        if numbers.count() >= text.count() / 2:
             return self._from_numbers(numbers)
         if text.str.contains(r"^\d\d?:\d\d:\d\d([.,]\d+)?$").sum() > text.count() / 2:
             return self._from_times_of_day(text)

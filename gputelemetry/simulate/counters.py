@@ -84,10 +84,10 @@ def _counters(
     rng: np.random.Generator, runs: list[Run], planted: Floats, owner: Array, capacity: Array
 ) -> dict[str, Array]:
     def noisy(values: Floats, spread: float = NOISE) -> Floats:
-        return values * (1 - spread + 2 * spread * rng.random(values.shape, np.float32))
+        return np.asarray(values * (1 - spread + 2 * spread * rng.random(values.shape, np.float32)))
 
     def by_run(values: list[float]) -> Floats:
-        return np.asarray(np.array([0, *values], np.float32).take(owner))
+        return np.array([0, *values], np.float32).take(owner)
 
     def ratio(values: Floats) -> Floats:
         return np.rint(values * 1e6).astype(np.float64) / 1e6

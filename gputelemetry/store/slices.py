@@ -1,6 +1,7 @@
 """Write and read slices: Parquet files of one stretch of time, sorted by node, GPU and time."""
 
 import base64
+import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -95,13 +96,14 @@ class SliceFile:
     def end(self) -> int:
         return self.entry.end
 
-    def check_size(self) -> None:
+    def check_size(self) -> os.stat_result:
         try:
-            size = self.path.stat().st_size
+            status = self.path.stat()
         except OSError as error:
             raise damaged(self.path, error) from error
-        if size != self.entry.bytes:
-            raise damaged(self.path, f"it has {size:,} bytes, not {self.entry.bytes:,}")
+        if status.st_size != self.entry.bytes:
+            raise damaged(self.path, f"it has {status.st_size:,} bytes, not {self.entry.bytes:,}")
+        return status
 
     def census(self) -> Census:
         with self._open() as file:

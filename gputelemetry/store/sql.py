@@ -5,14 +5,13 @@ import polars as pl
 from gputelemetry.errors import TelemetryError
 from gputelemetry.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.verify import read_through
+from gputelemetry.store.verify import check_for_other_readers, read_through
 
 
 def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFrame:
     import duckdb
 
-    for part in snapshot.slices:
-        part.check_size()
+    check_for_other_readers(snapshot)
     # Every column exists in `samples`, so that a query does not depend on what a site happens to collect.
     no_samples = to_public(SAMPLES.to_frame())
     with duckdb.connect() as connection:

@@ -12,7 +12,7 @@ from gputelemetry.readers.inputs import PathLike
 from gputelemetry.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.store.snapshot import Snapshot, on_whole_state
 from gputelemetry.store.sql import run_query
-from gputelemetry.store.verify import drop_damage, find_damage
+from gputelemetry.store.verify import check_for_other_readers, drop_damage, find_damage
 from gputelemetry.tally import Tally
 
 
@@ -73,8 +73,7 @@ def _scan(snapshot: Snapshot) -> pl.LazyFrame:
     empty = to_public(SAMPLES.to_frame()).select(snapshot.columns)
     if not snapshot.slices:
         return empty.lazy()
-    for part in snapshot.slices:
-        part.check_size()
+    check_for_other_readers(snapshot)
     paths = [part.path for part in snapshot.slices]
     return pl.scan_parquet(paths, schema=empty.schema, missing_columns="insert", glob=False, hive_partitioning=False)
 

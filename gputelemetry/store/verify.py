@@ -1,14 +1,19 @@
 """Find the damaged files of a store, and let go of them."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from gputelemetry.store.manifest import MANIFEST
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import DamagedFileError, read_table
 from gputelemetry.store.transaction import transaction
+
+_FOUND_WHOLE: set[tuple[Path, int]] = set()
 
 
 def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
@@ -23,7 +28,20 @@ def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
             check()
         except DamagedFileError as error:
             damage[file] = error
+    if not damage:
+        with suppress(OSError):  # after a copy, this is what clears the slices of suspicion
+            os.utime(snapshot.root / MANIFEST)
     return damage
+
+
+def check_for_other_readers(snapshot: Snapshot) -> None:
+    """DuckDB and polars ignore checksums. Reading everything for them would be slow, so read what is suspect."""
+    committed_ns = (snapshot.root / MANIFEST).stat().st_mtime_ns
+    for part in snapshot.slices:
+        modified_ns = part.check_size().st_mtime_ns
+        if modified_ns > committed_ns and (part.path, modified_ns) not in _FOUND_WHOLE:
+            read_through(part)
+            _FOUND_WHOLE.add((part.path, modified_ns))
 
 
 def read_through(part: SliceFile) -> None:
