@@ -111,6 +111,11 @@ def test_a_number_cut_by_the_end_of_the_file_is_not_believed(tmp_path):
         assert gt.read(dump)["power_w"].to_list() == [250.5, None]
 
 
+def test_a_whole_last_line_needs_no_line_end(tmp_path):
+    (tmp_path / "dcgm").write_text("\n".join([LDMS_HEADER, *ldms_rows([0, 10], gpus=1)]))
+    assert gt.read(tmp_path / "dcgm")["power_w"].to_list() == [250.5, 250.5]
+
+
 def test_bad_json_lines_are_counted(tmp_path):
     line = '{"timestamp":%d,"producer":"n1","gpu_id":0,"sm_active":%s}'
     lines = [line % (T0, "0"), '{"timestamp":}', "[" * 5000, line % (T0 + 10, "nan"), line % (T0 + 20, '"0.5"')]

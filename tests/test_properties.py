@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 import gputelemetry as gt
 from gputelemetry.metrics import engine
 from gputelemetry.readers import source
-from gputelemetry.store import slices, sorter
+from gputelemetry.store import period, slices, sorter
 
 SPAN_S = 1500
 COUNTERS = (*reference.AVERAGED, "energy_j")
@@ -107,7 +107,7 @@ def test_order_files_and_ingests_do_not_matter(seed, tmp_path, monkeypatch):
 
     monkeypatch.setattr(source, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(sorter, "BUFFER_ROWS", 900)
-    monkeypatch.setattr(sorter, "SLICE_ROWS", 300)
+    monkeypatch.setattr(period, "SLICE_ROWS", 300)
     monkeypatch.setattr(sorter, "_WORTH_WRITING_ROWS", 1)
     summaries = [
         gt.ingest(some, tmp_path / "piecemeal", jobs=jobs, slice_seconds=150).summary

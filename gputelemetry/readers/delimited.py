@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry import schema
 from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import Block, count_byte, decode
+from gputelemetry.readers.source import COLOUR_CODE, Block, count_byte, decode
 from gputelemetry.readers.table import Table
 
 _PROBE_BYTES = 2**16
@@ -51,6 +51,8 @@ def after_line(block: Block, line: int) -> Block:
 def lines_of(block: Block) -> pl.DataFrame:
     """A block's lines that are not blank, as `text` and `line` number."""
     text = pl.Series("text", [decode(block.data)]).str.split("\n").explode().head(block.lines)
+    if b"\x1b" in block.data:
+        text = text.str.replace_all(COLOUR_CODE, "")
     lines = text.str.strip_chars("\r\ufeff").to_frame().with_row_index("line")
     lines = lines.with_columns(pl.col("line").cast(pl.Int64) + block.first_line)
     return lines.filter(pl.col("text").str.contains(r'[^\s,;|"]'))

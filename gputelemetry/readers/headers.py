@@ -76,7 +76,7 @@ def match_headers(names: Sequence[str], *, dcgm: bool = False) -> Headers:
 
 @lru_cache(maxsize=4096)
 def _match(position: int, header: str, dcgm: bool) -> Column | None:
-    if len(header) > 200 or "=" in header:
+    if len(header) > 200 or re.search(r"[={]|:\s*[\"\[\d]", header):  # a line of JSON or of Prometheus text
         return None
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).lower().replace("%", " % ").replace("µ", "u")
     text = " ".join(re.findall(r"[a-z0-9%]+", spaced.removesuffix(".value")))

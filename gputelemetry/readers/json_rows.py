@@ -24,7 +24,7 @@ def sniff(source: Source) -> bool:
 
 
 def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
-    first = next(line for line in source.head_lines(len(source.head)) if line.strip()).strip()
+    first = next(line for line in source.head_lines(len(source.head)) if line.strip()).strip().rstrip(",")
     is_one_row = first.startswith("{") and first.endswith("}") and not re.search(r'\[\s*\{|"data"\s*:', first)
     yield from _read_lines(source, reading) if is_one_row else _read_document(source, reading)
 
@@ -117,7 +117,8 @@ def _read_lines(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
 
 
 def _parse_lines(block: Block, reading: Reading) -> tuple[pl.DataFrame, pl.Series]:
-    lines, text = lines_of(block), pl.col("text")
+    text = pl.col("text")
+    lines = lines_of(block).with_columns(text.str.strip_chars_end(", "))
     # Rows are flat but for a few arrays, so this bounds their depth before any parser meets it.
     is_object = text.str.contains(r"^\s*\{.*\}\s*$") & (text.str.count_matches(r"[\[{]") <= limits.JSON_DEPTH)
     objects = lines.filter(is_object)

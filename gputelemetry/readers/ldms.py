@@ -47,10 +47,19 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
         cause = "this LDMS dump has no GPU counters."
         raise NotTelemetryError(cause, "Give the files of the dcgm_sampler's schema.", source.path)
 
+    lines_above = b""
     for block in source.blocks():
-        # LDMS ends every line, so one without an end is still being written, perhaps in mid-number.
-        yield from rows.samples(after_line(block, header_line), distrust_last_cell=True)
+        is_suspect = block.unfinished and _may_be_cut(block.data, lines_above)
+        yield from rows.samples(after_line(block, header_line), distrust_last_cell=is_suspect)
+        lines_above = block.data[-8192:]
     reading.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
+
+
+def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
+    """LDMS ends every line, so one without an end may stop in mid-number: unless none above is longer."""
+    rows = lines_above.rpartition(b"#")[2].splitlines()[1:]
+    longest = max((len(row.rpartition(b",")[2]) for row in rows), default=len(line))
+    return len(line.rstrip().rpartition(b",")[2]) < longest
 
 
 def _layout(header: str, reading: Reading) -> Layout:

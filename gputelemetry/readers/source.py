@@ -17,6 +17,7 @@ from gputelemetry.arrays import keep_freed_memory
 from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError
 
 BLOCK_BYTES = 24 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
+COLOUR_CODE = r"\x1b\[[0-9;]*[A-Za-z]"  # in a log captured from a terminal
 _HEAD_BYTES = 256 * 2**10
 _CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
 
@@ -76,7 +77,7 @@ class Source:
             raise NotTelemetryError("this is a binary file, not a table of text.", cure, self.path)
 
     def head_lines(self, most: int = 200) -> list[str]:
-        return [line.rstrip("\r") for line in decode(self.head).split("\n", most)[:most]]
+        return [re.sub(COLOUR_CODE, "", line).rstrip("\r") for line in decode(self.head).split("\n", most)[:most]]
 
     def resume_at(self, offset: int, line: int) -> None:
         self._file.seek(offset)

@@ -9,6 +9,7 @@ import polars as pl
 from gputelemetry import limits
 from gputelemetry.errors import TelemetryError, quoted
 from gputelemetry.readers.cells import with_decimal_point
+from gputelemetry.readers.counters import TIME_UNITS
 from gputelemetry.readers.reading import Clock, Reading
 
 _EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # between 2000 and 2100, a number's size tells its unit
@@ -125,6 +126,12 @@ class TimeCells:
         text = cells.cast(pl.String).str.strip_chars()
         plain = with_decimal_point(text, decimal_comma).str.replace_all(r"(\d)[ ,'\u{a0}\u{202f}]", "$1")
         numbers = plain.cast(pl.Float64, strict=False)
+        if numbers.null_count() > text.null_count():
+            with_unit = plain.str.extract_groups(r"^([0-9.]+) ?([a-z]+)$").struct.unnest()
+            scale = (
+                with_unit["2"].replace_strict(TIME_UNITS, default=None, return_dtype=pl.Float64) / self._relative_unit
+            )
+            numbers = numbers.fill_null(with_unit["1"].cast(pl.Float64, strict=False) * scale)
         if numbers.count() >= text.count() / 2:
             return self._from_numbers(numbers)
         if text.str.contains(r"^\d\d?:\d\d:\d\d([.,]\d+)?$").sum() > text.count() / 2:

@@ -90,7 +90,7 @@ def _counters(
         return np.array([0, *values], np.float32).take(owner)
 
     def ratio(values: Floats) -> Floats:
-        return np.rint(values * 1e6).astype(np.float64) / 1e6
+        return np.asarray(np.rint(values * 1e6), np.float64) / 1e6
 
     loads = [run.workload for run in runs]
     activity = noisy(planted)

@@ -18,8 +18,9 @@ from gputelemetry.report.progress import progress_bar
 from gputelemetry.schema import SECOND
 from gputelemetry.store import ledger
 from gputelemetry.store.manifest import SliceEntry
+from gputelemetry.store.period import Spill
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.sorter import Sorter, Spill
+from gputelemetry.store.sorter import Sorter
 from gputelemetry.store.store import Store
 from gputelemetry.store.transaction import Transaction, transaction
 from gputelemetry.tally import Tally

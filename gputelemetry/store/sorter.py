@@ -4,95 +4,21 @@ Rows wait in memory, by slice. A dump in time order leaves each slice behind for
 written at once. Rows that come in another order are spilled to the staging folder and merged at the end.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from gputelemetry.arrays import run_ends, run_starts
-from gputelemetry.samples import consolidate
 from gputelemetry.store.manifest import STAGING, SliceEntry, unique_suffix
-from gputelemetry.store.slices import SliceFile, write_slice
+from gputelemetry.store.period import Period, Spill
 from gputelemetry.tally import Tally
 
 BUFFER_ROWS = 3_200_000
-SLICE_ROWS = 3_200_000  # a fuller period is cut into several slices
 _WORTH_WRITING_ROWS = 500_000
 _SPILL_OVERHEAD_ROWS = 100  # what a frame costs in memory besides its rows
-
-
-@dataclass(frozen=True)
-class Spill:
-    """Rows of one period, somewhere in a staging file."""
-
-    path: Path
-    offset: int
-    size: int
-    rows: int
-
-    def frames(self) -> Iterator[pl.DataFrame]:
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            yield pl.read_ipc_stream(file.read(self.size))
-
-
-@dataclass
-class Period:
-    """One slice length of time: the slices that it has, and the rows that are to join them."""
-
-    root: Path
-    start: int
-    end: int
-    slices: list[SliceEntry]
-    spills: list[Spill] = field(default_factory=list)
-    batches: list[pl.DataFrame] = field(default_factory=list)
-
-    def write(self) -> tuple[int, list[SliceEntry], Tally]:
-        """Merge it all into new slices; or keep the old one, if nothing was new."""
-        tally = Tally()
-        rows = sum(entry.rows for entry in self.slices) + sum(spill.rows for spill in self.spills)
-        rows += sum(map(len, self.batches))
-        if rows <= SLICE_ROWS:
-            return self.start, self._write_part(self.start, self.end, tally, is_whole=True), tally
-        cuts = self._cuts(math.ceil(rows / SLICE_ROWS))
-        parts = [self._write_part(start, end, tally, is_whole=False) for start, end in pairwise(cuts)]
-        return self.start, [entry for part in parts for entry in part], tally
-
-    def _cuts(self, parts: int) -> list[int]:
-        """Cut where the rows are, which may be a few minutes of the period."""
-        frames = self._frames(self.start, self.end)
-        step = max(1, SLICE_ROWS // 3001) | 1
-        times = np.concatenate([frame["time"].gather_every(step).to_numpy().copy() for frame in frames])
-        inner = np.sort(times)[np.arange(1, parts) * len(times) // parts]
-        return sorted({self.start, *inner.tolist(), self.end})
-
-    def _frames(self, start: int, end: int) -> Iterator[pl.DataFrame]:
-        for entry in self.slices:
-            if entry.start < end and entry.end > start:
-                yield from SliceFile(self.root, entry).frames()
-        for spill in self.spills:
-            yield from spill.frames()
-        yield from self.batches
-
-    def _write_part(self, start: int, end: int, tally: Tally, *, is_whole: bool) -> list[SliceEntry]:
-        is_inside = pl.col("time").is_between(start, end, closed="left")
-        frames = [frame if is_whole else frame.filter(is_inside) for frame in self._frames(start, end)]
-        if is_whole:
-            self.batches = []  # `frames` now holds the only references, and `consolidate` lets go of them
-        if not any(map(len, frames)):
-            return []
-        samples = consolidate(frames, tally)
-        if is_whole and [entry.rows for entry in self.slices] == [samples.height]:
-            stored = pl.concat(SliceFile(self.root, self.slices[0]).frames())
-            if stored.equals(samples):
-                return self.slices
-        return [write_slice(self.root, start, end, samples)]
 
 
 class Sorter:
