@@ -146,6 +146,9 @@ class _InMemory:
     def records(self) -> pl.DataFrame:
         return self.job_records
 
+    def records_around(self, job: str) -> pl.DataFrame:
+        return self.job_records
+
     def census(self, *, labels: bool) -> Census:
         return self._census
 

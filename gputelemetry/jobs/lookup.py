@@ -7,7 +7,7 @@ import polars as pl
 from gputelemetry.census import Census
 from gputelemetry.errors import TelemetryError, quoted
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
-from gputelemetry.jobs.records import find_record
+from gputelemetry.jobs.records import find_record, meanwhile
 
 
 class Dataset(Protocol):
@@ -20,6 +20,8 @@ class Dataset(Protocol):
     def default_interval(self) -> int: ...
 
     def records(self) -> pl.DataFrame: ...
+
+    def records_around(self, job: str) -> pl.DataFrame: ...
 
     def census(self, *, labels: bool) -> Census: ...
 
@@ -34,7 +36,7 @@ def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval:
 
 def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
     """The job with that id; or without an id, the only job that there is."""
-    records = dataset.records()
+    records = dataset.records() if job is None else dataset.records_around(job := str(job).strip())
     if job is None:
         allocation = all_jobs(dataset.name, records, dataset.census(labels=True), dataset.default_interval)
         ids = allocation.jobs["job_id"].unique(maintain_order=True)
@@ -44,15 +46,12 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
             cause = f"{dataset.name} holds {len(ids):,} jobs, such as {', '.join(map(quoted, ids.head(3)))}."
             raise TelemetryError(cause, "Choose one with --job ID, or get them all with ingest and characterize.")
         job = ids[0]
-    elif isinstance(job, str):
-        job = job.strip()
 
     if (record := find_record(records, job, attempt)).height:
-        start, end = record.select("start", "end").row(0)
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
-        rivals = records.filter((pl.col("end") >= start).fill_null(True), pl.col("start") <= end if end else True)
+        rivals = records.filter(meanwhile(record))
         allocation = from_records(rivals, dataset.census(labels=False), dataset.default_interval)
-        return allocation.only((pl.col("job_id") == record["job_id"][0]) & (pl.col("start") == start))
+        return allocation.only((pl.col("job_id") == record["job_id"][0]) & (pl.col("start") == record["start"][0]))
 
     labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True), dataset.default_interval)
     found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))

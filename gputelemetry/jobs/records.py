@@ -93,6 +93,12 @@ def find_record(records: pl.DataFrame, job: str | int, attempt: int | None) -> p
     return found if attempt is None else found.filter(pl.col("attempt") == attempt)
 
 
+def meanwhile(records: pl.DataFrame) -> pl.Expr:
+    """Whether a record ran at some time between the first start and the last end of the given ones."""
+    not_before = (pl.col("end") >= records["start"].min()).fill_null(True)
+    return not_before if records["end"].null_count() else not_before & (pl.col("start") <= records["end"].max())
+
+
 def _checked(records: pl.DataFrame) -> pl.DataFrame:
     cure = "Give a frame with the columns that read_jobs returns."
     for name in ("job_id", "start", "end", "hosts", "gpus"):

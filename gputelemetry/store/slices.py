@@ -23,8 +23,8 @@ from gputelemetry.schema import SAMPLES, SECOND, TIME
 from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_census
 
-# About 128 nodes of an hour. Small enough that one job is quick to fetch and that kernels stay in the cache.
-_ROW_GROUP_ROWS = 185_000
+_ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
+_GROUPS_PER_CHUNK = 3  # enough rows to outweigh the cost of calling numpy, and few enough for the cache
 _CENSUS_KEY = b"gputelemetry.census"
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 
@@ -113,15 +113,17 @@ class SliceFile:
         """Every column of the row groups that hold any of the sorted `nodes`, or of all."""
         with self._open() as file:
             for group in _row_groups(file, nodes):
-                samples = pl.DataFrame(file.read_row_group(group))
+                samples = pl.DataFrame(file.read_row_group(group, use_threads=False))
                 yield samples.cast({name: SAMPLES[name] for name in samples.columns})
 
     def chunks(self, nodes: Sequence[str]) -> Iterator[Chunk]:
         counters = [name for name in self.entry.columns if name in METRIC_INPUTS]
         with self._open() as file:
-            for group in _row_groups(file, nodes):
+            groups = list(_row_groups(file, nodes))
+            for at in range(0, len(groups), _GROUPS_PER_CHUNK):
+                some = groups[at : at + _GROUPS_PER_CHUNK]
                 yield _chunk(
-                    file.read_row_group(group, ["time", "node", "gpu", *counters], use_threads=False), counters
+                    file.read_row_groups(some, ["time", "node", "gpu", *counters], use_threads=False), counters
                 )
 
     @contextmanager

@@ -8,6 +8,7 @@ from typing import TypeVar
 import polars as pl
 
 from gputelemetry.census import SCHEMAS, Census
+from gputelemetry.jobs.records import meanwhile
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.schema import SAMPLES, SECOND
 from gputelemetry.store.manifest import Manifest, load_manifest
@@ -46,6 +47,16 @@ class Snapshot:
     def records(self) -> pl.DataFrame:
         file = self.manifest.tables.get("jobs")
         return read_table(self.root / file) if file else STORED_RECORDS.to_frame()
+
+    def records_around(self, job: str) -> pl.DataFrame:
+        """At least the records with that id, and those that ran at the same time. They lie close together."""
+        if (file := self.manifest.tables.get("jobs")) is None:
+            return self.records()
+        keys = read_table(self.root / file, ["job_id", "job_id_raw", "start", "end"])
+        is_it = (pl.col("job_id") == job) | (pl.col("job_id_raw") == job)
+        if (own := keys.filter(is_it)).is_empty():
+            return self.records()
+        return read_table(self.root / file, rows=keys.select(meanwhile(own).arg_true()).to_series())
 
     def census(self, *, labels: bool) -> Census:
         """The labels are by far its largest part, and are only read if asked for."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy.ma  # noqa: F401 - or polars imports it during the first look-up, which then takes a third longer
 import polars as pl
 
 from gputelemetry.errors import TelemetryError, quoted, warn
@@ -91,7 +92,7 @@ def _trace(snapshot: Snapshot, allocation: Allocation) -> pl.DataFrame:
         "first_gpu", "end_gpu", closed="left"
     )
     frames = [SAMPLES.to_frame().select(snapshot.columns)] + [
-        frame.join(holdings, on="node").filter(is_held).select(frame.columns)
+        frame.filter(pl.col("node").is_in(names)).join(holdings, on="node").filter(is_held).select(frame.columns)
         for part in snapshot.slices
         if names and part.start < end and part.end > start
         for frame in part.frames(names)

@@ -1,9 +1,10 @@
 """The store's small tables: job records, the census, and the ledger of files read."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.census import SCHEMAS, Census
@@ -31,13 +32,18 @@ def write_table(root: Path, name: str, table: pl.DataFrame) -> str:
     return file
 
 
-def read_table(path: Path, columns: Collection[str] | None = None) -> pl.DataFrame:
+def read_table(path: Path, columns: Collection[str] | None = None, rows: pl.Series | None = None) -> pl.DataFrame:
+    """Read some or all columns, of all rows or of just the row groups that hold the given ones."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            return pl.DataFrame(file.read(columns and list(columns)))
+            groups: Iterable[int] = range(file.num_row_groups)
+            if rows is not None:
+                ends = np.cumsum([file.metadata.row_group(group).num_rows for group in groups])
+                groups = sorted(set(np.searchsorted(ends, rows.to_numpy(), side="right").tolist()))
+            return pl.DataFrame(file.read_row_groups(groups, columns and list(columns), use_threads=False))
     except (pa.ArrowException, OSError) as error:
         raise damaged(path, error) from error
 
@@ -46,7 +52,7 @@ def to_bytes(table: pl.DataFrame) -> bytes:
     import pyarrow.parquet as pq
 
     buffer = io.BytesIO()
-    pq.write_table(table.to_arrow(), buffer, compression="zstd", write_page_checksum=True)
+    pq.write_table(table.to_arrow(), buffer, compression="zstd", write_page_checksum=True, row_group_size=4096)
     return buffer.getvalue()
 
 
