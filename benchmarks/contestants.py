@@ -27,11 +27,15 @@ def _dump_types(data: Path) -> dict[str, bool]:
     return {name: name.endswith("_active") or name in ("Time", "power_usage") for name in names}
 
 
-def characterize(data: Path) -> Timed:
+def characterize(data: Path, findings: bool = False) -> Timed:
     import gputelemetry.store.snapshot  # noqa: F401 - imported on first use otherwise
     from gputelemetry import characterize
 
-    return lambda: characterize(data / "store", progress=False)
+    return lambda: characterize(data / "store", findings=findings, progress=False)
+
+
+def with_findings(data: Path) -> Timed:
+    return characterize(data, findings=True)
 
 
 def duckdb_statement(data: Path) -> Timed:
@@ -81,7 +85,11 @@ def pandas_loop(data: Path) -> Timed:
     def run() -> Any:
         import numpy as np
 
-        names = [name for name in pq.read_schema(_slices(data)[0]).names if name not in ("job_id", "hbm_total_mib")]
+        names = [
+            name
+            for name in pq.read_schema(_slices(data)[0]).names
+            if name not in ("job_id", "hbm_total_mib", "throttle_reasons")
+        ]
         samples = pq.read_table(_slices(data), columns=names, read_dictionary=["node"]).to_pandas()
         counters = [name for name in names if name not in ("time", "node", "gpu", "energy_j")]
         pipe = np.fmax.reduce([samples[name].to_numpy() for name in pipes])

@@ -71,7 +71,10 @@ def size_of(path: Path) -> int:
 
 
 def against_rivals(data: Path, rivals: list[str], repeats: int) -> Verdicts:
-    times = {name: run.seconds for name, run in race(["characterize", "decode_only", *rivals], data, repeats).items()}
+    times = {
+        name: run.seconds
+        for name, run in race(["characterize", "with_findings", "decode_only", *rivals], data, repeats).items()
+    }
     writers = ["ingest", "parse_only", "duckdb_copy", "duckdb_copy_zstd"]
     times |= {name: run.seconds for name, run in race(writers, data, repeats).items()}
     sizes = {name: size_of(data / name) for name in ("ldms", "store", "copy-zstd.parquet")}
@@ -80,6 +83,7 @@ def against_rivals(data: Path, rivals: list[str], repeats: int) -> Verdicts:
     return [
         *((f"{rival} / characterize", times[rival] / times["characterize"], ">=", targets[rival]) for rival in rivals),
         ("characterize / decode_only", times["characterize"] / times["decode_only"], "<=", 2.5),
+        ("with_findings / characterize", times["with_findings"] / times["characterize"], "<=", 1.5),
         ("ingest / parse_only", times["ingest"] / times["parse_only"], "<=", 2.5),
         ("ingest / duckdb_copy", times["ingest"] / times["duckdb_copy"], "<=", 1),
         ("store size / DuckDB's zstd copy", sizes["store"] / sizes["copy-zstd.parquet"], "<=", 1),
@@ -91,7 +95,9 @@ def at_scale(data: Path, nodes: int, hours: float, repeats: int) -> dict[str, Re
     data.mkdir()
     machine = {"nodes": nodes, "hours": max(hours, MONTH_HOURS), "sampled_hours": hours}
     (data / "machine.json").write_text(json.dumps(machine))
-    results = race(["ingest_simulator"], data, 1) | race(["characterize", "decode_only"], data, repeats)
+    results = race(["ingest_simulator"], data, 1) | race(
+        ["characterize", "with_findings", "decode_only"], data, repeats
+    )
     results |= race(["first_trace", "later_trace"], data, 9)
     rows = gt.Store(data / "store").sql("select count(*) from samples").item()
     print(f"  {rows:,} rows in {size_of(data / 'store') / 1e9:.1f} GB", flush=True)
@@ -101,7 +107,7 @@ def at_scale(data: Path, nodes: int, hours: float, repeats: int) -> dict[str, Re
 
 def scaling(scratch: Path, nodes: int, hours: float, repeats: int) -> Verdicts:
     small, large = (at_scale(scratch / "scale", nodes, span, repeats) for span in (hours / 10, hours))
-    steps = ("ingest_simulator", "characterize")
+    steps = ("ingest_simulator", "characterize", "with_findings")
     return [
         *(
             (f"{step}: {hours:g} h / {hours / 10:g} h", large[step].seconds / small[step].seconds, "<=", 11)

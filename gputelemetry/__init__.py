@@ -6,6 +6,8 @@ The names in `__all__` are the public interface; the modules behind them may cha
     profile  = classify(paths)                   one job's verdict
     store    = ingest(paths, folder, jobs=...)   dumps of any size, into Parquet
     table    = characterize(store)               a row per job
+    fleet    = study(table)                      where the GPU-hours went, and whom to talk to
+    compare(a, b), plot.roofline(table), ...
 """
 
 from importlib import import_module
@@ -16,6 +18,8 @@ from gputelemetry.errors import TelemetryError, TelemetryWarning
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
+    "FleetStudy",
     "JobProfile",
     "Settings",
     "Store",
@@ -23,13 +27,20 @@ __all__ = [
     "TelemetryWarning",
     "characterize",
     "classify",
+    "compare",
     "ingest",
+    "plot",
     "read",
     "read_jobs",
+    "study",
 ]
 
 # Imported on first use, so that `gputelemetry --help` does not wait for polars.
 _HOMES = {
+    "Comparison": "insight.comparison",
+    "FleetStudy": "insight.study",
+    "compare": "insight.comparison",
+    "study": "insight.study",
     "JobProfile": "profile",
     "Settings": "settings",
     "Store": "store.store",
@@ -41,7 +52,10 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from gputelemetry import plot
     from gputelemetry.analysis import characterize, classify
+    from gputelemetry.insight.comparison import Comparison, compare
+    from gputelemetry.insight.study import FleetStudy, study
     from gputelemetry.jobs.records import read_jobs
     from gputelemetry.profile import JobProfile
     from gputelemetry.settings import Settings
@@ -51,6 +65,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "plot":
+            return import_module("gputelemetry.plot")
         if name not in _HOMES:
             raise AttributeError(f"module 'gputelemetry' has no attribute {name!r}")
         return getattr(import_module(f"gputelemetry.{_HOMES[name]}"), name)

@@ -1,33 +1,31 @@
 """`classify` and `characterize`: one job's verdict and the job table, by the same road."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from gputelemetry.census import Census, take_census
-from gputelemetry.chunk import Chunk, chunk_of
 from gputelemetry.errors import NoSamplesError, TelemetryError, warn
+from gputelemetry.insight.findings import check_findings, with_findings
 from gputelemetry.jobs.alignment import misalignments
-from gputelemetry.jobs.lookup import all_jobs, one_job
+from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.records import Jobs, faults, job_files, load_records
-from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.metrics.engine import compute
 from gputelemetry.parallel import Progress, Workers, workers
 from gputelemetry.profile import JobProfile
 from gputelemetry.readers.inputs import Input, PathLike, find_inputs
-from gputelemetry.readers.reading import Clock, ReadOptions
+from gputelemetry.readers.reading import ReadOptions
 from gputelemetry.readers.times import parse_instant
 from gputelemetry.report.progress import progress_bar
-from gputelemetry.schema import TIME
+from gputelemetry.schema import BRIEF_JOB_TABLE, JOB_TABLE, TIME, conform
 from gputelemetry.settings import Settings, choose_settings
+from gputelemetry.single_job import profile_stored, profile_trace
 from gputelemetry.store.manifest import is_store
 from gputelemetry.tally import Tally, counted
-from gputelemetry.traces import Trace, no_samples, read_trace
+from gputelemetry.traces import no_samples, read_trace
 
 
 def classify(
@@ -58,21 +56,21 @@ def classify(
         columns: The names of the columns, for a log without a header.
     """
     settings, options, tally = (
-        choose_settings(method, site),
+        _checked_settings(method, site),
         ReadOptions(tz, interval, gpus, columns),
         Tally(),
     )
     if is_store(source):
         if jobs is not None:
             raise TelemetryError("a store keeps its own job records.", "Add these to it with ingest --jobs.")
-        row = _classify_stored(Path(source).expanduser().absolute(), job, attempt, settings)
+        profile = profile_stored(Path(source).expanduser().absolute(), job, attempt, settings)
     else:
         trace = read_trace(find_inputs(source, exclude=job_files(jobs)), options, tally)
-        records = STORED_RECORDS.to_frame() if jobs is None else load_records(jobs, tz, tally)
-        row = _classify_trace(_InMemory(trace, records), job, attempt, settings)
+        records = None if jobs is None else load_records(jobs, tz, tally)
+        profile = profile_trace(trace, records, job, attempt, settings)
     for message in tally.notes + faults(tally):
         warn(message)
-    return JobProfile(row)
+    return profile
 
 
 def characterize(
@@ -86,6 +84,7 @@ def characterize(
     interval: float | None = None,
     gpus: int | None = None,
     columns: str | Sequence[str] | None = None,
+    findings: bool = True,
     executor: Any = None,
     progress: bool | None = None,
 ) -> pl.DataFrame:
@@ -101,10 +100,11 @@ def characterize(
         interval: Seconds between samples, for traces without times.
         gpus: GPUs in each sweep, for traces without an index.
         columns: The names of the columns, for traces without a header.
+        findings: Whether to add the findings and the `hours_*` columns, which take longer.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.
     """
-    settings, options = choose_settings(method, site), ReadOptions(tz, interval, gpus, columns)
+    settings, options = _checked_settings(method, site), ReadOptions(tz, interval, gpus, columns)
     in_range = pl.lit(True)
     if since is not None:
         in_range &= pl.col("end") > pl.lit(parse_instant(since, tz, "--since")).cast(TIME)
@@ -114,10 +114,11 @@ def characterize(
     with workers(executor) as pool, progress_bar(progress) as show:
         if is_store(source):
             root = Path(source).expanduser().absolute()
-            table, notes = _characterize_store(root, in_range, settings, pool, show)
+            table, notes = _characterize_store(root, in_range, settings, findings, pool, show)
         else:
             table, notes = _characterize_folder(source, options, settings, pool, show)
             table = table.filter(in_range)
+    table = conform(table, JOB_TABLE if findings else BRIEF_JOB_TABLE)
     if table.is_empty():
         notes.append("no job ran in that range." if since or until else "the store is empty.")
     if silent := table.filter(pl.col("bound_reason").str.starts_with("There are no samples")).height:
@@ -127,58 +128,13 @@ def characterize(
     return table
 
 
-@dataclass
-class _InMemory:
-    """A trace, dressed as a dataset for the look-up of jobs and as the only slice for the metrics."""
-
-    trace: Trace
-    job_records: pl.DataFrame
-    start: int = -(2**62)
-    end: int = 2**62
-
-    def __post_init__(self) -> None:
-        self.name, self.default_interval = self.trace.name, self.trace.default_interval
-
-    @cached_property
-    def _census(self) -> Census:
-        return take_census(self.trace.samples)
-
-    def records(self) -> pl.DataFrame:
-        return self.job_records
-
-    def records_around(self, job: str) -> pl.DataFrame:
-        return self.job_records
-
-    def census(self, *, labels: bool) -> Census:
-        return self._census
-
-    def chunks(self, nodes: Sequence[str]) -> list[Chunk]:
-        return [chunk_of(self.trace.samples)]
-
-
-def _classify_trace(data: _InMemory, job: str | int | None, attempt: int | None, settings: Settings) -> pl.DataFrame:
-    trace = data.trace
-    if data.job_records.height and trace.clock is not Clock.ABSOLUTE:
-        cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
-        raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
-    for note in misalignments(data.job_records, data.census(labels=True)):
-        trace.tally.note(note)
-    with workers(None, most_threads=1) as pool:
-        row = compute([data], one_job(data, job, attempt), settings, pool)
-    if trace.clock is Clock.RELATIVE:
-        row = row.with_columns(start=pl.lit(None, TIME), end=pl.lit(None, TIME))
-    return row.with_columns(pl.col("user").fill_null(pl.lit(trace.user, pl.String)))
-
-
-def _classify_stored(root: Path, job: str | int | None, attempt: int | None, settings: Settings) -> pl.DataFrame:
-    from gputelemetry.store.snapshot import on_whole_state  # pyarrow is slow to import, and traces do without
-
-    with workers(None) as pool:
-        return on_whole_state(root, lambda state: compute(state.slices, one_job(state, job, attempt), settings, pool))
+def _checked_settings(method: str | Settings, site: PathLike | None) -> Settings:
+    check_findings(settings := choose_settings(method, site), site)
+    return settings
 
 
 def _characterize_store(
-    root: Path, in_range: pl.Expr, settings: Settings, pool: Workers, show: Progress
+    root: Path, in_range: pl.Expr, settings: Settings, findings: bool, pool: Workers, show: Progress
 ) -> tuple[pl.DataFrame, list[str]]:
     from gputelemetry.store.snapshot import Snapshot, on_whole_state
 
@@ -189,7 +145,8 @@ def _characterize_store(
             notes.append("the store has no job records or labels, so all of it is one job (ingest --jobs).")
         allocation = all_jobs(state.name, records, census, state.default_interval).only(in_range)
         del records, census
-        return compute(state.slices, allocation, settings, pool, show), notes
+        table = compute(state.slices, allocation, settings, pool, show, in_detail=findings)
+        return with_findings(table, settings) if findings else table, notes
 
     return on_whole_state(root, read)
 
@@ -212,8 +169,7 @@ def _characterize_folder(
         raise TelemetryError(f"this is not a store, and {no_samples(tally).cause}", "Check the path.", folder)
     for job_id, items in parts.items():
         if len(items) > 1:
-            whole = _InMemory(read_trace(items, options, Tally()), STORED_RECORDS.to_frame())
-            rows[job_id] = _classify_trace(whole, None, None, settings)
+            rows[job_id] = profile_trace(read_trace(items, options, Tally()), None, None, None, settings).to_frame()
     return pl.concat(rows.values(), rechunk=True), tally.notes + tally.losses()
 
 
@@ -225,4 +181,4 @@ def _row_of(item: Input, options: ReadOptions, settings: Settings) -> tuple[pl.D
         if not item.in_folder:
             raise
         return None, tally
-    return _classify_trace(_InMemory(trace, STORED_RECORDS.to_frame()), None, None, settings), tally
+    return profile_trace(trace, None, None, None, settings).to_frame(), tally

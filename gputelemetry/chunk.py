@@ -8,7 +8,7 @@ import polars as pl
 from gputelemetry.arrays import Bools, Floats, Ints, run_starts
 from gputelemetry.schema import AVERAGED
 
-METRIC_INPUTS = (*AVERAGED, "hbm_total_mib", "energy_j")
+METRIC_INPUTS = (*AVERAGED, "hbm_total_mib", "energy_j", "throttle_reasons")
 NO_ROWS = np.empty(0, np.intp)
 
 

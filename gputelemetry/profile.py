@@ -1,10 +1,15 @@
 """One job's row of the job table, as an object."""
 
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from gputelemetry.report.verdict import as_html, as_text
+from gputelemetry.insight.picture import Picture
+from gputelemetry.report.verdict import as_text
 
 
 class JobProfile:
@@ -13,8 +18,8 @@ class JobProfile:
     Printing it gives the verdict, and Jupyter renders it.
     """
 
-    def __init__(self, row: pl.DataFrame) -> None:
-        self._row = row
+    def __init__(self, row: pl.DataFrame, load_picture: Callable[[], Picture]) -> None:
+        self._row, self._load_picture = row, load_picture
         vars(self).update(self.to_dict())
 
     def __getattr__(self, name: str) -> Any:
@@ -27,7 +32,21 @@ class JobProfile:
         return as_text(self.to_dict())
 
     def _repr_html_(self) -> str:
-        return as_html(self.to_dict())
+        from gputelemetry.report.pages import job_page
+
+        return job_page(self, whole=False)
+
+    @cached_property
+    def _picture(self) -> Picture:
+        return self._load_picture()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the verdict and its plots as one self-contained `.html` file."""
+        from gputelemetry.report.export import check_destination, write_text
+        from gputelemetry.report.pages import job_page
+
+        check_destination(Path(path), (".html",))
+        write_text(job_page(self), Path(path))
 
     def to_dict(self) -> dict[str, Any]:
         """The row, by column name."""

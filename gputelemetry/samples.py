@@ -32,13 +32,27 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
     new_sample = new_series | changes(sorted_time)
     if not new_sample.all():
         rows, order = _merge_repeats(rows, order, new_sample, tally)
-    picks = pl.Series(order, dtype=pl.UInt32)
-    return pl.DataFrame([rows.drop_in_place(name).rechunk().gather(picks) for name in rows.columns])
+    return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in rows.columns])
+
+
+def _gathered(column: pl.Series, order: Ints) -> pl.Series:
+    """numpy does this in a third of polars' time. Samples never hold NaN, so NaN can stand for null meanwhile."""
+    if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
+        values = np.concatenate([part.to_numpy() for part in column.get_chunks()]).take(order)
+        return pl.Series(column.name, values, nan_to_null=column.has_nulls())
+    return column.rechunk().gather(order)
+
+
+def distinct_labels(column: pl.Series) -> pl.Series:
+    """`unique` for a categorical column, without nulls. Its codes are small numbers, so no hashing is needed."""
+    column = column.drop_nulls()
+    seen = np.bincount(column.to_physical().to_numpy()).nonzero()[0]
+    return pl.Series(column.name, seen, pl.UInt32).cat.to(column.dtype)
 
 
 def _series_keys(rows: pl.DataFrame) -> Ints:
     """Number the GPUs in order of node name and index, in 16 bits if possible: numpy radix-sorts those."""
-    nodes = rows["node"].unique()
+    nodes = distinct_labels(rows["node"])
     codes = nodes.to_physical().to_numpy()[nodes.cast(pl.String).arg_sort().to_numpy()]
     gpu = rows["gpu"].to_numpy()
     per_node = int(gpu.max()) + 1

@@ -70,7 +70,27 @@ JOB_METRICS = pl.Schema(
         **{f"{name}_mean": pl.Float64() for name in AVERAGED},
     }
 )
-JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **JOB_METRICS})
+HOURS = tuple(f"hours_{part}" for part in ("busy", "imbalance", "stalled", "startup", "tail", "unused", "unobserved"))
+FINDING = pl.Struct(
+    {
+        "id": pl.String(),
+        "about": pl.String(),
+        "where": pl.List(pl.String),
+        "since": TIME,
+        "gpu_hours": pl.Float64(),
+        "evidence": pl.String(),
+        "advice": pl.String(),
+    }
+)
+BRIEF_JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **JOB_METRICS})
+JOB_TABLE = pl.Schema(
+    {
+        **BRIEF_JOB_TABLE,
+        **dict.fromkeys(HOURS, pl.Float64()),
+        "findings": pl.List(pl.String),
+        "finding_details": pl.List(FINDING),
+    }
+)
 
 
 def in_order(samples: pl.DataFrame) -> pl.DataFrame:

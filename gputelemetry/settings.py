@@ -3,7 +3,7 @@
 import math
 import os
 import tomllib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,12 @@ class Settings:
     max_power_w: float = 3000.0
     stale_after_s: float = 300.0
     hbm_capacity_mib: float | None = None
+    findings: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if expected := _unmet_expectation(field.name, value := getattr(self, field.name)):
-                raise TelemetryError(f"the setting {field.name} is {value!r}.", f"Give {expected}.")
+        for name, value in vars(self).items():
+            if expected := _unmet_expectation(name, value):
+                raise TelemetryError(f"the setting {name} is {value!r}.", f"Give {expected}.")
 
 
 _FRACTIONS = ("used_above", "window_active_above", "pipe_used_above", "min_roof_fraction")
@@ -40,6 +41,8 @@ def _unmet_expectation(name: str, value: Any) -> str | None:
     if name == "roofline_pipes":
         known = isinstance(value, tuple | list) and value and all(pipe in PIPES for pipe in value)
         return None if known else f"a list of one or more of {', '.join(PIPES)}"
+    if name == "findings":  # the rules check what is in it
+        return None if isinstance(value, dict) else "a table, as in [findings.bursty]"
     if name == "weigh_by_work":
         return None if isinstance(value, bool) else "true or false"
     if name == "hbm_capacity_mib" and value is None:
@@ -75,7 +78,7 @@ def choose_settings(method: str | Settings, site: str | os.PathLike[str] | None)
         raise TelemetryError(f"{error.strerror}.", "Check the path of the site file.", site) from error
     except (ValueError, RecursionError) as error:
         raise TelemetryError(f"not valid TOML: {error}.", "Correct the site file.", site) from error
-    known = [field.name for field in fields(Settings)]
+    known = list(vars(settings))
     for name in overrides:
         if name not in known:
             raise TelemetryError(f"there is no setting {quoted(name)}.", f"Use {', '.join(known)}.", site)

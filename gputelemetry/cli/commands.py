@@ -3,7 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -17,7 +17,9 @@ from gputelemetry.cli.options import (
     Method,
     Output,
     Scheduler,
+    Since,
     Site,
+    Until,
     Zone,
     dask_client,
 )
@@ -25,6 +27,7 @@ from gputelemetry.cli.options import (
 app = Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="The store's folder.")]
+Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a page with plots.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,6 +49,7 @@ def _root(
 def classify(
     paths: Annotated[list[Path], Argument(metavar="FILE...", help="One job's files, or a store.")],
     as_json: Annotated[bool, Option("--json", help="Print the job's row as one JSON object.")] = False,
+    html: Html = None,
     job: Annotated[str | None, Option(metavar="ID", help="Which job, if there are several.")] = None,
     attempt: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job.")] = None,
     jobs: JobFiles = None,
@@ -56,7 +60,7 @@ def classify(
     gpus: Gpus = None,
     columns: Columns = None,
 ) -> None:
-    """Say what one job did: its class, balance, memory and energy."""
+    """Say what one job did, what is wrong with it, and what to try."""
     from gputelemetry.report.export import row_as_json
 
     profile = gt.classify(
@@ -71,7 +75,49 @@ def classify(
         gpus=gpus,
         columns=columns,
     )
+    if html:
+        profile.save(html)
     print(row_as_json(profile.to_frame()) if as_json else profile)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="A B", help="Two traces or stores; or one store, with --job twice.")],
+    job: Annotated[list[str] | None, Option(metavar="ID", help="Which job of each. Give it twice.")] = None,
+    attempt: Annotated[list[int] | None, Option(metavar="N", help="Which attempt of each. Give it twice.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print both jobs' rows as a JSON list.")] = False,
+    html: Html = None,
+    method: Method = "default",
+    site: Site = None,
+    tz: Zone = None,
+    interval: Interval = None,
+    gpus: Gpus = None,
+    columns: Columns = None,
+) -> None:
+    """Show two runs side by side."""
+    from gputelemetry.report import export
+
+    choices: list[list[Any]] = [runs, job or [None], attempt or [None]]
+    if max(map(len, choices)) != 2:
+        raise gt.TelemetryError("compare takes two runs.", "Give two traces, or a store and --job twice.")
+    a, b = (
+        gt.classify(
+            path,
+            job=which,
+            attempt=number,
+            method=method,
+            site=site,
+            tz=tz,
+            interval=interval,
+            gpus=gpus,
+            columns=columns,
+        )
+        for path, which, number in ([given[at] for given in choices] for at in (0, -1))
+    )
+    comparison = gt.compare(a, b)
+    if html:
+        comparison.save(html)
+    print(export.as_json(a.to_frame().vstack(b.to_frame())).rstrip() if as_json else comparison)
 
 
 @app.command()
@@ -112,8 +158,8 @@ def ingest(
 def characterize(
     source: Annotated[Path, Argument(metavar="STORE_OR_FOLDER", help="A store, or a folder with a trace per job.")],
     output: Output = None,
-    since: Annotated[str | None, Option(metavar="TIME", help="Leave out jobs that had ended by then.")] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="Leave out jobs that start from then on.")] = None,
+    since: Since = None,
+    until: Until = None,
     method: Method = "default",
     site: Site = None,
     tz: Zone = None,
@@ -148,6 +194,39 @@ def characterize(
     else:
         print_overview(table)
         tell("\nFor every job and column, add -o jobs.parquet, .csv or .json.")
+
+
+@app.command()
+def report(
+    source: Annotated[Path, Argument(metavar="STORE_OR_TABLE", help="A store, a folder of traces, or a job table.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Write .html, or the figures as .json.")],
+    min_duration: Annotated[float, Option(metavar="S", help="Leave shorter jobs out of the analyses.")] = 180,
+    anonymize: Annotated[bool, Option("--anonymize", help="Replace users, accounts and job names.")] = False,
+    since: Since = None,
+    until: Until = None,
+    method: Method = "default",
+    site: Site = None,
+    tz: Zone = None,
+    interval: Interval = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Report where a machine's GPU-hours went, and whom to talk to."""
+    from gputelemetry.report.export import check_destination
+
+    check_destination(output, (".html", ".json"))
+    table: Any = source
+    if not source.is_file():
+        with dask_client(scheduler) as client:
+            table = gt.characterize(
+                source, since=since, until=until, method=method, site=site, tz=tz, interval=interval, executor=client
+            )
+    elif since or until or site or method != "default":
+        cure = "Give those to characterize, or report on the store."
+        raise gt.TelemetryError("--since, --until, --method and --site cannot change a finished table.", cure, source)
+    study = gt.study(table, min_duration=min_duration, anonymize=anonymize)
+    study.save(output)
+    print(study)
+    tell(f"The report is in {output}")
 
 
 @app.command()
@@ -213,7 +292,7 @@ def simulate(
 def demo(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to put the files.")] = Path("gputelemetry-demo"),
 ) -> None:
-    """Simulate a small machine, ingest it and characterize its jobs."""
+    """Simulate a small machine, ingest it, characterize its jobs and report."""
     from gputelemetry.cli.demo import run_demo
 
     run_demo(folder)

@@ -13,7 +13,7 @@ from gputelemetry.report.export import write_table
 from gputelemetry.report.terminal import print_overview
 from gputelemetry.simulate import Machine
 
-_NODES, _HOURS = 64, 12
+_NODES, _HOURS = 24, 48
 
 
 def run_demo(folder: Path) -> None:
@@ -35,15 +35,20 @@ def run_demo(folder: Path) -> None:
     print_overview(table)
     compared = table.join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
     agreeing = (compared["bound"] == compared["bound_planted"]).sum()
-    print(
-        f"\nThe class is the one that the simulator planted for {agreeing} of {table.height} jobs.",
-        flush=True,
-    )
+    print(f"\nThe class is the one that the simulator planted for {agreeing} of {table.height} jobs.", flush=True)
 
-    most_uneven = table.sort(pl.col("spatial_imbalance") * pl.col("gpu_hours"), nulls_last=False).row(-1, named=True)
-    attempt = ["--attempt", most_uneven["attempt"]] * (table["job_id"].to_list().count(most_uneven["job_id"]) > 1)
-    _show_command("classify", store, "--job", most_uneven["job_id"], *attempt)
-    print(gt.classify(store, job=most_uneven["job_id"], attempt=most_uneven["attempt"]))
+    uneven = table.filter(pl.col("findings").list.contains("imbalanced"), pl.col("job_id").is_unique())
+    job_id = uneven.sort("hours_imbalance")["job_id"][-1]
+    _show_command("classify", store, "--job", job_id, "--html", folder / "job.html")
+    profile = gt.classify(store, job=job_id)
+    profile.save(folder / "job.html")
+    print(profile, flush=True)
+
+    _show_command("report", output, "-o", folder / "report.html")
+    study = gt.study(table)
+    study.save(folder / "report.html")
+    print(study, flush=True)
+    tell(f"\nOpen {folder / 'report.html'} in a browser.")
 
 
 def _show_command(*words: object) -> None:

@@ -23,6 +23,8 @@ JobFiles = Annotated[
     list[Path] | None, Option("--jobs", metavar="FILE", help="Job records from sacct -P. Can be repeated.")
 ]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")]
+Since = Annotated[str | None, Option("--since", metavar="TIME", help="Leave out jobs that had ended by then.")]
+Until = Annotated[str | None, Option("--until", metavar="TIME", help="Leave out jobs that start from then on.")]
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
 ]

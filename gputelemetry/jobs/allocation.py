@@ -1,5 +1,6 @@
 """Who held which GPU when: from job records, from the samples' job labels, or for a bare trace."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +48,23 @@ class Allocation:
         if jobs.height == self.jobs.height:
             return self
         return Allocation(jobs, self.holdings.filter(pl.col("job").is_in(jobs["job"].implode())), self.gpus)
+
+    def nodes(self) -> list[str]:
+        """The sorted names of the nodes that are held."""
+        return self.gpus.join(self.holdings, on="node_id", how="semi")["node"].unique().sort().to_list()
+
+    def own(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        """The samples of each frame that are held."""
+        nodes = self.gpus.select("node_id", pl.col("node").cast(pl.Categorical)).unique()
+        holdings = self.holdings.join(nodes, on="node_id")
+        is_near = pl.col("node").is_in(holdings["node"].implode())
+        in_time = pl.col("time").is_between("from", "to", closed="left")
+        is_held = in_time & pl.col("gpu").is_between("first_gpu", "end_gpu", closed="left")
+        # A trace's holdings are one for each GPU, and joining on the node alone would multiply its rows.
+        keys = ["node", "gpu"] if (holdings["end_gpu"] - holdings["first_gpu"] == 1).all() else ["node"]
+        holdings = holdings.with_columns(pl.col("first_gpu").cast(pl.Int16).alias(key) for key in keys[1:])
+        for frame in frames:
+            yield frame.filter(is_near).join(holdings, on=keys).filter(is_held).select(frame.columns)
 
 
 def from_records(records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
@@ -115,7 +133,9 @@ def series() -> pl.Expr:
 
 def _numbered(census: Census, default_interval: int) -> tuple[pl.DataFrame, pl.DataFrame]:
     nodes = census.nodes(default_interval).sort("node").with_columns(node_id=pl.int_range(pl.len()))
-    return nodes, census.gpus.join(nodes, on="node").select("node", "node_id", series(), "gpu_model")
+    return nodes, census.gpus.join(nodes, on="node").select(
+        "node", "node_id", series(), "gpu_model", node_interval="interval", gpu_name=pl.format("{}:{}", "node", "gpu")
+    )
 
 
 def _allocation(jobs: pl.DataFrame, claims: pl.DataFrame, gpus: pl.DataFrame) -> Allocation:

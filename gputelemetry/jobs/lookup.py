@@ -1,5 +1,6 @@
 """Find the jobs in a store or a trace: by their records if there are any, else by their labels."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import polars as pl
@@ -22,6 +23,8 @@ class Dataset(Protocol):
     def records(self) -> pl.DataFrame: ...
 
     def records_around(self, job: str) -> pl.DataFrame: ...
+
+    def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]: ...
 
     def census(self, *, labels: bool) -> Census: ...
 

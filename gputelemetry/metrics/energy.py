@@ -138,13 +138,15 @@ def join_flats(flats: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def stale_time(flats: pl.LazyFrame, settings: Settings) -> pl.LazyFrame:
+def stale_time(flats: pl.LazyFrame, pieces: pl.LazyFrame, settings: Settings) -> pl.LazyFrame:
+    """For each GPU of a job that has any: how long it was stale, and from when."""
     length = pl.col("to") - pl.col("from")
-    return flats.filter(length >= settings.stale_after_s * SECOND).group_by("job").agg(stale_time=length.sum())
+    stale = flats.filter(length >= settings.stale_after_s * SECOND).join(pieces.select("piece", "series"), on="piece")
+    return stale.group_by("job", "series").agg(stale_time=length.sum(), stale_from=pl.col("from").min())
 
 
 def per_job() -> list[pl.Expr]:
-    return [pl.col(SUMS).sum()]
+    return [pl.col(*SUMS, "stale_time").sum()]
 
 
 def mostly_stale() -> pl.Expr:

@@ -9,11 +9,11 @@ import polars as pl
 from gputelemetry.chunk import Chunk
 from gputelemetry.jobs.allocation import Allocation, series
 from gputelemetry.limits import GPUS_PER_NODE
-from gputelemetry.metrics.finish import job_table, summarize, with_model_facts
+from gputelemetry.metrics.finish import job_table, summarize, with_hours, with_model_facts
 from gputelemetry.metrics.partials import Partial, merge, reduce_slice
 from gputelemetry.metrics.segments import Pieces
 from gputelemetry.parallel import Progress, Workers, no_progress
-from gputelemetry.schema import JOB_TABLE, SECOND, conform
+from gputelemetry.schema import SECOND
 from gputelemetry.settings import Settings
 
 # Partials are merged, and the jobs that have ended are folded to a row each, once they have this many rows.
@@ -40,13 +40,18 @@ def compute(
     settings: Settings,
     workers: Workers,
     progress: Progress = no_progress,
+    *,
+    in_detail: bool = True,
 ) -> pl.DataFrame:
-    """The job table. The slices are in time order."""
+    """The job table with its working columns; `in_detail`, with the hours and what findings need.
+
+    The slices are in time order.
+    """
     window = pl.max_horizontal(round(settings.window_s * SECOND), 2 * pl.col("interval"))
     timing = allocation.jobs.select("job", pl.col("start", "end").cast(pl.Int64), window=window)
     gpus = with_model_facts(allocation.gpus)
     work = _work(slices, allocation, timing)
-    tasks = (partial(_reduce, part, pieces, settings) for part, pieces in work)
+    tasks = (partial(_reduce, part, pieces, settings, in_detail) for part, pieces in work)
 
     summaries, unmerged, rows = [], [Partial.empty()], 0
     for until, reduced in workers.in_order(tasks):
@@ -55,16 +60,17 @@ def compute(
         if rows >= _FOLD_AT_ROWS:
             merged = merge(unmerged, until, settings)
             has_ended = pl.col("job").is_in(timing.filter(pl.col("end") <= until)["job"].implode())
-            summaries.append(summarize(merged.filter(has_ended), gpus, settings))
+            summaries.append(summarize(merged.filter(has_ended), gpus, timing, settings, in_detail))
             unmerged, rows = [merged.filter(~has_ended)], 0
         progress("Characterizing", until - slices[0].start, slices[-1].end - slices[0].start)
-    summaries.append(summarize(merge(unmerged, 2**62, settings), gpus, settings))
-    return conform(job_table(allocation.jobs, pl.concat(summaries), settings), JOB_TABLE)
+    summaries.append(summarize(merge(unmerged, 2**62, settings), gpus, timing, settings, in_detail))
+    table = job_table(allocation.jobs, pl.concat(summaries), settings)
+    return with_hours(table) if in_detail else table
 
 
-def _reduce(part: Slice, pieces: Pieces, settings: Settings) -> tuple[int, Partial]:
+def _reduce(part: Slice, pieces: Pieces, settings: Settings, in_detail: bool) -> tuple[int, Partial]:
     read: Callable[[], Iterable[Chunk]] = partial(part.chunks, list(pieces.node_ids))
-    return part.end, reduce_slice(read, pieces, settings)
+    return part.end, reduce_slice(read, pieces, settings, in_detail)
 
 
 def _work(slices: Sequence[Slice], allocation: Allocation, timing: pl.DataFrame) -> Iterator[tuple[Slice, Pieces]]:

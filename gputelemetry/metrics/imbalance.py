@@ -92,6 +92,11 @@ def close_cells(cells: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def whole_windows(windows: pl.LazyFrame) -> pl.LazyFrame:
+    """Bring together the rows that different chunks and slices gave for one window."""
+    return windows.group_by("job", "window").agg(pl.col("sum", "gpus").sum(), pl.col("peak").max())
+
+
 def spatial(windows: pl.LazyFrame, settings: Settings) -> pl.LazyFrame:
     """1 − mean / max over the GPUs in each window, averaged over the windows in which any GPU works.
 
@@ -100,9 +105,7 @@ def spatial(windows: pl.LazyFrame, settings: Settings) -> pl.LazyFrame:
     0.75
     """
     return (
-        windows.group_by("job", "window")
-        .agg(pl.col("sum", "gpus").sum(), pl.col("peak").max())
-        .filter(pl.col("peak") > settings.window_active_above)
+        windows.filter(pl.col("peak") > settings.window_active_above)
         .select("job", spatial=1 - pl.col("sum") / pl.col("gpus") / pl.col("peak"))
         .group_by("job")
         .mean()

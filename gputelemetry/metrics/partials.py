@@ -9,12 +9,12 @@ import polars as pl
 
 from gputelemetry.arrays import Array, keep_freed_memory
 from gputelemetry.chunk import Chunk
-from gputelemetry.metrics import activity, energy, imbalance, memory, roofline
+from gputelemetry.metrics import activity, energy, imbalance, memory, roofline, symptoms
 from gputelemetry.metrics.segments import Pieces, Segments
 from gputelemetry.settings import Settings
 
-SUMS = (*activity.SUMS, *roofline.SUMS, *energy.SUMS)
-PEAKS = (*activity.PEAKS, *memory.PEAKS)
+SUMS = (*activity.SUMS, *roofline.SUMS, *energy.SUMS, *symptoms.SUMS)
+PEAKS = (*activity.PEAKS, *memory.PEAKS, *symptoms.PEAKS)
 PIECES = pl.Schema(
     {
         "job": pl.UInt32,
@@ -42,14 +42,17 @@ class Partial:
         return Partial(*(table.filter(condition) for table in (self.pieces, self.cells, self.windows, self.flats)))
 
 
-def reduce_slice(read_chunks: Callable[[], Iterable[Chunk]], pieces: Pieces, settings: Settings) -> Partial:
+def reduce_slice(
+    read_chunks: Callable[[], Iterable[Chunk]], pieces: Pieces, settings: Settings, in_detail: bool
+) -> Partial:
     keep_freed_memory()
     # `map` lets go of each chunk before the next is decoded, which then reuses memory that is still in the cache.
-    reduced = list(filter(None, map(partial(_reduce_chunk, pieces=pieces, settings=settings), read_chunks())))
+    reduce_chunk = partial(_reduce_chunk, pieces=pieces, settings=settings, in_detail=in_detail)
+    reduced = list(filter(None, map(reduce_chunk, read_chunks())))
     return Partial(*(_stack([tables[at] for tables in reduced], schema) for at, schema in enumerate(_SCHEMAS)))
 
 
-def _reduce_chunk(chunk: Chunk, pieces: Pieces, settings: Settings) -> tuple[dict[str, Array], ...]:
+def _reduce_chunk(chunk: Chunk, pieces: Pieces, settings: Settings, in_detail: bool) -> tuple[dict[str, Array], ...]:
     segments = Segments(chunk, pieces)
     if not segments:
         return ()
@@ -63,6 +66,7 @@ def _reduce_chunk(chunk: Chunk, pieces: Pieces, settings: Settings) -> tuple[dic
         **roofline.reduce(chunk, segments, busy, settings),
         **memory.reduce(chunk, segments),
         **energy_columns,
+        **(symptoms.reduce(chunk, segments, busy) if in_detail else {}),
     }
     return columns, *imbalance.reduce(chunk.time, segments, busy), flats
 

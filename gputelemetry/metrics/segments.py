@@ -56,7 +56,11 @@ class Segments:
         """How many rows each segment has besides the sorted rows `missing`."""
         if not len(missing):
             return self._lengths
-        return self._lengths - (missing.searchsorted(self.end) - missing.searchsorted(self.first))
+        return self._lengths - self.count_among(missing)
+
+    def count_among(self, rows: Ints) -> Ints:
+        """How many of the sorted `rows` each segment has."""
+        return rows.searchsorted(self.end) - rows.searchsorted(self.first)
 
     def max(self, readings: Readings) -> Floats:
         """The largest of readings that are not negative; NaN where there are none."""

@@ -1,8 +1,10 @@
 """Turn a counter's cells into values in our unit, nulling and counting those that cannot be right."""
 
+import numpy as np
 import polars as pl
 
 from gputelemetry import schema
+from gputelemetry.arrays import Ints
 from gputelemetry.errors import quoted
 from gputelemetry.readers.counters import COUNTERS, FRACTION
 from gputelemetry.readers.headers import Column
@@ -46,22 +48,27 @@ class CounterCells:
         return self._possible(values, cells, lines).cast(dtype).alias(self._column.meaning)
 
     def _possible(self, values: pl.Series, cells: pl.Series, lines: pl.Series) -> pl.Series:
-        possible = (values >= self._counter.least) & (values <= self._counter.most)
-        if not possible.all():
-            rows = (~possible).arg_true()
-            wrong, lines = cells.gather(rows).cast(pl.Float64), lines.gather(rows)
-            missing = wrong.is_nan()
-            sentinel = wrong.is_between(*_INT32_SENTINELS) | (wrong >= _WIDE_SENTINELS_FROM) & wrong.is_finite()
-            for reason, mask in (
-                ("marked as not available", missing),
-                ("DCGM sentinel", sentinel),
-                ("impossible value", ~missing & ~sentinel),
-            ):
-                self._count(reason, mask, wrong, lines)
-            values = values.zip_with(possible, pl.Series([None], dtype=values.dtype))
-        if self._counter.units is FRACTION and (values > 1).any():
-            return values.clip(upper_bound=1)
-        return values
+        numbers, is_fraction = values.to_numpy(), self._counter.units is FRACTION
+        plain = (numbers >= self._counter.least) & (numbers <= (1 if is_fraction else self._counter.most))
+        if np.count_nonzero(plain) == values.count():
+            return values
+        rows = (~plain & values.is_not_null().to_numpy() if values.has_nulls() else ~plain).nonzero()[0]
+        overshoots = (numbers[rows] > 1) & (numbers[rows] <= self._counter.most)
+        numbers = numbers.copy()
+        numbers[rows] = np.where(overshoots, 1, np.nan)
+
+        rows = rows[~overshoots]
+        wrong = cells.to_numpy()[rows].astype(np.float64)
+        is_missing = np.isnan(wrong)
+        is_sentinel = (wrong >= _INT32_SENTINELS[0]) & (wrong <= _INT32_SENTINELS[1])
+        is_sentinel |= (wrong >= _WIDE_SENTINELS_FROM) & np.isfinite(wrong)
+        for reason, mask in (
+            ("marked as not available", is_missing),
+            ("DCGM sentinel", is_sentinel),
+            ("impossible value", ~is_missing & ~is_sentinel),
+        ):
+            self._count(reason, rows[mask], cells, lines)
+        return pl.Series(numbers, nan_to_null=True)
 
     def _parse(self, text: pl.Series, lines: pl.Series, decimal_comma: bool) -> tuple[pl.Series, pl.Series | None]:
         """Read numbers as people write them. Also returns the size of each cell's own unit, if any has one."""
@@ -87,8 +94,8 @@ class CounterCells:
         )
         unread = parsed["number"].is_null() & (text != "")
         marked = text.str.contains(_NOT_AVAILABLE)
-        self._count("marked as not available", unread & marked, text, lines)
-        self._count("not a number", unread & ~marked, text, lines)
+        self._count("marked as not available", (unread & marked).arg_true().to_numpy(), text, lines)
+        self._count("not a number", (unread & ~marked).arg_true().to_numpy(), text, lines)
         return parsed["number"], parsed["scale"] if parsed["scale"].count() else None
 
     def _find_scale(self, numbers: pl.Series, written_with_decimals: bool) -> float:
@@ -109,9 +116,9 @@ class CounterCells:
             self._scale = scale
         return self._scale
 
-    def _count(self, reason: str, mask: pl.Series, cells: pl.Series, lines: pl.Series) -> None:
-        if count := int(mask.sum()):
-            first = mask.arg_true()[0]
+    def _count(self, reason: str, rows: Ints, cells: pl.Series, lines: pl.Series) -> None:
+        if count := len(rows):
+            first = int(rows[0])
             shown = f"{cells[first]:g}" if cells.dtype.is_float() else cells[first]
             what = f"{self._column.header.strip()} = {quoted(shown)}"
             self._reading.set_cells_aside(reason, count, lines[first], what)

@@ -7,6 +7,7 @@ from gputelemetry import limits
 from gputelemetry.arrays import run_ends
 from gputelemetry.hosts import short_host
 from gputelemetry.readers.reading import Reading
+from gputelemetry.samples import distinct_labels
 
 _NO_LABEL = r"(?i)^(|\[.*\]|<<<.*>>>|n/a|nan|null)$"
 _INDEX_IN_TEXT = r"(?i)^(?:gpu|nvidia|cuda)?[ _:#-]?(\d{1,6})(?:[.,]0+)?$"
@@ -18,7 +19,7 @@ def labels(cells: pl.Series, meaning: str) -> pl.Series:
         cells = cells.cast(pl.Int64, strict=False)
     if cells.dtype != pl.Categorical():
         cells = cells.cast(pl.String).cast(pl.Categorical)
-    distinct = cells.unique().drop_nulls()
+    distinct = distinct_labels(cells)
     written = distinct.cast(pl.String)
     tidy = written.str.strip_chars()
     tidy = tidy.set(tidy.str.contains(_NO_LABEL), None)

@@ -7,7 +7,7 @@ import polars as pl
 
 from gputelemetry import limits
 from gputelemetry.errors import NotTelemetryError, quoted
-from gputelemetry.hardware import KNOWN_SIZES_MIB
+from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.headers import match_headers
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
@@ -76,7 +76,7 @@ class Table:
             )
         if not self._times:
             rows = self._timed_by_sweep(rows)
-        return _with_capacity(rows.drop("line"))
+        return with_capacity(rows.drop("line"))
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
         if "node" in role:
@@ -143,22 +143,3 @@ def _is_gpu_index(indices: pl.Series, times: pl.Series | None) -> bool:
     if indices.drop_nulls().is_duplicated().any():
         return True
     return len(indices) <= 16 and times is not None and not (times.diff().abs() > SECOND // 10).any()
-
-
-def _with_capacity(rows: pl.DataFrame) -> pl.DataFrame:
-    """Replace free memory by the capacity that it implies, where the table has no total."""
-    if "hbm_free_mib" not in rows.columns:
-        return rows
-    has_totals = "hbm_total_mib" in rows.columns and not rows["hbm_total_mib"].null_count()
-    if "hbm_used_mib" in rows.columns and not has_totals:
-        gpu = rows["node"].to_physical().cast(pl.Int64) * limits.GPUS_PER_NODE + rows["gpu"]
-        # Used and free are not read at the same instant, so their sum wanders by a few percent.
-        sums = pl.DataFrame({"gpu": gpu, "sum": rows["hbm_used_mib"] + rows["hbm_free_mib"]})
-        typical = pl.col("sum")
-        snapped = (pl.when((typical - size).abs() <= 0.05 * size).then(size) for size in KNOWN_SIZES_MIB[::-1])
-        sizes = sums.group_by("gpu").median().select("gpu", total=pl.coalesce(*snapped, typical.round()))
-        total = gpu.replace_strict(sizes["gpu"], sizes["total"], return_dtype=pl.Float32)
-        if "hbm_total_mib" in rows.columns:
-            total = rows["hbm_total_mib"].fill_null(total)
-        rows = rows.with_columns(hbm_total_mib=total)
-    return rows.drop("hbm_free_mib")

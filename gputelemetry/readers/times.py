@@ -154,7 +154,7 @@ class TimeCells:
             if any(votes.values()):
                 self._epoch_unit = max(votes, key=votes.__getitem__)
         times = numbers.cast(pl.Float64) * (self._epoch_unit or self._relative_unit)
-        times = times.fill_nan(None).clip(-(2.0**62), 2.0**62).round().cast(pl.Int64)
+        times = times.clip(-(2.0**62), 2.0**62).round().cast(pl.Int64, strict=False)
         return self._settle(times, Clock.ABSOLUTE if self._epoch_unit else Clock.RELATIVE)
 
     def _from_times_of_day(self, text: pl.Series) -> pl.Series:

@@ -1,6 +1,7 @@
 """Write tables as Parquet, CSV or JSON."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import polars as pl
@@ -11,22 +12,30 @@ _SUFFIXES = (".parquet", ".csv", ".json")
 _ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> None:
     """Fail before the work is done, not after."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise TelemetryError("the name does not say which format to write.", f"End it in {', '.join(_SUFFIXES)}.", path)
+    if path.suffix.lower() not in suffixes:
+        raise TelemetryError("the name does not say which format to write.", f"End it in {', '.join(suffixes)}.", path)
     if not path.parent.is_dir():
         raise TelemetryError("its folder does not exist.", "Make the folder first.", path)
 
 
 def write_table(table: pl.DataFrame, path: Path) -> None:
+    if path.suffix.lower() == ".parquet":
+        _replace(path, table.write_parquet)
+    else:
+        write_text(as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), path)
+
+
+def write_text(text: str, path: Path) -> None:
+    _replace(path, lambda draft: draft.write_text(text, encoding="utf-8"))
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
     """Write under another name first, so that a failure leaves any earlier file whole."""
     draft = path.with_name(f".{path.name}.part")
     try:
-        if path.suffix.lower() == ".parquet":
-            table.write_parquet(draft)
-        else:
-            draft.write_text(as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), encoding="utf-8")
+        write(draft)
         draft.replace(path)
     except (OSError, pl.exceptions.PolarsError) as error:
         draft.unlink(missing_ok=True)
@@ -40,6 +49,11 @@ def as_json(table: pl.DataFrame) -> str:
 
 def row_as_json(row: pl.DataFrame) -> str:
     return json.dumps(json.loads(as_json(row))[0], indent=2)
+
+
+def study_as_json(headlines: list[str], tables: dict[str, pl.DataFrame], omitted: dict[str, str]) -> str:
+    rows = {name: json.loads(as_json(table)) for name, table in tables.items()}
+    return json.dumps({"headlines": headlines, **rows, "omitted": omitted}, indent=1) + "\n"
 
 
 def as_csv(table: pl.DataFrame) -> str:

@@ -36,6 +36,7 @@ def print_overview(jobs: pl.DataFrame) -> None:
     print_table(classes.sort("GPU-hours", "class", descending=True).with_columns(pl.col(pl.Float64).round(2)))
     print("\nThe largest jobs\n" if jobs.height > _LARGEST_JOBS else "")
     largest = jobs.sort("gpu_hours", descending=True, maintain_order=True).head(_LARGEST_JOBS)
+    largest = largest.with_columns(pl.col("findings").list.join(", "))
     names = {
         "job_id": "job",
         "gpus": "GPUs",
@@ -45,6 +46,7 @@ def print_overview(jobs: pl.DataFrame) -> None:
         "spatial_imbalance": "imbalance",
         "steadiness": "steady",
         "hbm_peak_fraction": "HBM",
+        "findings": "findings",
     }
     print_table(largest.select(*names).rename(names).with_columns(pl.col(pl.Float64).round(2)))
 

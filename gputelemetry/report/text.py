@@ -1,4 +1,4 @@
-"""Keep users' text harmless on a terminal."""
+"""Numbers and users' text, made fit to read."""
 
 import re
 
@@ -14,3 +14,15 @@ def printable(text: object, *, keep_lines: bool = False) -> str:
     """
     lines = str(text).split("\n") if keep_lines else [str(text)]
     return "\n".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.1%}" if 0.0005 <= fraction < 0.0995 else f"{fraction:.0%}"
+
+
+def figure(number: float) -> str:
+    """
+    >>> figure(12345.6), figure(1.2345), figure(0.00002), figure(1e-17)
+    ('12,346', '1.23', '0.00002', '0')
+    """
+    return f"{number:,.0f}" if number >= 99.95 else f"{float(f'{number:.3g}'):f}".rstrip("0").rstrip(".")

@@ -1,10 +1,11 @@
 """One job's row in words."""
 
-import html
 import textwrap
 from typing import Any
 
-from gputelemetry.report.text import printable
+from gputelemetry.insight.rules import BY_ID
+from gputelemetry.report.text import figure, percent, printable
+from gputelemetry.schema import DIRECT_ACTIVITY
 from gputelemetry.tally import counted
 
 Row = dict[str, Any]
@@ -19,69 +20,115 @@ _WIDTH = 100
 
 
 def as_text(job: Row) -> str:
-    lines = [printable(_headline(job)), *textwrap.wrap(job["bound_reason"], _WIDTH), ""]
-    return "\n".join(lines + [f"  {label:<11} {printable(text)}" for label, text in _facts(job)])
+    lines = [*_wrapped(headline(job)), *_wrapped(job["bound_reason"]), ""]
+    for finding in findings(job):
+        lines += [
+            *_wrapped(finding["title"], "* "),
+            *(part for line in finding["lines"] for part in _wrapped(line, "  ")),
+            "",
+        ]
+    return "\n".join(lines + [f"  {label:<11} {printable(text)}" for label, text in facts(job)])
 
 
-def as_html(job: Row) -> str:
-    left = ' style="text-align: left"'
-    rows = "".join(f"<tr><th{left}>{label}</th><td{left}>{html.escape(text)}</td></tr>" for label, text in _facts(job))
-    headline, reason = html.escape(_headline(job)), html.escape(job["bound_reason"])
-    # The classes stop Jupyter from typesetting a job name that has dollar signs in it.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><h4>{headline}</h4><p>{reason}</p><table>{rows}</table></div>'
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        printable(text), _WIDTH, initial_indent=indent, subsequent_indent=" " * len(indent), break_on_hyphens=False
+    )
 
 
-def _headline(job: Row) -> str:
+def headline(job: Row) -> str:
     name = f" ({job['name']})" if job["name"] else ""
     attempt = f", attempt {job['attempt']}," if job["attempt"] > 1 else ""
-    return f"Job {job['job_id']}{name}{attempt} is {_CLASSES[job['bound']]}."
+    subject = f"Job {job['job_id']}{name}{attempt}"
+    advice = [BY_ID[finding["id"]].summary for finding in job["finding_details"] if finding["about"] == "job"]
+    if job["bound"] == "idle" and advice:
+        return f"{subject} {advice[0]}."
+    if advice:
+        return f"{subject} is {_CLASSES[job['bound']]}. It {' and '.join(advice[:2])}."
+    if job["findings"]:
+        return f"{subject} is {_CLASSES[job['bound']]}. It {BY_ID[job['findings'][0]].summary}."
+    is_direct = any(job[f"{name}_mean"] is not None for name in DIRECT_ACTIVITY)
+    return f"{subject} is {_CLASSES[job['bound']]}." + " There is nothing to flag." * is_direct
 
 
-def _facts(job: Row) -> list[tuple[str, str]]:
-    facts = [("Allocation", _allocation(job))]
+def findings(job: Row) -> list[Row]:
+    """Each finding's `title`, what it is `about`, and its `lines`."""
+    described = []
+    for finding in job["finding_details"]:
+        is_advice, hours = finding["about"] == "job", finding["gpu_hours"]
+        title = (
+            f"{'It' if is_advice else 'The data is at fault: the job'} {BY_ID[finding['id']].summary} ({finding['id']})"
+        )
+        stake = f": {figure(hours)} GPU-hours at stake" if hours and is_advice else ""
+        lines = [finding["evidence"], _place(finding, job), f"Try: {finding['advice']}"]
+        described.append({"title": title + stake, "about": finding["about"], "lines": list(filter(None, lines))})
+    return described
+
+
+def _place(finding: Row, job: Row) -> str:
+    parts = []
+    if where := finding["where"]:
+        names = [name.rpartition(":")[2] for name in where] if job["nodes"] == 1 else where
+        parts.append(f"On GPU{'s' * (len(where) > 1)} {', '.join(names[:8])}{' and others' * (len(where) > 8)}.")
+    if since := finding["since"]:
+        # Without clock times, `since` counts from 1970.
+        seconds = (since - job["start"]).total_seconds() if job["start"] else since.timestamp()
+        clock = f" ({since:%Y-%m-%d %H:%M} UTC)" if job["start"] else ""
+        parts.append(f"From {_duration(seconds)} into the job{clock}." if seconds >= 1 else "From the start.")
+    return " ".join(parts)
+
+
+def facts(job: Row) -> list[tuple[str, str]]:
+    known = [("Allocation", _allocation(job))]
     if job["start"]:
         who = "".join(f", {job[name]}" for name in ("user", "account", "state") if job[name])
-        facts.append(("Ran", f"{job['start']:%Y-%m-%d %H:%M:%S} UTC, for {_duration(job)}{who}"))
+        known.append(
+            (
+                "Ran",
+                f"{job['start']:%Y-%m-%d %H:%M:%S} UTC, for"
+                f" {_duration((job['end'] - job['start']).total_seconds())}{who}",
+            )
+        )
     if job["attribution"] == "ambiguous":
-        return facts
+        return known
     return [
-        *facts,
+        *known,
         ("Activity", _activity(job)),
         ("Roofline", _roofline(job)),
         ("Imbalance", _imbalance(job)),
         ("Steadiness", _steadiness(job)),
         ("HBM", _memory(job)),
         ("Energy", _energy(job)),
-        ("Coverage", f"{_percent(job['coverage'])} of the allocated GPU time has an activity reading"),
+        ("Coverage", f"{percent(job['coverage'])} of the allocated GPU time has an activity reading"),
     ]
 
 
 def _allocation(job: Row) -> str:
     model = f" ({job['gpu_model']})" if job["gpu_model"] else ""
     gpus, nodes = counted(job["gpus"], "GPU"), counted(job["nodes"], "node")
-    return f"{gpus}{model} on {nodes}, {_figure(job['gpu_hours'])} GPU-hours"
+    return f"{gpus}{model} on {nodes}, {figure(job['gpu_hours'])} GPU-hours"
 
 
-def _duration(job: Row) -> str:
-    minutes, seconds = divmod(round((job["end"] - job["start"]).total_seconds()), 60)
+def _duration(total_s: float) -> str:
+    minutes, seconds = divmod(round(total_s), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+    return " ".join(f"{count} {unit}" for count, unit in ((minutes, "min"), (seconds, "s")) if count) or "0 s"
 
 
 def _activity(job: Row) -> str:
     if job["activity_mean"] is None:
         return "not measured"
-    is_direct = any(job[f"{name}_mean"] is not None for name in ("gpu_util", "gr_active", "sm_active"))
-    mean = f"{_percent(job['activity_mean'])} on average"
+    is_direct = any(job[f"{name}_mean"] is not None for name in DIRECT_ACTIVITY)
+    mean = f"{percent(job['activity_mean'])} on average"
     text = mean if is_direct else f"at least {mean} (from pipes and DRAM; no utilization counter)"
     return text + (f"; {job['unused_gpus']} of {counted(job['gpus'], 'GPU')} unused" if job["unused_gpus"] else "")
 
 
 def _roofline(job: Row) -> str:
     names = ("fp64", "fp32", "fp16", "tensor", "dram")
-    means = [f"{name} {_percent(mean)}" for name in names if (mean := job[f"{name}_active_mean"]) is not None]
-    roof = "" if job["roof_fraction"] is None else f"; at {_percent(job['roof_fraction'])} of its roof while busy"
+    means = [f"{name} {percent(mean)}" for name in names if (mean := job[f"{name}_active_mean"]) is not None]
+    roof = "" if job["roof_fraction"] is None else f"; at {percent(job['roof_fraction'])} of its roof while busy"
     return ", ".join(means) + roof if means else "not measured"
 
 
@@ -106,7 +153,7 @@ def _memory(job: Row) -> str:
         return "not measured"
     text = f"peak {job['hbm_peak_mib'] / 1024:.1f} GiB"
     if job["hbm_peak_fraction"] is not None:
-        text += f", {_percent(job['hbm_peak_fraction'])} of capacity ({job['hbm_capacity_mib'] / 1024:.0f} GiB)"
+        text += f", {percent(job['hbm_peak_fraction'])} of capacity ({job['hbm_capacity_mib'] / 1024:.0f} GiB)"
     return text
 
 
@@ -114,13 +161,5 @@ def _energy(job: Row) -> str:
     if job["energy_j"] is None:
         return "not measured"
     watt_hours = job["energy_j"] / 3600
-    total = f"{_figure(watt_hours / 1000)} kWh" if watt_hours >= 1000 else f"{_figure(watt_hours)} Wh"
+    total = f"{figure(watt_hours / 1000)} kWh" if watt_hours >= 1000 else f"{figure(watt_hours)} Wh"
     return f"{total}, or {job['energy_wh_per_gpu_hour']:.0f} Wh per GPU-hour"
-
-
-def _percent(fraction: float) -> str:
-    return f"{fraction:.1%}" if 0.0005 <= fraction < 0.0995 else f"{fraction:.0%}"
-
-
-def _figure(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"

@@ -1,4 +1,4 @@
-"""The counters of a simulated machine, under DCGM's names and with DCGM's faults."""
+"""The counters of a simulated machine, under DCGM's names."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,8 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.arrays import Array, Floats
+from gputelemetry.schema import PIPES
+from gputelemetry.simulate.faults import blank_readings, draw_deliveries, reset_counters, strike
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, large_nodes
 from gputelemetry.simulate.workload import IDLE_POWER_W
 
@@ -15,8 +17,6 @@ FIRST_NODE = 1000
 NOISE = 0.02
 _ROWS_PER_BLOCK = 450_000
 _RESERVED_MIB = {40960: 519, 81920: 870}
-_BLANK_DOUBLE, _BLANK_INTEGER = 2.0**47, 0x7FFF_FFFF_FFFF_FFF0
-_PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
 
 
 def capacities_mib(nodes: int) -> Array:
@@ -42,15 +42,18 @@ def blocks(runs: list[Run], nodes: int, span_s: int, seed: int, faults: bool) ->
         seconds = np.arange(first, min(first + per_block, sweeps)) * INTERVAL_S
         active = [runs[at] for at in np.flatnonzero((starts <= seconds[-1]) & (ends > seconds[0]))]
         activity, owner, label = _plan(active, seconds, gpus)
-        columns = _counters(rng, active, activity, owner, capacity)
+        columns = _counters(rng, active, seconds, activity, owner, capacity)
 
         steps = np.rint(columns["power_usage"] * (1000 * INTERVAL_S)).astype(np.int64)
+        delivered = draw_deliveries(rng, len(seconds), nodes) if faults else np.ones((len(seconds), gpus), bool)
+        for run in active:
+            strike(run, seconds, columns, steps, delivered)
         counter = energy_mj + np.cumsum(steps, axis=0) - steps
         if faults:
-            _reset_counters(rng, counter)
+            reset_counters(rng, counter)
         energy_mj, columns["total_energy_consumption"] = counter[-1] + steps[-1], counter
         if faults:
-            _blank_readings(rng, columns)
+            blank_readings(rng, columns)
 
         delay_us = np.repeat(rng.integers(1000, 4000, (len(seconds), nodes)), GPUS_PER_NODE, axis=1)
         index = np.tile(np.arange(gpus, dtype=np.uint32), len(seconds))
@@ -63,7 +66,7 @@ def blocks(runs: list[Run], nodes: int, span_s: int, seed: int, faults: bool) ->
                 **{name: values.ravel() for name, values in columns.items()},
             }
         )
-        yield rows.filter(_delivered(rng, len(seconds), nodes)) if faults else rows
+        yield rows.filter(delivered.ravel())
 
 
 def _plan(runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Array]:
@@ -81,7 +84,7 @@ def _plan(runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Ar
 
 
 def _counters(
-    rng: np.random.Generator, runs: list[Run], planted: Floats, owner: Array, capacity: Array
+    rng: np.random.Generator, runs: list[Run], seconds: Array, planted: Floats, owner: Array, capacity: Array
 ) -> dict[str, Array]:
     def noisy(values: Floats, spread: float = NOISE) -> Floats:
         return np.asarray(values * (1 - spread + 2 * spread * rng.random(values.shape, np.float32)))
@@ -95,52 +98,28 @@ def _counters(
     loads = [run.workload for run in runs]
     activity = noisy(planted)
     power = noisy(IDLE_POWER_W + by_run([load.watts for load in loads]) * activity)
-    used = (by_run([hbm_used_mib(run, capacity[run.gpus[0]]) for run in runs]) * (planted > 0)).astype(np.int64)
+    used = np.zeros(planted.shape, np.int64)
+    for run in runs:
+        during = slice(*np.searchsorted(seconds, [run.start + run.workload.start_up_s, run.end]))
+        used[during, run.gpus[run.workload.levels > 0]] = hbm_used_mib(run, capacity[run.gpus[0]])
     usable = capacity - np.where(capacity == 81920, _RESERVED_MIB[81920], _RESERVED_MIB[40960])
     nvlink = by_run([load.nvlink_bytes_s for load in loads]) * activity
+    warmth = (24 + np.arange(len(capacity)) // GPUS_PER_NODE * 7 % 5).astype(np.float32)  # nodes differ in cooling
+    # 0x1 only says that the GPU is idle, and a busy one brushes its power cap (0x4) now and then.
+    reasons = (planted == 0) + 4 * (power > 345) * (rng.random(power.shape, np.float32) < 0.2)
     pipe_activity = noisy(activity)
     return {
         "gpu_utilization": np.rint(activity * 100).astype(np.int64),
-        "sm_active": ratio(noisy(activity * 0.9)),
+        "sm_active": ratio(noisy(activity * by_run([load.sm_share for load in loads]))),
         "dram_active": ratio(noisy(activity) * by_run([load.dram for load in loads])),
-        **{name: ratio(pipe_activity * by_run([load.pipes[at] for load in loads])) for at, name in enumerate(_PIPES)},
+        **{name: ratio(pipe_activity * by_run([load.pipes[at] for load in loads])) for at, name in enumerate(PIPES)},
         "fb_used": used,
         "fb_free": usable - used,
         "power_usage": np.rint(power * 1000).astype(np.float64) / 1000,
-        "gpu_temp": np.rint(noisy(24 + 0.13 * power)).astype(np.int64),
+        "gpu_temp": np.rint(noisy(warmth + 0.13 * power)).astype(np.int64),
+        "current_clock_throttle_reasons": reasons,
         "nvlink_tx_bytes": noisy(nvlink, 0.3).astype(np.int64),
         "nvlink_rx_bytes": noisy(nvlink, 0.3).astype(np.int64),
         "pcie_tx_bytes": noisy(2e5 + 4e7 * activity, 0.3).astype(np.int64),
         "pcie_rx_bytes": noisy(3e5 + 2e8 * activity, 0.3).astype(np.int64),
     }
-
-
-def _spots(rng: np.random.Generator, sweeps: int, places: int, rate: float) -> Iterator[tuple[int, int]]:
-    count = rng.poisson(rate * sweeps * places)
-    return zip(rng.integers(0, sweeps, count).tolist(), rng.integers(0, places, count).tolist(), strict=True)
-
-
-def _reset_counters(rng: np.random.Generator, counter: Array) -> None:
-    """The driver reloads, and the energy counter starts again from zero."""
-    for sweep, gpu in sorted(_spots(rng, len(counter), counter.shape[1], rate=1e-4)):
-        counter[sweep:, gpu] -= counter[sweep, gpu]
-
-
-def _blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
-    sweeps, gpus = columns["sm_active"].shape
-    # A profiler pauses DCGM's own profiling for a while.
-    for sweep, gpu in _spots(rng, sweeps, gpus, rate=3e-4):
-        for name in ("sm_active", "dram_active", *_PIPES):
-            columns[name][sweep : sweep + 4, gpu] = _BLANK_DOUBLE
-    for name in ("gpu_utilization", "power_usage", "total_energy_consumption", "gpu_temp"):
-        blank = _BLANK_DOUBLE if columns[name].dtype.kind == "f" else _BLANK_INTEGER
-        for spot in _spots(rng, sweeps, gpus, rate=2e-4):
-            columns[name][spot] = blank
-
-
-def _delivered(rng: np.random.Generator, sweeps: int, nodes: int) -> Array:
-    """A node misses a sweep now and then, and sometimes several in a row."""
-    delivered = rng.random((sweeps, nodes)) > 0.002
-    for sweep, node in _spots(rng, sweeps, nodes, rate=2e-4):
-        delivered[sweep : sweep + rng.integers(3, 9), node] = False
-    return np.repeat(delivered, GPUS_PER_NODE, axis=1).ravel()

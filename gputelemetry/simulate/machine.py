@@ -32,7 +32,9 @@ class Machine:
         nodes: How many nodes. Perlmutter has 1,792.
         hours: How long it runs.
         seed: The same seed gives the same machine.
-        faults: Whether the samples have gaps, sentinels and counter resets.
+        faults: Whether the samples have gaps, sentinels and counter resets, and some jobs a hang or a
+            fault of the hardware or the sampler.
+        trouble: Multiplies the number of the jobs that have such a hang or fault, which is about 4%.
         sampled_hours: Stop the samples after this long, while the job records go on.
     """
 
@@ -43,6 +45,7 @@ class Machine:
         hours: float = 4,
         seed: int = 0,
         faults: bool = True,
+        trouble: float = 1,
         sampled_hours: float | None = None,
     ) -> None:
         if not (1 <= nodes <= 100_000 and 0.1 <= hours <= 10_000 and seed >= 0):
@@ -50,7 +53,7 @@ class Machine:
             raise TelemetryError(cause, "Give 1 to 100,000 nodes, 0.1 to 10,000 hours and a seed of 0 or more.")
         self._nodes, self._span_s, self._seed, self._faults = nodes, math.ceil(hours * 3600), seed, faults
         self._sampled_s = min(self._span_s, math.ceil((sampled_hours or hours) * 3600))
-        self._runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s)
+        self._runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, trouble if faults else 0)
 
     def frames(self) -> Iterator[pl.DataFrame]:
         """The samples, a few hundred thousand at a time, for `ingest` to take without any file between."""
@@ -77,7 +80,9 @@ class Machine:
             shutil.rmtree(folder / "ldms", ignore_errors=True)
             (folder / "ldms").mkdir()
             (folder / "sacct.txt").write_text(self.sacct())
-            self.truth().write_csv(folder / "truth.csv", float_precision=6)
+            self.truth().with_columns(pl.col("findings").list.join(" ")).write_csv(
+                folder / "truth.csv", float_precision=6
+            )
             delivered = (rows for rows in self._blocks() if rows.height)
             for hour, parts in groupby(delivered, lambda rows: rows["time_us"][0] // HOUR):
                 with (folder / "ldms" / f"dcgm.{hour * 3600}").open("wb") as file:

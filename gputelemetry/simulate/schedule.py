@@ -39,7 +39,7 @@ def large_nodes(nodes: int) -> int:
     return max(nodes // 7, 1) if nodes > 1 else 0
 
 
-def schedule(rng: np.random.Generator, nodes: int, span_s: int) -> list[Run]:
+def schedule(rng: np.random.Generator, nodes: int, span_s: int, trouble: float) -> list[Run]:
     """Fill each of the two kinds of node, first come first served, and list the runs in order of start."""
     small = nodes - large_nodes(nodes)
     runs: list[Run] = []
@@ -57,7 +57,9 @@ def schedule(rng: np.random.Generator, nodes: int, span_s: int) -> list[Run]:
                 raw_id = requeued.raw_id if requeued else _FIRST_ID + len(runs)
                 array = _next_task(rng, array, raw_id) if size == 1 and not requeued else None
                 job_id = requeued.job_id if requeued else f"{array[0]}_{array[1]}" if array else str(raw_id)
-                run = _run(rng, job_id, raw_id, start, end, sorted(node for _, node in taken), constraint, requeued)
+                run = _run(
+                    rng, job_id, raw_id, start, end, sorted(node for _, node in taken), constraint, requeued, trouble
+                )
                 runs.append(run)
                 requeued = run if run.state == "REQUEUED" else None
             else:
@@ -96,6 +98,7 @@ def _run(
     nodes: list[int],
     constraints: str,
     earlier: Run | None,
+    trouble: float,
 ) -> Run:
     gpus = (np.array(nodes)[:, None] * GPUS_PER_NODE + np.arange(GPUS_PER_NODE)).ravel()
     if len(nodes) == 1 and rng.random() < 0.04:
@@ -112,5 +115,5 @@ def _run(
         user=earlier.user if earlier else int(400 * rng.random() ** 3),
         state=str(rng.choice(list(states), p=list(states.values()))),
         constraints=constraints,
-        workload=draw_workload(rng, len(gpus), end - start),
+        workload=draw_workload(rng, len(gpus), end - start, trouble),
     )

@@ -1,14 +1,26 @@
 """What a simulated job does with its GPUs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gputelemetry.arrays import Floats, Ints
 
 IDLE_POWER_W = 55.0
-_WATTS_WHEN_BUSY = {"memory": 250.0, "compute": 215.0, "latency": 45.0, "idle": 0.0}
-_KINDS = {"memory": 0.75, "compute": 0.175, "latency": 0.03, "idle": 0.045}
+_WATTS_WHEN_BUSY = {"memory": 235.0, "compute": 205.0, "latency": 45.0, "idle": 0.0}
+_KINDS = {"memory": 0.755, "compute": 0.18, "latency": 0.025, "idle": 0.04}
+# Each strikes an otherwise healthy job of at least 20 minutes.
+FAULTS = (
+    "probable_hang",
+    "throttled",
+    "low_coverage",
+    "dead_counters",
+    "stale_counters",
+    "partial_counters",
+    "energy_mismatch",
+)
+_FAULT_RATE = 0.007
 # Shares of (fp64, fp32, fp16, tensor), relative to the busiest pipe, and how common each mix is.
 _PIPE_MIXES = {
     (1.0, 0.0, 0.0, 0.0): 0.47,
@@ -18,6 +30,17 @@ _PIPE_MIXES = {
     (0.0, 0.4, 0.0, 1.0): 0.10,
     (0.0, 0.3, 0.3, 1.0): 0.04,
 }
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that alters the counters of `gpu` (or of all) from `start_s` to `end_s` into the job."""
+
+    id: str
+    start_s: float
+    end_s: float
+    gpu: int
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -36,6 +59,9 @@ class Workload:
     watts: float
     hbm_fraction: float
     nvlink_bytes_s: float
+    sm_share: float
+    problems: frozenset[str]
+    fault: Fault | None
 
     def rhythm(self, since_start_s: Floats | Ints, duration_s: float) -> Floats:
         """0 during start-up and the tail; between them 1, or `lull` in the quiet part of each period."""
@@ -44,34 +70,90 @@ class Workload:
         return np.where((running >= 0) & (since_start_s < duration_s - self.tail_s), phase, 0.0)
 
 
-def draw_workload(rng: np.random.Generator, gpus: int, duration_s: float) -> Workload:
+def draw_workload(rng: np.random.Generator, gpus: int, duration_s: float, trouble: float) -> Workload:
+    """`trouble` multiplies the rates of the rarer problems. Severities come from wide ranges."""
     kind = str(rng.choice(list(_KINDS), p=list(_KINDS.values())))
-    levels = np.full(gpus, 0.0 if kind == "idle" else 0.15 + 0.82 * rng.beta(1.5, 1.5))
-    trouble = rng.random()
-    if gpus > 1 and trouble < (0.12 if gpus == 4 else 0.04):
-        levels[np.arange(gpus) % 4 != 0] = 0  # every rank of a node landed on GPU 0
-    elif gpus > 1 and trouble < 0.24:
-        straggler = rng.integers(gpus)  # it works all the time, and the others wait for it
-        levels[np.arange(gpus) != straggler] *= rng.uniform(0.35, 0.7)
+    fault = _draw_fault(rng, gpus, duration_s, trouble) if kind in ("memory", "compute") else None
+    if fault and fault.id == "partial_counters":
+        kind = "memory"
+    is_free = fault is None and kind != "idle"
+    levels, uneven = _draw_levels(rng, gpus, is_free and duration_s >= 300)
+    pace, unsteady = _draw_pace(rng, duration_s, is_free)
 
-    roof = rng.uniform(0.25, 0.85)
-    other = roof * rng.uniform(0.12, 0.7)
-    pipe, dram = {"memory": (other, roof), "compute": (roof, other)}.get(kind, (0.002, 0.003))
+    roof = rng.uniform(0.2, 0.45 if fault and fault.id == "partial_counters" else 0.85)
+    if kind == "latency":
+        roof = rng.uniform(0.002, 0.007) if rng.random() < 0.4 else rng.uniform(0.015, 0.08)
+    other = roof * rng.uniform(0.03, 0.75)
+    pipe, dram = (roof, other) if kind == "compute" else (other, roof)
     mix = list(_PIPE_MIXES)[rng.choice(len(_PIPE_MIXES), p=list(_PIPE_MIXES.values()))]
-    is_bursty = rng.random() < 0.3
+    hbm_fraction = 0.03 + 0.9 * rng.beta(1.2, 1.35) if rng.random() > 0.04 else rng.uniform(0.955, 0.98)
+    problems = {"idle"} if kind == "idle" else {*uneven, *unsteady, *([fault.id] if fault else [])}
     return Workload(
         kind=kind,
-        levels=levels,
-        start_up_s=min(rng.uniform(5, 90), duration_s / 10)
-        if rng.random() < 0.92
-        else duration_s * rng.uniform(0.2, 0.4),
-        tail_s=0 if rng.random() < 0.94 else duration_s * rng.uniform(0.15, 0.3),
-        period_s=min(rng.uniform(120, 900), duration_s / 3),
-        duty=rng.uniform(0.3, 0.7) if is_bursty else 1.0,
-        lull=rng.uniform(0.1, 0.3),
+        levels=levels * (kind != "idle"),
+        **pace,
         pipes=tuple(pipe * share for share in mix),
         dram=dram,
-        watts=_WATTS_WHEN_BUSY[kind] * rng.uniform(0.85, 1.15),
-        hbm_fraction=0.0 if kind == "idle" else 0.03 + 0.92 * rng.beta(1.2, 1.35),
+        watts=_WATTS_WHEN_BUSY[kind] * rng.uniform(0.3, 1.5),
+        hbm_fraction=0.0 if kind == "idle" else rng.uniform(0.55, 0.85) if fault else hbm_fraction,
         nvlink_bytes_s=0.0 if gpus == 1 or rng.random() < 0.4 else 10 ** rng.uniform(7, 10.3),
+        sm_share=rng.uniform(0.15, 1.0),
+        problems=frozenset(problems | ({"far_from_roofs"} if kind == "latency" else set())),
+        fault=fault,
     )
+
+
+def _draw_levels(rng: np.random.Generator, gpus: int, may_be_uneven: bool) -> tuple[Floats, set[str]]:
+    skill = 3.2 if 32 < gpus <= 512 else 1.5
+    levels = np.full(gpus, 0.15 + 0.82 * rng.beta(skill, 1.6))
+    draw = rng.random() if gpus > 1 and may_be_uneven else 1
+    others = np.arange(gpus) != rng.integers(gpus)
+    if draw < (0.13 if gpus == 4 else 0.04):
+        levels[np.arange(gpus) % 4 != 0] = 0  # every rank of a node landed on GPU 0
+        return levels, {"unused_gpus"}
+    if draw < 0.22:
+        levels[others] *= rng.uniform(0.3, 0.68)  # one straggler works all the time, and the others wait for it
+        return levels, {"imbalanced"}
+    if draw < 0.5:
+        levels[others] *= rng.uniform(0.87, 1)  # no job is perfectly even
+    return levels, set()
+
+
+def _draw_pace(rng: np.random.Generator, duration_s: float, may_waste: bool) -> tuple[dict[str, Any], set[str]]:
+    problems = set()
+    pace = {
+        "start_up_s": min(rng.uniform(5, 200), duration_s / 12),
+        "tail_s": min(rng.uniform(0, 100), duration_s / 20),
+    }
+    if may_waste and duration_s >= 1200:
+        for problem, name in (("slow_start", "start_up_s"), ("idle_tail", "tail_s")):
+            if rng.random() < 0.07:
+                pace[name] = max(duration_s * rng.uniform(0.13, 0.33), 400)
+                problems.add(problem)
+    working_s, draw = duration_s - sum(pace.values()), rng.random()
+    if may_waste and working_s >= 600 and draw < 0.18:
+        cycle = {
+            "period_s": rng.uniform(45, min(400, working_s / 6)),
+            "duty": rng.uniform(0.25, 0.6),
+            "lull": rng.uniform(0.05, 0.1),
+        }
+        return pace | cycle, problems | {"bursty"}
+    # Half of the others pause for checkpoints.
+    return pace | {
+        "period_s": rng.uniform(600, 1800),
+        "duty": rng.uniform(0.9, 0.98) if draw < 0.6 else 1.0,
+        "lull": 0.0,
+    }, problems
+
+
+def _draw_fault(rng: np.random.Generator, gpus: int, duration_s: float, trouble: float) -> Fault | None:
+    if duration_s < 1200 or gpus == 1 or rng.random() >= _FAULT_RATE * len(FAULTS) * trouble:
+        return None
+    name, length_s = str(rng.choice(FAULTS)), duration_s * rng.uniform(0.3, 0.7)
+    start_s = (duration_s - length_s) * rng.uniform(0.3, 0.7)
+    if name == "probable_hang":
+        start_s, length_s = duration_s - max(length_s, 700), duration_s
+    elif name in ("dead_counters", "partial_counters", "energy_mismatch"):
+        start_s, length_s = 0, duration_s
+    factor = rng.uniform(0.3, 0.7) if rng.random() < 0.5 else rng.uniform(1.3, 2)
+    return Fault(name, start_s, min(start_s + length_s, duration_s), int(rng.integers(gpus)), factor)

@@ -64,13 +64,14 @@ def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> Slic
 def _dictionary(column: pl.Series) -> Any:
     """Encode with only the values of this row group. They come in long runs, so only those are looked at."""
     starts = run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
-    runs = column.gather(starts).cast(pl.String)
-    codes = (
-        (runs.rank("dense") - 1)
-        .cast(pl.Int32)
-        .gather(np.repeat(np.arange(len(starts), dtype=np.uint32), run_ends(starts, len(column)) - starts))
+    runs = column.gather(starts).cast(pl.String).to_list()
+    names = {name: code for code, name in enumerate(sorted(set(runs) - {None}))}
+    codes = np.repeat(
+        np.array([names.get(name, -1) for name in runs], np.int32), run_ends(starts, len(column)) - starts
     )
-    return pa.DictionaryArray.from_arrays(codes.to_arrow(), runs.drop_nulls().unique().sort().to_arrow(), safe=False)
+    validity = pa.py_buffer(np.packbits(codes >= 0, bitorder="little")) if column.has_nulls() else None
+    indices = pa.Array.from_buffers(pa.int32(), len(codes), [validity, pa.py_buffer(codes)])
+    return pa.DictionaryArray.from_arrays(indices, pl.Series(list(names), dtype=pl.String).to_arrow(), safe=False)
 
 
 def _row_group_cuts(samples: pl.DataFrame) -> list[int]:
@@ -173,7 +174,7 @@ def _values(array: Any, dtype: type) -> Array:
 
 
 def _readings(array: Any) -> Readings:
-    values = _values(array, np.float32 if array.type.bit_width == 32 else np.float64)
+    values = _values(array, {pa.float32(): np.float32, pa.float64(): np.float64, pa.int64(): np.int64}[array.type])
     if not array.null_count:
         return Readings(values, NO_ROWS)
     is_null = np.unpackbits(~np.frombuffer(array.buffers()[0], np.uint8), count=len(array), bitorder="little")

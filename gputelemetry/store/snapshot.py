@@ -1,6 +1,6 @@
 """One committed state of a store, for reading."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -8,6 +8,7 @@ from typing import TypeVar
 import polars as pl
 
 from gputelemetry.census import SCHEMAS, Census
+from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.records import meanwhile
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.schema import SAMPLES, SECOND
@@ -57,6 +58,12 @@ class Snapshot:
         if (own := keys.filter(is_it)).is_empty():
             return self.records()
         return read_table(self.root / file, rows=keys.select(meanwhile(own).arg_true()).to_series())
+
+    def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
+        names = allocation.nodes()
+        start, end = allocation.holdings.select(pl.col("from").min(), pl.col("to").max()).row(0)
+        near = (part for part in self.slices if names and part.start < end and part.end > start)
+        return allocation.own(frame for part in near for frame in part.frames(names))
 
     def census(self, *, labels: bool) -> Census:
         """The labels are by far its largest part, and are only read if asked for."""

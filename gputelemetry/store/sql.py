@@ -1,5 +1,7 @@
 """Query a store with DuckDB."""
 
+from contextlib import suppress
+
 import polars as pl
 
 from gputelemetry.errors import TelemetryError
@@ -15,7 +17,9 @@ def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFram
     # Every column exists in `samples`, so that a query does not depend on what a site happens to collect.
     no_samples = to_public(SAMPLES.to_frame())
     with duckdb.connect() as connection:
-        connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
+        connection.execute("set TimeZone = 'UTC'")
+        with suppress(duckdb.Error):  # in Jupyter without ipywidgets there is no bar, and saying so is an error
+            connection.execute("set enable_progress_bar = false")
         connection.register("jobs", conform(snapshot.records(), JOB_RECORDS).to_arrow())
         connection.register("no_samples", no_samples.to_arrow())
         try:

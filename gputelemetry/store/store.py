@@ -84,17 +84,5 @@ def _trace(snapshot: Snapshot, allocation: Allocation) -> pl.DataFrame:
     if job["attribution"] == "ambiguous":
         cause = f"job {quoted(job['job_id'])} held only some of its nodes' GPUs, and its record does not say which."
         raise TelemetryError(cause, "Look at the whole nodes with Store.scan or Store.sql.", snapshot.root)
-    nodes = allocation.gpus.select("node_id", pl.col("node").cast(pl.Categorical)).unique()
-    holdings = allocation.holdings.join(nodes, on="node_id")
-    names = holdings["node"].cast(pl.String).unique().sort().to_list()
-    start, end = holdings.select(pl.col("from").min(), pl.col("to").max()).row(0)
-    is_held = pl.col("time").is_between("from", "to", closed="left") & pl.col("gpu").is_between(
-        "first_gpu", "end_gpu", closed="left"
-    )
-    frames = [SAMPLES.to_frame().select(snapshot.columns)] + [
-        frame.filter(pl.col("node").is_in(names)).join(holdings, on="node").filter(is_held).select(frame.columns)
-        for part in snapshot.slices
-        if names and part.start < end and part.end > start
-        for frame in part.frames(names)
-    ]
+    frames = [SAMPLES.to_frame().select(snapshot.columns), *snapshot.samples_of(allocation)]
     return to_public(pl.concat(frames, how="diagonal")).sort("node", "gpu", "time")

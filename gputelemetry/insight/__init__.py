@@ -1,0 +1,1 @@
+"""From the job table to answers: findings for a job, and studies of a fleet."""

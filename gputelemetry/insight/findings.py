@@ -1,0 +1,93 @@
+"""Apply the rules, with a site's limits and exemptions, to every job at once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.insight.rules import BY_ID, RULES, Rule, is_trusted
+from gputelemetry.schema import FINDING, TIME
+from gputelemetry.settings import Settings
+
+_EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos": "qos"}
+
+
+def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """Add `findings` and `finding_details`: advice first, and of that, what costs most."""
+    everywhere = {name: value for name, value in settings.findings.items() if name in _EXEMPTIONS}
+    holds = {
+        rule.id: rule.applies({**rule.limits, **settings.findings.get(rule.id, {})}).fill_null(False) for rule in RULES
+    }
+    flagged = (
+        jobs.lazy()
+        .with_columns(is_trusted().alias("is_trusted"), **{f"is_{name}": test for name, test in holds.items()})
+        .collect()
+    )
+    found = []
+    for rule in RULES:
+        own = settings.findings.get(rule.id, {})
+        conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
+        conditions += [~pl.col(f"is_{other}") for other in rule.unless]
+        if rule.about == "job":
+            conditions += [pl.col("is_trusted"), ~_is_exempt(everywhere)]
+        if (mask := flagged.select(pl.all_horizontal(conditions)).to_series()).any():
+            found.append(flagged.lazy().filter(mask).select("job", *_details(rule)))
+    details = pl.concat([pl.LazyFrame(schema={"job": pl.UInt32, **FINDING.to_schema()}), *found])
+    per_job = (
+        details.sort(pl.col("about") == "data", -pl.col("gpu_hours").round(9).fill_null(0), maintain_order=True)
+        .select("job", "id", details=pl.struct(pl.exclude("job")))
+        .group_by("job")
+        .agg(findings="id", finding_details="details")
+    )
+    return jobs.join(per_job.collect(), on="job", how="left", maintain_order="left").with_columns(
+        pl.col("findings").fill_null(pl.lit([], pl.List(pl.String))),
+        pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
+    )
+
+
+def _details(rule: Rule) -> list[pl.Expr]:
+    def or_null(value: pl.Expr | None) -> pl.Expr:
+        return pl.lit(None) if value is None else value
+
+    return [
+        pl.lit(rule.id).alias("id"),
+        pl.lit(rule.about).alias("about"),
+        or_null(pl.col(rule.where) if rule.where else None).cast(pl.List(pl.String)).alias("where"),
+        or_null(rule.since).cast(pl.Int64).cast(TIME).alias("since"),
+        or_null(rule.gpu_hours).cast(pl.Float64).alias("gpu_hours"),
+        rule.evidence.alias("evidence"),
+        pl.lit(rule.advice).alias("advice"),
+    ]
+
+
+def _is_exempt(options: Mapping[str, Any]) -> pl.Expr:
+    listed = (pl.col(column).is_in(list(options[name])) for name, column in _EXEMPTIONS.items() if options.get(name))
+    return pl.any_horizontal(pl.lit(False), *listed).fill_null(False)
+
+
+def check_findings(settings: Settings, site: Any) -> None:
+    """Refuse a misspelt name or a wrong value, which would otherwise change nothing and say nothing."""
+
+    def check(name: str, value: Any, known: Mapping[str, Any], table: str) -> None:
+        if name not in known:
+            raise TelemetryError(f"[{table}] has no {quoted(name)}.", f"Use {', '.join(known)}.", site)
+        if name in _EXEMPTIONS:
+            fits, wanted = isinstance(value, list | tuple) and all(isinstance(v, str) for v in value), "a list of names"
+        elif name in BY_ID:
+            fits, wanted = isinstance(value, Mapping), f"a table, [findings.{name}]"
+        elif name == "enabled":
+            fits, wanted = isinstance(value, bool), "true or false"
+        else:
+            fits, wanted = (
+                type(value) in (int, float) and math.isfinite(value) and 0 <= value <= 1e9,
+                "a number, 0 or more",
+            )
+        if not fits:
+            raise TelemetryError(f"{table}.{name} is {value!r}.", f"Give {wanted}.", site)
+
+    for name, value in settings.findings.items():
+        check(name, value, {**BY_ID, **_EXEMPTIONS}, "findings")
+        for option, chosen in value.items() if name in BY_ID else ():
+            check(option, chosen, {**BY_ID[name].limits, "enabled": True, **_EXEMPTIONS}, f"findings.{name}")

@@ -1,0 +1,133 @@
+"""The study of a fleet: every analysis of a job table, or the reason why it cannot be made."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError
+from gputelemetry.insight import accounting, class_energy, workload
+from gputelemetry.insight.headlines import headlines
+from gputelemetry.report.job_table import load_job_table
+
+Analysis = Callable[[pl.DataFrame], pl.DataFrame]
+
+_OF_ALL_JOBS: dict[str, Analysis] = {
+    "hours": accounting.hours,
+    "allocation": accounting.allocation,
+    "findings": accounting.findings,
+    "users": partial(accounting.ranking, who="user"),
+    "accounts": partial(accounting.ranking, who="account"),
+    "daily": accounting.daily,
+    "coverage": accounting.coverage,
+    "suspect_gpus": accounting.suspect_gpus,
+}
+_OF_KEPT_JOBS: dict[str, Analysis] = {
+    "sizes": workload.sizes,
+    "pipes": workload.pipes,
+    "classes": workload.classes,
+    "roofline": workload.roofline,
+    "imbalance": workload.imbalance,
+    "unused": workload.unused,
+    "memory": workload.memory,
+    "memory_requests": workload.memory_requests,
+    "correlations": workload.correlations,
+    "energy_by_size": class_energy.by_size,
+    "energy_by_model": class_energy.by_model,
+    "energy_ratio": class_energy.ratio,
+}
+
+
+class FleetStudy:
+    """What a machine's jobs did. Each table of docs/reports.md is an attribute; Jupyter renders the report.
+
+    Attributes:
+        jobs: The job table.
+        kept: The jobs that passed the filters, on which the analyses of the workload rest.
+        tables: Every table that could be made, by name.
+        omitted: For each of the others, the reason. Its attribute is an empty frame.
+        headlines: The five things worth knowing.
+    """
+
+    def __init__(self, jobs: pl.DataFrame, min_duration: float) -> None:
+        self.jobs = jobs
+        self.kept, filters = _filtered(jobs, min_duration)
+        self.tables: dict[str, pl.DataFrame] = {"filters": filters}
+        self.omitted: dict[str, str] = {}
+        for analyses, rows in ((_OF_ALL_JOBS, jobs), (_OF_KEPT_JOBS, self.kept)):
+            for name, analysis in analyses.items():
+                try:
+                    self.tables[name] = analysis(rows)
+                except workload.CannotTellError as reason:
+                    self.omitted[name] = str(reason) if rows.height else "no job passed the filters (--min-duration)"
+        self._inferred_jobs = jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height
+        recoverable = jobs.select(accounting.recoverable().sum()).item()
+        self.headlines = headlines(self.tables, recoverable, is_lower_bound=self._inferred_jobs > 0)
+        vars(self).update({name: pl.DataFrame() for name in self.omitted} | self.tables)
+
+    def __getattr__(self, name: str) -> pl.DataFrame:
+        raise AttributeError(f"a study has no table {name!r}; see its `tables`")
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(self.headlines, 1))
+
+    def _repr_html_(self) -> str:
+        from gputelemetry.report.pages import fleet_page
+
+        return fleet_page(self, whole=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one self-contained `.html` file, or its figures as `.json`."""
+        from gputelemetry.report.export import check_destination, study_as_json, write_text
+        from gputelemetry.report.pages import fleet_page
+
+        check_destination(path := Path(path), (".html", ".json"))
+        is_json = path.suffix.lower() == ".json"
+        write_text(study_as_json(self.headlines, self.tables, self.omitted) if is_json else fleet_page(self), path)
+
+
+def study(table: Any, *, min_duration: float = 180, anonymize: bool = False) -> FleetStudy:
+    """Study a machine's jobs: where the GPU-hours went, whom to talk to, and what the workload is like.
+
+    Args:
+        table: What `characterize` returned, or a file that it wrote.
+        min_duration: Seconds. Shorter jobs stay in the totals and rankings, but not in the analyses of the workload.
+        anonymize: Replace users, accounts and job names with numbers. Job ids stay.
+    """
+    if not (math.isfinite(min_duration) and min_duration >= 0):
+        raise TelemetryError(f"--min-duration is {min_duration}.", "Give seconds, 0 or more.")
+    jobs = load_job_table(table)
+    if jobs.is_empty():
+        raise TelemetryError("the job table is empty.", "Check the store, and --since and --until.")
+    return FleetStudy(_anonymized(jobs) if anonymize else jobs, min_duration)
+
+
+def _filtered(jobs: pl.DataFrame, min_duration: float) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Apply the paper's filters in turn, and count what each one takes."""
+    seconds = pl.coalesce(
+        (pl.col("end") - pl.col("start")).dt.total_microseconds() / 1e6, pl.col("gpu_hours") * 3600 / pl.col("gpus")
+    )
+    filters = {
+        f"shorter than {min_duration:g} s": seconds < min_duration,
+        "coverage under 50%, or not known": pl.col("coverage").fill_null(0) < 0.5,
+        "mean activity under 1%": pl.col("activity_mean").fill_null(0) < 0.01,
+    }
+    rows = []
+    for name, condition in filters.items():
+        rows.append(jobs.filter(condition).select(pl.lit(name).alias("filter"), *workload.totals()))
+        jobs = jobs.remove(condition)
+    rows.append(jobs.select(pl.lit("kept").alias("filter"), *workload.totals()))
+    return jobs, workload.with_shares(pl.concat(rows))
+
+
+def _anonymized(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Number names in order of first appearance, which unlike a hash or a sort says nothing of the name."""
+    prefixes = {"user": "user", "account": "account", "name": "job-name"}
+    for column, prefix in prefixes.items():
+        names = jobs[column].drop_nulls().unique(maintain_order=True)
+        jobs = jobs.with_columns(pl.col(column).replace(names, [f"{prefix}-{n}" for n in range(1, len(names) + 1)]))
+    return jobs

@@ -1,0 +1,154 @@
+"""The paper's analyses of a workload. Each takes the jobs that passed the filters, and gives a table."""
+
+from itertools import combinations
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.schema import DIRECT_ACTIVITY, PIPES
+
+CLASSES = ("memory", "compute", "idle", "unknown")
+BANDS = ("under 30%", "30 to 70%", "over 70%")
+CORRELATED = (
+    *("gpu_util", "gr_active", "sm_active", "dram_active", *PIPES, "hbm_used_mib"),
+    *("power_w", "gpu_temp_c", "nvlink_tx_bytes_s", "pcie_rx_bytes_s"),
+)
+_SIZES = {"1": 1, "2-4": 4, "5-32": 32, "33-512": 512, "over 512": 2**31 - 1}
+_FEWEST_TO_CORRELATE = 10
+
+
+class CannotTellError(Exception):
+    """The jobs lack what an analysis needs. The message says what."""
+
+
+def having(jobs: pl.DataFrame, column: str, lacking: str) -> pl.DataFrame:
+    if (known := jobs.drop_nulls(column)).is_empty():
+        raise CannotTellError(f"no job has {lacking}" if jobs.height else "no job passed the filters")
+    return known
+
+
+def is_direct() -> pl.Expr:
+    return pl.any_horizontal(pl.col(f"{name}_mean").is_not_null() for name in DIRECT_ACTIVITY)
+
+
+def totals() -> list[pl.Expr]:
+    return [pl.len().alias("jobs"), pl.col("gpu_hours").sum()]
+
+
+def with_shares(table: pl.DataFrame) -> pl.DataFrame:
+    return table.with_columns(
+        job_share=pl.col("jobs") / pl.col("jobs").sum(),
+        gpu_hour_share=(pl.col("gpu_hours") / pl.col("gpu_hours").sum()).fill_nan(None),
+    )
+
+
+def sizes(jobs: pl.DataFrame) -> pl.DataFrame:
+    size = pl.coalesce(pl.when(pl.col("gpus") <= most).then(pl.lit(name)) for name, most in _SIZES.items())
+    groups = having(jobs, "activity_mean", "an activity").group_by(size.cast(pl.Enum(list(_SIZES))).alias("gpus"))
+    table = groups.agg(*totals(), pl.col("activity_mean").mean(), activity_median=pl.col("activity_mean").median())
+    return with_shares(table.sort("gpus").cast({"gpus": pl.String}))
+
+
+def pipes(jobs: pl.DataFrame) -> pl.DataFrame:
+    combination = pl.col("pipes").list.join(" + ").replace("", "none")
+    table = having(jobs, "pipes", "pipe counters").group_by(combination).agg(totals())
+    return with_shares(table.sort("jobs", "pipes", descending=[True, False]))
+
+
+def classes(jobs: pl.DataFrame) -> pl.DataFrame:
+    table = having(jobs, "bound", "a class").group_by("bound").agg(totals())
+    return with_shares(table.sort(pl.col("bound").cast(pl.Enum(CLASSES))))
+
+
+def roofline_points(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Each classified job's intensity relative to the ridge, and its rate as a fraction of the pipe's peak."""
+    return jobs.filter(pl.col("bound").is_in(CLASSES[:2]), pl.col("intensity_ratio") > 0).select(
+        "bound", "gpu_hours", intensity="intensity_ratio", rate=pl.col("intensity_ratio") * pl.col("dram_active_mean")
+    )
+
+
+def roofline(jobs: pl.DataFrame) -> pl.DataFrame:
+    """The density of `roofline_points`, in cells of a quarter of a decade named by their lower edges."""
+    points = having(roofline_points(jobs), "intensity", "pipe and DRAM counters")
+    edges = (10 ** ((4 * pl.col("intensity", "rate").log10()).floor() / 4)).name.keep()
+    return points.group_by(edges).agg(totals()).sort("intensity", "rate")
+
+
+def band() -> pl.Expr:
+    activity = pl.col("activity_mean")
+    index = (activity >= 0.3).cast(pl.UInt8) + (activity > 0.7).cast(pl.UInt8)
+    return index.replace_strict(range(3), BANDS, return_dtype=pl.Enum(BANDS)).alias("activity")
+
+
+def imbalance(jobs: pl.DataFrame) -> pl.DataFrame:
+    """One GPU is always in balance with itself, so spatial imbalance is over the jobs that have several."""
+    measures = {
+        "spatial": pl.col("spatial_imbalance").filter(pl.col("gpus") > 1),
+        "temporal": pl.col("temporal_imbalance"),
+    }
+    figures = {
+        f"{name}_{label}": values.quantile(share, "linear")
+        for name, values in measures.items()
+        for label, share in (("median", 0.5), ("p90", 0.9))
+    }
+    table = having(jobs, "spatial_imbalance", "a used GPU").group_by(band()).agg(*totals(), **figures)
+    return table.sort("activity").cast({"activity": pl.String})
+
+
+def unused(jobs: pl.DataFrame) -> pl.DataFrame:
+    """For each size of job, how many GPUs its jobs left unused. Sizes above 8 are put together."""
+    known = jobs.with_columns(pl.when(is_direct() & (pl.col("gpus") > 1)).then("unused_gpus"))
+    known = having(known, "unused_gpus", "several GPUs and a utilization counter")
+    is_small, count = pl.col("gpus") <= 8, pl.col("unused_gpus")
+    table = known.group_by(
+        order=pl.col("gpus").clip(upper_bound=9),
+        gpus=pl.when(is_small).then(pl.col("gpus").cast(pl.String)).otherwise(pl.lit("over 8")),
+        unused_gpus=pl.when(is_small | (count == 0)).then(count.cast(pl.String)).otherwise(pl.lit("some")),
+    ).agg(*totals(), pl.col("hours_unused").sum())
+    share = pl.col("jobs") / pl.col("jobs").sum().over("gpus")
+    return table.with_columns(share_of_size=share).sort("order", "unused_gpus").drop("order")
+
+
+def memory(jobs: pl.DataFrame) -> pl.DataFrame:
+    peak = pl.col("hbm_peak_fraction")
+    groups = having(jobs, "hbm_peak_fraction", "both HBM use and a capacity").group_by(capacity_gib())
+    table = groups.agg(
+        *totals(), peak_median=peak.median(), at_most_half=(peak <= 0.5).mean(), over_90_percent=(peak > 0.9).mean()
+    )
+    return table.sort("capacity_gib")
+
+
+def capacity_gib() -> pl.Expr:
+    return (pl.col("hbm_capacity_mib") / 1024).round().cast(pl.Int32).alias("capacity_gib")
+
+
+def memory_requests(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Of the jobs that asked for a size, such as 80 GB, those whose peak would fit in half of it."""
+    asked = having(
+        jobs.with_columns(pl.when(pl.col("hbm_peak_mib") >= 0).then("hbm_requested_mib")),
+        "hbm_requested_mib",
+        "both a constraint such as hbm80g and HBM use",
+    )
+    fits = pl.col("hbm_peak_mib") <= pl.col("hbm_requested_mib") / 2
+    groups = asked.group_by(requested_gib=(pl.col("hbm_requested_mib") / 1024).cast(pl.Int32))
+    table = groups.agg(
+        *totals(),
+        jobs_fitting_half=fits.sum(),
+        share_fitting_half=fits.mean(),
+        gpu_hours_fitting_half=pl.col("gpu_hours").filter(fits).sum(),
+    )
+    return table.sort("requested_gib")
+
+
+def correlations(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Spearman's rho between jobs' means, for each pair of counters that vary."""
+    from scipy.stats import spearmanr
+
+    rows = []
+    for first, second in combinations(CORRELATED, 2):
+        pair = jobs.select(f"{first}_mean", f"{second}_mean").drop_nulls().to_numpy()
+        if len(pair) >= _FEWEST_TO_CORRELATE and np.ptp(pair, axis=0).all():
+            rows.append((first, second, float(spearmanr(pair).statistic), len(pair)))
+    if not rows:
+        raise CannotTellError(f"it takes {_FEWEST_TO_CORRELATE} jobs with two counters that vary")
+    return pl.DataFrame(rows, ["first", "second", "rho", "jobs"], orient="row")

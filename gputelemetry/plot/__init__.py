@@ -1,0 +1,24 @@
+"""Plots of one job and of a fleet. Each takes `ax=`, or makes a figure, and returns the axes.
+
+`heatmap` and `timeline` take a `JobProfile`; `roofline` and `hours` take that or a fleet; the rest take a fleet.
+A fleet is a `FleetStudy`, or a job table, which is then studied with the default filters.
+"""
+
+from gputelemetry.plot.fleet import correlations, daily, energy, energy_rates, imbalance, memory, pipes, sizes
+from gputelemetry.plot.job import heatmap, timeline
+from gputelemetry.plot.shared import hours, roofline
+
+__all__ = [
+    "correlations",
+    "daily",
+    "energy",
+    "energy_rates",
+    "heatmap",
+    "hours",
+    "imbalance",
+    "memory",
+    "pipes",
+    "roofline",
+    "sizes",
+    "timeline",
+]

@@ -1,0 +1,177 @@
+"""Plots of a fleet."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.ticker import StrMethodFormatter
+
+from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.insight import class_energy, workload
+from gputelemetry.plot.style import (
+    BLUE,
+    CLASS_STYLES,
+    GREEN,
+    HOUR_COLOURS,
+    INK,
+    ORANGE,
+    VERMILION,
+    as_study,
+    axes,
+    legend_above,
+    log_axes,
+    nothing_to_plot,
+    table_of,
+)
+from gputelemetry.report.text import percent
+
+_LINES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, "-."), (VERMILION, ":"))
+
+
+def sizes(fleet: Any, *, ax: Axes | None = None) -> Axes:
+    """The share of jobs and of GPU-hours, and the mean activity, by size of job."""
+    table = table_of(as_study(fleet), "sizes")
+    ax, at = axes(ax, "GPUs in the job", "Percent"), np.arange(table.height)
+    ax.bar(at - 0.2, 100 * table["job_share"], 0.4, color=BLUE, label="share of jobs")
+    ax.bar(at + 0.2, 100 * table["gpu_hour_share"], 0.4, color=ORANGE, label="share of GPU-hours")
+    ax.plot(at, 100 * table["activity_mean"], color=INK, marker="o", label="mean activity")
+    ax.set_xticks(at, table["gpus"])
+    legend_above(ax, 3)
+    return ax
+
+
+def pipes(fleet: Any, *, ax: Axes | None = None) -> Axes:
+    """The commonest combinations of arithmetic pipes."""
+    table = table_of(as_study(fleet), "pipes").head(10)
+    ax = axes(ax, "Share of jobs (%)", "Pipes used")
+    bars = ax.barh(table["pipes"], 100 * table["job_share"], color=BLUE)
+    ax.bar_label(bars, [percent(share) for share in table["job_share"]], padding=3, fontsize="small")
+    ax.invert_yaxis()
+    ax.margins(x=0.12)
+    return ax
+
+
+def _distributions(ax: Axes, groups: dict[str, pl.Series]) -> Axes:
+    """Cumulative distributions over 0 to 1 or 100, thinned to what a line can show."""
+    for number, (name, values) in enumerate(groups.items()):
+        colour, dashes = _LINES[number % len(_LINES)]
+        grid = np.linspace(*ax.get_xlim(), 401)
+        below = 100 * np.searchsorted(np.sort(values.to_numpy()), grid, side="right") / len(values)
+        ax.step(grid, below, where="post", color=colour, linestyle=dashes, label=f"{name} (n = {len(values):,})")
+    ax.set_ylim(0, 102)
+    ax.grid(alpha=0.3)
+    ax.legend(frameon=False, fontsize="small", loc="lower right")
+    return ax
+
+
+def imbalance(fleet: Any, kind: str = "spatial", *, ax: Axes | None = None) -> Axes:
+    """The distribution of "spatial" or "temporal" imbalance, by band of mean activity."""
+    if kind not in ("spatial", "temporal"):
+        raise TelemetryError(f"there is no {quoted(kind)} imbalance.", "Choose spatial or temporal.")
+    jobs = as_study(fleet).kept.drop_nulls(f"{kind}_imbalance").filter(pl.col("gpus") > int(kind == "spatial"))
+    if jobs.is_empty():
+        raise nothing_to_plot(f"no job has a {kind} imbalance")
+    bands = jobs.select(workload.band(), value=f"{kind}_imbalance").sort("activity").partition_by("activity")
+    ax = axes(ax, f"{kind.capitalize()} imbalance (0 is even)", "Jobs at or below (%)")
+    ax.set_xlim(0, 1)
+    return _distributions(ax, {f"activity {band['activity'][0]}": band["value"] for band in bands})
+
+
+def memory(fleet: Any, *, ax: Axes | None = None) -> Axes:
+    """The distribution of peak HBM use, for the commonest capacities."""
+    studied = as_study(fleet)
+    capacities = table_of(studied, "memory").top_k(len(_LINES), by="jobs")["capacity_gib"].sort()
+    peaks = studied.kept.select(workload.capacity_gib(), peak=100 * pl.col("hbm_peak_fraction").clip(0, 1)).drop_nulls()
+    ax = axes(ax, "Peak HBM use (% of capacity)", "Jobs at or below (%)")
+    ax.set_xlim(0, 100)
+    return _distributions(ax, {f"{size} GiB": peaks.filter(capacity_gib=size)["peak"] for size in capacities})
+
+
+def correlations(fleet: Any, *, ax: Axes | None = None) -> Axes:
+    """Rank correlations between the jobs' mean counters."""
+    table = table_of(as_study(fleet), "correlations")
+    names = [name for name in workload.CORRELATED if name in table["first"] or name in table["second"]]
+    grid = np.full((len(names) - 1, len(names) - 1), np.nan)
+    ax = axes(ax, "", "", height=5)
+    for first, second, rho in table.select("first", "second", "rho").rows():
+        row, column = names.index(second) - 1, names.index(first)
+        grid[row, column] = rho
+        ax.text(
+            column, row, f"{rho:z.2f}", ha="center", va="center", fontsize=7, color="white" if abs(rho) > 0.6 else INK
+        )
+    image = ax.imshow(grid, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label="Spearman's rank correlation", pad=0.02)
+    ax.set_xticks(range(len(names) - 1), names[:-1], rotation=40, ha="right", fontsize="small")
+    ax.set_yticks(range(len(names) - 1), names[1:], fontsize="small")
+    return ax
+
+
+def energy(fleet: Any, *, ax: Axes | None = None) -> Axes:
+    """Each job's energy against its GPU-hours, by class."""
+    studied = as_study(fleet)
+    table_of(studied, "energy_by_size")
+    jobs = class_energy.comparable(studied.kept)
+    ax = axes(ax, "GPU-hours", "Energy (kWh)")
+    for name, (colour, marker) in CLASS_STYLES.items():
+        own, label = jobs.filter(bound=name), f"{name}-bound (n = {jobs.filter(bound=name).height:,})"
+        size = 14 if jobs.height < 2000 else 3
+        ax.scatter(
+            own["gpu_hours"],
+            own["energy_j"] / 3.6e6,
+            s=size,
+            color=colour,
+            marker=marker,
+            alpha=0.5,
+            linewidths=0,
+            label=label,
+            rasterized=True,
+        )
+    log_axes(ax, "xy")
+    legend_above(ax, 2, markerscale=(40 / size) ** 0.5)
+    return ax
+
+
+def energy_rates(fleet: Any, *, ax: Axes | None = None) -> Axes:
+    """Energy per GPU-hour by class, in bins of GPU-hours: the median, the quartiles, and the number of jobs."""
+    table = table_of(as_study(fleet), "energy_by_size")
+    ax = axes(ax, "GPU-hours", "Energy (Wh per GPU-hour)")
+    for is_upper, (name, (colour, marker)) in zip((True, False), CLASS_STYLES.items(), strict=True):
+        own = table.filter(bound=name)
+        centres = (own["gpu_hours_from"] * 10 ** (0.2 if is_upper else 0.3)).to_numpy()
+        low, median, high = (own[f"wh_per_gpu_hour_{part}"].to_numpy() for part in ("p25", "median", "p75"))
+        ax.errorbar(
+            centres,
+            median,
+            [median - low, high - median],
+            color=colour,
+            marker=marker,
+            linewidth=1,
+            capsize=2,
+            label=f"{name}-bound",
+        )
+        for centre, edge, count in zip(centres, high if is_upper else low, own["jobs"], strict=True):
+            offset = (0, 4 if is_upper else -10)
+            ax.annotate(
+                f"{count:,}", (centre, edge), offset, textcoords="offset points", ha="center", fontsize=7, color=colour
+            )
+    log_axes(ax, "x")
+    ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
+    legend_above(ax, 2)
+    return ax
+
+
+def daily(fleet: Any, *, ax: Axes | None = None) -> Axes:
+    """Where each day's GPU-hours went."""
+    table = table_of(as_study(fleet), "daily")
+    ax = axes(ax, "Day (UTC)", "GPU-hours")
+    days, below = table["day"].to_numpy(), np.zeros(table.height)
+    for part, colour in HOUR_COLOURS.items():
+        ax.bar(days, table[f"hours_{part}"], 0.85, bottom=below, color=colour, label=part)
+        below += table[f"hours_{part}"].to_numpy()
+    ax.set_xticks(days[:: -(-table.height // 8)])
+    ax.xaxis.set_major_formatter(dates.DateFormatter("%d %b"))  # type: ignore[no-untyped-call]
+    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    legend_above(ax, 7)
+    return ax

@@ -1,0 +1,109 @@
+"""HTML pages. Each is one file with its pictures inside, and needs neither a network nor scripts."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import polars as pl
+from matplotlib.figure import Figure
+
+from gputelemetry import __version__, plot
+from gputelemetry.insight.headlines import describe_ratio
+from gputelemetry.plot.job import heatmap_height
+from gputelemetry.plot.style import NothingToPlotError
+from gputelemetry.report import verdict
+from gputelemetry.report.text import figure, percent, printable
+
+if TYPE_CHECKING:
+    from gputelemetry.insight.study import FleetStudy
+    from gputelemetry.profile import JobProfile
+
+_FRACTIONS = ("share", "activity_", "peak_median", "at_most_half", "over_90_percent")
+_WORDS = {"gpu": "GPU", "gpus": "GPUs", "kwh": "kWh", "gib": "(GiB)", "wh": "Wh", "bound": "class", "id": "finding"}
+
+
+def fleet_page(study: "FleetStudy", *, whole: bool = True) -> str:
+    jobs = study.jobs
+    first, last = jobs.select(pl.col("start").min(), pl.col("end").max()).row(0)
+    clusters = jobs["cluster"].drop_nulls().unique().sort()
+    return _render(
+        "fleet.html",
+        whole,
+        title="GPU report" + (f": {', '.join(clusters.head(3))}" if len(clusters) else ""),
+        period=f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC" if first and last else None,
+        is_simulated="simulated" in clusters,
+        study=study,
+        inferred_jobs=study._inferred_jobs,
+        ratio=None if study.energy_ratio.is_empty() else describe_ratio(study.energy_ratio),
+    )
+
+
+def job_page(job: "JobProfile", *, whole: bool = True) -> str:
+    row = job.to_dict()
+    return _render(
+        "job.html",
+        whole,
+        title=verdict.headline(row),
+        is_simulated=job.cluster == "simulated",
+        job=job,
+        facts=verdict.facts(row),
+        findings=verdict.findings(row),
+        heatmap_height=heatmap_height(job.gpus),
+    )
+
+
+def comparison_page(summary: str, rows: list[tuple[str, ...]], a: "JobProfile", b: "JobProfile", *, whole: bool) -> str:
+    is_simulated = "simulated" in (a.cluster, b.cluster)
+    return _render("comparison.html", whole, title=summary, is_simulated=is_simulated, rows=rows, runs={"A": a, "B": b})
+
+
+def _render(template: str, whole: bool, **values: Any) -> str:
+    """Without `whole`, give only the part that a notebook puts in a cell."""
+    return _templates().get_template(template).render(whole=whole, **values)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("gputelemetry.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value, keep_lines=True) if type(value) is str else value,
+    )
+    templates.globals.update(plot=plot, draw=_draw, version=__version__)
+    templates.filters.update(heading=_heading, cell=_cell, figure=figure, percent=percent)
+    return templates
+
+
+def _draw(function: Callable[..., Any], *arguments: Any, size: tuple[float, float]) -> dict[str, str]:
+    """A plot as the `source` of an image, or the `reason` why there is none."""
+    canvas, image = Figure(size, layout="constrained"), io.BytesIO()
+    try:
+        function(*arguments, ax=canvas.subplots())
+    except NothingToPlotError as error:
+        return {"reason": error.cause}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a node's name in a script that the font lacks
+        canvas.savefig(image, format="png", dpi=160)
+    return {"source": "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()}
+
+
+def _heading(column: str) -> str:
+    words = " ".join(_WORDS.get(word, word) for word in column.split("_")).replace("GPU hour", "GPU-hour")
+    return words if words.startswith("kWh") else words[0].upper() + words[1:]
+
+
+def _cell(value: Any, column: str) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        if column.startswith(("spatial", "temporal")):
+            return f"{value:.2f}"
+        return percent(value) if any(word in column for word in _FRACTIONS) else figure(value)
+    return f"{value:,}" if isinstance(value, int) else str(value)

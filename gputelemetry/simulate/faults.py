@@ -1,0 +1,73 @@
+"""What goes wrong with a simulated machine's counters, which are grids of sweep × GPU."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gputelemetry.arrays import Array
+from gputelemetry.schema import PIPES
+from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
+
+_BLANK_DOUBLE, _BLANK_INTEGER = 2.0**47, 0x7FFF_FFFF_FFFF_FFF0
+_PROFILING = ("sm_active", "dram_active", *PIPES)
+_HUNG_POWER_W = 75
+
+
+def strike(run: Run, seconds: Array, columns: dict[str, Array], energy_steps: Array, delivered: Array) -> None:
+    """Apply a run's fault, if it has one."""
+    if (fault := run.workload.fault) is None:
+        return
+    during = slice(*np.searchsorted(seconds, [run.start + fault.start_s, run.start + fault.end_s]))
+    everywhere, on_one = (during, run.gpus), (during, run.gpus[fault.gpu])
+    if fault.id == "probable_hang":
+        energy_steps[everywhere] = energy_steps[everywhere] * _HUNG_POWER_W / columns["power_usage"][everywhere]
+        hung = {**dict.fromkeys(_PROFILING, 0), "gpu_utilization": 100, "sm_active": 0.05, "power_usage": _HUNG_POWER_W}
+        for name, value in hung.items():
+            columns[name][everywhere] = value
+    elif fault.id == "throttled":
+        columns["current_clock_throttle_reasons"][on_one] |= 0x20 if fault.factor < 1 else 0x48
+    elif fault.id == "low_coverage":
+        delivered[everywhere] = False
+    elif fault.id == "dead_counters":
+        for name in _PROFILING:
+            columns[name][on_one] = 0
+    elif fault.id == "stale_counters":
+        energy_steps[everywhere] = 0
+        columns["power_usage"][everywhere] = 180
+        columns["gpu_utilization"][everywhere] = round(100 * run.workload.levels[0])
+    elif fault.id == "partial_counters":
+        for name in PIPES[:3]:
+            columns[name][everywhere] = _BLANK_DOUBLE
+    elif fault.id == "energy_mismatch":
+        energy_steps[on_one] = energy_steps[on_one] * fault.factor
+
+
+def _spots(rng: np.random.Generator, sweeps: int, places: int, rate: float) -> Iterator[tuple[int, int]]:
+    count = rng.poisson(rate * sweeps * places)
+    return zip(rng.integers(0, sweeps, count).tolist(), rng.integers(0, places, count).tolist(), strict=True)
+
+
+def reset_counters(rng: np.random.Generator, counter: Array) -> None:
+    """The driver reloads, and the energy counter starts again from zero."""
+    for sweep, gpu in sorted(_spots(rng, len(counter), counter.shape[1], rate=1e-4)):
+        counter[sweep:, gpu] -= counter[sweep, gpu]
+
+
+def blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
+    sweeps, gpus = columns["sm_active"].shape
+    # A profiler pauses DCGM's own profiling for a while.
+    for sweep, gpu in _spots(rng, sweeps, gpus, rate=3e-4):
+        for name in _PROFILING:
+            columns[name][sweep : sweep + 4, gpu] = _BLANK_DOUBLE
+    for name in ("gpu_utilization", "power_usage", "total_energy_consumption", "gpu_temp"):
+        blank = _BLANK_DOUBLE if columns[name].dtype.kind == "f" else _BLANK_INTEGER
+        for spot in _spots(rng, sweeps, gpus, rate=2e-4):
+            columns[name][spot] = blank
+
+
+def draw_deliveries(rng: np.random.Generator, sweeps: int, nodes: int) -> Array:
+    """A node misses a sweep now and then, and sometimes several in a row."""
+    arrived = rng.random((sweeps, nodes)) > 0.002
+    for sweep, node in _spots(rng, sweeps, nodes, rate=2e-4):
+        arrived[sweep : sweep + rng.integers(3, 9), node] = False
+    return np.repeat(arrived, GPUS_PER_NODE, axis=1)
