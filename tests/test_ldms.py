@@ -65,11 +65,10 @@ def test_a_header_can_recur_with_other_columns(tmp_path):
     assert gt.read(dump).select("power_w", "sm_active").rows() == [(250.5, None), (250.5, None), (99, 0.5)]
 
 
-def test_doubles_that_start_as_zeros_stay_doubles(tmp_path):
+@pytest.mark.parametrize(("header", "column"), [("sm_active", "sm_active"), ("power_usage", "power_w")])
+def test_doubles_that_start_as_zeros_stay_doubles(header, column, tmp_path):
     rows = [f"{T0 + n}.000000,0,n1,0,{0 if n < 500 else 0.5}" for n in range(501)]
-    assert (
-        gt.read(write(tmp_path / "d", "#Time,Time_usec,ProducerName,gpu_id,sm_active", *rows))["sm_active"][-1] == 0.5
-    )
+    assert gt.read(write(tmp_path / "d", f"#Time,Time_usec,ProducerName,gpu_id,{header}", *rows))[column][-1] == 0.5
 
 
 def test_low_utilization_is_still_a_percentage(tmp_path):

@@ -54,7 +54,7 @@ def test_the_sample_is_small_marked_and_true(tmp_path):
 
 
 def test_frames_hold_what_the_files_hold(simulated, tmp_path):
-    direct = gt.ingest(Machine(nodes=24, hours=4, seed=3).frames(), tmp_path / "store")
+    direct = gt.ingest(Machine(nodes=24, hours=4, seed=1).frames(), tmp_path / "store")
     assert_frame_equal(all_samples(direct), all_samples(gt.Store(simulated / "store")))
     assert set(direct.summary.cells_set_aside) == {"DCGM sentinel"}
 

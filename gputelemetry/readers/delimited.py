@@ -92,14 +92,15 @@ class DelimitedRows:
         layout, data = self.layout, block.data
         if layout.table is None or layout.separator == " " or layout.decimal_comma or b"\0" in data:
             return None
+        first_lines = decode(data[:_PROBE_BYTES]).splitlines()
         if layout.types is None:
-            layout.types = _types(layout.table, layout.separator, decode(data[:_PROBE_BYTES]).splitlines())
-        quote = '"' if b'"' in data else None
-        try:
-            cells = pl.read_csv(
-                data, has_header=False, separator=layout.separator, schema=layout.types, quote_char=quote
-            )
-        except pl.exceptions.PolarsError:
+            layout.types = _types(layout.table, layout.separator, first_lines, with_integers=True)
+        cells = _parse(data, layout.separator, layout.types)
+        if cells is None and pl.Int64 in layout.types.values():
+            # Doubles that start with zeros look like integers, so that guess is given up for good.
+            layout.types = _types(layout.table, layout.separator, first_lines, with_integers=False)
+            cells = _parse(data, layout.separator, layout.types)
+        if cells is None:
             return None
         # polars refuses a long row but pads a short one, which then ends in a null.
         if cells.height != block.lines or (
@@ -153,10 +154,18 @@ def _split(text: pl.Series, separator: str) -> pl.Series:
     return fields.list.eval(unquoted.str.replace_all('""', '"', literal=True))
 
 
-def _types(table: Table, separator: str, first_lines: list[str]) -> pl.Schema:
-    """Choose each column's type for the fast path from what it means.
+def _parse(data: bytes, separator: str, types: pl.Schema) -> pl.DataFrame | None:
+    quote = '"' if b'"' in data else None
+    try:
+        return pl.read_csv(data, has_header=False, separator=separator, schema=types, quote_char=quote)
+    except pl.exceptions.PolarsError:
+        return None
 
-    The first lines only show whether it holds bare numbers: doubles that start with zeros look like integers.
+
+def _types(table: Table, separator: str, first_lines: list[str], *, with_integers: bool) -> pl.Schema:
+    """Choose each column's type from what it means, and from whether the first lines have bare numbers in it.
+
+    Integers parse faster than floats, so `with_integers` tries them for the columns that are usually whole.
     """
     types: list[pl.DataType] = [pl.String()] * len(table.headers.names)
     rows = [row for line in first_lines[:20] if len(row := split_header(line, separator)) == len(types)]
@@ -164,13 +173,21 @@ def _types(table: Table, separator: str, first_lines: list[str]) -> pl.Schema:
     def is_numeric(position: int) -> bool:
         return sum(bool(_BARE_NUMBER.fullmatch(row[position])) for row in rows) >= len(rows) / 2
 
+    def is_whole(position: int) -> bool:
+        return with_integers and all(re.fullmatch(r"0|[1-9][0-9]*", row[position]) for row in rows)
+
     for column in table.headers.counters:
         # A column of uncertain unit stays text, because how it is written helps to tell the unit.
         if (column.certain or column.scale) and is_numeric(column.position):
+            is_ratio = column.meaning in schema.FRACTIONS and column.scale == 1
             narrow = column.scale == 1 and schema.COUNTERS.get(column.meaning, pl.Float32) == pl.Float32
             types[column.position] = pl.Float32() if narrow and column.certain else pl.Float64()
+            if column.certain and not is_ratio and is_whole(column.position):
+                types[column.position] = pl.Int64()
     for role, column in table.headers.roles.items():
-        if role in ("node", *schema.LABELS):
+        if role == "job_id" and is_whole(column.position):
+            types[column.position] = pl.Int64()
+        elif role in ("node", *schema.LABELS):
             types[column.position] = pl.Categorical()
         elif role != "date" and is_numeric(column.position):
             types[column.position] = pl.Float64() if role == "time" else pl.Int32()

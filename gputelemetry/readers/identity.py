@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry import limits
-from gputelemetry.arrays import run_ends
+from gputelemetry.arrays import run_ends, run_starts
 from gputelemetry.hosts import short_host
 from gputelemetry.readers.reading import Reading
 from gputelemetry.samples import distinct_labels
@@ -17,6 +17,10 @@ def labels(cells: pl.Series, meaning: str) -> pl.Series:
     """Tidy a column of repeated text. Only its distinct values are looked at, which is what makes it cheap."""
     if cells.dtype.is_float():
         cells = cells.cast(pl.Int64, strict=False)
+    if cells.dtype.is_integer() and not cells.has_nulls():
+        starts = run_starts(cells.to_numpy())
+        runs = np.repeat(np.arange(len(starts), dtype=np.uint32), run_ends(starts, len(cells)) - starts)
+        return labels(cells.gather(starts).cast(pl.String), meaning).gather(runs)
     if cells.dtype != pl.Categorical():
         cells = cells.cast(pl.String).cast(pl.Categorical)
     distinct = distinct_labels(cells)

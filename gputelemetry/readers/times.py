@@ -4,6 +4,7 @@ import re
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import polars as pl
 
 from gputelemetry import limits
@@ -153,8 +154,8 @@ class TimeCells:
             votes = {unit: numbers.cast(pl.Float64).is_between(*span).sum() for unit, span in spans.items()}
             if any(votes.values()):
                 self._epoch_unit = max(votes, key=votes.__getitem__)
-        times = numbers.cast(pl.Float64) * (self._epoch_unit or self._relative_unit)
-        times = times.clip(-(2.0**62), 2.0**62).round().cast(pl.Int64, strict=False)
+        scaled = numbers.cast(pl.Float64).to_numpy().clip(-1e30, 1e30) * (self._epoch_unit or self._relative_unit)
+        times = pl.Series(np.rint(scaled.clip(-(2.0**62), 2.0**62))).cast(pl.Int64, strict=False)
         return self._settle(times, Clock.ABSOLUTE if self._epoch_unit else Clock.RELATIVE)
 
     def _from_times_of_day(self, text: pl.Series) -> pl.Series:
