@@ -69,7 +69,32 @@ def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
                     stretches += by_gpu(s for s in on_node[node] if steps[0][0] <= s["time"] < steps[-1][1]).values()
         spacing = max(interval(on_node[node], default_interval) for node in job["hosts"])
         rows[job["job_id"]] = {"attribution": "exact", **_metrics(stretches, job["start"], gpu_time, spacing, paper)}
+        if gpu_time == job["gpus"] * (job["end"] - job["start"]):  # the split is only approximate under suspension
+            rows[job["job_id"]] |= _hours(stretches, job, spacing, 0 if paper else 0.005)
     return rows
+
+
+def _hours(stretches, job, spacing, threshold):
+    """Nothing if a GPU was seen but not used: with gaps, the split is then only approximate too."""
+    window, cells = max(60 * SECOND, 2 * spacing), defaultdict(list)
+    for stretch in stretches:
+        active = [sample for sample in stretch if activity(sample) is not None]
+        if active and mean(map(activity, active)) <= threshold:
+            return {}
+        for number, inside in groupby(active, lambda sample: (sample["time"] - job["start"]) // window):
+            cells[number].append(mean(map(activity, inside)))
+    working = [number for number, means in cells.items() if max(means) > threshold]
+    hours = dict.fromkeys(("busy", "imbalance", "stalled", "startup", "tail", "unused"), 0.0)
+    for number, means in cells.items():
+        length = min(window, job["end"] - job["start"] - number * window) / 3600e6
+        for own in means:
+            shares = {"busy": own, "imbalance": max(means) - own, "stalled": 1 - max(means)}
+            if not min(working) <= number <= max(working):
+                shares = {"startup" if number < min(working) else "tail": 1}
+            for part, share in shares.items():
+                hours[part] += share * length
+    hours["unobserved"] = job["gpus"] * (job["end"] - job["start"]) / 3600e6 - sum(hours.values())
+    return {f"hours_{part}": spent for part, spent in hours.items()}
 
 
 def _metrics(stretches, start, gpu_time, spacing, paper):

@@ -3,6 +3,8 @@
 Commands import the library inside their bodies, so that `--help` does not wait for it.
 """
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -16,6 +18,9 @@ USER_ERROR = 2
 def main() -> None:
     # numpy's BLAS would start a thread for each core, which is slow to do, and we never use it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Importing makes many objects and no garbage. Looking for some, then and at exit, costs a short command a tenth.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     from gputelemetry.cli.commands import app
 
     with warnings.catch_warnings():
