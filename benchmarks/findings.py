@@ -23,7 +23,7 @@ def job_table(machine: Machine, folder: Path) -> pl.DataFrame:
 
 def scores(seed: int, folder: Path) -> pl.DataFrame:
     """For each finding: how often it was planted, and the precision and recall."""
-    machine = Machine(nodes=14, hours=640, seed=seed, trouble=5)
+    machine = Machine(nodes=14, hours=860, seed=seed, trouble=5)
     planted, found = (
         table.select("job_id", "attempt", id="findings").explode("id").with_columns(pl.lit(True).alias(name))
         for name, table in (("planted", machine.truth()), ("found", job_table(machine, folder)))
