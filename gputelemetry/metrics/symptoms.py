@@ -73,6 +73,8 @@ def per_gpu() -> list[pl.Expr]:
     )
     counted_w = ratio(pl.col("joules"), pl.col("measured_time") / SECOND)
     is_comparable = (pl.col("measured_time") >= 300 * SECOND) & pl.col("stale_from").is_null()
+    # The counter spans gaps and the power readings do not, so after a long gap they may rightly differ.
+    is_comparable &= pl.col("power_w_count") * pl.col("node_interval") >= 0.8 * pl.col("measured_time")
     return [
         # The mean weighted by itself: the level at which the GPU runs when it runs, whatever its rare spikes.
         pl.when("used").then(pl.col("activity_squares") / pl.col("activity_sum")).alias("running_level"),

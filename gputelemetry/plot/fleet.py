@@ -170,8 +170,8 @@ def daily(fleet: Any, *, ax: Axes | None = None) -> Axes:
     for part, colour in HOUR_COLOURS.items():
         ax.bar(days, table[f"hours_{part}"], 0.85, bottom=below, color=colour, label=part)
         below += table[f"hours_{part}"].to_numpy()
-    ax.set_xticks(days[:: -(-table.height // 8)])
+    ax.set_xticks(days[:: -(-table.height // 6)])
     ax.xaxis.set_major_formatter(dates.DateFormatter("%d %b"))  # type: ignore[no-untyped-call]
     ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-    legend_above(ax, 7)
+    legend_above(ax, 7 if ax.bbox.width / ax.figure.dpi > 7 else 4)
     return ax
