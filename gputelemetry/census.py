@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.arrays import Bools, Ints, run_ends, run_starts, union
+from gputelemetry.samples import label_runs
 from gputelemetry.schema import ACTIVITY_SOURCES, conform
 
 _GPU = {"node": pl.String, "gpu": pl.Int16}
@@ -170,8 +171,7 @@ def _two_digits(spacing: Ints) -> Ints:
 
 
 def _label_spans(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
-    label = samples["job_id"].to_physical().fill_null(2**32 - 1).to_numpy()
-    starts = union(run_starts(label), series_starts)
+    starts = union(label_runs(samples["job_id"]), series_starts)
     time = samples["time"].to_numpy()
     runs = samples[starts, ["job_id", "node", "gpu"]].with_columns(
         first=time[starts], last=time[run_ends(starts, len(time)) - 1]

@@ -6,7 +6,7 @@ That form is sorted by (node, gpu, time), with one row for each.
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Bools, Ints, changes
+from gputelemetry.arrays import Bools, Ints, changes, run_starts
 from gputelemetry.schema import KEYS, in_order
 from gputelemetry.tally import Tally
 
@@ -41,6 +41,11 @@ def _gathered(column: pl.Series, order: Ints) -> pl.Series:
         values = np.concatenate([part.to_numpy() for part in column.get_chunks()]).take(order)
         return pl.Series(column.name, values, nan_to_null=column.has_nulls())
     return column.rechunk().gather(order)
+
+
+def label_runs(column: pl.Series) -> Ints:
+    """Where each run of one label, or of nulls, starts in a categorical column."""
+    return run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
 
 
 def distinct_labels(column: pl.Series) -> pl.Series:

@@ -20,12 +20,12 @@ HOUR_MEANINGS = {
     "unobserved": "no samples, or none that can be trusted",
 }
 _DAY = 24 * HOUR
-_JOULES_PER_KWH = 3.6e6
+JOULES_PER_KWH = 3.6e6
 _HARDWARE_FINDINGS = ("dead_counters", "stale_counters", "energy_mismatch", "throttled")
 
 
 def kwh() -> pl.Expr:
-    return pl.when(pl.col("energy_j").count() > 0).then(pl.col("energy_j").sum() / _JOULES_PER_KWH).alias("kwh")
+    return pl.when(pl.col("energy_j").count() > 0).then(pl.col("energy_j").sum() / JOULES_PER_KWH).alias("kwh")
 
 
 def hours(jobs: pl.DataFrame) -> pl.DataFrame:

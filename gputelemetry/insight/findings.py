@@ -16,7 +16,6 @@ _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos
 
 def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Add `findings` and `finding_details`: advice first, and of that, what costs most."""
-    everywhere = {name: value for name, value in settings.findings.items() if name in _EXEMPTIONS}
     holds = {
         rule.id: rule.applies({**rule.limits, **settings.findings.get(rule.id, {})}).fill_null(False) for rule in RULES
     }
@@ -31,7 +30,7 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
         conditions += [~pl.col(f"is_{other}") for other in rule.unless]
         if rule.about == "job":
-            conditions += [pl.col("is_trusted"), ~_is_exempt(everywhere)]
+            conditions += [pl.col("is_trusted"), ~_is_exempt(settings.findings)]
         if (mask := flagged.select(pl.all_horizontal(conditions)).to_series()).any():
             found.append(flagged.lazy().filter(mask).select("job", *_details(rule)))
     details = pl.concat([pl.LazyFrame(schema={"job": pl.UInt32, **FINDING.to_schema()}), *found])

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import StrMethodFormatter
 
 from gputelemetry.errors import TelemetryError, quoted
-from gputelemetry.insight import class_energy, workload
+from gputelemetry.insight import accounting, class_energy, workload
 from gputelemetry.plot.style import (
     BLUE,
     CLASS_STYLES,
@@ -119,7 +119,7 @@ def energy(fleet: Any, *, ax: Axes | None = None) -> Axes:
         size = 14 if jobs.height < 2000 else 3
         ax.scatter(
             own["gpu_hours"],
-            own["energy_j"] / 3.6e6,
+            own["energy_j"] / accounting.JOULES_PER_KWH,
             s=size,
             color=colour,
             marker=marker,

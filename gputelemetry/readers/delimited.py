@@ -92,13 +92,12 @@ class DelimitedRows:
         layout, data = self.layout, block.data
         if layout.table is None or layout.separator == " " or layout.decimal_comma or b"\0" in data:
             return None
-        first_lines = decode(data[:_PROBE_BYTES]).splitlines()
         if layout.types is None:
-            layout.types = _types(layout.table, layout.separator, first_lines, with_integers=True)
+            layout.types = _types(layout.table, layout.separator, data, with_integers=True)
         cells = _parse(data, layout.separator, layout.types)
         if cells is None and pl.Int64 in layout.types.values():
             # Doubles that start with zeros look like integers, so that guess is given up for good.
-            layout.types = _types(layout.table, layout.separator, first_lines, with_integers=False)
+            layout.types = _types(layout.table, layout.separator, data, with_integers=False)
             cells = _parse(data, layout.separator, layout.types)
         if cells is None:
             return None
@@ -162,13 +161,14 @@ def _parse(data: bytes, separator: str, types: pl.Schema) -> pl.DataFrame | None
         return None
 
 
-def _types(table: Table, separator: str, first_lines: list[str], *, with_integers: bool) -> pl.Schema:
+def _types(table: Table, separator: str, data: bytes, *, with_integers: bool) -> pl.Schema:
     """Choose each column's type from what it means, and from whether the first lines have bare numbers in it.
 
     Integers parse faster than floats, so `with_integers` tries them for the columns that are usually whole.
     """
     types: list[pl.DataType] = [pl.String()] * len(table.headers.names)
-    rows = [row for line in first_lines[:20] if len(row := split_header(line, separator)) == len(types)]
+    first_lines = decode(data[:_PROBE_BYTES]).splitlines()[:20]
+    rows = [row for line in first_lines if len(row := split_header(line, separator)) == len(types)]
 
     def is_numeric(position: int) -> bool:
         return sum(bool(_BARE_NUMBER.fullmatch(row[position])) for row in rows) >= len(rows) / 2

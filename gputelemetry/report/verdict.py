@@ -47,8 +47,7 @@ def headline(job: Row) -> str:
         return f"{subject} is {_CLASSES[job['bound']]}. It {' and '.join(advice[:2])}."
     if job["findings"]:
         return f"{subject} is {_CLASSES[job['bound']]}. It {BY_ID[job['findings'][0]].summary}."
-    is_direct = any(job[f"{name}_mean"] is not None for name in DIRECT_ACTIVITY)
-    return f"{subject} is {_CLASSES[job['bound']]}." + " There is nothing to flag." * is_direct
+    return f"{subject} is {_CLASSES[job['bound']]}." + " There is nothing to flag." * _has_direct_counter(job)
 
 
 def findings(job: Row) -> list[Row]:
@@ -116,12 +115,15 @@ def _duration(total_s: float) -> str:
     return " ".join(f"{count} {unit}" for count, unit in ((minutes, "min"), (seconds, "s")) if count) or "0 s"
 
 
+def _has_direct_counter(job: Row) -> bool:
+    return any(job[f"{name}_mean"] is not None for name in DIRECT_ACTIVITY)
+
+
 def _activity(job: Row) -> str:
     if job["activity_mean"] is None:
         return "not measured"
-    is_direct = any(job[f"{name}_mean"] is not None for name in DIRECT_ACTIVITY)
     mean = f"{percent(job['activity_mean'])} on average"
-    text = mean if is_direct else f"at least {mean} (from pipes and DRAM; no utilization counter)"
+    text = mean if _has_direct_counter(job) else f"at least {mean} (from pipes and DRAM; no utilization counter)"
     return text + (f"; {job['unused_gpus']} of {counted(job['gpus'], 'GPU')} unused" if job["unused_gpus"] else "")
 
 

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from gputelemetry.arrays import Array, run_ends, run_starts
 from gputelemetry.census import Census, take_census
 from gputelemetry.chunk import METRIC_INPUTS, NO_ROWS, Chunk, Readings
+from gputelemetry.samples import label_runs
 from gputelemetry.schema import SAMPLES, SECOND, TIME
 from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_census
@@ -63,7 +64,7 @@ def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> Slic
 
 def _dictionary(column: pl.Series) -> Any:
     """Encode with only the values of this row group. They come in long runs, so only those are looked at."""
-    starts = run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
+    starts = label_runs(column)
     runs = column.gather(starts).cast(pl.String).to_list()
     names = {name: code for code, name in enumerate(sorted(set(runs) - {None}))}
     codes = np.repeat(
