@@ -18,6 +18,7 @@ from gputelemetry.errors import TelemetryError, TelemetryWarning
 __version__ = "0.1.0"
 
 __all__ = [
+    "Collector",
     "Comparison",
     "FleetStudy",
     "JobProfile",
@@ -33,10 +34,12 @@ __all__ = [
     "read",
     "read_jobs",
     "study",
+    "training",
 ]
 
 # Imported on first use, so that `gputelemetry --help` does not wait for polars.
 _HOMES = {
+    "Collector": "collect.collector",
     "Comparison": "insight.comparison",
     "FleetStudy": "insight.study",
     "compare": "insight.comparison",
@@ -52,8 +55,9 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from gputelemetry import plot
+    from gputelemetry import plot, training
     from gputelemetry.analysis import characterize, classify
+    from gputelemetry.collect.collector import Collector
     from gputelemetry.insight.comparison import Comparison, compare
     from gputelemetry.insight.study import FleetStudy, study
     from gputelemetry.jobs.records import read_jobs
@@ -65,8 +69,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "plot":
-            return import_module("gputelemetry.plot")
+        if name in ("plot", "training"):
+            return import_module(f"gputelemetry.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'gputelemetry' has no attribute {name!r}")
         return getattr(import_module(f"gputelemetry.{_HOMES[name]}"), name)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 import gputelemetry as gt
-from gputelemetry.cli import USER_ERROR, tell
+from gputelemetry.cli import USER_ERROR, collect, tell, training
 from gputelemetry.cli.options import (
     Columns,
     Gpus,
@@ -25,6 +25,8 @@ from gputelemetry.cli.options import (
 )
 
 app = Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.add_typer(collect.app)
+app.add_typer(training.app, name="training")
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="The store's folder.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a page with plots.")]

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError
-from gputelemetry.readers import dcgmi, frames, json_rows, ldms, text_table
+from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, tegrastats, text_table
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.reading import Reading, ReadOptions
 from gputelemetry.readers.source import Source
 
-_TEXT_READERS = (json_rows, ldms, dcgmi, text_table)
+_TEXT_READERS = (collected, tegrastats, json_rows, ldms, dcgmi, text_table)
 
 
 def start_reading(item: Input, options: ReadOptions) -> Reading:

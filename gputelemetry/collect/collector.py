@@ -1,0 +1,5 @@
+"""The collector."""
+
+
+class Collector:
+    """Not built yet."""
