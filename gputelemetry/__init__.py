@@ -22,6 +22,7 @@ __all__ = [
     "Comparison",
     "FleetStudy",
     "JobProfile",
+    "Prometheus",
     "Settings",
     "Store",
     "TelemetryError",
@@ -45,6 +46,7 @@ _HOMES = {
     "compare": "insight.comparison",
     "study": "insight.study",
     "JobProfile": "profile",
+    "Prometheus": "prometheus.source",
     "Settings": "settings",
     "Store": "store.store",
     "characterize": "analysis",
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from gputelemetry.insight.study import FleetStudy, study
     from gputelemetry.jobs.records import read_jobs
     from gputelemetry.profile import JobProfile
+    from gputelemetry.prometheus.source import Prometheus
     from gputelemetry.settings import Settings
     from gputelemetry.store.ingest import ingest
     from gputelemetry.store.store import Store

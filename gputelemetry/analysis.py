@@ -8,15 +8,17 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import NoSamplesError, TelemetryError, warn
+from gputelemetry.errors import NoSamplesError, TelemetryError, quoted, warn
 from gputelemetry.insight.findings import check_findings, with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.lookup import all_jobs
-from gputelemetry.jobs.records import Jobs, faults, job_files, load_records
+from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, load_records
 from gputelemetry.metrics.engine import compute
 from gputelemetry.parallel import Progress, Workers, workers
 from gputelemetry.profile import JobProfile
+from gputelemetry.prometheus.source import Prometheus
 from gputelemetry.readers.inputs import Input, PathLike, find_inputs
+from gputelemetry.readers.mapping import GivenMap
 from gputelemetry.readers.reading import ReadOptions
 from gputelemetry.readers.times import parse_instant
 from gputelemetry.report.progress import progress_bar
@@ -40,11 +42,12 @@ def classify(
     interval: float | None = None,
     gpus: int | None = None,
     columns: str | Sequence[str] | None = None,
+    column_map: GivenMap | None = None,
 ) -> JobProfile:
     """Say what one job did. Whatever was set aside or assumed is reported as a `TelemetryWarning`.
 
     Args:
-        source: The job's files or a frame of its samples; or a store. A file that names no host is a node.
+        source: The job's files or a frame of its samples; a store; or a `Prometheus`. A file naming no host is a node.
         job: Which job, where `source` holds several.
         attempt: Which run of a requeued job, from 1.
         jobs: `sacct -P` exports, or a frame from `read_jobs`, to go with files. A store has its own.
@@ -54,10 +57,11 @@ def classify(
         interval: Seconds between samples, for a log without times.
         gpus: GPUs in each sweep, for a log without an index.
         columns: The names of the columns, for a log without a header.
+        column_map: What headers that we do not know mean, as in {"Load": "gpu_util:%"}.
     """
     settings, options, tally = (
         _checked_settings(method, site),
-        ReadOptions(tz, interval, gpus, columns),
+        ReadOptions(tz, interval, gpus, columns, column_map),
         Tally(),
     )
     if is_store(source):
@@ -65,8 +69,10 @@ def classify(
             raise TelemetryError("a store keeps its own job records.", "Add these to it with ingest --jobs.")
         profile = profile_stored(Path(source).expanduser().absolute(), job, attempt, settings)
     else:
-        trace = read_trace(find_inputs(source, exclude=job_files(jobs)), options, tally)
         records = None if jobs is None else load_records(jobs, tz, tally)
+        if isinstance(source, Prometheus) and records is not None:
+            source = _around_job(source, records, job, attempt)
+        trace = read_trace(find_inputs(source, exclude=job_files(jobs)), options, tally)
         profile = profile_trace(trace, records, job, attempt, settings)
     for message in tally.notes + faults(tally):
         warn(message)
@@ -84,6 +90,7 @@ def characterize(
     interval: float | None = None,
     gpus: int | None = None,
     columns: str | Sequence[str] | None = None,
+    column_map: GivenMap | None = None,
     findings: bool = True,
     executor: Any = None,
     progress: bool | None = None,
@@ -100,11 +107,12 @@ def characterize(
         interval: Seconds between samples, for traces without times.
         gpus: GPUs in each sweep, for traces without an index.
         columns: The names of the columns, for traces without a header.
+        column_map: What headers that we do not know mean, as in {"Load": "gpu_util:%"}.
         findings: Whether to add the findings and the `hours_*` columns, which take longer.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.
     """
-    settings, options = _checked_settings(method, site), ReadOptions(tz, interval, gpus, columns)
+    settings, options = _checked_settings(method, site), ReadOptions(tz, interval, gpus, columns, column_map)
     in_range = pl.lit(True)
     if since is not None:
         in_range &= pl.col("end") > pl.lit(parse_instant(since, tz, "--since")).cast(TIME)
@@ -126,6 +134,18 @@ def characterize(
     for message in notes:
         warn(message)
     return table
+
+
+def _around_job(server: Prometheus, records: pl.DataFrame, job: str | int | None, attempt: int | None) -> Prometheus:
+    record = records if job is None else find_record(records, str(job).strip(), attempt)
+    if record.height != 1:
+        cause = (
+            f"the records hold {counted(record.height, 'job')}."
+            if job is None
+            else f"no record has the id {quoted(job)}."
+        )
+        raise TelemetryError(cause, "Choose one of their jobs with --job ID.")
+    return server._around(*record.select("hosts", "start", "end").row(0))
 
 
 def _checked_settings(method: str | Settings, site: PathLike | None) -> Settings:

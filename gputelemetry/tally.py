@@ -24,6 +24,7 @@ class Tally:
     records_set_aside: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    _input: str = field(default="file", repr=False)  # a server is read by the hour
 
     @property
     def rows_kept(self) -> int:
@@ -40,7 +41,7 @@ class Tally:
             self.notes.append(note)
 
     def add(self, other: "Tally") -> None:
-        for name in (own.name for own in fields(self) if own.name not in ("examples", "notes")):
+        for name in (own.name for own in fields(self) if own.name not in ("examples", "notes", "_input")):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.examples = other.examples | self.examples
         for note in other.notes:
@@ -64,12 +65,12 @@ class Tally:
         return lines
 
     def __str__(self) -> str:
-        lines = [f"{counted(self.rows_read, 'row')} read from {counted(self.files_read, 'file')}"]
+        lines = [f"{counted(self.rows_read, 'row')} read from {counted(self.files_read, self._input)}"]
         lines.append(f"{counted(self.rows_kept, 'row')} kept as new samples")
         for count, noun, what in (
             (self.rows_merged, "row", "merged with a sample of the same GPU and time"),
-            (self.files_unchanged, "file", "unchanged since an earlier ingest"),
-            (self.files_skipped, "file", "without samples"),
+            (self.files_unchanged, self._input, "unchanged since an earlier ingest"),
+            (self.files_skipped, self._input, "without samples"),
             (self.job_records, "GPU job record", "read"),
         ):
             if count:

@@ -9,6 +9,7 @@ import polars as pl
 from gputelemetry.errors import NoSamplesError, TelemetryError, warn
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, find_inputs
+from gputelemetry.readers.mapping import GivenMap
 from gputelemetry.readers.reading import Clock, Reading, ReadOptions
 from gputelemetry.samples import consolidate
 from gputelemetry.schema import SECOND, to_public
@@ -34,19 +35,21 @@ def read(
     interval: float | None = None,
     gpus: int | None = None,
     columns: str | Sequence[str] | None = None,
+    column_map: GivenMap | None = None,
 ) -> pl.DataFrame:
     """Read samples into one frame, sorted by node, GPU and time, with a row for each.
 
     Whatever was set aside or assumed is reported as a `TelemetryWarning`.
 
     Args:
-        paths: Files, folders or patterns in any supported format; or a polars, pandas or Arrow frame.
+        paths: Files, folders or patterns in any supported format; a polars, pandas or Arrow frame; or a `Prometheus`.
         tz: The zone of times that have no offset, such as "Europe/Oslo".
         interval: Seconds between samples, for a log without times.
         gpus: GPUs in each sweep, for a log without an index.
         columns: The names of the columns, for a log without a header.
+        column_map: What headers that we do not know mean, as in {"Load": "gpu_util:%"}.
     """
-    trace = read_trace(find_inputs(paths), ReadOptions(tz, interval, gpus, columns), Tally())
+    trace = read_trace(find_inputs(paths), ReadOptions(tz, interval, gpus, columns, column_map), Tally())
     for message in trace.tally.notes + trace.tally.losses():
         warn(message)
     return to_public(trace.samples)

@@ -1,6 +1,7 @@
 """Other people's recordings, read in place, against a separate implementation's values."""
 
 import json
+import re
 
 import pytest
 from helpers import REAL, close_to, needs_real, run
@@ -9,7 +10,7 @@ import gputelemetry as gt
 
 pytestmark = needs_real
 EXPECTED = json.loads((REAL / "expected.json").read_text()) if REAL.is_dir() else {}
-OPTIONS = {"dcgmi/demo_inference.log": ["--interval", "0.1"], "nvidia-smi/titanx2_mixed_units.csv": ["--gpus", "2"]}
+OPTIONS = {"dcgmi/demo_inference.log": ["--interval", "0.1"]}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -54,12 +55,30 @@ def test_sacct_with_another_delimiter_and_line_breaks(recwarn):
     assert not recwarn.list
 
 
-@pytest.mark.parametrize(
-    "path", [p for p in sorted(REAL.glob("*/*")) if p.parent.name != "runs-a100"], ids=lambda p: p.name
-)
-def test_every_file_gives_a_result_or_a_cure(path):
-    try:
-        assert gt.classify(path).gpus >= 1
-    except gt.TelemetryError as error:
-        assert error.cure
-        assert path.name in str(error)
+SMI_QUERY = "timestamp,power.draw,clocks.sm,clocks.mem,temperature.gpu,memory.used,clocks_throttle_reasons.active"
+# The files that expected.json lacks: the option that each needs, and what a look at the file shows.
+OTHERS = {
+    "nersc/floored_relative_time.json": ({"gpus": 1}, {"job_id": "46599456", "gpus": 1, "gpu_hours": 48 * 30 / 3600}),
+    "nvidia-smi/a100x4_no_timestamp.csv": ({"gpus": 5}, {"gpus": 5, "unused_gpus": 4, "spatial_imbalance": 0.8}),
+    "nvidia-smi/noheader_nounits_llama3.csv": ({"columns": SMI_QUERY}, {"gpus": 1, "activity_mean": None}),
+    "nvidia-smi/dmon_gdsio_1gpu_hdd.out": ({}, {"gpus": 1, "hbm_peak_mib": 439, "gpu_hours": 11 / 3600}),
+    "nvidia-smi/dmon_gdsio_4gpu_write.out": ({}, {"gpus": 8, "unused_gpus": 1, "sm_active_mean": None}),
+    "prometheus/h100_cluster_long.csv.gz": ({}, {"gpus": 247, "nodes": 31, "coverage": 1.0, "energy_j": None}),
+    "prometheus/l4_scrape.prom": ({}, {"gpus": 1, "bound": "idle", "hbm_capacity_mib": 23034, "power_w_mean": 16.365}),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_files_work_once_the_named_option_is_given(name):
+    options, expected = OTHERS[name]
+    for option in options:
+        with pytest.raises(gt.TelemetryError, match=f"(?s){re.escape(name)}.*--{option}"):
+            gt.classify(REAL / name)
+    row = gt.classify(REAL / name, **options).to_dict()
+    assert {column: row[column] for column in expected} == close_to(expected, rel=1e-4)
+
+
+def test_no_telemetry_file_is_left_out():
+    folders = ("dcgmi", "h100", "known", "nersc", "nvidia-smi", "prometheus")
+    names = {f"{folder}/{path.name}" for folder in folders for path in (REAL / folder).iterdir()}
+    assert names - EXPECTED.keys() - OTHERS.keys() == {"nersc/iris_export.json"}

@@ -112,7 +112,8 @@ def test_zoneless_times_stand_alone_but_are_not_joined(tmp_path):
         ("sm_active", "90 45.5 0.5", "sm_active", [0.9, 0.455, 0.005]),
         ("gpu_utilization", "90 2619 2147483634", "gpu_util", [0.9, None, None]),
         ("gpu_util", "0 1 85", "gpu_util", [0, 0.01, 0.85]),
-        ("gpu_util", "0.0 1.0", "gpu_util", [0, 1]),
+        ("gpu_util", "0.5 1.0", "gpu_util", [0.5, 1]),
+        ("memory_temp", "0 35", "mem_temp_c", [None, 35]),
         ("gpu_util_pct", "0 1", "gpu_util", [0, 0.01]),
         ("DCGM_FI_DEV_GPU_UTIL_RATIO", "0 1", "gpu_util", [0, 0.01]),
         ("pcie_rx_bytes", "2147483632 9223372036854775794", "pcie_rx_bytes_s", [2147483632, None]),
@@ -129,7 +130,9 @@ def test_cells(header, cells, column, values, tmp_path):
     assert samples["gpu_temp_c"].to_list() == [7] * len(values)
 
 
-@pytest.mark.parametrize(("header", "cure"), [("gpu_util", r"\[%\]"), ("energy", r"\[J\]")])
+@pytest.mark.parametrize(
+    ("header", "cure"), [("gpu_util", "--map gpu_util=gpu_util:%"), ("energy", "--map energy=energy_j:J")]
+)
 def test_an_unsettled_unit_is_asked_for(header, cure, tmp_path):
     with pytest.raises(gt.TelemetryError, match=cure):
         gt.read(write(tmp_path / "t.csv", f"time,{header}", "0,0", "1,1"))

@@ -11,17 +11,23 @@ import gputelemetry as gt
 from gputelemetry.cli import USER_ERROR, collect, tell, training
 from gputelemetry.cli.options import (
     Columns,
+    FetchSince,
+    FetchUntil,
     Gpus,
     Interval,
     JobFiles,
+    Map,
     Method,
     Output,
     Scheduler,
+    Selector,
+    Server,
     Since,
     Site,
     Until,
     Zone,
     dask_client,
+    source_of,
 )
 
 app = Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -49,24 +55,31 @@ def _root(
 
 @app.command()
 def classify(
-    paths: Annotated[list[Path], Argument(metavar="FILE...", help="One job's files, or a store.")],
+    paths: Annotated[list[Path] | None, Argument(metavar="FILE...", help="One job's files, or a store.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the job's row as one JSON object.")] = False,
     html: Html = None,
     job: Annotated[str | None, Option(metavar="ID", help="Which job, if there are several.")] = None,
     attempt: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job.")] = None,
     jobs: JobFiles = None,
+    prometheus: Server = None,
+    since: FetchSince = None,
+    until: FetchUntil = None,
+    selector: Selector = None,
     method: Method = "default",
     site: Site = None,
     tz: Zone = None,
     interval: Interval = None,
     gpus: Gpus = None,
     columns: Columns = None,
+    column_map: Map = None,
 ) -> None:
     """Say what one job did, what is wrong with it, and what to try."""
     from gputelemetry.report.export import row_as_json
 
+    if not paths and not prometheus:
+        raise gt.TelemetryError("there is nothing to classify.", "Give a job's files, a store, or --prometheus URL.")
     profile = gt.classify(
-        paths[0] if len(paths) == 1 else paths,
+        source_of(paths, prometheus, since, until, selector, tz),
         job=job,
         attempt=attempt,
         jobs=jobs or None,
@@ -76,10 +89,30 @@ def classify(
         interval=interval,
         gpus=gpus,
         columns=columns,
+        column_map=column_map,
     )
     if html:
         profile.save(html)
     print(row_as_json(profile.to_frame()) if as_json else profile)
+
+
+@app.command()
+def inspect(
+    paths: Annotated[list[Path], Argument(metavar="FILE...", help="Files, folders or patterns.")],
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list, with an object for each file.")] = False,
+    tz: Zone = None,
+    interval: Interval = None,
+    gpus: Gpus = None,
+    columns: Columns = None,
+    column_map: Map = None,
+) -> None:
+    """Say what a file holds, what of it is set aside, and which metrics it can give."""
+    from gputelemetry.inspection import inspect_files
+    from gputelemetry.readers.reading import ReadOptions
+    from gputelemetry.report import inspected
+
+    found = inspect_files(paths, ReadOptions(tz, interval, gpus, columns, column_map))
+    print(inspected.as_json(found) if as_json else "\n\n".join(map(inspected.as_text, found)))
 
 
 @app.command()
@@ -95,6 +128,7 @@ def compare(
     interval: Interval = None,
     gpus: Gpus = None,
     columns: Columns = None,
+    column_map: Map = None,
 ) -> None:
     """Show two runs side by side."""
     from gputelemetry.report import export
@@ -113,6 +147,7 @@ def compare(
             interval=interval,
             gpus=gpus,
             columns=columns,
+            column_map=column_map,
         )
         for path, which, number in ([given[at] for given in choices] for at in (0, -1))
     )
@@ -127,10 +162,15 @@ def ingest(
     store: Annotated[Path, Option(metavar="DIR", help="The store to make or add to.")],
     paths: Annotated[list[Path] | None, Argument(metavar="PATH...", help="Files, folders or patterns.")] = None,
     jobs: JobFiles = None,
+    prometheus: Server = None,
+    since: FetchSince = None,
+    until: FetchUntil = None,
+    selector: Selector = None,
     tz: Zone = None,
     interval: Interval = None,
     gpus: Gpus = None,
     columns: Columns = None,
+    column_map: Map = None,
     wait: Annotated[float, Option(metavar="S", help="Seconds to wait for another writer.")] = 0,
     scheduler: Scheduler = None,
 ) -> None:
@@ -141,13 +181,14 @@ def ingest(
         warnings.catch_warnings(action="ignore", category=gt.TelemetryWarning),
     ):
         result = gt.ingest(
-            paths or [],
+            source_of(paths, prometheus, since, until, selector, tz),
             store,
             jobs=jobs or None,
             tz=tz,
             interval=interval,
             gpus=gpus,
             columns=columns,
+            column_map=column_map,
             wait=wait,
             executor=client,
         )
@@ -168,6 +209,7 @@ def characterize(
     interval: Interval = None,
     gpus: Gpus = None,
     columns: Columns = None,
+    column_map: Map = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Make the job table, a row per job. Without -o, print an overview."""
@@ -188,6 +230,7 @@ def characterize(
             interval=interval,
             gpus=gpus,
             columns=columns,
+            column_map=column_map,
             executor=client,
         )
     if output:

@@ -17,6 +17,10 @@ Gpus = Annotated[int | None, Option("--gpus", metavar="N", help="GPUs in a sweep
 Columns = Annotated[
     str | None, Option("--columns", metavar="A,B,...", help="Column names, for a log without a header.")
 ]
+Map = Annotated[
+    list[str] | None,
+    Option("--map", metavar="NAME=COUNTER[:UNIT]", help="What a header that we do not know means. Can be repeated."),
+]
 Method = Annotated[str, Option("--method", metavar="NAME", help="default, or paper.")]
 Site = Annotated[Path | None, Option("--site", metavar="FILE", help="TOML file that overrides thresholds.")]
 JobFiles = Annotated[
@@ -28,6 +32,37 @@ Until = Annotated[str | None, Option("--until", metavar="TIME", help="Leave out 
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
 ]
+Server = Annotated[
+    str | None,
+    Option(
+        "--prometheus", metavar="URL", help="Fetch from this server. A token goes in $GPUTELEMETRY_PROMETHEUS_TOKEN."
+    ),
+]
+FetchSince = Annotated[str | None, Option("--since", metavar="TIME", help="Fetch from then on: a date, or now-2h.")]
+FetchUntil = Annotated[str | None, Option("--until", metavar="TIME", help="Fetch up to then. By default, now.")]
+Selector = Annotated[
+    str | None, Option("--selector", metavar="MATCHERS", help="Fetch only some series, as in 'cluster=\"a\"'.")
+]
+
+
+def source_of(
+    paths: list[Path] | None,
+    server: str | None,
+    since: str | None,
+    until: str | None,
+    selector: str | None,
+    tz: str | None,
+) -> Any:
+    """What the library is to read: the paths, or the server."""
+    if server is None:
+        if since or until or selector:
+            raise TelemetryError("--since, --until and --selector only go with --prometheus.", "Leave them out.")
+        return paths[0] if paths and len(paths) == 1 else paths or []
+    if paths:
+        raise TelemetryError("there are both files and --prometheus.", "Give one at a time.")
+    from gputelemetry.prometheus.source import Prometheus
+
+    return Prometheus(server, since=since, until=until, selector=selector, tz=tz)
 
 
 @contextmanager

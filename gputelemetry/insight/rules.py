@@ -62,7 +62,7 @@ _SPIN_FROM = col("last_work").cast(pl.Int64) + col("interval")
 _SPIN_TIME = col("last_sample") + col("interval") - _SPIN_FROM
 _SPIN_POWER = ratio(col("spinning_power"), col("spinning_power_count"))
 _ENDS_SPINNING = col("spinning_time") >= 0.45 * _SPIN_TIME * col("used")
-_SPINS_HOT = (_SPIN_POWER >= (col("power_limit_w") / 2).fill_null(200)).fill_null(False)
+_SPINS_HOT = (_SPIN_POWER >= col("idle_below_w")).fill_null(False)
 _DIED_MIDWAY = _ENDS_SPINNING & _SPINS_HOT & (_SPIN_TIME >= 600 * SECOND)
 # Only the time that was sampled counts: a gap at the start is not a slow start.
 _STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used")) for name in ("hours_startup", "hours_tail"))

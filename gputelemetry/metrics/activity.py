@@ -33,18 +33,26 @@ def largest(counters: list[Readings], rows: int) -> Readings:
     return Readings(fold(np.maximum, (counter.values for counter in counters)), missing)
 
 
-def of(chunk: Chunk) -> Activity:
-    """Each sample's first known direct counter; failing that, the largest of its pipes and DRAM."""
-    rows = len(chunk.time)
-    direct = [chunk.counters[name] for name in DIRECT_ACTIVITY if name in chunk.counters]
-    first = largest(direct[:1], rows)
-    if not len(first.missing):
-        return Activity(first.values, first.missing, first.missing)
+def first_known(counters: list[Readings], rows: int) -> Readings:
+    """The first known value in each row."""
+    first = largest(counters[:1], rows)
+    if not len(first.missing) or len(counters) < 2:
+        return first
     values, missing = first.values.copy(), first.missing
-    for counter in direct[1:]:
+    for counter in counters[1:]:
         values[missing] = counter.values[missing]
         missing = missing[counter.is_missing(missing)]
-    indirect = missing
+    return Readings(values, missing)
+
+
+def of(chunk: Chunk) -> Activity:
+    """Each sample's first known direct counter; failing that, the largest of its pipes and DRAM."""
+    counters = [chunk.counters[name] for name in DIRECT_ACTIVITY if name in chunk.counters]
+    direct = first_known(counters, len(chunk.time))
+    values, missing, indirect = direct.values, direct.missing, direct.missing
+    if not len(indirect):
+        return Activity(values, missing, indirect)
+    values = values.copy()
     for counter in (chunk.counters[name] for name in (*PIPES, "dram_active") if name in chunk.counters):
         values[indirect] = np.maximum(values[indirect], counter.values[indirect])
         missing = missing[counter.is_missing(missing)]
@@ -63,9 +71,11 @@ def reduce(chunk: Chunk, segments: Segments, activity: Activity) -> dict[str, Ar
     return columns
 
 
-def per_gpu() -> list[pl.Expr]:
+def per_gpu(settings: Settings) -> list[pl.Expr]:
+    names = ("activity", *AVERAGED)
     return [
-        ratio(pl.col(f"{name}_sum"), pl.col(f"{name}_count")).alias(f"{name}_mean") for name in ("activity", *AVERAGED)
+        *(ratio(pl.col(f"{name}_sum"), pl.col(f"{name}_count")).alias(f"{name}_mean") for name in names),
+        (pl.col("power_limit_w") / 2).fill_null(settings.idle_power_below_w).alias("idle_below_w"),
     ]
 
 
@@ -75,8 +85,7 @@ def usage(settings: Settings) -> list[pl.Expr]:
     A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one.
     """
     used = pl.col("activity_mean") > settings.used_above
-    idle_below_w = (pl.col("power_limit_w") / 2).fill_null(settings.idle_power_below_w)
-    believable = (pl.col("direct_count") > 0) & (pl.col("power_w_mean") < idle_below_w).fill_null(True)
+    believable = (pl.col("direct_count") > 0) & (pl.col("power_w_mean") < pl.col("idle_below_w")).fill_null(True)
     return [
         used.alias("used"),
         pl.when(used.is_not_null()).then(~used & believable).alias("unused"),

@@ -28,7 +28,7 @@ def summarize(
         .agg(pl.col(*SUMS, "observed_time").sum(), pl.col(*PEAKS, "last_sample").max())
         .join(gpus.lazy(), on="series", how="left")
         .join(energy.stale_time(partial.flats.lazy(), pieces, settings), on=["job", "series"], how="left")
-        .with_columns(*activity.per_gpu(), *memory.per_gpu(settings))
+        .with_columns(*activity.per_gpu(settings), *memory.per_gpu(settings))
         .with_columns(activity.usage(settings))
         .with_columns(*imbalance.per_gpu(), *hours.per_gpu(), *symptoms.per_gpu())
     )

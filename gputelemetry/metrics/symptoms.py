@@ -5,7 +5,7 @@ import polars as pl
 
 from gputelemetry.arrays import Array, Bools, Ints, changes
 from gputelemetry.chunk import Chunk
-from gputelemetry.metrics.activity import Activity, largest, ratio
+from gputelemetry.metrics.activity import Activity, first_known, largest, ratio
 from gputelemetry.metrics.segments import Segments
 from gputelemetry.schema import PIPES, SECOND
 
@@ -26,9 +26,9 @@ def reduce(chunk: Chunk, segments: Segments, activity: Activity) -> dict[str, Ar
 
 def _spinning(chunk: Chunk, segments: Segments, activity: Activity) -> dict[str, Array]:
     """A GPU that waits in a collective runs a kernel all the time, yet moves and computes nothing."""
-    traffic = chunk.counters.get("dram_active") or chunk.counters.get("mem_util")
-    if traffic is None:
+    if not (sources := [chunk.counters[name] for name in ("dram_active", "mem_util") if name in chunk.counters]):
         return {}
+    traffic = first_known(sources, segments.rows)
     pipes = [chunk.counters[name] for name in PIPES if name in chunk.counters]
     works = largest([traffic, *pipes], segments.rows).values > _WORKING_ABOVE
     spins = ((activity.values > _SPINNING_ABOVE) > works).nonzero()[0]
@@ -92,7 +92,7 @@ def per_job() -> list[pl.Expr]:
     return [
         pl.col("running_level", "used_activity", "dead", "only_inferred", "spinning_time").sum(),
         pl.col("spinning_power", "spinning_power_count").sum(),
-        pl.col(*PEAKS, "slowed_share", "capped_share", "energy_misfit", "power_limit_w", "last_sample").max(),
+        pl.col(*PEAKS, "slowed_share", "capped_share", "energy_misfit", "idle_below_w", "last_sample").max(),
         pl.col("used_activity").min().alias("least_activity"),
         pl.col("used_activity").max().alias("most_activity"),
         pl.col("stale_from").min(),

@@ -1,31 +1,39 @@
 """Turn a counter's cells into values in our unit, nulling and counting those that cannot be right."""
 
+import shlex
+
 import numpy as np
 import polars as pl
 
 from gputelemetry import schema
 from gputelemetry.arrays import Ints
-from gputelemetry.errors import quoted
+from gputelemetry.errors import TelemetryError, quoted
 from gputelemetry.readers.counters import COUNTERS, FRACTION
 from gputelemetry.readers.headers import Column
 from gputelemetry.readers.reading import Reading
 
 _NUMBER_AND_UNIT = r"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s.,][^\d]*)?$"
-_NOT_AVAILABLE = r"(?i)^(\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|-+|\?|not supported)$"
+_NOT_AVAILABLE = r"(?i)^(\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|undefined|-+|\?|not supported)$"
 _GROUPED_DIGITS = r"^[-+]?[1-9]\d{0,2}(?:[ ,'\u{a0}\u{202f}\u{2019}]\d{3})+(?:\.\d+)?(?:\s*[^\d\s.,][^\d]*)?$"
+_FLAGS = {"active": 1, "not active": 0, "1": 1, "0": 0}
 _INT32_SENTINELS = (2_147_483_632, 2**31)  # the upper end is what float32 rounds them to
 _WIDE_SENTINELS_FROM = 1.4e14  # 2**47, also after rounding to a few digits
 
 
 class CounterCells:
-    """Reads one column of one file, block after block, remembering the unit once the values have shown it."""
+    """Reads one column of one file, block after block, remembering the unit once the values have shown it.
 
-    def __init__(self, column: Column, reading: Reading) -> None:
-        self._column, self._reading = column, reading
+    `is_ours` says that the table is laid out as `read` returns it, where 1.0 is a busy GPU.
+    """
+
+    def __init__(self, column: Column, reading: Reading, *, is_ours: bool = False) -> None:
+        self._column, self._reading, self._is_ours = column, reading, is_ours
         self._counter = COUNTERS[column.meaning]
         self._scale = column.scale if column.certain else None
 
     def values(self, cells: pl.Series, lines: pl.Series, *, decimal_comma: bool = False) -> pl.Series:
+        if self._column.bit:
+            return self._flags(cells, lines) * self._column.bit
         written_with_decimals, own_scales = cells.dtype.is_float(), None
         if cells.dtype.is_nested() or cells.dtype.is_temporal() or cells.dtype == pl.Object:
             cause = f"the column {quoted(self._column.header)} holds {cells.dtype}, not numbers."
@@ -37,7 +45,7 @@ class CounterCells:
 
         scale: float | pl.Series
         if own_scales is None:
-            scale = self._find_scale(cells, written_with_decimals)
+            scale = self._find_scale(cells, written_with_decimals and self._is_ours)
         else:
             # Cells that state a unit also tell us the unit of those that leave it out.
             self._scale = self._scale or own_scales.drop_nulls()[0]
@@ -46,6 +54,12 @@ class CounterCells:
         dtype = schema.COUNTERS.get(self._column.meaning, pl.Float32)
         values = values.cast(pl.Float32 if dtype == pl.Float32 else pl.Float64)
         return self._possible(values, cells, lines).cast(dtype).alias(self._column.meaning)
+
+    def _flags(self, cells: pl.Series, lines: pl.Series) -> pl.Series:
+        text = cells.cast(pl.String).str.strip_chars()
+        flags = text.str.to_lowercase().replace_strict(_FLAGS, default=None, return_dtype=pl.Int64)
+        self._count("marked as not available", (flags.is_null() & (text != "")).arg_true().to_numpy(), text, lines)
+        return flags.alias(self._column.meaning)
 
     def _possible(self, values: pl.Series, cells: pl.Series, lines: pl.Series) -> pl.Series:
         numbers, is_fraction = values.to_numpy(), self._counter.units is FRACTION
@@ -98,23 +112,29 @@ class CounterCells:
         self._count("not a number", (unread & ~marked).arg_true().to_numpy(), text, lines)
         return parsed["number"], parsed["scale"] if parsed["scale"].count() else None
 
-    def _find_scale(self, numbers: pl.Series, written_with_decimals: bool) -> float:
+    def _find_scale(self, numbers: pl.Series, one_is_whole: bool) -> float:
+        header = quoted(self._column.header)
         if self._scale is None:
             if not (numbers > 0).any():
                 return 1.0  # zero is zero in any unit, so the decision can wait
-            header = quoted(self._column.header)
             if self._counter.units is not FRACTION:
-                cure = f"Add it to the header, as in '{self._column.header} [J]' or '[mJ]'."
-                raise self._reading.error(f"the column {header} does not state its unit.", cure)
-            scale = _percent_or_fraction(numbers.cast(pl.Float64), self._column.scale, written_with_decimals)
+                raise self._unit_wanted(f"the column {header} does not state its unit.", "J", "mJ")
+            scale = _percent_or_fraction(numbers.cast(pl.Float64), self._column.scale, one_is_whole)
             if scale is None:
-                cure = f"Add the unit to the header: '{self._column.header} [%]' or '[fraction]'."
-                raise self._reading.error(f"the column {header} could hold percentages or fractions.", cure)
+                raise self._unit_wanted(f"the column {header} could hold percentages or fractions.", "%", "fraction")
             if scale != (self._column.scale or 1.0):
                 unit = "fractions" if scale == 1 else "percentages"
                 self._reading.note(f"{header} was read as {unit}, going by its values.")
             self._scale = scale
+        is_guess = self._scale == 1 and not self._column.certain and self._counter.units is FRACTION
+        if is_guess and _percent_or_fraction(numbers.cast(pl.Float64), 1.0, True) != 1:
+            cause = f"the column {header} starts like fractions, and goes on like percentages."
+            raise self._unit_wanted(cause, "%", "fraction")
         return self._scale
+
+    def _unit_wanted(self, cause: str, one: str, other: str) -> TelemetryError:
+        entry = shlex.quote(f"{self._column.header.strip()}={self._column.target}:{one}")
+        return self._reading.error(cause, f"Give it with --map {entry}, or end that in :{other}.")
 
     def _count(self, reason: str, rows: Ints, cells: pl.Series, lines: pl.Series) -> None:
         if count := len(rows):
@@ -132,7 +152,7 @@ def with_decimal_point(text: pl.Series, decimal_comma: bool) -> pl.Series:
     return text.str.replace_all(".", "", literal=True).zip_with(grouped, text).str.replace(",", ".")
 
 
-def _percent_or_fraction(numbers: pl.Series, usual: float | None, written_with_decimals: bool) -> float | None:
+def _percent_or_fraction(numbers: pl.Series, usual: float | None, one_is_whole: bool) -> float | None:
     """Tell the scale of a 0-1 or 0-100 column from its values, or return None if they leave it open."""
     positive = numbers.filter((numbers > 0) & (numbers <= 100))
     large, small = int((positive > 2).sum()), int((positive < 1).sum())
@@ -142,6 +162,6 @@ def _percent_or_fraction(numbers: pl.Series, usual: float | None, written_with_d
         return 0.01
     if large >= 3 and large > len(positive) / 100:
         return None  # too many for glitches, too few for percentages
-    if usual is None and len(positive) and not small and not written_with_decimals:
+    if usual is None and len(positive) and not small and not one_is_whole:
         return None  # only 0, 1 and 2: a busy GPU, or an idle one in whole percent
     return 1.0

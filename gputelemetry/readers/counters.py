@@ -45,8 +45,8 @@ def _fraction(ratios: str = "", percents: str = "", either: str = "") -> Counter
     return Counter(FRACTION, 0, 1.1, _spelled(ratios) | _spelled(percents, 0.01) | _spelled(either, None))
 
 
-def _pipe(pipe: str, abbreviation: str) -> Counter:
-    return _fraction(f"{pipe}active pipe{pipe}active {abbreviation}", either=f"{pipe} {pipe}util {pipe}activity")
+def _pipe(pipe: str, abbreviation: str, also: str = "") -> Counter:
+    return _fraction(f"{pipe}active pipe{pipe}active {abbreviation}", either=f"{pipe} {pipe}util {pipe}activity {also}")
 
 
 def _memory(names: str) -> Counter:
@@ -73,8 +73,8 @@ COUNTERS = {
     "fp64_active": _pipe("fp64", "fp64a"),
     "fp32_active": _pipe("fp32", "fp32a"),
     "fp16_active": _pipe("fp16", "fp16a"),
-    "tensor_active": _pipe("tensor", "tenso"),
-    "hbm_used_mib": _memory("hbmused fbused fbusd memused memoryused usedmemory vramused"),
+    "tensor_active": _pipe("tensor", "tenso", also="tensorcoreutilization"),
+    "hbm_used_mib": _memory("hbmused fbused fbusd memused memoryused usedmemory vramused framebuffermemused"),
     "hbm_total_mib": _memory("hbmtotal fbtotal fbttl memtotal memorytotal totalmemory vramtotal"),
     # Read only to work out the capacity where no total is given.
     "hbm_free_mib": _memory("hbmfree fbfree fbfre memfree memoryfree freememory vramfree"),
@@ -95,10 +95,11 @@ COUNTERS = {
         _spelled("totalenergyconsumption totec", 1e-3) | _spelled("energy totalenergy", None),
     ),
     "gpu_temp_c": Counter(TEMPERATURE, -60, 200, _spelled("temp temperature temperaturegpu tmptr gtemp")),
+    # A card without this sensor reports 0.
     "mem_temp_c": Counter(
-        TEMPERATURE, -60, 200, _spelled("memtemp memorytemp memorytemperature temperaturememory mmtmp mtemp")
+        TEMPERATURE, 0.5, 200, _spelled("memtemp memorytemp memorytemperature temperaturememory mmtmp mtemp")
     ),
-    "sm_clock_mhz": Counter(FREQUENCY, 0, 10_000, _spelled("smclock smclk clockssm clockscurrentsm")),
+    "sm_clock_mhz": Counter(FREQUENCY, 0, 10_000, _spelled("smclock smclocks smclk clockssm clockscurrentsm")),
     "throttle_reasons": Counter(
         {},
         0,
@@ -114,6 +115,18 @@ COUNTERS = {
     "pcie_rx_bytes_s": _rate("pcie", "rx", "pcirx"),
 }
 
+# nvidia-smi can also give each throttle reason a column of its own.
+THROTTLE_BITS = {
+    "gpuidle": 0x1,
+    "applicationsclockssetting": 0x2,
+    "swpowercap": 0x4,
+    "hwslowdown": 0x8,
+    "syncboost": 0x10,
+    "swthermalslowdown": 0x20,
+    "hwthermalslowdown": 0x40,
+    "hwpowerbrakeslowdown": 0x80,
+}
+
 # Microseconds in each unit of time.
 TIME_UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "seconds"), 1e6),
@@ -125,15 +138,25 @@ TIME_UNITS = {
 
 # The columns that are not counters, each with its spellings in order of preference.
 ROLES = {
-    "time": "time timestamp datetime ts epoch unixtime epochtime sampletime t elapsed elapsedtime relativetime",
+    "time": "time timestamp datetime ts epoch unixtime epochtime sampletime t elapsed elapsedtime relativetime"
+    " flooredrelativetime",
     "date": "date day",
     "microseconds": "timeusec",
-    "node": "node hostname host producername producer nodename nodeid",
+    "node": "node hostname host producername producer nodename nodeid kubernetesnode",
     "instance": "instance",
     "gpu": "gpuid gpu gpuindex gpuidx gpunum deviceid deviceindex device entity",
     "index": "index idx",
     "gpu_uuid": "gpuuuid uuid",
-    "bus_id": "pcibusid busid",
+    "pci_bus_id": "pcibusid busid",
+    "gpu_minor": "gpuminor minornumber",
+    "mig_id": "gpuiid gpuinstanceid migid gi",
+    "mig_profile": "gpuiprofile migprofile",
     "gpu_model": "gpumodel modelname gpuname devicename dvnam name",
     "job_id": "jobid slurmjobid hpcjob",
+    # Only in a table with a row for each reading.
+    "metric": "metricname metric series counter field",
+    "value": "value",
+    "unit": "unit units",
+    "labels": "labels labelsraw tags",
 }
+ONE_READING_ROLES = ("metric", "value", "unit", "labels")

@@ -13,6 +13,7 @@ from gputelemetry.readers.source import Source
 from gputelemetry.readers.table import Table
 from gputelemetry.schema import SECOND
 
+FORMAT = "dcgmi dmon"
 _HEADER = r"(?i)^\s*#\s*Entity\s"
 _ENTITY = r"^\s*GPU(-I|-CI)?\s+\d+\s"
 _NOT_A_ROW = r"(?i)^\s*(#|id\b|dmon was stopped)"

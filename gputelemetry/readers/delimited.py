@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import polars as pl
 
 from gputelemetry import schema
+from gputelemetry.readers.layouts import AnyTable
 from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.source import COLOUR_CODE, Block, count_byte, decode
-from gputelemetry.readers.table import Table
 
 _PROBE_BYTES = 2**16
 _BARE_NUMBER = re.compile(r"[-+.\deE]*")
+_NUMERIC_ROLES = {"time": pl.Float64(), "value": pl.Float64()} | dict.fromkeys(
+    ("gpu", "index", "microseconds"), pl.Int32()
+)
 _QUOTED = r'"(?:[^"]|"")*"'
 
 
@@ -23,7 +26,7 @@ class Layout:
 
     header: str
     separator: str
-    table: Table | None
+    table: AnyTable | None
     decimal_comma: bool = False
     types: pl.Schema | None = None
 
@@ -78,7 +81,10 @@ class DelimitedRows:
         headers = wordy.filter(pl.col("text").is_in([text for text, layout in layouts.items() if layout]))
         lines = lines.join(headers, on="line", how="anti", maintain_order="left")
 
-        for line, text in headers.filter(pl.col("text").ne_missing(pl.col("text").shift())).iter_rows():
+        self._reading.repeated_headers += headers.height
+        for line, text in headers.filter(
+            pl.col("text") != pl.col("text").shift(fill_value=self.layout.header)
+        ).iter_rows():
             above = lines["line"].search_sorted(line)
             yield from self._irregular(lines[:above], block.unfinished, distrust_last_cell)
             lines, self.layout = lines[above:], layouts[text] or self.layout
@@ -94,6 +100,8 @@ class DelimitedRows:
             return None
         if layout.types is None:
             layout.types = _types(layout.table, layout.separator, data, with_integers=True)
+        if not any(dtype.is_numeric() for dtype in layout.types.values()):
+            return None  # a header among the rows would pass for one
         cells = _parse(data, layout.separator, layout.types)
         if cells is None and pl.Int64 in layout.types.values():
             # Doubles that start with zeros look like integers, so that guess is given up for good.
@@ -161,7 +169,7 @@ def _parse(data: bytes, separator: str, types: pl.Schema) -> pl.DataFrame | None
         return None
 
 
-def _types(table: Table, separator: str, data: bytes, *, with_integers: bool) -> pl.Schema:
+def _types(table: AnyTable, separator: str, data: bytes, *, with_integers: bool) -> pl.Schema:
     """Choose each column's type from what it means, and from whether the first lines have bare numbers in it.
 
     Integers parse faster than floats, so `with_integers` tries them for the columns that are usually whole.
@@ -189,6 +197,6 @@ def _types(table: Table, separator: str, data: bytes, *, with_integers: bool) ->
             types[column.position] = pl.Int64()
         elif role in ("node", *schema.LABELS):
             types[column.position] = pl.Categorical()
-        elif role != "date" and is_numeric(column.position):
-            types[column.position] = pl.Float64() if role == "time" else pl.Int32()
+        elif role in _NUMERIC_ROLES and is_numeric(column.position):
+            types[column.position] = _NUMERIC_ROLES[role]
     return pl.Schema({str(position): dtype for position, dtype in enumerate(types)})

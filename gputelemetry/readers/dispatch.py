@@ -1,21 +1,28 @@
 """Choose a reader by a file's content, and run it."""
 
 from collections.abc import Callable, Iterator
+from types import ModuleType
 
 import polars as pl
 
-from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError
-from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, tegrastats, text_table
+from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError, quoted
+from gputelemetry.prometheus.source import Stretch
+from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, smi_dmon, tegrastats, text_table
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.reading import Reading, ReadOptions
+from gputelemetry.readers.series import api_json, exposition
 from gputelemetry.readers.source import Source
 
-_TEXT_READERS = (collected, tegrastats, json_rows, ldms, dcgmi, text_table)
+_TEXT_READERS = (collected, tegrastats, api_json, json_rows, ldms, dcgmi, smi_dmon, exposition, text_table)
 
 
 def start_reading(item: Input, options: ReadOptions) -> Reading:
     # A dot would later be taken for the start of a domain.
-    return Reading(str(item.path or "data frame"), item.label.replace(".", "_"), options)
+    return Reading(
+        str(item.content) if item.path or isinstance(item.content, Stretch) else "data frame",
+        item.label.replace(".", "_"),
+        options,
+    )
 
 
 def read_batches(
@@ -23,7 +30,11 @@ def read_batches(
 ) -> Iterator[pl.DataFrame]:
     """Yield an input's samples, cleaned but in the order and with the repeats that they came in."""
     is_resumed, found = reading.bookmark is not None, False
-    for batch in _read_file(item, reading, on_progress) if item.path else frames.read_frame(item.content, reading):
+    if isinstance(item.content, Stretch):
+        batches = item.content.read(reading)
+    else:
+        batches = _read_file(item, reading, on_progress) if item.path else frames.read_frame(item.content, reading)
+    for batch in batches:
         if batch.height:
             found = True
             yield batch
@@ -31,18 +42,24 @@ def read_batches(
         if losses := reading.tally.losses():
             cure = "Check that the rows match the header, and that the file is whole."
             raise NoSamplesError(f"no row could be read: {'; '.join(losses)}.", cure, reading.name)
+        if isinstance(item.content, Stretch):
+            cure = "Check the times, --selector and the job's node names, and that this server scrapes dcgm-exporter."
+            raise NoSamplesError("there are no samples of dcgm-exporter in some of that time.", cure, reading.name)
         raise NoSamplesError("there is a header, but no samples.", "Check how it was recorded.", reading.name)
+    for name in reading.options.mapped.keys() - reading.headers_seen:
+        reading.tally.note(f"--map names {quoted(name)}, which some input does not have.")
     reading.tally.files_read += 1
 
 
 def _read_file(item: Input, reading: Reading, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
     with Source(item.content) as source:
         if frames.sniff(source):
-            batches = frames.read(source, reading)
+            reader: ModuleType = frames
         else:
             source.require_text()
-            batches = next(reader for reader in _TEXT_READERS if reader.sniff(source)).read(source, reading)
-        for batch in batches:
+            reader = next(reader for reader in _TEXT_READERS if reader.sniff(source))
+        reading.format = reader.FORMAT
+        for batch in reader.read(source, reading):
             yield batch
             on_progress(source.position)
         if source.cut_short:

@@ -6,10 +6,11 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.errors import TelemetryError
+from gputelemetry.readers.layouts import Tables
 from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.source import Source
-from gputelemetry.readers.table import Table
 
+FORMAT = "Parquet"
 _BATCH_ROWS = 2**18
 
 
@@ -21,10 +22,11 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    tables = Tables(reading)
     content = source.path if source.is_plain else pa.BufferReader(source.read_all(2**31) or b"")
     try:
         with pq.ParquetFile(content) as file:
-            table = Table(file.schema_arrow.names, reading)
+            table = tables.under(file.schema_arrow.names)
             first_row = 1
             for batch in file.iter_batches(_BATCH_ROWS):
                 cells = pl.DataFrame(batch)
@@ -33,6 +35,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     except (pa.ArrowException, OSError) as error:
         cause = f"this Parquet file is cut short or damaged ({str(error).strip()})."
         raise reading.error(cause, "Export or copy the file again.") from error
+    yield from tables.rest()
 
 
 def is_frame(candidate: object) -> bool:
@@ -40,9 +43,10 @@ def is_frame(candidate: object) -> bool:
 
 
 def read_frame(frame: Any, reading: Reading) -> Iterator[pl.DataFrame]:
-    cells = _to_polars(frame)
+    cells, tables = _to_polars(frame), Tables(reading)
     if cells.height:
-        yield Table(cells.columns, reading).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
+        yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
+    yield from tables.rest()
 
 
 def _to_polars(frame: Any) -> pl.DataFrame:

@@ -1,14 +1,15 @@
 """Match a table's headers to our columns, forgiving case, punctuation, prefixes and units."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from gputelemetry.readers.counters import COUNTERS, FRACTION, ROLES, TIME_UNITS
+from gputelemetry.readers.counters import COUNTERS, FRACTION, ONE_READING_ROLES, ROLES, THROTTLE_BITS, TIME_UNITS
 
 _DCGM_PREFIX = re.compile(r"^(nersc ldms dcgm|dcgm fi dev|dcgm fi prof|dcgm) ")
 _GPU_GROUP = re.compile(r"(?:^| )gpu ?(\d{1,4})(?: |$)")
+_THROTTLE_REASON = re.compile(r"clocks(?:throttle|event)reasons(\w+)")
 _SPELLINGS = {spelling: name for name, counter in COUNTERS.items() for spelling in counter.names}
 _ROLES = {word: (role, rank) for role, words in ROLES.items() for rank, word in enumerate(words.split())}
 
@@ -18,7 +19,7 @@ class Column:
     """A header that we understood.
 
     `scale` converts its values to our unit. It is `certain` if the header states the unit or DCGM defines it.
-    `gpu` is set in a table with a column group per GPU.
+    `gpu` is set in a table with a column group per GPU, and `bit` for a column of one throttle reason.
     """
 
     position: int
@@ -28,6 +29,20 @@ class Column:
     certain: bool = False
     gpu: int | None = None
     rank: int = 0
+    bit: int | None = None
+
+    @property
+    def target(self) -> str:
+        """How --map names this meaning."""
+        return self.meaning if self.gpu is None else f"gpu{self.gpu}_{self.meaning}"
+
+
+# What the user says that some headers mean, by `map_key`. None is for a column to be left out.
+ColumnMap = Mapping[str, Column | None]
+
+
+def map_key(header: str) -> str:
+    return " ".join(header.casefold().split())
 
 
 @dataclass
@@ -43,27 +58,52 @@ class Headers:
         return any(has_gpu or column.gpu is not None for column in self.counters)
 
     @property
+    def is_long(self) -> bool:
+        """Whether each row holds one reading, beside the name of its counter."""
+        return {"metric", "value"} <= self.roles.keys()
+
+    @property
     def ignored(self) -> list[str]:
         used = {column.position for column in (*self.roles.values(), *self.counters)}
         return [name for position, name in enumerate(self.names) if position not in used and name.strip()]
 
 
-def match_headers(names: Sequence[str], *, dcgm: bool = False) -> Headers:
+def match_headers(names: Sequence[str], *, dcgm: bool = False, column_map: ColumnMap | None = None) -> Headers:
     """Find what each header means. With `dcgm`, names are DCGM's own, and so are their units.
 
     >>> [(c.meaning, c.scale, c.gpu) for c in match_headers(["GPU1_Power (mW)", "util_gpu2 [%]"]).counters]
     [('power_w', 0.001, 1), ('gpu_util', 0.01, 2)]
     """
     headers, taken = Headers(names), set()
-    for position, name in enumerate(names):
-        if (column := _match(position, name, dcgm)) is None:
-            continue
+    matched = (match_header(name, position, dcgm=dcgm, column_map=column_map) for position, name in enumerate(names))
+    for column in sorted(filter(None, matched), key=lambda column: column.rank):
         if column.meaning in ROLES:
-            if column.meaning not in headers.roles or column.rank < headers.roles[column.meaning].rank:
-                headers.roles[column.meaning] = column
-        elif (column.meaning, column.gpu) not in taken:
-            taken.add((column.meaning, column.gpu))
+            headers.roles.setdefault(column.meaning, column)
+        elif (column.meaning, column.gpu, column.bit) not in taken:
+            taken.add((column.meaning, column.gpu, column.bit))
             headers.counters.append(column)
+    _settle_layout(headers)
+    return headers
+
+
+def _settle_layout(headers: Headers) -> None:
+    """Settle what a header means only beside the others."""
+    roles = headers.roles
+    mapped_values = [column for column in headers.counters if map_key(column.header) == "value"]
+    if "metric" in roles and mapped_values:  # the map is about the series that have no name
+        roles["value"] = replace(mapped_values[0], meaning="value")
+    if "value" in roles and "metric" not in roles and not headers.counters:
+        named = [position for position, name in enumerate(headers.names) if map_key(name) == "name"]
+        if named:
+            roles["metric"] = Column(named[0], "name", "metric")
+            if "gpu_model" in roles and roles["gpu_model"].position == named[0]:
+                del roles["gpu_model"]
+    if headers.is_long:
+        headers.counters = []
+    else:
+        headers.roles = {role: column for role, column in roles.items() if role not in ONE_READING_ROLES}
+    masks = {column.gpu for column in headers.counters if column.meaning == "throttle_reasons" and not column.bit}
+    headers.counters = [column for column in headers.counters if not (column.bit and column.gpu in masks)]
     if any(column.gpu is not None for column in headers.counters):
         # Beside column groups, a bare "Power" is the node's or a total, not one GPU's.
         headers.counters = [column for column in headers.counters if column.gpu is not None]
@@ -71,13 +111,24 @@ def match_headers(names: Sequence[str], *, dcgm: bool = False) -> Headers:
         headers.roles["time"] = headers.roles.pop("date")
     if "gpu" in headers.roles:
         headers.roles.pop("index", None)
-    return headers
+
+
+def match_header(
+    header: str, position: int = 0, *, dcgm: bool = False, column_map: ColumnMap | None = None
+) -> Column | None:
+    """What one header means, if anything. The user's word ranks above our own guesses."""
+    if column_map and (key := map_key(header)) in column_map:
+        mapped = column_map[key]
+        return mapped and replace(mapped, position=position, header=header, rank=-1)
+    return _match(position, header, dcgm)
 
 
 @lru_cache(maxsize=4096)
 def _match(position: int, header: str, dcgm: bool) -> Column | None:
     if len(header) > 200 or re.search(r"[={]|:\s*[\"\[\d]", header):  # a line of JSON or of Prometheus text
         return None
+    if header.strip() == "__name__":
+        return Column(position, header, "metric")
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).lower().replace("%", " % ").replace("µ", "u")
     text = " ".join(re.findall(r"[a-z0-9%]+", spaced.removesuffix(".value")))
     text, prefixed = _DCGM_PREFIX.subn("", text)
@@ -85,6 +136,10 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
     if group := _GPU_GROUP.search(text):
         gpu, text = int(group[1]), _GPU_GROUP.sub(" ", text, count=1)
     words = text.split()
+    if (reason := _THROTTLE_REASON.fullmatch("".join(words))) and reason[1] in THROTTLE_BITS:
+        return Column(position, header, "throttle_reasons", 1.0, True, gpu, bit=THROTTLE_BITS[reason[1]])
+    # An unaveraged power aliases with periodic loads, so it only stands in for the usual one.
+    second_best = int(bool({"instant", "raw", "powinst"} & set(words)))
 
     # The last few words may be a unit: "mem used mib", "pcie tx bytes per sec".
     for cut in range(len(words), max(len(words) - 5, 0), -1):
@@ -100,9 +155,9 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
                 # DCGM_FI_DEV_GPU_UTIL_RATIO is a percentage, whatever its name says.
                 return Column(position, header, meaning, 0.01, True, gpu)
             if unit in counter.units:
-                return Column(position, header, meaning, counter.units[unit], True, gpu)
+                return Column(position, header, meaning, counter.units[unit], True, gpu, second_best)
             if not unit:
                 scale = counter.names[spelling]
                 certain = scale is not None and (dcgm or bool(prefixed) or counter.units is not FRACTION)
-                return Column(position, header, meaning, scale, certain, gpu)
+                return Column(position, header, meaning, scale, certain, gpu, second_best)
     return None

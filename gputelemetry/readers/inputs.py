@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from gputelemetry.errors import TelemetryError
+from gputelemetry.prometheus.source import Prometheus
 from gputelemetry.readers import frames, ldms
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -20,7 +21,7 @@ _SUFFIXES = re.compile(r"(\.(csv|tsv|txt|log|out|dat|jsonl?|ndjson|parquet|pq))?
 
 @dataclass(frozen=True)
 class Input:
-    """A file or a frame. `label` is short, and differs between the inputs of one call."""
+    """A file, a frame, or a stretch of a server's time. `label` is short, and differs between files."""
 
     content: Any
     label: str
@@ -39,6 +40,8 @@ def find_inputs(given: Any, *, exclude: Iterable[Path] = ()) -> Iterable[Input]:
     """List files at once, so that a wrong path fails early; but let a stream of frames stay a stream."""
     if frames.is_frame(given):
         return [Input(given, "trace")]
+    if isinstance(given, Prometheus):
+        return [Input(stretch, "prometheus") for stretch in given._stretches()]
     if isinstance(given, str | os.PathLike):
         given = [given]
     if not isinstance(given, Iterable):

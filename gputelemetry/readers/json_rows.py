@@ -1,84 +1,88 @@
 """Rows as JSON: a NERSC export (an array, bare or in an envelope), or one object a line as LDMS sends them."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from gputelemetry import limits
 from gputelemetry.errors import NoSamplesError, NotTelemetryError
 from gputelemetry.readers.delimited import lines_of
-from gputelemetry.readers.headers import match_headers
+from gputelemetry.readers.json_text import check_depth, documents, json_head, read_whole
+from gputelemetry.readers.layouts import AnyTable, Tables
 from gputelemetry.readers.reading import Bookmark, Reading
 from gputelemetry.readers.source import Block, Source, decode
-from gputelemetry.readers.table import Table
 
+FORMAT = "JSON rows"
 _LDMS_INTERVAL_S = 10.0
 
 
 def sniff(source: Source) -> bool:
-    return bool(re.match(rb'\s*(\{\s*["}]|\[\s*[\[\]{])', source.head))
+    return bool(json_head(source))
 
 
 def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
-    first = next(line for line in source.head_lines(len(source.head)) if line.strip()).strip().rstrip(",")
+    first = decode(json_head(source).partition(b"\n")[0]).strip().rstrip(",")
     is_one_row = first.startswith("{") and first.endswith("}") and not re.search(r'\[\s*\{|"data"\s*:', first)
-    yield from _read_lines(source, reading) if is_one_row else _read_document(source, reading)
+    tables = Tables(reading)
+    yield from (_read_lines if is_one_row else _read_documents)(source, tables, reading)
+    yield from tables.rest()
 
 
-def _read_document(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
-    document = _parse_document(source, reading)
+def _read_documents(source: Source, tables: Tables, reading: Reading) -> Iterator[pl.DataFrame]:
+    check_depth(content := read_whole(source, reading), reading)
+    for document in documents(content, reading):
+        for cells in _averages(document, tables, reading) or [_export(document, tables, reading)]:
+            yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
+
+
+def _export(document: Any, tables: Tables, reading: Reading) -> pl.DataFrame:
     envelope: dict[str, Any] = document if isinstance(document, dict) else {"data": document}
-    rows = envelope.get("data")
-    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+    rows: Any = envelope.get("data")
+    if not _are_rows(rows):
         cure = 'Give an array of rows such as {"timestamp": ..., "gpu_id": 0, ...}, bare or under "data".'
-        raise NotTelemetryError("this JSON is not a list of samples.", cure, source.path)
+        raise NotTelemetryError("this JSON is not a list of samples.", cure, reading.name)
     if not rows:
-        raise NoSamplesError("the list of samples is empty.", "Check the export's job and time.", source.path)
+        raise NoSamplesError("the list of samples is empty.", "Check the export's job and time.", reading.name)
     if isinstance(stated := envelope.get("num_rows"), int) and stated != len(rows):
         reading.note(f"the export says that it has {stated:,} rows, but it has {len(rows):,}.")
 
-    cells = _frame_of(rows, reading)
-    if isinstance(job_id := envelope.get("job_id"), str | int) and "job_id" not in cells.columns:
-        cells = cells.with_columns(job_id=pl.lit(str(job_id)))
     if isinstance(user := envelope.get("userid"), str):
         reading.user = user
-    yield Table(cells.columns, reading).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
+    return _labelled(_frame_of(rows, tables), envelope.get("job_id"), reading)
 
 
-def _parse_document(source: Source, reading: Reading) -> Any:
-    content = source.read_all(limits.JSON_DOCUMENT_BYTES)
-    if content is None:
-        cause = f"this JSON document is larger than the limit of {limits.JSON_DOCUMENT_BYTES // 2**20} MiB."
-        raise reading.error(cause, "Export it as Parquet or as one object a line, which can be of any size.")
-    _check_depth(content, reading)
-    try:
-        return json.loads(decode(content))
-    except json.JSONDecodeError as error:
-        is_cut = error.pos >= len(error.doc.rstrip()) - 8 or error.msg.startswith("Unterminated")
-        cause = "the JSON is cut short." if is_cut else f"not valid JSON: {error.msg.lower()}."
-        raise reading.error(cause, "Export or copy the file again.", error.lineno) from error
-    except ValueError as error:
-        raise reading.error(f"not valid JSON: {error}.", "Export the file again.") from error
+def _averages(document: Any, tables: Tables, reading: Reading) -> list[pl.DataFrame]:
+    """NERSC's `{job id: rows}`, in which each row is a mean over the job's GPUs; nothing for any other document."""
+    by_job = document.items() if isinstance(document, dict) else []
+    if not all(job[:1].isdigit() and _are_rows(rows) for job, rows in by_job):
+        return []
+    jobs = {job: _labelled(_frame_of(rows, tables), job, reading) for job, rows in by_job if rows}
+    if all(reading.match(cells.columns).names_gpus for cells in jobs.values()):
+        return list(jobs.values())
+    if reading.options.gpus != 1:
+        cause = "each row is a mean over a job's GPUs, so their number, imbalance and total energy cannot be known."
+        raise reading.error(cause, "Give --gpus 1 to read each job as one average GPU.")
+    reading.format = "NERSC export of means"
+    reading.note("each job is read as one average GPU, so its GPU-hours and energy are those of one.")
+    return [cells.with_columns(node=pl.lit(job)) for job, cells in jobs.items()]
 
 
-def _check_depth(content: bytes, reading: Reading) -> None:
-    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, bytes(set(range(256)) - set(b'"[]{}'))), np.uint8)
-    is_quote = marks == ord('"')
-    brackets = marks[~is_quote & ~np.logical_xor.accumulate(is_quote)]
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    if np.cumsum(steps, dtype=np.int32).max(initial=0) > limits.JSON_DEPTH:
-        cause = f"this JSON is nested deeper than the limit of {limits.JSON_DEPTH} levels."
-        raise reading.error(cause, "Give flat rows, one for each GPU and moment.")
+def _labelled(cells: pl.DataFrame, job: object, reading: Reading) -> pl.DataFrame:
+    """Put the job that the document names on rows that name none."""
+    if not isinstance(job, str | int) or "job_id" in reading.match(cells.columns).roles:
+        return cells
+    return cells.with_columns(job_id=pl.lit(str(job)))
 
 
-def _frame_of(rows: list[dict[str, Any]], reading: Reading) -> pl.DataFrame:
+def _are_rows(rows: Any) -> bool:
+    return isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
+
+
+def _frame_of(rows: list[dict[str, Any]], tables: Tables) -> pl.DataFrame:
     names = list(dict.fromkeys(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys))
-    Table(names, reading)  # refuses too many or unknown columns before any is built
+    tables.under(names)  # refuses too many or unknown columns before any is built
     return pl.DataFrame([_column(name, [row.get(name) for row in rows]) for name in names])
 
 
@@ -96,23 +100,23 @@ def _column(name: str, cells: list[Any]) -> pl.Series:
     return pl.Series(name, text, dtype=pl.String)
 
 
-def _read_lines(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def _read_lines(source: Source, tables: Tables, reading: Reading) -> Iterator[pl.DataFrame]:
     reading.default_interval = _LDMS_INTERVAL_S
     from_ldms = b'"producer"' in source.head or b'"ProducerName"' in source.head
     if reading.bookmark and from_ldms and source.is_plain:
         source.resume_at(reading.bookmark.offset, reading.bookmark.line)
-    tables: dict[tuple[str, ...], Table] = {}
+    known: dict[tuple[str, ...], AnyTable] = {}
     for block in source.blocks():
         cells, lines = _parse_lines(block, reading)
         if cells.is_empty():
             continue
         names = tuple(cells.columns)
-        if tables and not match_headers(names).counters:
+        if known and not tables.known_in(names):
             reading.skip_lines("no GPU counters", len(lines), lines[0])
             continue
-        if names not in tables:
-            tables[names] = Table(names, reading, dcgm=from_ldms)
-        yield tables[names].samples(cells, lines)
+        if names not in known:
+            known[names] = tables.under(names, dcgm=from_ldms)
+        yield known[names].samples(cells, lines)
     reading.bookmark = Bookmark(source.offset, source.next_line, None) if from_ldms and source.is_plain else None
 
 

@@ -8,11 +8,11 @@ import polars as pl
 
 from gputelemetry.errors import NotTelemetryError
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
-from gputelemetry.readers.headers import match_headers
 from gputelemetry.readers.reading import Bookmark, Clock, Reading
 from gputelemetry.readers.source import Source
 from gputelemetry.readers.table import Table
 
+FORMAT = "LDMS store_csv"
 _INTERVAL_S = 10.0
 _HEADER = re.compile(r'#(.*,)?"?Time(_msec)?"?,"?Time_usec\b')
 _ROW = re.compile(r"\d{10}\.\d{6},\d{1,6},|\d{13},\d{1,3},")
@@ -65,7 +65,7 @@ def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
 def _layout(header: str, reading: Reading) -> Layout:
     # With a decomposition, LDMS can write a comma after the # that the rows lack.
     names = split_header(header.removeprefix("#").removeprefix(","), ",")
-    is_about_gpus = match_headers(names, dcgm=True).names_gpus
+    is_about_gpus = reading.match(names, dcgm=True).names_gpus
     return Layout(header, ",", Table(names, reading, dcgm=True) if is_about_gpus else None)
 
 

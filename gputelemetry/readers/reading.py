@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import polars as pl
 
 from gputelemetry import limits
 from gputelemetry.errors import TelemetryError, place, quoted
+from gputelemetry.readers.headers import ColumnMap, Headers, map_key, match_headers
+from gputelemetry.readers.mapping import GivenMap, parse_map
 from gputelemetry.tally import Tally
+
+_MOST_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -18,13 +25,19 @@ class ReadOptions:
     interval: float | None = None
     gpus: int | None = None
     columns: str | Sequence[str] | None = None
+    column_map: GivenMap | None = None
 
     def __post_init__(self) -> None:
         check_zone(self.tz)
+        _ = self.mapped  # so that a wrong --map is refused before any file is opened
         if self.interval is not None and not 1e-6 <= self.interval <= 86_400:
             raise TelemetryError(f"--interval is {self.interval}.", "Give seconds, above 0 and up to a day.")
         if self.gpus is not None and not 1 <= self.gpus <= limits.GPUS_PER_NODE:
             raise TelemetryError(f"--gpus is {self.gpus}.", f"Give a count from 1 to {limits.GPUS_PER_NODE}.")
+
+    @cached_property
+    def mapped(self) -> ColumnMap:
+        return parse_map(self.column_map)
 
     @property
     def column_names(self) -> list[str]:
@@ -68,10 +81,19 @@ class Reading:
     default_interval: float = 1.0
     user: str | None = None
     bookmark: Bookmark | None = None
+    format: str = "table"
+    headers_seen: set[str] = field(default_factory=set)
+    repeated_headers: int = 0
+    sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
 
     @property
     def interval(self) -> float:
         return self.options.interval or self.default_interval
+
+    def match(self, names: Sequence[str], *, dcgm: bool = False) -> Headers:
+        """Match headers as the user's map and our own names say."""
+        self.headers_seen.update(self.options.mapped.keys() & map(map_key, names))
+        return match_headers(names, dcgm=dcgm, column_map=self.options.mapped)
 
     def note(self, note: str) -> None:
         self.tally.note(f"{self.name}: {note}")
@@ -80,9 +102,9 @@ class Reading:
         if self.options.interval is None:
             self.note(f"there are no times, so samples are taken to be {self.interval:g} s apart (--interval).")
 
-    def note_ignored(self, headers: Sequence[str]) -> None:
-        more = f" and {len(headers) - 8} more" if len(headers) > 8 else ""
-        self.tally.note(f"columns not used: {', '.join(quoted(name) for name in headers[:8])}{more}.")
+    def note_ignored(self, headers: Sequence[str], kind: str = "columns") -> None:
+        more = f" and {len(headers) - _MOST_LISTED} more" if len(headers) > _MOST_LISTED else ""
+        self.tally.note(f"{kind} not used: {', '.join(quoted(name) for name in headers[:_MOST_LISTED])}{more}.")
 
     def error(self, cause: str, cure: str, line: int | None = None) -> TelemetryError:
         return TelemetryError(cause, cure, self.name, line)

@@ -145,6 +145,8 @@ class Source:
         self._decoder: codecs.IncrementalDecoder | None = None
         self._lone_returns = False
         head = self._read(_HEAD_BYTES)
+        if len(head) == _HEAD_BYTES and head.count(b"\n") < 3:  # a header can name thousands of series
+            head += self._read(limits.LINE_BYTES)
         if encoding := _wide_encoding(head):
             self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
             head = self._decoder.decode(head).encode()

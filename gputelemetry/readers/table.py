@@ -9,13 +9,17 @@ from gputelemetry import limits
 from gputelemetry.errors import NotTelemetryError, quoted
 from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
-from gputelemetry.readers.headers import match_headers
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
-from gputelemetry.readers.reading import Clock, Reading
-from gputelemetry.readers.times import TimeCells
-from gputelemetry.schema import LABELS, SECOND
+from gputelemetry.readers.mapping import MAP_CURE
+from gputelemetry.readers.mig import MIG_COLUMNS, folded
+from gputelemetry.readers.reading import Reading
+from gputelemetry.readers.sweeps import Dealer, timed_by_sweep
+from gputelemetry.readers.times import TimeCells, with_dates
+from gputelemetry.schema import KEYS, LABELS, SECOND
 
 _NERSC_INTERVAL_S = 10.0
+_FROM_NVIDIA_SMI = re.compile(r"(utilization|memory|power|clocks|temperature)\.[a-z]")
+_NO_GPU = {False: "GPU index missing or unreadable", True: "in a sweep that lacks a row, so of an unknown GPU"}
 # Columns that LDMS and pandas add, which nobody expects us to use.
 _BOOKKEEPING = re.compile(r"app_id|component_id|.*\.userdata|index|__index_level_\d+__|Unnamed: \d+")
 
@@ -27,23 +31,27 @@ class Table:
         if len(names) > limits.COLUMNS:
             cause = f"the table has more than the limit of {limits.COLUMNS:,} columns."
             raise reading.error(cause, "Give one row for each GPU and moment.")
-        self.headers = match_headers(names, dcgm=dcgm)
+        self.headers = reading.match(names, dcgm=dcgm)
         if not self.headers.counters:
             cause = f"none of the columns is a GPU counter that we know: {quoted(', '.join(names), 200)}."
-            cure = "Name them as in docs/formats.md, for example gpu_util [%] and power_w."
-            raise NotTelemetryError(cause, cure, reading.name)
+            raise NotTelemetryError(cause, MAP_CURE, reading.name)
         if ignored := [name for name in self.headers.ignored if not _BOOKKEEPING.fullmatch(name)]:
             reading.note_ignored(ignored)
         self._reading, self._roles = reading, self.headers.roles
-        self._counters = [(column, CounterCells(column, reading)) for column in self.headers.counters]
-        self._numbers = GpuNumbers(reading)
+        is_ours = set(KEYS) <= set(names)
+        self._counters = [
+            (column, CounterCells(column, reading, is_ours=is_ours and column.header == column.meaning))
+            for column in self.headers.counters
+        ]
+        self._numbers, self._dealer = GpuNumbers(), Dealer(reading)
         self._index_is_gpu: bool | None = None
-        self._sweeps = pl.Schema({"node": pl.Categorical(), "gpu": pl.Int16(), "sweeps": pl.Int64()}).to_frame()
 
         from_nersc = any(name.startswith("nersc_ldms_") or name == "gpu_power" for name in names)
         from_nersc &= {"timestamp", "hostname", "gpu_id"} <= set(names)
         if from_nersc:
-            reading.default_interval = _NERSC_INTERVAL_S
+            reading.format, reading.default_interval = "NERSC export", _NERSC_INTERVAL_S
+        elif any(_FROM_NVIDIA_SMI.match(name) for name in names):
+            reading.format = "nvidia-smi --query-gpu"
         self._times = None
         if time := self._roles.get("time"):
             self._times = TimeCells(reading, time.scale, "UTC" if from_nersc or time.certain else None)
@@ -55,28 +63,29 @@ class Table:
         rows = pl.DataFrame([self._nodes(role, cells.height), lines.alias("line")])
         if self._times:
             rows = rows.with_columns(self._read_times(self._times, role, lines, decimal_comma))
-        rows = rows.with_columns(labels(role[name], name) for name in LABELS if name in role)
+        rows = rows.with_columns(labels(role[name], name) for name in (*LABELS, *MIG_COLUMNS) if name in role)
 
-        groups: dict[int | None, list[pl.Series]] = {}
+        groups: dict[int | None, dict[str, pl.Series]] = {}
         for column, counter in self._counters:
             values = counter.values(cells.to_series(column.position), lines, decimal_comma=decimal_comma)
-            groups.setdefault(column.gpu, []).append(values)
+            group = groups.setdefault(column.gpu, {})
+            group[column.meaning] = _with_bits(group[column.meaning], values) if column.meaning in group else values
         if None in groups:
-            rows = self._identified(rows.with_columns(self._gpus(role, rows), *groups[None]))
+            rows = self._identified(rows.with_columns(self._gpus(role, rows), *groups[None].values()))
         else:
             rows = self._identified(rows.with_columns(gpu=pl.lit(0, pl.Int16)))
             kept = lines.is_in(rows["line"].implode())
             self._reading.tally.rows_read += rows.height * (len(groups) - 1)
             rows = pl.concat(
                 [
-                    rows.with_columns(*(column.filter(kept) for column in values), gpu=pl.lit(gpu, pl.Int16))
+                    rows.with_columns(*(column.filter(kept) for column in values.values()), gpu=pl.lit(gpu, pl.Int16))
                     for gpu, values in groups.items()
                 ],
                 how="diagonal",
             )
         if not self._times:
-            rows = self._timed_by_sweep(rows)
-        return with_capacity(rows.drop("line"))
+            rows = timed_by_sweep(rows, self._reading)
+        return with_capacity(folded(rows.drop("line"), self._reading))
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
         if "node" in role:
@@ -88,11 +97,7 @@ class Table:
     def _read_times(
         self, reader: TimeCells, role: dict[str, pl.Series], lines: pl.Series, decimal_comma: bool
     ) -> pl.Series:
-        cells = role["time"]
-        if "date" in role and cells.dtype in (pl.String, pl.Time):
-            text = cells.cast(pl.String).str.strip_chars()
-            dated = role["date"].cast(pl.String).str.strip_chars() + " " + text
-            cells = dated.zip_with(text.str.contains(r"^\d\d?:"), text)
+        cells = with_dates(role["time"], role["date"]) if "date" in role else role["time"]
         times = reader.values(cells, lines, decimal_comma=decimal_comma)
         if "microseconds" in role and self._roles["time"].scale == 1e3:
             # Beside LDMS's Time_msec this is the remainder. Beside Time it only repeats the decimals.
@@ -112,30 +117,24 @@ class Table:
                 self._index_is_gpu = _is_gpu_index(indices, rows.get_column("time", default=None))
             if self._index_is_gpu:
                 return indices
-        for name in ("gpu_uuid", "bus_id"):
+        for name in ("gpu_uuid", "pci_bus_id"):
             if name in role and role[name].count():
                 return self._numbers.by_id(rows["node"], role[name])
-        return self._numbers.by_position(rows["node"], rows.get_column("time", default=None))
+        return self._dealer.deal(rows)
 
     def _identified(self, rows: pl.DataFrame) -> pl.DataFrame:
         if self._times and rows["time"].null_count():
             rows = rows.drop_nulls("time")  # counted by `TimeCells`, which knows the reason
-        for name, reason in (("node", "no host name"), ("gpu", "GPU index missing or unreadable")):
+        for name, reason in (("node", "no host name"), ("gpu", _NO_GPU[self._dealer.is_in_use])):
             if count := rows[name].null_count():
                 self._reading.set_rows_aside(reason, count, rows["line"].filter(rows[name].is_null())[0])
                 rows = rows.drop_nulls(name)
         return rows
 
-    def _timed_by_sweep(self, rows: pl.DataFrame) -> pl.DataFrame:
-        self._reading.clock = Clock.RELATIVE
-        self._reading.note_assumed_interval()
-        earlier = rows.join(self._sweeps, on=["node", "gpu"], how="left", maintain_order="left")["sweeps"]
-        rows = rows.with_columns(sweeps=pl.int_range(1, pl.len() + 1).over("node", "gpu") + earlier.fill_null(0))
-        self._sweeps = (
-            pl.concat([self._sweeps, rows.select(self._sweeps.columns)]).group_by("node", "gpu").agg(pl.max("sweeps"))
-        )
-        step = round(self._reading.interval * SECOND)
-        return rows.with_columns(time=(pl.col("sweeps") - 1) * step).drop("sweeps")
+
+def _with_bits(mask: pl.Series, more: pl.Series) -> pl.Series:
+    """Combine throttle reasons. One that the card does not support takes nothing from the others."""
+    return (mask + more).fill_null(mask).fill_null(more)
 
 
 def _is_gpu_index(indices: pl.Series, times: pl.Series | None) -> bool:

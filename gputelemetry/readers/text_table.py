@@ -1,4 +1,4 @@
-"""Ordinary delimited tables: long, or with a column group per GPU."""
+"""Delimited tables: `nvidia-smi --query-gpu`, Grafana's CSV, and whatever people write themselves."""
 
 import re
 from collections.abc import Iterator
@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import polars as pl
 
 from gputelemetry.errors import NotTelemetryError, quoted
+from gputelemetry.readers import smi_dmon
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
-from gputelemetry.readers.headers import match_headers
+from gputelemetry.readers.layouts import Tables
+from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.source import Source
-from gputelemetry.readers.table import Table
 
+FORMAT = "table"
 _SEPARATORS = ",;\t| "
 
 
@@ -21,8 +23,8 @@ def sniff(source: Source) -> bool:
 
 
 def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
-    head = source.head_lines()
-    header_line, separator = _find_header(head)
+    head, tables = source.head_lines(), Tables(reading)
+    header_line, separator = _find_header(head, tables)
     if header_line:
         header = head[header_line - 1]
         names = split_header(header, separator)
@@ -35,22 +37,22 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
 
     def find_layout(line: str) -> Layout | None:
         names = split_header(line, separator)
-        return Layout(line, separator, Table(names, reading), decimal_comma) if _score(names) else None
+        return Layout(line, separator, tables.under(names), decimal_comma) if _score(names, tables) else None
 
-    rows = DelimitedRows(Layout(header, separator, Table(names, reading), decimal_comma), find_layout, reading)
+    is_dmon = not header_line and smi_dmon.has_own_names(names)
+    table = smi_dmon.table(names, reading) if is_dmon else tables.under(names)
+    rows = DelimitedRows(Layout(header, separator, table, decimal_comma), find_layout, reading)
     for block in source.blocks():
         yield from rows.samples(after_line(block, header_line))
+    yield from tables.rest()
 
 
-def _score(names: list[str]) -> int:
+def _score(names: list[str], tables: Tables) -> int:
     """How many of a line's cells are headers that we know; 0 unless it has a counter and no number."""
-    headers = match_headers(names)
-    if not headers.counters or any(re.fullmatch(r"[-+]?[\d.]+", name) for name in names):
-        return 0
-    return len(headers.counters) + len(headers.roles)
+    return 0 if any(re.fullmatch(r"[-+]?[\d.]+", name) for name in names) else tables.known_in(names)
 
 
-def _find_header(head: list[str]) -> tuple[int, str]:
+def _find_header(head: list[str], tables: Tables) -> tuple[int, str]:
     """Find the header's line number and separator. The number is 0 if there is none.
 
     A title can mention power too, so the header is the best match among the lines above the first row.
@@ -61,18 +63,17 @@ def _find_header(head: list[str]) -> tuple[int, str]:
             break
         for separator in _SEPARATORS:
             names = split_header(line, separator)
-            is_prose = separator == " " and _score(names) <= len(names) / 2
-            if _score(names) > best and not is_prose and _is_header_of(names, head[number:], separator):
-                best, found = _score(names), (number, separator)
+            score = _score(names, tables)
+            is_prose = separator == " " and score <= len(names) / 2
+            if score > best and not is_prose and (score > 1 or _is_header_of(names, head[number:], separator)):
+                best, found = score, (number, separator)
     return found
 
 
 def _is_header_of(names: list[str], below: list[str], separator: str) -> bool:
     """One known name is weak evidence, unless rows of the same shape follow."""
     rows = [split_header(row, separator) for row in below[:20] if row.strip()]
-    return (
-        _score(names) > 1 or not rows or any(len(row) == len(names) and re.search(r"\d", "".join(row)) for row in rows)
-    )
+    return not rows or any(len(row) == len(names) and re.search(r"\d", "".join(row)) for row in rows)
 
 
 def _has_decimal_commas(rows: list[str], separator: str) -> bool:
@@ -89,10 +90,10 @@ def _unknown_format(source: Source, head: list[str]) -> NotTelemetryError:
     number, first = next(((number, line) for number, line in enumerate(head, 1) if line.strip()), (1, ""))
     if re.search(r"\bJobID(Raw)?\b", first):
         cause, cure = "this holds job records, not GPU samples.", "Give it with --jobs."
+    elif re.match(r"\W*\d", first) or re.match(r"(NVIDIA|Tesla|GPU-)[^,]*, ", first):
+        cause = f"this log has no header; it starts {quoted(first)}."
+        cure = "Name its columns as they were queried, such as --columns timestamp,index,utilization.gpu,power.draw."
     else:
         cause = f"no header here names a GPU counter that we know; the file starts {quoted(first)}."
-        cure = (
-            "We read LDMS, NERSC and dcgmi dmon output, and tables with columns such as gpu_util or power_w."
-            " If the file has no header, name its columns with --columns."
-        )
+        cure = f"{MAP_CURE} If the file has no header, name its columns with --columns."
     return NotTelemetryError(cause, cure, source.path, number)

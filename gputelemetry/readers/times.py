@@ -1,6 +1,7 @@
 """Read a column of times, however they are spelled, as microseconds since 1970."""
 
 import re
+import time
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -11,10 +12,11 @@ from gputelemetry import limits
 from gputelemetry.errors import TelemetryError, quoted
 from gputelemetry.readers.cells import with_decimal_point
 from gputelemetry.readers.counters import TIME_UNITS
-from gputelemetry.readers.reading import Clock, Reading
+from gputelemetry.readers.reading import Clock, Reading, check_zone
 
 _EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # between 2000 and 2100, a number's size tells its unit
 _DAY = 86_400 * 10**6
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
 _DATES = ("%Y-%m-%d", "%Y%m%d", "%d %b %Y", "%d-%b-%Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
 _OFFSET = r"(?i)(:\d\d(?:\.\d+)?(?: [ap]m)?) ?(Z|UTC|GMT|(?:UTC|GMT)?[-+][01][0-9](?::?[0-5][0-9])?)$"
@@ -72,16 +74,28 @@ def localize(wall: pl.Series, zone: str, ambiguous: str = "null") -> pl.Series:
     return zoned.dt.epoch("us")
 
 
+def with_dates(times: pl.Series, dates: pl.Series) -> pl.Series:
+    """Join times of day to the dates that a column beside them has."""
+    if times.dtype not in (pl.String, pl.Time):
+        return times.alias("time")
+    text = times.cast(pl.String).str.strip_chars()
+    dated = dates.cast(pl.String).str.strip_chars() + " " + text
+    return dated.zip_with(text.str.contains(r"^\d\d?:"), text).alias("time")
+
+
 def parse_instant(given: datetime | str, tz: str | None, option: str) -> int:
-    """Read the value of an option such as --since: ISO 8601 or epoch seconds."""
+    """Read the value of an option such as --since: ISO 8601, epoch seconds, or `now-2h`."""
     text = str(given).strip()
+    check_zone(tz)
     try:
+        if ago := re.fullmatch(r"now(?:-([0-9]{1,6})([smhdw]))?", text):
+            return time.time_ns() // 1000 - int(ago[1] or 0) * _SECONDS_IN[ago[2] or "s"] * 10**6
         if re.fullmatch(r"\d{9,10}(\.\d*)?", text):
             return round(float(text) * 10**6)
         moment = datetime.fromisoformat(text)
         return round(moment.replace(tzinfo=moment.tzinfo or ZoneInfo(tz or "UTC")).timestamp() * 10**6)
     except (ValueError, OverflowError) as error:
-        cure = "Give a time such as 2026-03-01 or 2026-03-01T08:00+01:00."
+        cure = "Give a time such as 2026-03-01, 2026-03-01T08:00+01:00 or now-2h."
         raise TelemetryError(f"{option} is {quoted(text)}.", cure) from error
 
 

@@ -1,4 +1,4 @@
-"""Remember how far each file has been read, so that ingesting it again costs only what is new.
+"""Remember how far each file or server has been read, so that ingesting it again costs only what is new.
 
 The ledger only saves time: rows that are read twice merge into one sample anyway.
 """
@@ -10,7 +10,9 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.readers.reading import Bookmark
+from gputelemetry.prometheus.source import Stretch
+from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.reading import Bookmark, ReadOptions
 
 SCHEMA = pl.Schema(
     {
@@ -39,17 +41,28 @@ class Entry:
     header: str | None = None
 
 
-def path_hash(path: Path) -> str:
-    return hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+def key_of(item: Input, options: ReadOptions) -> str | None:
+    """What an input is remembered by. Under another --map it gives other columns, so then it is read again."""
+    if item.path:
+        name = os.fsencode(item.path.resolve())
+    elif isinstance(item.content, Stretch):
+        name = item.content.identity.encode()
+    else:
+        return None
+    mapped = repr(sorted(options.mapped.items())).encode() if options.mapped else b""
+    return hashlib.sha256(name + mapped).hexdigest()[:32]
 
 
-def look_at(path: Path) -> Entry | None:
-    """Describe a file as it is now; None for a pipe, or if it cannot be read, which its reader will report."""
+def look_at(item: Input, options: ReadOptions) -> Entry | None:
+    """Describe an input as it is now. None if it cannot be remembered, or read, which its reader will report."""
+    key, path = key_of(item, options), item.path
+    if key is None or path is None:
+        return Entry(key, 0, 0, "") if key and item.content.settled else None
     try:
         status = path.stat()
         if not path.is_file():
             return None
-        return Entry(path_hash(path), status.st_size, status.st_mtime_ns, _fingerprint(path, status.st_size))
+        return Entry(key, status.st_size, status.st_mtime_ns, _fingerprint(path, status.st_size))
     except OSError:
         return None
 
@@ -66,8 +79,9 @@ def bookmark(path: Path, now: Entry, before: Entry) -> Bookmark | None:
     return Bookmark(before.offset, before.line, before.header) if is_same_file else None
 
 
-def entries_for(ledger: pl.DataFrame, paths: list[Path]) -> dict[str, Entry]:
-    known = ledger.filter(pl.col("path_hash").is_in([path_hash(path) for path in paths]))
+def entries_for(ledger: pl.DataFrame, items: list[Input], options: ReadOptions) -> dict[str, Entry]:
+    keys = pl.Series([key_of(item, options) for item in items], dtype=pl.String)
+    known = ledger.filter(pl.col("path_hash").is_in(keys.implode()))
     return {row[0]: Entry(*row) for row in known.iter_rows()}
 
 

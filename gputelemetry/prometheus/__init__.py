@@ -1,0 +1,1 @@
+"""Fetch dcgm-exporter's samples from a live Prometheus."""

@@ -1,0 +1,46 @@
+"""Choose how to read a table by its header: as samples, or as series."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import polars as pl
+
+from gputelemetry import limits
+from gputelemetry.readers.headers import Headers
+from gputelemetry.readers.reading import Reading
+from gputelemetry.readers.series.points import Points
+from gputelemetry.readers.series.tables import LongTable, WideTable, series_columns
+from gputelemetry.readers.table import Table
+
+
+class AnyTable(Protocol):
+    @property
+    def headers(self) -> Headers: ...
+
+    def samples(self, cells: pl.DataFrame, lines: pl.Series, *, decimal_comma: bool = False) -> pl.DataFrame: ...
+
+
+class Tables:
+    """The tables of one input. Those of series give their samples only at the end, through `rest`."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._points: Points | None = None
+
+    def known_in(self, names: Sequence[str]) -> int:
+        """How many of a line's cells are headers that we know; 0 unless they give us something to read."""
+        headers = self._reading.match(names)
+        readable = len(headers.counters) + len(series_columns(headers)) + headers.is_long
+        return readable and readable + len(headers.roles)
+
+    def under(self, names: Sequence[str], *, dcgm: bool = False) -> AnyTable:
+        headers = self._reading.match(names[: limits.COLUMNS])
+        if len(names) > limits.COLUMNS or not (headers.is_long or series_columns(headers)):
+            return Table(names, self._reading, dcgm=dcgm)
+        time = headers.roles.get("time")
+        self._points = self._points or Points(self._reading, time.scale if time else None)
+        return (LongTable if headers.is_long else WideTable)(headers, self._points, self._reading)
+
+    def rest(self) -> Iterator[pl.DataFrame]:
+        if self._points:
+            yield from self._points.samples()

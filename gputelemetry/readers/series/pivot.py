@@ -1,0 +1,51 @@
+"""Turn points into a row for each GPU and moment."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from gputelemetry import schema
+from gputelemetry.arrays import Ints
+from gputelemetry.readers.headers import Column
+from gputelemetry.readers.mig import MIG_COLUMNS
+from gputelemetry.readers.reading import Reading
+
+
+def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column], reading: Reading) -> pl.DataFrame:
+    """The rows are sorted by `entity` and `time`. Of conflicting values the larger is kept, as everywhere."""
+    moments, moment = np.unique(points["time"].to_numpy(), return_inverse=True)
+    keys, row = np.unique(points["entity"].to_numpy().astype(np.int64) * len(moments) + moment, return_inverse=True)
+    reading.tally.rows_merged += points.height - len(keys)
+    number, value = points["series"].to_numpy(), points["value"].to_numpy()
+
+    # A counter can have two names, as before and after an upgrade of DCGM. Those of one rank share a column.
+    columns = sorted({(column.rank, column.meaning) for column in counters})
+    column_of = np.array([columns.index((column.rank, column.meaning)) for column in counters])
+    cell = column_of[series["counter"].to_numpy()][number] * len(keys) + row
+    cells = np.full(len(columns) * len(keys), np.nan)
+    cells[cell] = value
+    if len(differing := np.flatnonzero((cells[cell] != value) & ~np.isnan(value))):
+        np.fmax.at(cells, cell[differing], value[differing])
+        reading.tally.conflicts += len(np.unique(cell[value < cells[cell]]))
+    values: dict[str, pl.Series] = {}
+    for (_, name), own in zip(columns, cells.reshape(len(columns), -1), strict=True):
+        readings = pl.Series(name, own, nan_to_null=True).cast(schema.COUNTERS.get(name, pl.Float32))
+        values[name] = values[name].fill_null(readings) if name in values else readings
+
+    labels = [name for name in (*schema.LABELS, *MIG_COLUMNS) if series[name].count()]
+    described = series[_best_described(series, labels, number, row), ["entity", "scraper", "node", "gpu", *labels]]
+    if "job_id" in labels and (series["job_id"][number] != described["job_id"][row]).any():
+        reading.note("some GPUs carry the labels of several jobs at once; each sample keeps one of them.")
+    return described.with_columns(*values.values(), time=moments[keys % len(moments)])
+
+
+def _best_described(series: pl.DataFrame, labels: list[str], number: Ints, row: Ints) -> Ints:
+    """For each row, the one of its series that has a job, and otherwise the most labels."""
+    merit = pl.sum_horizontal(0, *(pl.col(name).is_not_null() * (10 if name == "job_id" else 1) for name in labels))
+    ranked = series.with_columns(merit=merit).select(pl.arg_sort_by("merit", pl.col("job_id").cast(pl.String)))
+    by_rank = ranked.to_series().to_numpy()
+    best = np.zeros(row.max() + 1, np.intp)
+    np.maximum.at(best, row, np.argsort(by_rank)[number])
+    chosen: Ints = by_rank[best]
+    return chosen

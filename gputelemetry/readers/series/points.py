@@ -1,0 +1,117 @@
+"""Gather an input's readings, which come series by series, and give them back as rows, a stretch of time at once."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.readers.capacity import with_capacity
+from gputelemetry.readers.cells import CounterCells
+from gputelemetry.readers.mig import folded
+from gputelemetry.readers.reading import Clock, Reading
+from gputelemetry.readers.series.catalogue import UNUSED, Catalogue
+from gputelemetry.readers.series.pivot import pivot
+from gputelemetry.readers.series.repairs import repaired
+from gputelemetry.readers.series.scrapes import scrape_numbers
+from gputelemetry.readers.times import TimeCells
+from gputelemetry.schema import SECOND
+
+POINTS_IN_MEMORY = 4_000_000
+_TIMES_FOR_EACH_CUT = 4000
+_EXPORTER_INTERVAL_S = 30.0
+
+
+class Points:
+    """A point is one reading: a series, a time and a value. Past `POINTS_IN_MEMORY`, they wait in temporary files."""
+
+    def __init__(self, reading: Reading, time_unit: float | None = None) -> None:
+        reading.default_interval = _EXPORTER_INTERVAL_S
+        self._reading, self._catalogue = reading, Catalogue(reading)
+        self._times = TimeCells(reading, time_unit, None)
+        self._cells: dict[int, CounterCells] = {}
+        self._waiting: list[pl.DataFrame] = []
+        self._folder: TemporaryDirectory[str] | None = None
+        self._spills: list[Path] = []
+        self.is_empty = True
+
+    def number(self, labels: Mapping[str, str]) -> int:
+        """What `add` is to call the series with these labels."""
+        self.is_empty = False
+        return self._catalogue.number(labels)
+
+    def add(self, points: pl.DataFrame, *, decimal_comma: bool = False) -> None:
+        """Take `series`, `value` and `line`, and `time` if the input has times. Cells may be text."""
+        points = points.filter(pl.col("series") != UNUSED)
+        if points.is_empty():
+            return
+        self._reading.tally.rows_read += points.height
+        if "time" in points:
+            times = self._times.values(points["time"], points["line"], decimal_comma=decimal_comma)
+            points = points.with_columns(times).drop_nulls("time")
+        counter = pl.Series(self._catalogue.counter_of, dtype=pl.Int32).gather(points["series"]).alias("counter")
+        values = np.full(points.height, np.nan)
+        for (number,), own in points.with_row_index().group_by(counter, maintain_order=True):
+            if number not in self._cells:
+                self._cells[number] = CounterCells(self._catalogue.counters[number], self._reading)
+            read = self._cells[number].values(own["value"], own["line"], decimal_comma=decimal_comma)
+            values[own["index"].to_numpy()] = read.cast(pl.Float64).to_numpy()
+        self._waiting.append(points.select(pl.col("series").cast(pl.UInt32), pl.col("^time$"), "line", value=values))
+        if "time" in points and sum(map(len, self._waiting)) > POINTS_IN_MEMORY:
+            self._spill()
+
+    def samples(self) -> Iterator[pl.DataFrame]:
+        if self.is_empty:
+            return
+        try:
+            series = self._catalogue.series()
+            for points in self._stretches():
+                points = self._placed(points, series)
+                if points.height:
+                    rows = pivot(points, series, self._catalogue.counters, self._reading)
+                    yield with_capacity(folded(repaired(rows, self._reading), self._reading))
+        finally:
+            if self._folder:
+                self._folder.cleanup()
+
+    def _placed(self, points: pl.DataFrame, series: pl.DataFrame) -> pl.DataFrame:
+        """Give each point its GPU, and a time if it has none."""
+        points = points.with_columns(series["entity"].gather(points["series"]))
+        if count := points["entity"].null_count():
+            first_line = points.filter(pl.col("entity").is_null())["line"][0]
+            self._reading.set_rows_aside("GPU index missing or unreadable", count, first_line)
+            points = points.drop_nulls("entity")
+        if "time" in points or points.is_empty():
+            return points
+        self._reading.clock = Clock.RELATIVE
+        self._reading.note_assumed_interval()
+        return points.with_columns(time=scrape_numbers(points, series) * round(self._reading.interval * SECOND))
+
+    def _spill(self) -> None:
+        try:
+            self._folder = self._folder or TemporaryDirectory(prefix="gputelemetry-")
+            self._spills.append(Path(self._folder.name) / f"{len(self._spills)}.parquet")
+            pl.concat(self._waiting).sort("time").write_parquet(
+                self._spills[-1], compression="lz4", row_group_size=2**16
+            )
+        except (OSError, pl.exceptions.PolarsError) as error:
+            cause = f"its readings do not fit in memory, and cannot wait in a temporary file: {error}."
+            raise self._reading.error(cause, "Set TMPDIR to a folder that has room.") from error
+        self._waiting = []
+
+    def _stretches(self) -> Iterator[pl.DataFrame]:
+        if not self._spills:
+            if len({"time" in part for part in self._waiting}) > 1:
+                raise self._reading.error("some readings have times and some have none.", "Split the file there.")
+            if self._waiting:
+                yield pl.concat(self._waiting, rechunk=True)
+            return
+        if self._waiting:
+            self._spill()
+        every = max(POINTS_IN_MEMORY // _TIMES_FOR_EACH_CUT, 1)
+        some = pl.concat(pl.read_parquet(path, columns=["time"], glob=False)[::every] for path in self._spills)
+        cuts = some["time"].sort().gather_every(POINTS_IN_MEMORY // every).unique().sort()[1:].to_list()
+        points = pl.scan_parquet(self._spills, glob=False)
+        for start, end in zip([-(2**62), *cuts], [*cuts, 2**62], strict=True):
+            yield points.filter(pl.col("time").is_between(start, end, closed="left")).collect()

@@ -1,0 +1,90 @@
+"""Undo what scraping and querying do to a GPU's samples. The rows are sorted by `entity` and `time` throughout."""
+
+import polars as pl
+
+from gputelemetry.readers.counters import COUNTERS
+from gputelemetry.readers.reading import Reading
+from gputelemetry.schema import SECOND
+from gputelemetry.settings import Settings
+
+_LONGEST_STAGGER = 5 * SECOND
+_LONGEST_CACHED = 120 * SECOND
+
+
+def repaired(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+    counters = [name for name in rows.columns if name in COUNTERS]
+    rows = _without_second_scrapers(rows, counters, reading)
+    rows = _one_time_for_each_sweep(rows, counters, reading)
+    return _without_cached_energy(rows, reading).drop("entity", "scraper")
+
+
+def _step(column: str = "time") -> pl.Expr:
+    """The change since the GPU's row before."""
+    return pl.when(pl.col("entity") == pl.col("entity").shift()).then(pl.col(column).diff())
+
+
+def _without_second_scrapers(rows: pl.DataFrame, counters: list[str], reading: Reading) -> pl.DataFrame:
+    """Two servers that scrape one exporter see each moment twice, at times of their own."""
+    if not rows.select((_step("scraper") != 0).any()).item():
+        return rows
+    has = pl.sum_horizontal(pl.col(name).is_not_null().any() * 2**at for at, name in enumerate(counters))
+    scrapers = rows.group_by("entity", "scraper").agg(has=has, rows=pl.len(), spacing=pl.col("time").diff().median())
+    main = scrapers.sort(pl.col("has").bitwise_count_ones(), "rows", "scraper").group_by("entity").last()
+    redundant = scrapers.join(main, on="entity", suffix="_main").filter(
+        pl.col("scraper") != pl.col("scraper_main"), (pl.col("has") & ~pl.col("has_main")) == 0
+    )
+    main_times = rows.join(main, on=["entity", "scraper"], how="semi").select("entity", main_time="time")
+    copies = (
+        rows.select("entity", "scraper", "time")
+        .join(redundant.select("entity", "scraper", "spacing_main"), on=["entity", "scraper"])
+        .sort("time")
+        .join_asof(
+            main_times.sort("main_time"),
+            left_on="time",
+            right_on="main_time",
+            by="entity",
+            strategy="nearest",
+            check_sortedness=False,
+        )
+        .filter((pl.col("time") - pl.col("main_time")).abs() <= 0.6 * pl.col("spacing_main"))
+    )
+    reading.tally.set_aside(reading.tally.rows_set_aside, "a second scraper's copy", copies.height, None)
+    return rows.join(copies, on=["entity", "time"], how="anti", maintain_order="left")
+
+
+def _one_time_for_each_sweep(rows: pl.DataFrame, counters: list[str], reading: Reading) -> pl.DataFrame:
+    """A script that queries metric after metric stamps each a little later, and no row then has them all."""
+    counters = [name for name in counters if rows[name].count()]
+    if sum(rows[name].count() for name in counters) >= 0.8 * rows.height * len(counters):
+        return rows
+    spacings = (rows.drop_nulls(name).select(_step().median()).item() for name in counters)
+    longest = min(_LONGEST_STAGGER, *((spacing or 2**62) / 3 for spacing in spacings))
+    sweeps = rows.group_by(sweep=(_step() > longest).fill_null(True).cum_sum(), maintain_order=True)
+    merged = sweeps.agg(pl.all().first(ignore_nulls=True)).drop("sweep")
+    if merged.height == rows.height or any(merged[name].count() < rows[name].count() for name in counters):
+        return rows
+    reading.tally.rows_merged += rows.height - merged.height
+    reading.note("each GPU's counters are stamped a little apart; those of one sweep were taken for one sample.")
+    return merged
+
+
+def _without_cached_energy(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+    """Scraped much faster than DCGM refreshes it, the counter stands still and then leaps.
+
+    Such a leap would not be believed, and the standing still would count as no energy. Power is then the better guide.
+    """
+    if "energy_j" not in rows or "power_w" not in rows:
+        return rows
+    rise, seconds = _step("energy_j"), _step() / SECOND
+    stood_since = pl.when(rise.ne_missing(0)).then("time").forward_fill().shift()
+    leaps = (rise.shift() == 0) & (pl.col("time") - stood_since <= _LONGEST_CACHED)
+    is_too_steep = leaps & (rise > Settings().max_power_w * (seconds + 1))
+    marks = rows.select("entity", leaps=leaps, steep=is_too_steep, moves=rise > 0, stands=rise == 0, time=_step())
+    mostly_leaps = (pl.col("steep") > 0) & (pl.col("leaps") > pl.col("moves") / 2)
+    ends_before_a_leap = (pl.col("moves") == 0) & (pl.col("stands") > 0) & (pl.col("time") <= _LONGEST_CACHED)
+    gpus = marks.group_by("entity").sum().filter(mostly_leaps | ends_before_a_leap)
+    is_cached = pl.col("entity").is_in(gpus["entity"].implode())
+    if count := rows.filter(is_cached)["energy_j"].count():
+        reason = "energy counter scraped faster than it is refreshed, so power is used"
+        reading.tally.set_aside(reading.tally.cells_set_aside, reason, count, None)
+    return rows.with_columns(pl.when(~is_cached).then("energy_j"))
