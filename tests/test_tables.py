@@ -88,6 +88,11 @@ def test_day_and_month_are_never_guessed(tmp_path):
         gt.read(write(tmp_path / "t.csv", "time,power_w", "03/04/2026 10:00:00,100"))
 
 
+def test_a_spreadsheets_days_are_not_taken_for_seconds(tmp_path):
+    with pytest.raises(gt.TelemetryError, match="spreadsheet's count of days"):
+        gt.read(write(tmp_path / "t.csv", "time,power_w", "46082.003704,100", "46082.003819,100"))
+
+
 def test_times_of_day_go_on_past_midnight(tmp_path):
     trace = write(tmp_path / "t.csv", "time,power_w", "23:59:50,100", "00:00:00,100", "00:00:10,100")
     job = gt.classify(trace)

@@ -48,7 +48,8 @@ def documents(content: bytes, reading: Reading) -> Iterator[Any]:
         try:
             document, at = decoder.raw_decode(text, gap.end())
         except json.JSONDecodeError as error:
-            is_cut = error.pos >= len(text.rstrip()) - 8 or not text.rstrip().endswith(("}", "]"))
+            rest = text[error.pos :].rstrip()
+            is_cut = not rest or (not rest.endswith(("}", "]")) and "`" not in rest)
             cause = "the JSON is cut short." if is_cut else f"not valid JSON: {error.msg.lower()}."
             raise reading.error(cause, "Export or copy the file again.", error.lineno) from error
         except ValueError as error:

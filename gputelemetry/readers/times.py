@@ -99,6 +99,13 @@ def parse_instant(given: datetime | str, tz: str | None, option: str) -> int:
         raise TelemetryError(f"{option} is {quoted(text)}.", cure) from error
 
 
+def _are_spreadsheet_days(numbers: pl.Series) -> bool:
+    """As seconds from a start, these would be samples a few milliseconds apart, ten hours into a run."""
+    distinct = numbers.cast(pl.Float64).drop_nulls().unique().sort()
+    is_close = distinct.diff().drop_nulls() < 0.005
+    return bool(distinct.is_between(36_526, 73_050).all() and is_close.sum() > len(is_close) / 2)
+
+
 class TimeCells:
     """Reads the time column of one file. `zone` is the zone that its format prescribes, if any."""
 
@@ -168,6 +175,9 @@ class TimeCells:
             votes = {unit: numbers.cast(pl.Float64).is_between(*span).sum() for unit, span in spans.items()}
             if any(votes.values()):
                 self._epoch_unit = max(votes, key=votes.__getitem__)
+            elif _are_spreadsheet_days(numbers):
+                cause = f"times such as {numbers.drop_nulls()[0]} look like a spreadsheet's count of days."
+                raise self._reading.error(cause, "Format the column as YYYY-MM-DD hh:mm:ss, and save it again.")
         scaled = numbers.cast(pl.Float64).to_numpy().clip(-1e30, 1e30) * (self._epoch_unit or self._relative_unit)
         times = pl.Series(np.rint(scaled.clip(-(2.0**62), 2.0**62))).cast(pl.Int64, strict=False)
         return self._settle(times, Clock.ABSOLUTE if self._epoch_unit else Clock.RELATIVE)
