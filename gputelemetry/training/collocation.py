@@ -1,0 +1,186 @@
+"""Which jobs could share a GPU, going by what each did alone. It is a screen, not a forecast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.arrays import Bools, Floats, Ints
+from gputelemetry.errors import TelemetryError, warn
+from gputelemetry.report.text import figure
+from gputelemetry.tally import counted
+from gputelemetry.training import checks
+from gputelemetry.training.memory import RESERVE_MIB
+from gputelemetry.training.memory_fit import capacity_of
+
+# CARMA holds a GPU to be full when its SMs are this active, and either this occupied or this busy with DRAM.
+_SM_ACTIVE, _SM_OCCUPANCY, _DRAM_ACTIVE = 0.8, 0.45, 0.4
+_KEPT_SPEED = 0.8
+_ROUNDING = 1e-6  # counters are 32-bit floats
+_MOST_LISTED = 2000
+_SUMMED = ("hbm_peak_mib", "activity", "sm_active", "sm_occupancy", "dram_active")
+
+
+def collocate(
+    jobs: Any,
+    *,
+    gpu: float | str | None = None,
+    margin_mib: float = RESERVE_MIB,
+    max_activity: float = 1.0,
+    tz: str | None = None,
+    interval: float | None = None,
+    gpus: int | None = None,
+    columns: str | Sequence[str] | None = None,
+) -> "Collocation":
+    """Screen one-GPU jobs for pairs that could share a GPU. Measure a pair before you rely on it.
+
+    Args:
+        jobs: Rows of the job table; a store or a folder of traces; or a list, or a dict by name, of solo traces
+            or `JobProfile`s. A table needs only `activity_mean` and `hbm_peak_mib`.
+        gpu: The memory to share, in MiB or as a model's name. By default, that of the jobs' own GPUs.
+        margin_mib: What must stay free beside the two peaks.
+        max_activity: The most that the two activities may add up to.
+        tz: The zone of times that have no offset, for traces.
+        interval: Seconds between samples, for traces without times.
+        gpus: GPUs in each sweep, for traces without an index.
+        columns: The names of the columns, for traces without a header.
+
+    >>> solo = {"job_id": ["a", "b", "c"], "activity_mean": [0.3, 0.9, 0.4], "hbm_peak_mib": 5000, "gpu_hours": 8}
+    >>> collocate(solo, gpu=16384).plan.select("job_a", "job_b", "gpu_hours_saved").rows()
+    [('a', 'c', 6.0)]
+    """
+    from gputelemetry.training.solo_jobs import solo_jobs
+
+    margin_mib = checks.number("margin_mib", margin_mib)
+    max_activity = checks.number("max_activity", max_activity, most=2)
+    table = solo_jobs(jobs, {"tz": tz, "interval": interval, "gpus": gpus, "columns": columns})
+    if gpu is not None:
+        table = table.with_columns(hbm_capacity_mib=capacity_of(gpu))
+    reason = (
+        pl.when(pl.col("gpus") != 1)
+        .then(pl.lit("not on exactly one GPU"))
+        .when(pl.col("activity").is_null())
+        .then(pl.lit("no activity readings"))
+        .when(pl.col("hbm_peak_mib").is_null())
+        .then(pl.lit("no memory readings"))
+        .when(pl.col("hbm_capacity_mib").is_null())
+        .then(pl.lit("the GPU's memory is not known (--gpu)"))
+    )
+    table = table.with_columns(set_aside=reason)
+    losses = [
+        f"{counted(count, 'job')} set aside: {why}"
+        for why, count in table.drop_nulls("set_aside").group_by("set_aside", maintain_order=True).len().rows()
+    ]
+    if table["set_aside"].null_count() < 2:
+        cause = "\n  ".join(["fewer than two jobs can be screened.", *losses])
+        raise TelemetryError(cause, "Give at least two one-GPU jobs with readings of activity and memory.")
+    for loss in losses:
+        warn(loss)
+    return Collocation(table, margin_mib, max_activity)
+
+
+@dataclass(frozen=True)
+class _Screen:
+    """The rules, over arrays with NaN for unknown. `kind` numbers the models of GPU."""
+
+    figures: dict[str, Floats]
+    kind: Ints
+    margin_mib: float
+    max_activity: float
+
+    def sums(self, a: Any, b: Any) -> dict[str, Floats]:
+        return {name: self.figures[name][a] + self.figures[name][b] for name in _SUMMED}
+
+    def objections(self, a: Any, b: Any) -> dict[str, Bools]:
+        sums, capacity = self.sums(a, b), self.figures["hbm_capacity_mib"]
+        is_pressed = (sums["sm_occupancy"] >= _SM_OCCUPANCY) | (sums["dram_active"] >= _DRAM_ACTIVE)
+        return {
+            "gpu_model": self.kind[a] != self.kind[b],
+            "memory": sums["hbm_peak_mib"] + self.margin_mib > np.minimum(capacity[a], capacity[b]),
+            "activity": sums["activity"] > self.max_activity + _ROUNDING,
+            "pressure": (sums["sm_active"] >= _SM_ACTIVE) & is_pressed,
+        }
+
+    def match(self, order: Ints) -> tuple[list[int], list[int]]:
+        """Give each job in turn the next free one that passes. Most find one nearby, so the search widens slowly."""
+        firsts, seconds, is_free = [], [], np.ones(len(order), bool)
+        for position, job in enumerate(order):
+            start, width = position + 1, 64
+            while is_free[position] and start < len(order):
+                places = start + np.flatnonzero(is_free[start : start + width])
+                places = places[~np.any(list(self.objections(job, order[places]).values()), axis=0)]
+                if len(places):
+                    is_free[[position, places[0]]] = False
+                    firsts.append(job)
+                    seconds.append(order[places[0]])
+                start, width = start + width, 8 * width
+        return firsts, seconds
+
+
+class Collocation:
+    """What `collocate` returns. Printing it gives a summary.
+
+    Attributes:
+        jobs: The figures of each job, and why it was `set_aside` if it was.
+        plan: Pairs that pass the screen, with no job in two. The longest jobs are paired first.
+        gpu_hours_saved: By the plan, if each job keeps 0.8 of its speed. None if no pair's hours are known.
+    """
+
+    def __init__(self, jobs: pl.DataFrame, margin_mib: float, max_activity: float) -> None:
+        self.jobs, self._screened = jobs, jobs.filter(pl.col("set_aside").is_null())
+        figures = {name: self._screened[name].to_numpy() for name in (*_SUMMED, "hbm_capacity_mib", "gpu_hours")}
+        kind = self._screened["gpu_model"].fill_null("").rank("dense").to_numpy()
+        self._screen = _Screen(figures, kind, margin_mib, max_activity)
+        longest_first = np.argsort(-figures["gpu_hours"], kind="stable")
+        self.plan = self._describe(*self._screen.match(longest_first)).drop("passes", "reason")
+        saved = self.plan["gpu_hours_saved"]
+        self.gpu_hours_saved = float(saved.sum()) if saved.count() or saved.is_empty() else None
+
+    @cached_property
+    def pairs(self) -> pl.DataFrame:
+        """Every pair of screened jobs, whether it `passes`, and the first `reason` why not."""
+        if (count := self._screened.height) > _MOST_LISTED:
+            cause = f"{count:,} jobs make {count * (count - 1) // 2:,} pairs, too many to list."
+            raise TelemetryError(cause, f"Use the plan, or screen at most {_MOST_LISTED:,} jobs.")
+        return self._describe(*np.triu_indices(count, 1))
+
+    def __repr__(self) -> str:
+        screened, plan = self._screened, self.plan
+        lines = [f"{2 * plan.height:,} of {counted(screened.height, 'job')} could share a GPU in pairs."]
+        if plan.height and self.gpu_hours_saved is not None:
+            lines.append(
+                f"That would save {figure(self.gpu_hours_saved)} of their {figure(float(screened['gpu_hours'].sum()))}"
+                f" GPU-hours, if each pair started together and kept {_KEPT_SPEED} of its speed."
+            )
+        if unknown := plan["gpu_hours_saved"].null_count():
+            lines.append(f"The saving of {counted(unknown, 'pair')} is not known, for want of gpu_hours.")
+        if unchecked := int((~plan["pressure_checked"]).sum()):
+            lines.append(
+                f"SM and DRAM pressure was not checked for {counted(unchecked, 'pair')}, for want of counters."
+            )
+        return "\n".join([*lines, "This is a screen, not a forecast. Run a pair together before you rely on it."])
+
+    def _describe(self, firsts: Any, seconds: Any) -> pl.DataFrame:
+        a, b = np.asarray(firsts, np.int64), np.asarray(seconds, np.int64)
+        objections, hours = self._screen.objections(a, b), self._screen.figures["gpu_hours"]
+        reason = pl.coalesce(pl.when(pl.Series(holds)).then(pl.lit(name)) for name, holds in objections.items())
+        # Two GPUs for the shorter job's time become one GPU for that time at the lower speed.
+        saved = pl.Series(np.minimum(hours[a], hours[b]) * (2 - 1 / _KEPT_SPEED), nan_to_null=True)
+        sm_active, passes = pl.col("sm_active"), pl.col("reason").is_null()
+        has_both = pl.all_horizontal(pl.col("sm_active", "sm_occupancy", "dram_active").is_not_null())
+        names = self._screened["job"]
+        return (
+            pl.DataFrame({"job_a": names[a], "job_b": names[b], **self._screen.sums(a, b)}, nan_to_null=True)
+            .with_columns(reason=reason)
+            .with_columns(
+                pressure_checked=(has_both | (sm_active < _SM_ACTIVE) | (pl.col("reason") == "pressure")).fill_null(
+                    False
+                ),
+                passes=passes,
+                gpu_hours_saved=pl.when(passes).then(saved).otherwise(0),
+            )
+            .select(pl.exclude("reason"), "reason")
+        )

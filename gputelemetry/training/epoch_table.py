@@ -1,0 +1,121 @@
+"""Time, stall share and energy per epoch, from a step log and a trace."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.errors import TelemetryError, warn
+from gputelemetry.schema import SECOND, TIME, conform
+from gputelemetry.tally import counted
+from gputelemetry.training import checks
+from gputelemetry.training.recorder import steps_of
+from gputelemetry.training.span_energy import energy_steps, power_between
+
+EPOCHS = pl.Schema(
+    {
+        "epoch": pl.Int64(),
+        "start": TIME,
+        "steps": pl.Int64(),
+        **dict.fromkeys(("time_s", "wait_s", "compute_s", "stall_share"), pl.Float64()),
+        **dict.fromkeys(("energy_j", "power_w", "coverage"), pl.Float64()),
+    }
+)
+_LEAST_COVERAGE = 0.8
+
+
+def epochs(
+    steps: Any,
+    trace: Any = None,
+    *,
+    offset_s: float | None = None,
+    tz: str | None = None,
+    interval: float | None = None,
+    gpus: int | None = None,
+    columns: str | Sequence[str] | None = None,
+) -> pl.DataFrame:
+    """Make a row for each epoch. Without a trace, `energy_j`, `power_w` and `coverage` are null.
+
+    Args:
+        steps: A `StepRecorder`, or its log or frame.
+        trace: Whatever `gputelemetry.read` takes. Energy is summed over all of its GPUs.
+        offset_s: How long before the first step the trace began. It replaces the trace's own clock.
+        tz: The zone of the trace's times, if they have no offset.
+        interval: Seconds between samples, for a trace without times.
+        gpus: GPUs in each sweep, for a trace without an index.
+        columns: The names of the columns, for a trace without a header.
+
+    >>> epochs({"wait_s": [1, 0], "compute_s": [1, 2]}).select("time_s", "stall_share").row(0)
+    (4.0, 0.25)
+    """
+    start_s, step_s = pl.col("start_s"), pl.col("wait_s") + pl.col("compute_s")
+    # Counting from the epoch's start keeps the digits that seconds since 1970 would round away.
+    time_s = (start_s - start_s.min() + step_s).max().fill_null(step_s.sum())
+    table = (
+        steps_of(steps)
+        .group_by("epoch", maintain_order=True)
+        .agg(start_s.min(), pl.sum("wait_s", "compute_s"), steps=pl.len(), time_s=time_s)
+        .with_columns(start=(start_s * SECOND).round().cast(pl.Int64))
+        .with_columns(stall_share=(pl.col("wait_s") / step_s).fill_nan(None))
+    )
+    if trace is not None:
+        table = _with_energy(table, _lined_up(trace, table, offset_s, (tz, interval, gpus, columns)))
+    return conform(table, EPOCHS)
+
+
+def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: tuple[Any, ...]) -> pl.DataFrame:
+    """The trace's samples, on the clock of the steps."""
+    from gputelemetry.readers.inputs import find_inputs
+    from gputelemetry.readers.reading import Clock, ReadOptions
+    from gputelemetry.tally import Tally
+    from gputelemetry.traces import read_trace
+
+    if table["start_s"].has_nulls():
+        cause = "the step log has no column start_s, so it cannot be lined up with a trace."
+        raise TelemetryError(cause, "Add each step's start in seconds since 1970, as record does.")
+    trace = read_trace(find_inputs(given), ReadOptions(*options), Tally())
+    for message in trace.tally.notes + trace.tally.losses():
+        warn(message)
+    if offset_s is None and trace.clock is not Clock.RELATIVE:
+        return trace.samples
+    if offset_s is None:
+        warn("the trace has no clock times, so it is taken to begin with the first step (--offset).")
+    offset_s = checks.number("the offset", offset_s or 0, least=-1e9, most=1e9)
+    begins = table["start"].to_numpy().min() - round(offset_s * SECOND)
+    return trace.samples.with_columns(pl.col("time") - pl.col("time").min() + int(begins))
+
+
+def _with_energy(table: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
+    readings = energy_steps(samples)
+    if not readings["step_s"].count():
+        raise TelemetryError("the trace does not have two readings of power or energy.", "Collect power_w.")
+    starts_s, times_s = table["start_s"].to_numpy(), table["time_s"].to_numpy()
+    sampled_s, trained_s = readings["time_s"].to_numpy(), (starts_s.min(), (starts_s + times_s).max())
+    if sampled_s.max() <= trained_s[0] or sampled_s.min() >= trained_s[1]:
+        cause = f"the trace runs {_period(sampled_s.min(), sampled_s.max())}, and the steps {_period(*trained_s)}."
+        raise TelemetryError(cause, "Give the trace's zone with --tz, or line the two up with --offset.")
+
+    power, coverage = power_between(readings, starts_s, starts_s + times_s)
+    coverage = coverage.round(4)  # seconds since 1970 carry a rounding error
+    power[coverage < _LEAST_COVERAGE] = np.nan
+    _warn_of_gaps(coverage)
+    if silent := samples.n_unique(["node", "gpu"]) - readings.n_unique(["node", "gpu"]):
+        warn(f"the energy leaves out {counted(silent, 'GPU')} without power readings.")
+    interval_s = np.nanmedian(readings["step_s"].to_numpy())
+    if short := int((times_s < 2 * interval_s).sum()):
+        warn(f"{counted(short, 'epoch')} lasted under two samples of {interval_s:g} s, so the energy is rough.")
+    return table.with_columns(power_w=power, energy_j=power * times_s, coverage=coverage).fill_nan(None)
+
+
+def _warn_of_gaps(coverage: Any) -> None:
+    if unknown := int((coverage < _LEAST_COVERAGE).sum()):
+        warn(f"the trace covers under {_LEAST_COVERAGE:.0%} of {counted(unknown, 'epoch')}; the energy is null.")
+    if filled := int(((coverage >= _LEAST_COVERAGE) & (coverage < 0.99)).sum()):
+        warn(f"the trace misses part of {counted(filled, 'epoch')}; that part is counted at the epoch's mean power.")
+
+
+def _period(start_s: float, end_s: float) -> str:
+    start, end = (f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S}" for moment in (start_s, end_s))
+    return f"from {start} to {end} UTC"

@@ -1,0 +1,130 @@
+"""Peak GPU memory of a training step, before any run: by formula, or from a PyTorch module."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gputelemetry.errors import TelemetryError
+from gputelemetry.training import checks
+
+MIB = 2**20
+RESERVE_MIB = 2048.0  # what CARMA keeps free beyond a job's need
+CONTEXT_MIB = 1024.0  # a round allowance for the CUDA context and its libraries
+# Workspaces and the allocator's cache grow with the tensors. docs/training-memory.md has the coverage.
+_MARGIN_SHARE = 0.5
+# For each trained parameter: the values that the optimizer keeps, and those that it makes during its step.
+_OPTIMIZERS = {"sgd": (0, 0), "momentum": (1, 0), "adagrad": (1, 1), "rmsprop": (1, 1), "adam": (2, 1), "adamw": (2, 1)}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class MemoryEstimate:
+    """The likely peak, and a margin against an underestimate.
+
+    Attributes:
+        parameters: The model's count of them.
+        activations: The values that its layers put out for one sample.
+    """
+
+    peak_mib: float
+    margin_mib: float
+    batch_size: int
+    parameters: int
+    activations: int
+
+    @property
+    def request_mib(self) -> float:
+        """The peak and the margin: what the GPU should have."""
+        return self.peak_mib + self.margin_mib
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"request_mib": self.request_mib}
+
+    def __repr__(self) -> str:
+        return (
+            f"About {self.peak_mib:,.0f} MiB at batch size {self.batch_size:,}. "
+            f"Allow {self.request_mib:,.0f} MiB, with a margin of {self.margin_mib:,.0f}.\n"
+            "It is an estimate, and can still be too low. A short run measures the peak."
+        )
+
+
+def estimate_memory(
+    *,
+    parameters: int,
+    activations: int,
+    batch_size: int,
+    optimizer: str = "adam",
+    activation_bytes: float = 4,
+    context_mib: float = CONTEXT_MIB,
+    method: str = "default",
+) -> MemoryEstimate:
+    """Estimate the peak by formula, for 32-bit weights.
+
+    Args:
+        parameters: The model's count of them.
+        activations: The values that its layers put out for one sample.
+        batch_size: Samples in a step, on one GPU.
+        optimizer: "sgd", "momentum", "adagrad", "rmsprop", "adam" or "adamw".
+        activation_bytes: 2 for mixed precision.
+        context_mib: What a process takes on the GPU before its first tensor.
+        method: "default"; or "horus", which charges gradients once per sample and knows no optimizer or context.
+
+    >>> estimate_memory(parameters=2**20, activations=2**18, batch_size=100, context_mib=0).peak_mib
+    120.0
+    """
+    parameters, batch_size = checks.count("parameters", parameters), checks.count("batch_size", batch_size)
+    activations = checks.count("activations", activations)
+    batch_bytes = checks.number("activation_bytes", activation_bytes, least=0.5, most=8) * batch_size * activations
+    kept, passing = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
+    context_mib = checks.number("context_mib", context_mib)
+    if checks.choice("method", method, ("default", "horus")) == "horus":
+        peak_mib = (batch_bytes + 4 * parameters * (1 + batch_size)) / MIB
+    else:
+        peak_mib = context_mib + (batch_bytes + 4 * parameters * (2 + kept + passing)) / MIB
+    return _with_margin(peak_mib, batch_size, parameters, activations)
+
+
+def estimate_module_memory(
+    module: Any,
+    inputs: Any,
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    optimizer: str = "adam",
+    autocast: bool = False,
+    context_mib: float = CONTEXT_MIB,
+) -> MemoryEstimate:
+    """Estimate the peak by running a training step on tensors that have shapes but no memory.
+
+    Args:
+        module: A `torch.nn.Module`, which is not changed. Built under `torch.device("meta")`, it takes no memory.
+        inputs: A batch: its shape, a tensor, or a tuple or dict of tensors. The first dimension is the batch size.
+        loss: From the module's output to a scalar. By default, their sum of squares.
+        optimizer: "sgd", "momentum", "adagrad", "rmsprop", "adam" or "adamw".
+        autocast: Whether the forward pass runs in 16-bit mixed precision.
+        context_mib: What a process takes on the GPU before its first tensor.
+    """
+    kept, passing = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
+    context_mib = checks.number("context_mib", context_mib)
+    require_torch()
+    from gputelemetry.training.dry_run import dry_run
+
+    step = dry_run(module, inputs, loss, autocast)
+    peak_bytes = kept * step.gradient_bytes + max(step.peak_bytes, step.final_bytes + passing * step.gradient_bytes)
+    return _with_margin(context_mib + peak_bytes / MIB, step.batch_size, step.parameters, step.activations)
+
+
+def require_torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise TelemetryError("this needs PyTorch.", "Install gputelemetry with its extra [torch].") from error
+    return torch
+
+
+def _with_margin(peak_mib: float, batch_size: int, parameters: int, activations: int) -> MemoryEstimate:
+    return MemoryEstimate(
+        peak_mib=peak_mib,
+        margin_mib=RESERVE_MIB + _MARGIN_SHARE * peak_mib,
+        batch_size=batch_size,
+        parameters=parameters,
+        activations=activations,
+    )

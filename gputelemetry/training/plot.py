@@ -1,0 +1,124 @@
+"""Plots of the training tools' results. Each takes `ax=`, or makes a figure, and returns the axes."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from gputelemetry.errors import TelemetryError
+from gputelemetry.plot.style import BLUE, GREEN, GREY, INK, ORANGE, VERMILION, as_label, axes, legend_above
+from gputelemetry.report.text import figure
+from gputelemetry.training.collocation import Collocation
+from gputelemetry.training.memory_fit import MemoryModel, capacity_of
+from gputelemetry.training.power import PowerModel
+from gputelemetry.training.sweep import WorkerSweep
+from gputelemetry.training.tables import Table
+
+__all__ = ["collocation", "epochs", "memory", "power", "workers"]
+
+_MOST_LABELLED = 12
+_MOST_PAIRS = 20
+
+
+def _expect(given: object, kind: type, maker: str) -> None:
+    if not isinstance(given, kind):
+        raise TelemetryError(f"a {type(given).__name__} cannot be plotted here.", f"Give what {maker} returns.")
+
+
+def epochs(table: Any, *, ax: Axes | None = None) -> Axes:
+    """Each epoch's time computing and waiting, from the table of `training.epochs`. A few also show their energy."""
+    rows = Table(table, "the table of epochs", ("epoch", "compute_s", "wait_s"))
+    epoch, compute_s, wait_s = (rows.numbers(name) for name in ("epoch", "compute_s", "wait_s"))
+    ax = axes(ax, "Epoch", "Time (s)", height=3)
+    ax.bar(epoch, compute_s, color=BLUE, label="computing")
+    bars = ax.bar(epoch, wait_s, bottom=compute_s, color=ORANGE, label="waiting for data")
+    if rows.height <= _MOST_LABELLED:
+        energies = rows.numbers("energy_j", optional=True)
+        labels = ["" if j is None else f"{figure(j / 1000)} kJ" if j >= 1000 else f"{figure(j)} J" for j in energies]
+        ax.bar_label(bars, labels, padding=2, fontsize="small")
+    ax.set_ylim(0, 1.12 * (compute_s + wait_s).to_numpy().max() or 1)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    legend_above(ax, 2)
+    return ax
+
+
+def power(model: PowerModel, *, ax: Axes | None = None) -> Axes:
+    """Energy against time over the profiled range, with the best setting for each."""
+    _expect(model, PowerModel, "fit_power")
+    ax = axes(ax, "Time (s)", "Energy (J)")
+    grid = model._evaluate(model._grid()).drop_nulls().sort(model._varied)
+    if len(model._varied) == 1:
+        ax.plot(grid["time_s"], grid["energy_j"], color=BLUE, label="predicted")
+    else:
+        ax.scatter(grid["time_s"], grid["energy_j"], s=3, color=GREY, linewidths=0, rasterized=True, label="predicted")
+    ax.plot(model.profile["time_s"], model.profile["energy_j"], "o", color=INK, markersize=5, label="profiled")
+    for goal, colour, marker in (("energy", GREEN, "D"), ("time", VERMILION, "s")):
+        best = model.best(goal)
+        setting = ", ".join(f"{as_label(name)} {best[name]:.4g}" for name in model._varied)
+        style: dict[str, Any] = {"markerfacecolor": "none", "markersize": 10, "markeredgewidth": 2}
+        ax.plot(best["time_s"], best["energy_j"], marker, color=colour, label=f"least {goal}: {setting}", **style)
+    ax.margins(0.08)
+    legend_above(ax, 2 if len(model._varied) < 3 else 1, labelspacing=0.8)
+    return ax
+
+
+def workers(sweep: WorkerSweep, *, ax: Axes | None = None) -> Axes:
+    """Throughput at each count of workers, the band that counts as good enough, and the choice."""
+    _expect(sweep, WorkerSweep, "sweep_workers")
+    counts, rates = sweep.trials["workers"].to_list(), sweep.trials["throughput"].to_numpy()
+    ax = axes(ax, "Workers", "Throughput (% of the best)", height=3)
+    band = f"within {sweep.tolerance * 100:g}% of the best"
+    ax.axhspan(100 * (1 - sweep.tolerance), 100, color=GREY, alpha=0.5, linewidth=0, label=band)
+    shares, chosen = 100 * rates / rates.max(), counts.index(sweep.workers)
+    ax.plot(shares, "o-", color=BLUE, label="measured")
+    ax.plot(chosen, shares[chosen], "D", color=GREEN, markersize=9, label="choice")
+    ax.set_xticks(range(len(counts)), map(str, counts))
+    ax.set_ylim(0, 108)
+    legend_above(ax, 3)
+    return ax
+
+
+def memory(model: MemoryModel, *, gpu: float | str | None = None, ax: Axes | None = None) -> Axes:
+    """One model's peak against batch size, to twice the largest run; for several, measured against fitted."""
+    _expect(model, MemoryModel, "fit_memory")
+    runs = model.runs.select(model._features)
+    if all(runs[name].n_unique() == 1 for name in model._features[1:]):
+        ax = axes(ax, "Batch size", "Peak memory (GiB)")
+        sizes = np.unique(np.linspace(1, 2 * runs["batch_size"].to_numpy().max(), 200).round())
+        fitted = model._evaluate(runs[[0] * len(sizes)].with_columns(batch_size=sizes))
+        x, measured_x = fitted["batch_size"], runs["batch_size"]
+        ax.set_ylim(0, 1.08 * max(fitted["request_mib"].to_numpy().max(), capacity_of(gpu) if gpu else 0) / 1024)
+    else:
+        ax = axes(ax, "Fitted peak (GiB)", "Peak memory (GiB)")
+        fitted = model._evaluate(runs)
+        measured_x, fitted = fitted["peak_mib"] / 1024, fitted.sort("peak_mib")
+        x = fitted["peak_mib"] / 1024
+    ax.fill_between(x, fitted["peak_mib"] / 1024, fitted["request_mib"] / 1024, color=GREY, alpha=0.5, label="margin")
+    ax.plot(x, fitted["peak_mib"] / 1024, color=BLUE, label="fit")
+    size = 5 if runs.height < 100 else 2
+    ax.plot(measured_x, model.runs["peak_mib"] / 1024, "o", color=INK, markersize=size, label="runs")
+    if gpu is not None:
+        ax.axhline(capacity_of(gpu) / 1024, color=VERMILION, linestyle="--", linewidth=1, label="capacity")
+    legend_above(ax, 4)
+    return ax
+
+
+def collocation(screen: Collocation, *, ax: Axes | None = None) -> Axes:
+    """The summed activity of the plan's first pairs, which are its longest."""
+    _expect(screen, Collocation, "collocate")
+    if screen.plan.is_empty():
+        raise TelemetryError("no pair passed the screen, so there is nothing to plot.", "See the reasons in its pairs.")
+    plan, activities = screen.plan.head(_MOST_PAIRS), dict(screen.jobs.select("job", 100 * pl.col("activity")).rows())
+    ax = axes(ax, "Activity alone (%): a screen, not a forecast", "", height=1.5 + 0.25 * plan.height)
+    first, second = ([activities[job] for job in plan[side]] for side in ("job_a", "job_b"))
+    rows = range(plan.height)
+    ax.barh(rows, first, color=BLUE, label="first job")
+    ax.barh(rows, second, left=first, color=ORANGE, label="second job")
+    ax.axvline(100 * screen._screen.max_activity, color=INK, linestyle="--", linewidth=1, label="limit")
+    names = [f"{as_label(a)} + {as_label(b)}" for a, b in plan.select("job_a", "job_b").rows()]
+    ax.set_yticks(rows, names, fontsize="small")
+    ax.invert_yaxis()
+    legend_above(ax, 3)
+    return ax

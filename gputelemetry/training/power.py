@@ -1,0 +1,194 @@
+"""Time, power and energy at settings between those that were profiled."""
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.arrays import Bools, Floats
+from gputelemetry.errors import TelemetryError, quoted, warn
+from gputelemetry.tally import counted
+from gputelemetry.training import checks
+from gputelemetry.training.tables import Table, spelling
+
+MEASURES = ("time_s", "power_w", "energy_j")
+# What `epochs` measures besides, so that its rows can be a profile as they are.
+_NOT_SETTINGS = (*MEASURES, "epoch", "start", "steps", "wait_s", "compute_s", "stall_share", "coverage", "unnamed_0")
+_GOALS = {"energy": "energy_j", "time": "time_s"}
+_MOST_SETTINGS = 6
+_MOST_POINTS = 5000
+_MOST_CANDIDATES = 50_000
+
+
+def fit_power(profile: Any, *, settings: str | Sequence[str] | None = None) -> "PowerModel":
+    """Model one workload from a few profiled settings. Repeats of a setting are averaged.
+
+    Args:
+        profile: A table with `time_s` for a fixed piece of work, the mean `power_w`, and a column for each setting.
+        settings: Which columns are settings, such as a power limit, clocks or cores. By default, all other numbers.
+
+    >>> model = fit_power({"limit_w": [100, 150, 300], "time_s": [30, 20, 10], "power_w": [100, 150, 300]})
+    >>> round(model.predict({"limit_w": 200})["time_s"][0], 3)
+    15.0
+    """
+    named = [settings] if isinstance(settings, str) else list(dict.fromkeys(settings or ()))
+    table = Table(profile, "the profile", ("time_s", "power_w", *named))
+    names = named or _find_settings(table)
+    if not names or any(spelling(name) in MEASURES for name in names):
+        cure = "Add a column of numbers for each, such as power_limit_w or gpu_clock_mhz."
+        raise table.error("the profile has no settings beside its measurements.", cure)
+    rows = pl.DataFrame([table.numbers(name, positive=True) for name in (*names, "time_s", "power_w")])
+    points = rows.group_by(names).mean().sort(names)
+    varied = [name for name in names if points[name].n_unique() > 1]
+    _check_design(table, points, varied)
+
+    spread = rows.select((pl.max("time_s") / pl.min("time_s")).over(names).max()).item()
+    if spread > 1.25:
+        warn(f"repeats of one setting differ in time by a factor of {spread:.2g}. Is this all one workload?")
+    return PowerModel(points.with_columns(energy_j=pl.col("time_s") * pl.col("power_w")), varied)
+
+
+def _find_settings(table: Table) -> list[str]:
+    others = [name for name in table.columns if spelling(name) and spelling(name) not in _NOT_SETTINGS]
+    names = [name for name in others if table.holds_numbers(name)]
+    if names and (labels := [name for name in others if name not in names and table.text(name).n_unique() > 1]):
+        warn(f"columns not used, as they are not numbers: {', '.join(map(quoted, labels))}. Fit each workload alone.")
+    return names
+
+
+def _check_design(table: Table, points: pl.DataFrame, varied: list[str]) -> None:
+    listed = ", ".join(map(quoted, varied))
+    if len(varied) > _MOST_SETTINGS or points.height > _MOST_POINTS:
+        cause = f"the profile has {counted(points.height, 'point')} that vary {listed}."
+        cure = f"Give at most {_MOST_POINTS:,} points, and name at most {_MOST_SETTINGS} settings with --settings."
+        raise table.error(cause, cure)
+    # One point more than a plane needs, since time is not a plane in the settings.
+    if points.height < (needed := max(len(varied), 1) + 2):
+        cause = (
+            f"the profile has {counted(points.height, 'distinct setting')}; a fit of {listed or 'one'} needs {needed}."
+        )
+        raise table.error(cause, "Profile more. If one of those columns is not a setting, name them with --settings.")
+    values = points.select(varied).to_numpy()
+    for coordinates in (values, 1 / values):
+        if np.linalg.matrix_rank((coordinates - coordinates.mean(0)) / np.ptp(coordinates, axis=0), 1e-6) < len(varied):
+            cause = f"{listed} move together in the profile, so their effects cannot be told apart."
+            raise table.error(cause, "Change one without the others, or leave one out with --settings.")
+
+
+def _interpolant(x: Floats, y: Floats) -> Callable[[Floats], Floats]:
+    """A smooth function through the points. In one dimension it never overshoots them."""
+    from scipy.interpolate import PchipInterpolator, RBFInterpolator
+
+    if x.shape[1] == 1:
+        order = x[:, 0].argsort()
+        curve = PchipInterpolator(x[order, 0], y[order])
+        return lambda at: curve(at[:, 0])
+    span = np.ptp(x, axis=0)  # or megahertz would outweigh cores
+    surface = RBFInterpolator(x / span, y, kernel="thin_plate_spline", degree=1)
+    return lambda at: surface(at / span)
+
+
+class PowerModel:
+    """What `fit_power` returns.
+
+    Attributes:
+        settings: The names of the settings.
+        profile: A row for each profiled setting, with `time_s`, `power_w` and `energy_j`.
+    """
+
+    def __init__(self, profile: pl.DataFrame, varied: list[str]) -> None:
+        self.profile, self.settings, self._varied = profile, tuple(profile.drop(MEASURES).columns), varied
+        x = profile.select(varied).to_numpy()
+        # Work takes time in proportion to the reciprocal of a clock, a count of cores or, roughly, a power limit.
+        self._time = _interpolant(1 / x, profile["time_s"].to_numpy())
+        self._power = _interpolant(x, profile["power_w"].to_numpy())
+
+    def __repr__(self) -> str:
+        return f"PowerModel of {counted(self.profile.height, 'profiled setting')}: {self._ranges()}"
+
+    def predict(self, settings: Any) -> pl.DataFrame:
+        """The settings, with `time_s`, `power_w` and `energy_j`. Outside the profiled range those are null.
+
+        Args:
+            settings: A table, such as `{"power_limit": [150, 200]}`; or plain numbers, if only one setting varies.
+        """
+        wanted = self._checked(settings)
+        in_range = wanted.select(
+            pl.all_horizontal(pl.col(name).is_between(*self._range(name)) for name in self.settings)
+        ).to_series()
+        if outside := int((~in_range).sum()):
+            warn(f"no prediction for {counted(outside, 'setting')} outside the profiled range ({self._ranges()}).")
+        if unenclosed := int((in_range.to_numpy() & ~self._encloses(wanted)).sum()):
+            warn(f"the profiled points do not enclose {counted(unenclosed, 'setting')}; measure before you rely on it.")
+        predicted = self._evaluate(wanted).with_columns(pl.when(in_range).then(pl.col(MEASURES)))
+        if absurd := predicted["energy_j"].null_count() - outside:
+            warn(f"no prediction for {counted(absurd, 'setting')}: the fit falls below zero. Profile nearer to it.")
+        return predicted
+
+    def best(self, goal: str = "energy", *, max_power_w: float | None = None, among: Any = None) -> dict[str, float]:
+        """The setting with the least "energy" or "time", and its prediction.
+
+        Args:
+            goal: What to make least.
+            max_power_w: A budget for the mean power. Peaks can exceed it.
+            among: The settings that the device offers, as `predict` takes them. By default, a grid over the profile.
+        """
+        measure = _GOALS[checks.choice("goal", goal, _GOALS)]
+        candidates = (self._evaluate(self._grid()) if among is None else self.predict(among)).drop_nulls()
+        if candidates.is_empty():
+            cause = f"no candidate is in the profiled range ({self._ranges()})."
+            raise TelemetryError(cause, "Profile the extremes of the settings that you would use.")
+        if max_power_w is not None:
+            budget_w, least_w = checks.number("the power budget", max_power_w), candidates["power_w"].to_numpy().min()
+            candidates = candidates.filter(pl.col("power_w") <= budget_w * (1 + 1e-9))
+            if candidates.is_empty():
+                cause = f"no setting stays under {budget_w:g} W; the least predicted is {least_w:.4g} W."
+                raise TelemetryError(cause, "Raise the budget, or profile lower settings.")
+        return candidates.sort(measure, "power_w").row(0, named=True)
+
+    def _checked(self, settings: Any) -> pl.DataFrame:
+        is_list = isinstance(settings, list | tuple | range) and not any(isinstance(row, Mapping) for row in settings)
+        if len(self._varied) == 1 and (is_list or isinstance(settings, Real) or getattr(settings, "ndim", 0) == 1):
+            settings = {self._varied[0]: np.ravel(settings)}
+        table = Table(settings, "the table of settings", self._varied)
+        return pl.DataFrame([table.numbers(name, positive=True) for name in self.settings if name in table]).select(
+            pl.col(name) if name in table else pl.lit(self.profile[name][0]).alias(name) for name in self.settings
+        )
+
+    def _evaluate(self, settings: pl.DataFrame) -> pl.DataFrame:
+        x = settings.select(self._varied).to_numpy()
+        time_s, power_w = self._time(1 / x), self._power(x)
+        measures = np.where((time_s > 0) & (power_w > 0), [time_s, power_w, time_s * power_w], np.nan)
+        return settings.with_columns(**dict(zip(MEASURES, measures, strict=True))).fill_nan(None)
+
+    def _range(self, name: str) -> tuple[float, float]:
+        values = self.profile[name].to_numpy()
+        return float(values.min()), float(values.max())
+
+    def _ranges(self) -> str:
+        return ", ".join("{} {:g} to {:g}".format(name, *self._range(name)) for name in self.settings)
+
+    def _encloses(self, settings: pl.DataFrame) -> Bools:
+        """Whether each setting is in the convex hull of the profile, where a prediction has points on all sides."""
+        from scipy.spatial import ConvexHull
+
+        enclosed = np.ones(settings.height, bool)
+        if len(self._varied) > 1:
+            known, x = (frame.select(self._varied).to_numpy() for frame in (self.profile, settings))
+            span = np.ptp(known, axis=0)
+            x = x / span
+            for face in np.unique(ConvexHull(known / span).equations.round(12), axis=0):
+                enclosed &= x @ face[:-1] + face[-1] <= 1e-9
+        return enclosed
+
+    def _grid(self) -> pl.DataFrame:
+        """The profiled settings and an even grid between them, in whole numbers where the profile has only those."""
+        per_axis = min(int(_MOST_CANDIDATES ** (1 / len(self._varied))), 1001)
+        axes = []
+        for name in self.settings:
+            values = np.linspace(*self._range(name), per_axis)
+            axes.append(np.unique(values.round() if (self.profile[name] % 1 == 0).all() else values))
+        grid = pl.DataFrame({name: axis.ravel() for name, axis in zip(self.settings, np.meshgrid(*axes), strict=True)})
+        return pl.concat([self.profile.select(self.settings), grid.filter(self._encloses(grid))])

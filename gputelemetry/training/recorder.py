@@ -1,0 +1,111 @@
+"""Wrap a loader, to note how long each step waited for its batch and how long it then computed."""
+
+import os
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from time import perf_counter, time
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.errors import TelemetryError, warn
+from gputelemetry.training import step_log
+from gputelemetry.training.resources import multiprocessors, usable_cores, wait_for_gpu
+
+Batch = TypeVar("Batch")
+_WRITE_EVERY_S = 5.0
+
+
+def record(
+    loader: Iterable[Batch],
+    path: str | os.PathLike[str] | None = None,
+    *,
+    synchronize: bool | Callable[[], object] = True,
+) -> "StepRecorder[Batch]":
+    """Wrap any iterable of batches. Each pass over the result is an epoch.
+
+    Args:
+        loader: A PyTorch DataLoader, or anything else that a `for` loop takes.
+        path: A CSV file to log to. One that exists is added to, and its epochs are counted on.
+        synchronize: Whether to wait for PyTorch's GPU work at the end of a step; or a function that waits.
+
+    >>> loader = record(["a", "b"])
+    >>> [batch for epoch in range(2) for batch in loader]
+    ['a', 'b', 'a', 'b']
+    >>> loader.to_frame().select("epoch", "step").rows()
+    [(0, 0), (0, 1), (1, 0), (1, 1)]
+    """
+    if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+        raise TelemetryError(f"a {type(loader).__name__} cannot be looped over.", "Give a loader of batches.")
+    wait = synchronize if callable(synchronize) else wait_for_gpu if synchronize else None
+    return StepRecorder(loader, None if path is None else Path(path).expanduser().absolute(), wait)
+
+
+class StepRecorder(Generic[Batch]):
+    """What `record` returns: the loader's batches, length and attributes, and a log of its steps."""
+
+    def __init__(self, loader: Iterable[Batch], path: Path | None, wait: Callable[[], object] | None) -> None:
+        self._loader, self._path, self._wait = loader, path, wait
+        self._next_epoch = step_log.start_log(path) if path else 0
+        self._values = array("d")  # row after row of `step_log.STEPS`, with NaN for unknown
+        self._written, self._has_warned = 0, False
+
+    def __iter__(self) -> Iterator[Batch]:
+        epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
+        workers = getattr(self._loader, "num_workers", None)
+        workers, cores, sms = workers if isinstance(workers, int) else np.nan, usable_cores(), None
+        # The wall clock can jump, so it is read once and durations come from the steady one.
+        origin = time() - (asked := perf_counter())
+        last_write = asked
+        try:
+            for step, batch in enumerate(self._loader):
+                arrived = perf_counter()
+                try:
+                    yield batch
+                finally:  # a `break` ends a step too
+                    if self._wait:
+                        self._wait()
+                    done, sms = perf_counter(), sms or multiprocessors()
+                    times = (origin + asked, arrived - asked, done - arrived)
+                    self._values.extend((epoch, step, *times, workers, cores, sms or np.nan))
+                if done - last_write >= _WRITE_EVERY_S:
+                    self._write()
+                    last_write = done
+                asked = perf_counter()
+        finally:
+            self._write()
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def to_frame(self) -> pl.DataFrame:
+        """The steps that this recorder has seen, with the columns of the log."""
+        rows = np.array(self._values).reshape(-1, len(step_log.STEPS))
+        return pl.DataFrame(rows, schema=list(step_log.STEPS), orient="row").fill_nan(None).cast(step_log.STEPS)
+
+    def _write(self) -> None:
+        if self._path is None or not (values := self._values[self._written :]):
+            return
+        try:
+            step_log.append(self._path, values)
+            self._written += len(values)
+        except OSError as error:
+            # A full disk must not end the training.
+            if not self._has_warned:
+                warn(f"{self._path}: cannot be written: {error.strerror}. The steps are kept, and we will try again.")
+            self._has_warned = True
+
+
+def steps_of(source: Any) -> pl.DataFrame:
+    """The checked steps of a recorder, a log or a frame."""
+    return step_log.read_steps(source.to_frame() if isinstance(source, StepRecorder) else source)

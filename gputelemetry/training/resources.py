@@ -1,0 +1,51 @@
+"""The CPU cores and streaming multiprocessors that this process has."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Logical CPUs in the affinity mask, or the whole cores of the tightest cgroup quota if those are fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min([cores, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    for line in _content(root / "proc/self/cgroup").splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A quota on any ancestor binds too. In a container, the mount's top is often the group itself.
+        own = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / level for level in (own, *own.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            match " ".join(_content(folder / name) for name in files).split():
+                case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
+                    yield int(quota) / int(period)
+
+
+def _content(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _cuda_in_use() -> Any:
+    """`torch.cuda`, if the user's program has started it. Starting it ourselves would take GPU memory."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def multiprocessors() -> int | None:
+    cuda = _cuda_in_use()
+    return int(cuda.get_device_properties(cuda.current_device()).multi_processor_count) if cuda else None
+
+
+def wait_for_gpu() -> None:
+    """CUDA calls return at once, so without this a step's work would be charged to whatever waits for it later."""
+    if cuda := _cuda_in_use():
+        cuda.synchronize()

@@ -1,0 +1,96 @@
+"""What the collocation screen needs to know of each job, from traces or from rows of the job table."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError
+from gputelemetry.hardware import find_model
+from gputelemetry.readers.frames import is_frame
+from gputelemetry.readers.inputs import find_files
+from gputelemetry.training.table_files import read_cells
+from gputelemetry.training.tables import Table, spelling
+
+LOADS = ("activity", "sm_active", "sm_occupancy", "dram_active")
+_NEEDED = ("activity_mean", "hbm_peak_mib")
+
+
+def solo_jobs(given: Any, options: dict[str, Any]) -> pl.DataFrame:
+    """A row for each job, with a `job` name that no other has."""
+    parts = [_figures(table, name) for name, source in _sources(given) for table in _tables(source, options)]
+    if not parts:
+        raise TelemetryError("there are no jobs.", "Give solo traces, or a job table.")
+    jobs, job = pl.concat(parts), pl.col("job")
+    jobs = jobs.with_columns(job.fill_null(pl.int_range(1, pl.len() + 1).cast(pl.String)))
+    numbered = pl.format("{}#{}", job, pl.int_range(1, pl.len() + 1).over("job"))
+    return jobs.with_columns(job=pl.when(job.is_duplicated()).then(numbered).otherwise(job))
+
+
+def _sources(given: Any) -> list[tuple[str | None, Any]]:
+    if isinstance(given, Mapping) and not any(name in given for name in _NEEDED):
+        return [(str(name), source) for name, source in given.items()]
+    if isinstance(given, str | os.PathLike | Mapping) or is_frame(given) or not isinstance(given, Iterable):
+        return [(None, given)]
+    items = list(given)
+    are_rows = items and all(isinstance(item, Mapping) for item in items)
+    return [(None, items)] if are_rows else [(None, item) for item in items]
+
+
+def _tables(source: Any, options: dict[str, Any]) -> list[Table]:
+    from gputelemetry.analysis import characterize, classify
+    from gputelemetry.profile import JobProfile
+
+    if isinstance(source, str | os.PathLike) and not Path(source).expanduser().is_file():
+        if not Path(source).expanduser().is_dir():  # a pattern
+            return [table for path in find_files(source) for table in _tables(path, options)]
+        source = characterize(source, **options)
+    elif not isinstance(source, JobProfile) and not _is_job_table(source):
+        source = classify(source, **options)
+    return [Table(source.to_frame() if isinstance(source, JobProfile) else source, "the job table", _NEEDED)]
+
+
+def _is_job_table(source: Any) -> bool:
+    """One of these columns is enough, so that the message names the others instead of calling it a bad trace."""
+    marks = (*_NEEDED, "gpu_hours")
+    if isinstance(source, list):  # rows, or the files of one trace
+        return all(isinstance(row, Mapping) for row in source)
+    if isinstance(source, Mapping):
+        return True
+
+    def is_mark(name: str) -> bool:
+        return spelling(name) in marks
+
+    try:
+        return any(map(is_mark, read_cells(source, is_mark, most_lines=50).frame.columns))
+    except TelemetryError:
+        return False
+
+
+def _figures(table: Table, name: str | None) -> pl.DataFrame:
+    hours = ("gpu_hours", "hours_startup", "hours_tail", "hours_unobserved")
+    jobs = pl.DataFrame(
+        [
+            *(table.text(column) for column in ("job_id", "gpu_model")),
+            *(table.numbers(column, optional=True) for column in ("gpus", "hbm_peak_mib", "hbm_capacity_mib", *hours)),
+            *(table.fractions(f"{load}_mean").alias(load) for load in LOADS),
+        ]
+    )
+    # An idle start and end lower a job's means, but not what it asks of the GPU while it works.
+    observed = pl.col("gpu_hours") - pl.col("hours_unobserved").fill_null(0)
+    working = observed - pl.col("hours_startup") - pl.col("hours_tail")
+    while_working = pl.when(working > 0).then(observed / working).otherwise(1)
+    models = {model: find_model(model) for model in jobs["gpu_model"].drop_nulls().unique()}
+    sizes = {model: float(found.hbm_mib) for model, found in models.items() if found}
+    by_model = pl.col("gpu_model").replace_strict(sizes, default=None, return_dtype=pl.Float64)
+    return jobs.select(
+        pl.coalesce(pl.lit(name, pl.String), "job_id").alias("job"),
+        "gpu_model",
+        pl.col("gpus").fill_null(1).cast(pl.Int64),
+        "gpu_hours",
+        "hbm_peak_mib",
+        pl.col("hbm_capacity_mib").fill_null(by_model),
+        (pl.col(LOADS) * while_working).clip(0, 1),
+    )

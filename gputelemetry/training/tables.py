@@ -1,0 +1,137 @@
+"""Checked columns from a table of the user's own. A bad cell is an error that names its line."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError, place, quoted, warn
+from gputelemetry.readers.cells import with_decimal_point
+from gputelemetry.tally import counted
+from gputelemetry.training.table_files import read_cells
+
+_UNKNOWN = r"(?i)^(|#?n/?a|\[n/a\]|nan|null|none|-+|\?)$"
+_GROUPED_DIGITS = r"^[1-9]\d{0,2}([ ,'\u{a0}\u{202f}\u{2019}]\d{3})+(\.\d+)?$"
+_FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+
+
+def spelling(name: str) -> str:
+    """
+    >>> spelling("Time (s)"), spelling("GPU util [%]")
+    ('time_s', 'gpu_util')
+    """
+    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+
+
+class Table:
+    """A table that has the `needed` columns and some rows. Names match whatever their case and punctuation.
+
+    Args:
+        what: Its name in messages, such as "the profile".
+        also: More names by which its header can be recognized.
+        is_log: Whether a crash may have cut lines short. They are then counted, not refused.
+    """
+
+    def __init__(
+        self, given: Any, what: str, needed: Sequence[str], *, also: Sequence[str] = (), is_log: bool = False
+    ) -> None:
+        known = {spelling(name) for name in (*needed, *also)}
+        self._cells, self.what = read_cells(given, lambda name: spelling(name) in known), what
+        self.columns, self.height = self._cells.frame.columns, self._cells.frame.height
+        self.require(*needed)
+        if ragged := self._cells.ragged:
+            if not is_log:
+                cause, cure = "this line does not have a cell for each column.", "Correct or delete it."
+                raise TelemetryError(cause, cure, self._cells.path, ragged[0])
+            first = place(self._cells.path or what, ragged[0])
+            warn(f"{counted(len(ragged), 'line')} set aside: wrong number of fields (first at {first})")
+        if not self.height:
+            raise self.error(f"{what} has no rows.", "Check that it is the right table.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._header(name) is not None
+
+    def require(self, *names: str) -> None:
+        if missing := [name for name in names if name not in self]:
+            present = ", ".join(quoted(name, 30) for name in self.columns[:20]) or "none"
+            cause = f"{self.what} has no column {' or '.join(missing)}; it has {present}."
+            raise self.error(cause, "Add or rename the column, in the unit that its name gives.")
+
+    def error(self, cause: str, cure: str, row: int | None = None) -> TelemetryError:
+        line = None if row is None else self._cells.lines[row]
+        if line is None or self._cells.is_text:
+            return TelemetryError(cause, cure, self._cells.path, line)
+        return TelemetryError(f"row {line} of {self.what}: {cause}", cure, self._cells.path)
+
+    def text(self, name: str) -> pl.Series:
+        """Null where a cell is empty, and throughout if there is no such column."""
+        cells = self._column(name).cast(pl.String).str.strip_chars()
+        if self._cells.is_text:
+            cells = cells.str.replace(r"^'(\s*[=+\-@])", "$1")  # the apostrophe that `as_csv` puts before a formula
+        return cells.replace("", None)
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether most of a column is numbers. A typing error in one cell must not turn it into a label."""
+        dtype = self._cells.frame.schema[name]
+        return (dtype.is_numeric() or dtype == pl.String) and self._parsed(name).count() > self.text(name).count() / 2
+
+    def numbers(
+        self, name: str, *, positive: bool = False, whole: bool = False, optional: bool = False, most: float = 1e18
+    ) -> pl.Series:
+        """Numbers from zero up. If `optional`, cells and the column itself may be missing."""
+        values = self._parsed(name)
+        good = (values > 0 if positive else values >= 0) & (values <= most)
+        good = (good & (values == values.floor()) if whole else good).fill_null(False)
+        if optional and not good.all():
+            good |= self.text(name).str.contains(_UNKNOWN).fill_null(True)
+        expected = f"a {'whole ' * whole}number {'above 0' if positive else 'from 0 up'}"
+        self._refuse(name, ~good, expected if most == 1e18 else f"{expected} to {most:g}")
+        return values.cast(pl.Int64) if whole else values
+
+    def fractions(self, name: str) -> pl.Series:
+        """An optional column from 0 to 1; or to 100, if it is marked with a percent sign."""
+        marked = self.text(name).str.ends_with("%").any() or "%" in (self._header(name) or "")
+        scale = 100 if marked else 1
+        if not marked:
+            self._refuse(name, self._parsed(name) > 1, "a fraction from 0 to 1 (put % in the header for percentages)")
+        return self.numbers(name, optional=True, most=scale) / scale
+
+    def flags(self, name: str) -> pl.Series:
+        """False where a cell or the column is missing."""
+        flags = self.text(name).fill_null("no").str.to_lowercase().replace_strict(_FLAGS, default=None)
+        self._refuse(name, flags.is_null(), "true or false")
+        return flags
+
+    def _refuse(self, name: str, bad: pl.Series, expected: str) -> None:
+        if bad.any():
+            row = bad.arg_true()[0]
+            shown = "empty" if (cell := self.text(name)[row]) is None else quoted(cell)
+            raise self.error(f"{name} is {shown}, expected {expected}.", "Correct or delete that row.", row)
+
+    def _header(self, name: str) -> str | None:
+        matches = [column for column in self.columns if spelling(column) == spelling(name)]
+        if len(matches) > 1 and name not in matches:
+            raise self.error(f"{' and '.join(map(quoted, matches))} could both be {name}.", "Rename one.")
+        return name if name in matches else next(iter(matches), None)
+
+    def _column(self, name: str) -> pl.Series:
+        if (header := self._header(name)) is None:
+            return pl.repeat(None, self.height, dtype=pl.String, eager=True).alias(name)
+        cells = self._cells.frame[header]
+        if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Duration, pl.Binary):
+            raise self.error(f"the column {quoted(header)} holds {cells.dtype}.", "Give one number or word in a cell.")
+        return cells.alias(name)
+
+    def _parsed(self, name: str) -> pl.Series:
+        """Null where a cell is no number. A cell may repeat the unit that ends the column's name."""
+        cells = self._column(name)
+        if cells.dtype.is_numeric():
+            return cells.cast(pl.Float64).fill_nan(None)
+        text = with_decimal_point(cells.cast(pl.String).str.strip_chars(), self._cells.decimal_comma)
+        values = text.cast(pl.Float64, strict=False)
+        if values.null_count() > text.null_count():
+            text = text.str.replace(rf"(?i)\s*(%|{re.escape(spelling(name).rpartition('_')[2])})$", "")
+            ungrouped = text.str.replace_all(r"[^\d.]", "").zip_with(text.str.contains(_GROUPED_DIGITS), text)
+            values = ungrouped.cast(pl.Float64, strict=False)
+        return values.fill_nan(None)

@@ -1,0 +1,41 @@
+"""The user's own functions and modules, from their names on the command line."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.training import checks
+from gputelemetry.training.memory import require_torch
+
+
+def find_function(target: str) -> Callable[[], Any]:
+    """Load `train.py:name` or `package.module:name`. A file is imported by name, so that spawned workers can too."""
+    home, _, name = target.rpartition(":")
+    if not home or not name.isidentifier():
+        raise TelemetryError(f"{quoted(target)} does not name a function.", "Write it as train.py:make.")
+    path = Path(home).expanduser().absolute() if home.endswith(".py") else None
+    if path and not path.is_file():
+        raise TelemetryError("no such file.", "Check the path.", home)
+    sys.path.insert(0, str(path.parent if path else Path.cwd()))
+    try:
+        module = importlib.import_module(path.stem if path else home)
+    except ImportError as error:
+        cure = "Install what it needs, and keep dots out of a file's name."
+        raise TelemetryError(f"cannot be imported: {error}.", cure, home) from error
+    if path and Path(module.__file__ or "").resolve() != path.resolve():
+        raise TelemetryError("a module that is already loaded has this name.", "Rename the file.", home)
+    if not callable(function := getattr(module, name, None)):
+        raise TelemetryError(f"there is no function {quoted(name)}.", "Check the name after the colon.", home)
+    return function  # type: ignore[no-any-return]
+
+
+def module_and_batch(target: str, shape: list[int], dtype: str) -> tuple[Any, Any]:
+    """Build both on the meta device, where they take no memory."""
+    torch, build = require_torch(), find_function(target)
+    if not isinstance(kind := getattr(torch, dtype, None), torch.dtype):
+        raise TelemetryError(f"PyTorch has no type {quoted(dtype)}.", "Give one such as float32 or int64.")
+    with torch.device("meta"):
+        return build(), torch.empty([checks.count("a size of the input", size) for size in shape], dtype=kind)

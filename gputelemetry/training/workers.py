@@ -1,0 +1,147 @@
+"""How many DataLoader workers could hide loading, going by one run's step log."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.errors import TelemetryError, warn
+from gputelemetry.report.text import figure, percent
+from gputelemetry.tally import counted
+from gputelemetry.training import checks
+from gputelemetry.training.recorder import steps_of
+
+# Under this share, the wait is mostly the cost of handing a batch over, and says nothing of how long it took to load.
+HIDDEN_BELOW = 0.05
+_LEAST_STEPS = 5
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class WorkerAdvice:
+    """What `advise_workers` returns, with None for unknown. Printing it gives the advice in words.
+
+    Attributes:
+        stall_share: Waiting over waiting and computing, in all steps.
+        startup_share: The part of `stall_share` that is the wait for each epoch's first batches.
+        sms, cores, workers: The run's streaming multiprocessors, usable CPU cores and loader workers.
+        load_s: One worker's time to load a batch. A run without stalls does not show it.
+        compute_s: The mean compute time of a step.
+        fewest_workers: The fewest that can hide loading, but no more than the cores.
+        max_speedup: An upper bound on what `fewest_workers` would gain, as a factor.
+    """
+
+    stall_share: float
+    startup_share: float
+    sms: int | None
+    cores: int | None
+    workers: int
+    load_s: float | None
+    compute_s: float
+    fewest_workers: int | None
+    max_speedup: float
+
+    @property
+    def ratio(self) -> str:
+        """SMs : CPU cores : workers."""
+        return " : ".join("?" if part is None else str(part) for part in (self.sms, self.cores, self.workers))
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"ratio": self.ratio}
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Steps waited for data {percent(self.stall_share)} of the time.",
+            f"SMs : CPU cores : workers = {self.ratio}",
+            *self._advice(),
+        ]
+        if self.workers and self.startup_share >= HIDDEN_BELOW:
+            lines.append(
+                f"Starting epochs took {percent(self.startup_share)} of the time. Try persistent_workers=True."
+            )
+        return "\n".join(lines)
+
+    def _advice(self) -> list[str]:
+        gain = f"at most {self.max_speedup:.2f} times as fast. That is an upper bound; a sweep measures the gain."
+        if self.load_s is None or self.fewest_workers is None:
+            return [f"Loading is hidden. Fewer workers might do as well, and more would be {gain}"]
+        times = f"One worker loads a batch in {figure(1000 * self.load_s)} ms, and a step computes for "
+        times += f"{figure(1000 * self.compute_s)} ms."
+        workers = counted(self.fewest_workers, "worker")
+        if self.load_s <= self.fewest_workers * self.compute_s * (1 + 1e-9):
+            return [times, f"It takes at least {workers} to hide loading, which would be {gain}"]
+        return [
+            times,
+            f"The cores cannot hide that. With {workers}, one for each core, it would be {gain}",
+            "Ask for more cores, or make loading cheaper. If loading waits on storage, more workers can still help.",
+        ]
+
+
+def advise_workers(
+    steps: Any, *, workers: int | None = None, cores: int | None = None, sms: int | None = None
+) -> WorkerAdvice:
+    """Work out the stall share, and the fewest workers that can hide loading.
+
+    Args:
+        steps: A `StepRecorder`, or its log or frame.
+        workers: The run's loader workers, if the log lacks them.
+        cores: The CPU cores that the run could use, if the log lacks them.
+        sms: The GPU's streaming multiprocessors, if the log lacks them.
+
+    >>> advice = advise_workers({"wait_s": [0.3] * 9, "compute_s": 0.1}, workers=0, cores=8)
+    >>> advice.fewest_workers, round(advice.max_speedup, 2)
+    (3, 4.0)
+    """
+    log = _latest_setup(steps_of(steps))
+    workers, cores, sms = (
+        log[name][-1] if given is None else checks.count(name, given, least=least)
+        for name, given, least in (("workers", workers, 0), ("cores", cores, 1), ("sms", sms, 1))
+    )
+    if workers is None:
+        raise TelemetryError("the step log does not say how many workers the loader had.", "Give --workers.")
+    if cores is None:
+        warn("the step log does not say how many cores the run had, so they are taken to be enough (--cores).")
+
+    # Workers start together, so all their first batches are ready after one wait.
+    is_startup = pl.int_range(pl.len()).over("epoch") < max(workers, 1)
+    steady = log.filter(~is_startup)
+    if steady.height < _LEAST_STEPS or not steady["compute_s"].sum():
+        cause = f"the log has {counted(steady.height, 'step')} after each epoch's start, too few or too quick to time."
+        raise TelemetryError(cause, f"Record at least {_LEAST_STEPS + max(workers, 1)} steps of real work in an epoch.")
+    wait_s, compute_s = steady.select(pl.mean("wait_s", "compute_s")).row(0)
+    load_s = _load_time(wait_s, compute_s, workers, cores)
+    fewest, shortest_step_s = None, compute_s
+    if load_s is not None:
+        needed = max(math.ceil(load_s / compute_s - 1e-9), 1)
+        fewest = min(needed, cores or needed)
+        shortest_step_s = max(compute_s, load_s / fewest)
+
+    total_s = float(log["wait_s"].sum()) + float(log["compute_s"].sum())
+    return WorkerAdvice(
+        stall_share=float(log["wait_s"].sum()) / total_s,
+        startup_share=float(log.filter(is_startup)["wait_s"].sum()) / total_s,
+        sms=sms,
+        cores=cores,
+        workers=workers,
+        load_s=load_s,
+        compute_s=compute_s,
+        fewest_workers=fewest,
+        max_speedup=(wait_s + compute_s) / shortest_step_s,
+    )
+
+
+def _latest_setup(log: pl.DataFrame) -> pl.DataFrame:
+    """A log that was added to may hold runs with other workers or cores."""
+    latest = log.filter(pl.col(name).eq_missing(pl.col(name).last()) for name in ("workers", "cores"))
+    if earlier := log.height - latest.height:
+        warn(f"{counted(earlier, 'step')} set aside: the workers or cores differ from those of the last epoch")
+    return latest
+
+
+def _load_time(wait_s: float, compute_s: float, workers: int, cores: int | None) -> float | None:
+    if workers == 0:
+        return wait_s
+    if wait_s < HIDDEN_BELOW * (wait_s + compute_s):
+        return None
+    # Stalled workers never rest, so together they load one batch in a step's time.
+    return (wait_s + compute_s) * min(workers, cores or workers)
