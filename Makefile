@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint torch clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/gputelemetry demo
@@ -12,6 +12,10 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# Apart from `test`, because on most machines this is a download of gigabytes. Without it, some tests skip.
+torch: .venv/installed
+	.venv/bin/pip install --quiet --disable-pip-version-check torch==2.13.0
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -43,8 +43,9 @@ def fit_memory(runs: Any, *, coverage: float = 0.95) -> "MemoryModel":
     table.require(peak, *sizes)
     rows = pl.DataFrame(
         [
-            *(table.numbers(name, positive=True, whole=name == "batch_size") for name in ("batch_size", *sizes)),
-            table.numbers(peak, positive=True, optional=True).alias("peak_mib"),
+            table.numbers("batch_size", positive=True, whole=True),
+            *(_recorded(table, name) for name in sizes),
+            _recorded(table, peak).alias("peak_mib"),
             *(table.fractions(name if name in table else f"{name}_mean").alias(name) for name in _UTILIZATIONS),
             table.flags("oom"),
         ]
@@ -52,15 +53,22 @@ def fit_memory(runs: Any, *, coverage: float = 0.95) -> "MemoryModel":
     crashed, finished = rows.filter("oom"), rows.filter(~pl.col("oom"))
     if crashed.height:
         warn(f"{counted(crashed.height, 'run')} set aside: out of memory, so the true peak is not known")
-    if unmeasured := finished["peak_mib"].null_count():
-        warn(f"{counted(unmeasured, 'run')} set aside: no peak")
+    known = finished.drop_nulls(["peak_mib", *sizes])
+    if unmeasured := finished.height - known.height:
+        warn(f"{counted(unmeasured, 'run')} set aside: {' or '.join([peak, *sizes])} is empty or zero")
     # Repeats become one run, or cross-validation would test a run on its twin.
     features = ["batch_size", *sizes]
-    distinct = finished.drop_nulls("peak_mib").group_by(features).agg(pl.max("peak_mib"), pl.mean(*_UTILIZATIONS))
+    distinct = known.group_by(features).agg(pl.max("peak_mib"), pl.mean(*_UTILIZATIONS))
     if distinct.height < 2 or not _is_determined(_terms(distinct, _varies(distinct, "parameters"))):
         cause = f"{counted(distinct.height, 'distinct run')} cannot tell the fixed memory from that which grows."
         raise table.error(cause, "Give at least two batch sizes of one model, and three runs if the models differ.")
     return MemoryModel(distinct.sort(features), features, coverage, crashed.select(features))
+
+
+def _recorded(table: Table, name: str) -> pl.Series:
+    """A script that failed to measure a size often writes zero."""
+    values = table.numbers(name, optional=True)
+    return values.set(values == 0, None)
 
 
 def _varies(runs: pl.DataFrame, name: str) -> bool:
@@ -205,10 +213,9 @@ class MemoryModel:
         table = Table(runs, "the request", needed)
         if len(self._features) == 1 and any(name in table for name in _SIZES):
             warn("the runs had no parameters or activations, so the estimate is for their model whatever you ask.")
-        given = [name for name in self._features if name in table]
-        columns = pl.DataFrame([table.numbers(name, positive=True, whole=name == "batch_size") for name in given])
-        return columns.select(
-            pl.col(name) if name in given else pl.lit(self.runs[name][0]).alias(name) for name in self._features
+        batch_sizes = table.numbers("batch_size", positive=True, whole=True).to_frame()
+        return batch_sizes.with_columns(
+            **{name: _recorded(table, name) if name in table else self.runs[name][0] for name in self._features[1:]}
         )
 
     def _evaluate(self, runs: pl.DataFrame) -> pl.DataFrame:
@@ -218,7 +225,7 @@ class MemoryModel:
         fallback = np.maximum(margin, RESERVE_MIB + _FALLBACK_SHARE * peak)
         margin = np.where(inside & self._is_calibrated, margin, fallback)
         peak, margin = np.where(self._is_within(runs, _FURTHEST), [peak, margin], np.nan)
-        features = runs.to_numpy().astype(np.float64)
+        features = runs.fill_null(1).to_numpy().astype(np.float64)  # a run with an unknown size is not inside
         return runs.with_columns(
             peak_mib=peak,
             margin_mib=margin,

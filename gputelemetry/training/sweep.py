@@ -40,7 +40,7 @@ class WorkerSweep:
         text = f"Use {counted(self.workers, 'worker')}: the fewest within {self.tolerance * 100:g}% of the best"
         if self.workers != fewest:
             text += f", and {rates[self.workers] / rates[fewest]:.2f} times as fast as {fewest}"
-        if self.workers == max(rates) and len(rates) > 1:
+        if self.workers == max(rates) and not _is_hidden(self.trials["stall_share"][-1], self.tolerance):
             text += ". No more were tried, and more might help"
         return text + "."
 
@@ -112,9 +112,14 @@ def climb(
         best = max(best, throughput)
         # One miss is forgiven while cores are spare: a single worker often only moves the loading elsewhere.
         is_spent = misses >= (1 if workers >= max(cores, 2) else 2)
-        if is_spent or (stall_share is not None and stall_share < tolerance / 2):
+        if is_spent or _is_hidden(stall_share, tolerance):
             break
     return _choose(pl.DataFrame(trials, schema=TRIALS, orient="row"), tolerance)
+
+
+def _is_hidden(stall_share: float | None, tolerance: float) -> bool:
+    """Whether even a loader that took no time could not gain enough to count."""
+    return stall_share is not None and stall_share < tolerance / 2
 
 
 def _loader_maker(loader: Any) -> Callable[[int], Iterable[Any]]:

@@ -39,6 +39,7 @@ class Table:
         known = {spelling(name) for name in (*needed, *also)}
         self._cells, self.what = read_cells(given, lambda name: spelling(name) in known), what
         self.columns, self.height = self._cells.frame.columns, self._cells.frame.height
+        self._spellings = {column: spelling(column) for column in self.columns}
         self.require(*needed)
         if ragged := self._cells.ragged:
             if not is_log:
@@ -80,6 +81,8 @@ class Table:
         self, name: str, *, positive: bool = False, whole: bool = False, optional: bool = False, most: float = 1e18
     ) -> pl.Series:
         """Numbers from zero up. If `optional`, cells and the column itself may be missing."""
+        if optional and name not in self:
+            return pl.Series(name, [], pl.Int64 if whole else pl.Float64).clear(self.height)
         values = self._parsed(name)
         good = (values > 0 if positive else values >= 0) & (values <= most)
         good = (good & (values == values.floor()) if whole else good).fill_null(False)
@@ -91,6 +94,8 @@ class Table:
 
     def fractions(self, name: str) -> pl.Series:
         """An optional column from 0 to 1; or to 100, if it is marked with a percent sign."""
+        if name not in self:
+            return self.numbers(name, optional=True)
         marked = self.text(name).str.ends_with("%").any() or "%" in (self._header(name) or "")
         scale = 100 if marked else 1
         if not marked:
@@ -99,6 +104,8 @@ class Table:
 
     def flags(self, name: str) -> pl.Series:
         """False where a cell or the column is missing."""
+        if name not in self:
+            return pl.repeat(False, self.height, eager=True).alias(name)
         flags = self.text(name).fill_null("no").str.to_lowercase().replace_strict(_FLAGS, default=None)
         self._refuse(name, flags.is_null(), "true or false")
         return flags
@@ -110,7 +117,8 @@ class Table:
             raise self.error(f"{name} is {shown}, expected {expected}.", "Correct or delete that row.", row)
 
     def _header(self, name: str) -> str | None:
-        matches = [column for column in self.columns if spelling(column) == spelling(name)]
+        wanted = spelling(name)
+        matches = [column for column, spelled in self._spellings.items() if spelled == wanted]
         if len(matches) > 1 and name not in matches:
             raise self.error(f"{' and '.join(map(quoted, matches))} could both be {name}.", "Rename one.")
         return name if name in matches else next(iter(matches), None)

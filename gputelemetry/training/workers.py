@@ -62,7 +62,7 @@ class WorkerAdvice:
         return "\n".join(lines)
 
     def _advice(self) -> list[str]:
-        gain = f"at most {self.max_speedup:.2f} times as fast. That is an upper bound; a sweep measures the gain."
+        gain = f"at most {self.max_speedup:.2f} times as fast.\nThat is an upper bound; a sweep measures the gain."
         if self.load_s is None or self.fewest_workers is None:
             return [f"Loading is hidden. Fewer workers might do as well, and more would be {gain}"]
         times = f"One worker loads a batch in {figure(1000 * self.load_s)} ms, and a step computes for "
@@ -70,10 +70,12 @@ class WorkerAdvice:
         workers = counted(self.fewest_workers, "worker")
         if self.load_s <= self.fewest_workers * self.compute_s * (1 + 1e-9):
             return [times, f"It takes at least {workers} to hide loading, which would be {gain}"]
+        without_waits = self.max_speedup * self.load_s / (self.fewest_workers * self.compute_s)
         return [
             times,
             f"The cores cannot hide that. With {workers}, one for each core, it would be {gain}",
-            "Ask for more cores, or make loading cheaper. If loading waits on storage, more workers can still help.",
+            f"More cores or cheaper loading could raise that to {without_waits:.2f}.",
+            "So could more workers, if loading waits on storage.",
         ]
 
 

@@ -1,0 +1,115 @@
+"""The training commands, with their plots."""
+
+import json
+import sys
+
+import pytest
+from helpers import PROJECT, gpu, run, write
+from typer.testing import CliRunner
+
+import gputelemetry as gt
+from gputelemetry.cli.training import app
+
+PROFILE = ("limit_w,time_s,power_w", "100,40,100", "150,20,145", "300,16,250")
+STEPS = PROJECT / "tests/step_logs/format-1.csv"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs a command as text and as JSON, in a folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def both(*arguments, plot=False):
+        def stdout(*more):
+            return CliRunner().invoke(app, [*map(str, arguments), *more], catch_exceptions=False).stdout
+
+        text = stdout(*["--plot", "plot.png"] * plot)
+        assert not plot or (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+        return text, json.loads(stdout("--json"))
+
+    return both
+
+
+def test_epochs(command, tmp_path):
+    gpu(power_w=100.0, count=31, step=1).write_csv(tmp_path / "trace.csv")
+    text, rows = command("epochs", STEPS, "trace.csv", "-o", "epochs.csv", plot=True)
+    assert [row["energy_j"] for row in rows] == [1000, 1000] and "stall_share" in text
+    assert len((tmp_path / "epochs.csv").read_text().splitlines()) == 3
+
+
+def test_power(command, tmp_path):
+    at = [word for limit in (150, 200, 300, 400) for word in ("--at", f"limit_w={limit}")]
+    text, result = command("power", write(tmp_path / "p.csv", *PROFILE), *at, "--max-power", 200, plot=True)
+    assert [best["limit_w"] for best in result["best"].values()] == [150, 200]
+    assert result["predictions"][3]["time_s"] is None and "2900" in text
+
+
+def test_workers(command, tmp_path):
+    log = write(tmp_path / "steps.csv", "wait_s,compute_s", *["0.25,0.1"] * 9)
+    text, result = command("workers", log, "--workers", 0, "--cores", 8, "--sms", 108)
+    assert result["fewest_workers"] == 3 and "108 : 8 : 0" in text
+
+
+def test_sweep_of_a_table(command, tmp_path):
+    table = write(tmp_path / "s.csv", "workers,images", "0,10", "2,29", "4,30")
+    text, result = command("sweep", table, "--throughput", "images", plot=True)
+    assert result["workers"] == 2 and "2.90 times" in text
+
+
+def test_a_live_sweep_keeps_the_users_prints_out_of_the_result(command, tmp_path):
+    write(tmp_path / "my_sweep.py", "def make():", "    return lambda workers: range(50), print")
+    _, result = command("sweep", "my_sweep.py:make", "--counts", "0,2", "--seconds", 0)
+    assert result["trials"][0]["workers"] == 0
+
+
+def test_memory_by_formula(command):
+    text, result = command("memory", "--parameters", 2**20, "--activations", 2**18, "--batch-size", 100)
+    assert result["peak_mib"] == 1144 and "Allow 3,764 MiB" in text
+
+
+def test_memory_of_a_module(command, tmp_path):
+    pytest.importorskip("torch", reason="PyTorch is not installed; 'make torch' adds it")
+    write(tmp_path / "my_model.py", "import torch", "def make():", "    return torch.nn.Embedding(10**9, 1000)")
+    _, result = command("memory", "--module", "my_model.py:make", "--shape", 9, "--dtype", "int64", "--batch-size", 2)
+    assert (result["parameters"], result["activations"]) == (10**12, 9000)
+
+
+def test_fit_memory(command, tmp_path):
+    runs = write(
+        tmp_path / "runs.csv", "batch_size,peak_mib,GPU util [%]", "8,1800,20", "16,2600,40", "32,4200,70", "64,7400,90"
+    )
+    text, result = command("fit-memory", runs, "--batch-size", 16, "--gpu", 16384, plot=True)
+    assert result["largest_batch"] == 120 and "is 120." in text
+    assert result["predictions"][0]["gpu_util"] == pytest.approx(0.4)
+
+
+def test_collocate_keeps_names_as_text(command, tmp_path):
+    jobs = write(
+        tmp_path / "j.csv", "job_id,activity_mean,hbm_peak_mib,gpu_hours", "=$\\x$[b],.2,99,4", "\x1b\x07,.2,99,4"
+    )
+    text, result = command("collocate", jobs, "--gpu", "T4", "-o", "plan.csv", plot=True)
+    assert result["gpu_hours_saved"] == 3 and "not a forecast" in text
+    assert "'=$\\x$[b]" in (tmp_path / "plan.csv").read_text()
+    shown, _ = command("collocate", jobs, "--gpu", "T4", "--all-pairs")
+    assert "=$\\x$[b]" in shown and "\x07" not in shown
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("memory", "--batch-size", 8),
+        ("sweep", "missing.py:make"),
+        ("sweep", "json:nothing"),
+        ("epochs", STEPS, "--plot", "plot.doc"),
+    ],
+)
+def test_misuse_is_explained(command, arguments):
+    with pytest.raises(gt.TelemetryError):
+        command(*arguments)
+
+
+def test_an_error_goes_to_stderr_without_a_traceback(tmp_path):
+    result = run("training", "power", write(tmp_path / "p.csv", *PROFILE[:3]))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("error: ") and "needs 3" in result.stderr
