@@ -143,8 +143,8 @@ def memory_before_a_run(real: Path) -> Iterator[Figure]:
             name = f"{family}, {method} formula ({runs.height} runs)"
             yield from _accuracy(name, _by_formula(runs, method), runs["peak_mib"], runs["naive"])
         if find_spec("torch"):
-            runs = runs.gather_every(10)
-            name = f"{family}, module (every tenth run: {runs.height})"
+            runs = runs.filter(pl.Series(map(data.is_chain, runs.iter_rows(named=True)))).gather_every(10)
+            name = f"{family}, module (every tenth plain chain of layers: {runs.height})"
             yield from _accuracy(name, _by_module(runs), runs["peak_mib"], runs["naive"])
         else:
             print("PyTorch is not installed, so estimates from modules are left out.", file=sys.stderr)

@@ -56,6 +56,17 @@ def networks(real: Path, family: str) -> tuple[pl.DataFrame, int]:
     return runs, rows.height - runs.height
 
 
+def is_chain(run: dict) -> bool:
+    """Whether a network can be rebuilt: its list of layers does not show strides or branches."""
+    if not (found := re.match(r"input_channels:(\d+).*input_size:(\d+)", run["name"])):
+        return True
+    width, side = map(int, found.groups())
+    for kind, outputs, parameters in ast.literal_eval(run["layers"]):
+        if kind == "conv2d" and parameters != (9 * width + 1) * (width := outputs // side**2):
+            return False
+    return True
+
+
 def rebuilt(run: dict) -> tuple[object, tuple[int, ...]]:
     """A run's network and the shape of its batch, from its list of (layer, outputs, parameters)."""
     from torch import nn
