@@ -1,0 +1,89 @@
+"""Pipe and DRAM activity from NVML's GPU performance monitoring, which Hopper and later have."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pynvml
+
+from gputelemetry.collect.cards import Card, answer, gpu_instances
+from gputelemetry.collect.nvml import MIB, Query
+from gputelemetry.collect.trace_format import FRACTIONS, Values
+
+_METRICS = {
+    "gr_active": pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL,
+    "sm_active": pynvml.NVML_GPM_METRIC_SM_UTIL,
+    "sm_occupancy": pynvml.NVML_GPM_METRIC_SM_OCCUPANCY,
+    "tensor_active": pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL,
+    "dram_active": pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL,
+    "fp64_active": pynvml.NVML_GPM_METRIC_FP64_UTIL,
+    "fp32_active": pynvml.NVML_GPM_METRIC_FP32_UTIL,
+    "fp16_active": pynvml.NVML_GPM_METRIC_FP16_UTIL,
+    "pcie_tx_bytes_s": pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC,
+    "pcie_rx_bytes_s": pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC,
+    "nvlink_tx_bytes_s": pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC,
+    "nvlink_rx_bytes_s": pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC,
+}
+_SHORTEST_SPAN_S = 0.1  # NVML's own limit
+
+
+def open_gpm(card: Card) -> Query | None:
+    """A reader of the card's activity since it was last read; None if GPM does not work on it."""
+    support = answer(pynvml.nvmlGpmQueryDeviceSupport, card.handle)
+    if not support or not support.isSupportedDevice:
+        return None
+    with suppress(pynvml.NVMLError):
+        if card.instances is None:
+            return _Monitor(partial(pynvml.nvmlGpmSampleGet, card.handle)).read
+        instances = gpu_instances(card)
+        sizes = [each.slices for each in instances if each.slices and each.gpu_instance is not None]
+        if sizes and len(sizes) == len(instances):
+            fillers = (partial(pynvml.nvmlGpmMigSampleGet, card.handle, each.gpu_instance) for each in instances)
+            return partial(_weighted_by_size, [_Monitor(fill) for fill in fillers], sizes)
+    return None
+
+
+class _Monitor:
+    """Two snapshots of the counters, which take turns at being the older."""
+
+    def __init__(self, fill: Callable[[Any], object]) -> None:
+        self._fill = fill
+        self._older, self._newer = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
+        self._request = pynvml.c_nvmlGpmMetricsGet_t()
+        self._request.version, self._request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_METRICS)
+        self._results = dict(zip(_METRICS, self._request.metrics, strict=False))
+        for column, result in self._results.items():
+            result.metricId = _METRICS[column]
+        fill(self._older)
+        self._older_at: float | None = time.monotonic()
+
+    def read(self) -> Values:
+        if self._older_at is not None and time.monotonic() - self._older_at <= _SHORTEST_SPAN_S:
+            return {}
+        try:
+            self._fill(self._newer)
+        except pynvml.NVMLError:
+            self._older_at = None  # a profiler may hold the counters, and a mean across that would be false
+            return {}
+        has_pair = self._older_at is not None
+        self._request.sample1, self._request.sample2 = self._older, self._newer
+        self._older, self._newer, self._older_at = self._newer, self._older, time.monotonic()
+        if not has_pair or answer(pynvml.nvmlGpmMetricsGet, self._request) is None:
+            return {}
+        return {
+            column: value * (0.01 if column in FRACTIONS else MIB)
+            for column, result in self._results.items()
+            if result.nvmlReturn == pynvml.NVML_SUCCESS and math.isfinite(value := result.value)
+        }
+
+
+def _weighted_by_size(monitors: list[_Monitor], sizes: list[int]) -> Values:
+    readings = [monitor.read() for monitor in monitors]
+    return {
+        column: sum(reading[column] * size for reading, size in zip(readings, sizes, strict=True)) / sum(sizes)
+        for column in FRACTIONS
+        if all(column in reading for reading in readings)
+    }

@@ -1,0 +1,126 @@
+"""The counters that NVML gives on any GPU."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pynvml
+
+from gputelemetry.collect.cards import Card, gpu_instances
+from gputelemetry.collect.probe import Note
+from gputelemetry.collect.trace_format import Values
+
+MIB = 2**20
+_ALL_LINKS = 0xFFFFFFFF
+_FIELDS = {
+    "mem_temp_c": pynvml.NVML_FI_DEV_MEMORY_TEMP,
+    "nvlink_tx_bytes_s": (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _ALL_LINKS),
+    "nvlink_rx_bytes_s": (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS),
+}
+_MEMBER_BY_TYPE = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))
+_NEVER_WORKS = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+)
+
+Query = Callable[[], Values]
+
+
+class NvmlCounters:
+    """Reads one card. `profiler` gives its pipes, if anything does, and `name` is what notes call it."""
+
+    def __init__(self, card: Card, name: str, profiler: Query | None, note: Note) -> None:
+        self._card, self._name, self._profiler, self._note = card, name, profiler, note
+        self._link_totals: dict[str, tuple[float, int]] = {}
+        ask, handle, die = self._query, card.handle, pynvml.NVML_TEMPERATURE_GPU
+        holders = [[handle]] + ([[each.handle for each in gpu_instances(card)]] if card.instances else [])
+        # Each subject has its ways of asking, the best first. One that the driver refuses is not tried again.
+        self._subjects: dict[str, list[Query]] = {
+            "energy": [ask("energy_j", "TotalEnergyConsumption", scale=1e-3)],
+            "power": [ask("power_w", "PowerUsage", scale=1e-3)],
+            "utilization": [self._utilization],
+            "memory": [partial(_memory, each, form) for each in holders for form in (pynvml.nvmlMemory_v2, None)],
+            "temperature": [ask("gpu_temp_c", "TemperatureV", die), ask("gpu_temp_c", "Temperature", die)],
+            "SM clock": [ask("sm_clock_mhz", "ClockInfo", pynvml.NVML_CLOCK_SM)],
+            "memory clock": [ask("mem_clock_mhz", "ClockInfo", pynvml.NVML_CLOCK_MEM)],
+            "throttle reasons": [
+                ask("throttle_reasons", "CurrentClocksEventReasons"),
+                ask("throttle_reasons", "CurrentClocksThrottleReasons"),
+            ],
+            "memory temperature and NVLink": [self._fields],
+        }
+        self._pcie = {
+            column: [ask(column, "PcieThroughput", way, scale=1024)]
+            for column, way in (
+                ("pcie_tx_bytes_s", pynvml.NVML_PCIE_UTIL_TX_BYTES),
+                ("pcie_rx_bytes_s", pynvml.NVML_PCIE_UTIL_RX_BYTES),
+            )
+        }
+
+    def read(self) -> Values:
+        values: Values = {}
+        try:
+            for subject, queries in self._subjects.items():
+                values |= self._first_answer(subject, queries)
+            if self._profiler:
+                values |= self._profiler()
+            # These block for 20 ms each and see only that long, so a profiler's mean is better in every way.
+            for column, queries in self._pcie.items():
+                if column not in values:
+                    values |= self._first_answer("PCIe rate", queries)
+        except pynvml.NVMLError_GpuIsLost:
+            self._note(f"{self._name} was lost by the driver, and has no samples while that lasts.")
+        return values
+
+    def _first_answer(self, subject: str, queries: list[Query]) -> Values:
+        while queries:
+            try:
+                return queries[0]()
+            except pynvml.NVMLError_GpuIsLost:
+                raise
+            except pynvml.NVMLError as error:
+                if error.value not in _NEVER_WORKS:
+                    self._note(f"{self._name} failed to give its {subject} ({error}); those cells are empty.")
+                    break
+                del queries[0]
+        return {}
+
+    def _query(self, column: str, function: str, *arguments: int, scale: float = 1) -> Query:
+        call = getattr(pynvml, f"nvmlDeviceGet{function}", _not_in_this_binding)
+        return lambda: {column: call(self._card.handle, *arguments) * scale}
+
+    def _utilization(self) -> Values:
+        rates = pynvml.nvmlDeviceGetUtilizationRates(self._card.handle)
+        return {"gpu_util": rates.gpu / 100, "mem_util": rates.memory / 100}
+
+    def _fields(self) -> Values:
+        fields, now = pynvml.nvmlDeviceGetFieldValues(self._card.handle, list(_FIELDS.values())), time.monotonic()
+        values = {}
+        for column, field in zip(_FIELDS, fields, strict=True):
+            if field.nvmlReturn != pynvml.NVML_SUCCESS or field.valueType not in _MEMBER_BY_TYPE:
+                continue
+            value = getattr(field.value, _MEMBER_BY_TYPE[field.valueType])
+            if column == "mem_temp_c":
+                if value:  # a card without the sensor can answer 0
+                    values[column] = value
+                continue
+            then, kib_then = self._link_totals.get(column, (now, value))
+            self._link_totals[column] = now, value
+            if now > then and value >= kib_then:
+                values[column] = (value - kib_then) * 1024 / (now - then)
+        return values
+
+
+def _memory(handles: list[Any], version: int | None) -> Values:
+    parts = [pynvml.nvmlDeviceGetMemoryInfo(handle, version) for handle in handles]
+    return {
+        "hbm_used_mib": sum(part.used for part in parts) / MIB,
+        "hbm_total_mib": sum(part.total for part in parts) / MIB,
+    }
+
+
+def _not_in_this_binding(*_: object) -> float:
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)

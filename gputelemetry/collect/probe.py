@@ -1,0 +1,19 @@
+"""What the sampler needs of a GPU, whatever reads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gputelemetry.collect.trace_format import Values
+
+Note = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`read` gives the counters that are known now. `facts` are for the trace's description of the GPU."""
+
+    index: int
+    model: str | None
+    uuid: str | None
+    facts: dict[str, object]
+    read: Callable[[], Values]

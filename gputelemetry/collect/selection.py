@@ -1,0 +1,106 @@
+"""Which cards are the job's, and what the rest of the node calls them."""
+
+import errno
+import hashlib
+import os
+import re
+import socket
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from gputelemetry.collect.cards import Card
+from gputelemetry.collect.probe import Note
+from gputelemetry.errors import TelemetryError, quoted
+
+# Neither a cgroup nor a container hides anything in here.
+_DRIVERS_DEVICES = Path("/sys/bus/pci/drivers/nvidia")
+_BUS_ID = re.compile(r"([0-9a-f]+):([0-9a-f]{2}):([0-9a-f]{2})\.[0-7]", re.I)
+
+Environment = Mapping[str, str]
+
+
+def by_node_index(
+    cards: list[Card], count: int, environment: Environment, devices: Path = _DRIVERS_DEVICES
+) -> dict[int, Card]:
+    """Number cards as NVML does outside any cgroup. Inside one, every job has a GPU 0."""
+    on_node = sorted(address for device in devices.glob("*:*") if (address := _address(device.name)))
+    ours = [_address(card.bus_id or "") for card in cards]
+    minors = [card.minor for card in cards if card.minor is not None]
+    slurms = _slurm_indices(environment)
+    if set(ours) <= set(on_node):
+        indices = [on_node.index(address) for address in ours]
+    elif len(slurms) == count and all(card.instances is None for card in cards):  # under MIG, Slurm numbers instances
+        indices = [slurms[card.index] for card in cards]
+    elif len(set(minors)) == len(cards) and max(minors) >= count:  # so some are hidden; device files never collide
+        indices = minors
+    else:
+        indices = [card.index for card in cards]
+    return dict(zip(indices, cards, strict=True))
+
+
+def the_jobs(cards: dict[int, Card], environment: Environment, note: Note) -> dict[int, Card]:
+    """The cards that CUDA would show the job."""
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        granted = _slurm_indices(environment)
+        return {index: cards[index] for index in granted} if granted and set(granted) <= set(cards) else cards
+    entries = [entry.strip() for entry in listed.split(",")]
+    if set(entries) == set(map(str, cards)):  # all that the cgroup has, under their node-wide numbers
+        return cards
+    chosen: dict[int, Card] = {}
+    for entry in entries:
+        if (index := _named(entry, cards)) is None:
+            if chosen and entry:
+                note(f"{quoted(entry)} in CUDA_VISIBLE_DEVICES is no GPU here, so as in CUDA the list ends there.")
+            break
+        chosen[index] = cards[index]
+    if not chosen:
+        cause = f"CUDA_VISIBLE_DEVICES is {quoted(listed)}, which names none of the {len(cards)} GPU(s) here."
+        raise TelemetryError(cause, "Correct or unset it, or record every GPU with --all-gpus.")
+    is_order_open = len({card.model for card in cards.values()}) > 1 and len(chosen) < len(cards)
+    if is_order_open and entries[0].isdecimal() and environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        note("the GPUs differ, so CUDA may number them in another order than ours. Set CUDA_DEVICE_ORDER=PCI_BUS_ID.")
+    return dict(sorted(chosen.items()))
+
+
+def claim(index: int, folder: str, node: str, cleanup: ExitStack) -> bool:
+    """Whether we are the first task of our Slurm step to record this GPU into this folder.
+
+    The claim is a name in Linux's abstract socket namespace, on which nothing listens. Unlike a lock file, it needs
+    nothing of a shared file system, and goes when the process does.
+    """
+    step = [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_LOCALID")]
+    if None in step:
+        return True
+    name = hashlib.sha256(ascii((*step[:2], os.path.realpath(folder), node, index)).encode()).hexdigest()
+    try:
+        cleanup.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0gputelemetry-{name}")
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE
+    return True
+
+
+def _named(entry: str, cards: dict[int, Card]) -> int | None:
+    if entry.isdecimal():
+        return list(cards)[int(entry)] if int(entry) < len(cards) else None
+    # Before driver 470, an instance was MIG-<its card's UUID>/<GPU instance>/<compute instance>.
+    prefix = re.sub(r"^mig-(gpu-[^/]+)/.*", r"\1", entry.lower())
+    matches = [
+        index for index, card in cards.items() if any(uuid and uuid.lower().startswith(prefix) for uuid in _uuids(card))
+    ]
+    return matches[0] if len(matches) == 1 and len(prefix) > len("gpu-") else None
+
+
+def _uuids(card: Card) -> list[str | None]:
+    return [card.uuid, *(instance.uuid for instance in card.instances or ())]
+
+
+def _slurm_indices(environment: Environment) -> list[int]:
+    listed = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS") or ""
+    return sorted(set(map(int, listed.split(",")))) if re.fullmatch(r"\d+(,\d+)*", listed) else []
+
+
+def _address(bus_id: str) -> tuple[int, ...]:
+    """NVML and Linux spell a bus id with different widths and case. Empty if it is none."""
+    return tuple(int(part, 16) for part in found.groups()) if (found := _BUS_ID.fullmatch(bus_id)) else ()

@@ -1,0 +1,83 @@
+"""The trace's format, shared by its writer and its reader: CSV, with remarks on lines that start with #.
+
+Released traces must always open. Adding a column or a kind of remark is safe; any other change needs a new `FORMAT`.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+FORMAT = 1
+SIGNATURE = "# gputelemetry trace format"
+
+FRACTIONS = (
+    *("gpu_util", "mem_util", "gr_active", "sm_active", "sm_occupancy", "dram_active"),
+    *("fp64_active", "fp32_active", "fp16_active", "tensor_active"),
+)
+DECIMALS = {
+    **dict.fromkeys(FRACTIONS, 4),
+    **dict.fromkeys(("hbm_used_mib", "hbm_total_mib"), 1),
+    **dict.fromkeys(("power_w", "energy_j"), 3),
+    **dict.fromkeys(("gpu_temp_c", "mem_temp_c"), 1),
+    **dict.fromkeys(("nvlink_tx_bytes_s", "nvlink_rx_bytes_s", "pcie_tx_bytes_s", "pcie_rx_bytes_s"), 0),
+    **dict.fromkeys(("throttle_reasons", "sm_clock_mhz", "mem_clock_mhz"), 0),
+}
+LABELS = ("node", "gpu", "job_id", "gpu_model", "gpu_uuid")
+HEADER = ",".join(("time", *LABELS, *DECIMALS))
+
+# The known counters of one GPU at one moment, by column.
+Values = dict[str, float]
+
+# What could end a line or, in a spreadsheet, start a cell that is a formula.
+_UNSAFE_IN_REMARK = re.compile(r'[%"\x00-\x1f\x7f-\x9f\u2028\u2029]|[,;|](?! \w)|^ | $')
+_REMARK = re.compile(r"# (\w+) (\S+) (\S+) ?(.*)")
+
+
+class Remark(NamedTuple):
+    """A line about the run. `kind` is start, gpu, mark, note or end, and `time` is seconds since 1970."""
+
+    kind: str
+    time: float
+    node: str
+    text: str = ""
+
+    def line(self) -> str:
+        """
+        >>> Remark("mark", 0.5, "n1", "a,=b").line()
+        '# mark 1970-01-01T00:00:00.500000Z n1 a%2C=b\\n'
+        """
+        text = _UNSAFE_IN_REMARK.sub(lambda found: quote(found[0]), self.text)
+        return f"# {self.kind} {_iso(self.time)} {self.node} {text}".rstrip(" ") + "\n"
+
+    @classmethod
+    def parse(cls, line: str) -> "Remark | None":
+        # A spreadsheet quotes the line and pads it with empty cells.
+        if not (found := _REMARK.fullmatch(line.replace('"', "").rstrip(",;|\t\r\n "))):
+            return None
+        try:
+            moment = datetime.fromisoformat(found[2])
+        except ValueError:
+            return None
+        return cls(found[1], moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), found[3], unquote(found[4]))
+
+
+def label_cells(*labels: object) -> str:
+    """The cells of `LABELS`, without whatever would need quoting or pass for a formula."""
+    cells = ("" if label is None else str(label) for label in labels)
+    return ",".join(re.sub(r"^[-+]|[^\w .+()/:-]", "_", cell) for cell in cells)
+
+
+def row(time: float, labels: str, values: Mapping[str, float]) -> str:
+    cells = (_number(values[name], decimals) if name in values else "" for name, decimals in DECIMALS.items())
+    return f"{_iso(time)},{labels},{','.join(cells)}\n"
+
+
+def _number(value: float, decimals: int) -> str:
+    return f"{value:.{decimals}f}".rstrip("0" if decimals else "").rstrip(".") if math.isfinite(value) else ""
+
+
+def _iso(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
