@@ -1,4 +1,4 @@
-"""Which GPUs there are, how often they were sampled, and which job labels they carried.
+"""Which GPUs there are, how often they were sampled, what else they are called, and their job labels.
 
 All of this must be known before any slice is reduced. A census is taken of each slice as it is written, and
 the censuses of consecutive slices merge into exactly the census of the whole.
@@ -16,6 +16,7 @@ from gputelemetry.schema import ACTIVITY_SOURCES, conform
 
 _GPU = {"node": pl.String, "gpu": pl.Int16}
 _SPAN = {"first": pl.Int64, "last": pl.Int64}
+_LABEL = ("job_id", "node", "gpu")
 SCHEMAS = {
     # A "beat" is a sample that counts for the interval: one with an activity, or any on a node without.
     "gpus": pl.Schema(
@@ -26,10 +27,13 @@ SCHEMAS = {
             "has_activity": pl.Boolean,
             "first_beat": pl.Int64,
             "last_beat": pl.Int64,
+            "has_own_labels": pl.Boolean,  # whether any of its labels `is_per_gpu`
         }
     ),
     "spacings": pl.Schema({"node": pl.String, "has_activity": pl.Boolean, "spacing": pl.Int64, "count": pl.Int64}),
-    "labels": pl.Schema({"job_id": pl.String, **_GPU, **_SPAN}),
+    "labels": pl.Schema({"job_id": pl.String, **_GPU, **_SPAN, "is_per_gpu": pl.Boolean}),
+    # UUIDs, PCI ids and device names, spelled as in job records.
+    "identities": pl.Schema({"id": pl.String, **_GPU, **_SPAN}),
 }
 
 
@@ -38,6 +42,7 @@ class Census:
     gpus: pl.DataFrame
     spacings: pl.DataFrame
     labels: pl.DataFrame
+    identities: pl.DataFrame
 
     @classmethod
     def empty(cls) -> "Census":
@@ -74,8 +79,11 @@ def take_census(samples: pl.DataFrame) -> Census:
     if not gpus["has_activity"].all():
         active = active | np.repeat(~gpus["has_activity"].to_numpy(), ends - starts)
     gpus, spacings = _beats(gpus, time, starts, active)
-    labels = _label_spans(samples, starts) if "job_id" in samples.columns else SCHEMAS["labels"].to_frame()
-    return Census(conform(gpus, SCHEMAS["gpus"]), spacings, labels)
+    labels = _labels(samples, starts, gpus, active) if "job_id" in samples.columns else SCHEMAS["labels"].to_frame()
+    own = labels.group_by("node", "gpu").agg(has_own_labels=pl.col("is_per_gpu").any())
+    gpus = gpus.join(own, on=["node", "gpu"], how="left", maintain_order="left")
+    gpus = gpus.with_columns(pl.col("has_own_labels").fill_null(False))
+    return Census(conform(gpus, SCHEMAS["gpus"]), spacings, labels, _identities(samples, starts))
 
 
 def merge_censuses(parts: Sequence[Census]) -> Census:
@@ -95,7 +103,7 @@ def merge_censuses(parts: Sequence[Census]) -> Census:
             pl.col("first", "first_beat").min(),
             pl.col("last", "last_beat").max(),
             pl.col("gpu_model").last(ignore_nulls=True),
-            pl.col("has_activity").any(),
+            pl.col("has_activity", "has_own_labels").any(),
         )
         .with_columns(pl.col("has_activity").any().over("node"))
         .sort("node", "gpu")
@@ -105,6 +113,7 @@ def merge_censuses(parts: Sequence[Census]) -> Census:
         conform(gpus, SCHEMAS["gpus"]),
         _sum_counts(spacings.join(gpus, on=["node", "has_activity"], how="semi")),
         _widest_spans(pl.concat(part.labels for part in parts)),
+        _widest_spans(pl.concat(part.identities for part in parts)),
     )
 
 
@@ -170,20 +179,63 @@ def _two_digits(spacing: Ints) -> Ints:
     return rounded
 
 
-def _label_spans(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
-    starts = union(label_runs(samples["job_id"]), series_starts)
+def _spans(samples: pl.DataFrame, name: str, series_starts: Ints) -> pl.DataFrame:
+    """Each run of one value of a label column on one GPU."""
+    starts = union(label_runs(samples[name]), series_starts)
     time = samples["time"].to_numpy()
-    runs = samples[starts, ["job_id", "node", "gpu"]].with_columns(
-        first=time[starts], last=time[run_ends(starts, len(time)) - 1]
+    runs = samples[starts, [name, "node", "gpu"]].with_columns(
+        pl.col(name, "node").cast(pl.String), first=time[starts], last=time[run_ends(starts, len(time)) - 1]
     )
-    return _widest_spans(conform(runs.drop_nulls("job_id"), SCHEMAS["labels"]))
+    return runs.drop_nulls(name)
+
+
+def _identities(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
+    spellings = {
+        "gpu_uuid": "GPU-" + pl.col("gpu_uuid").str.to_lowercase().str.strip_prefix("gpu-"),
+        "pci_bus_id": pl.col("pci_bus_id"),
+        "gpu_minor": "nvidia" + pl.col("gpu_minor"),
+    }
+    spans = [
+        conform(_spans(samples, name, series_starts).with_columns(id=spelling), SCHEMAS["identities"])
+        for name, spelling in spellings.items()
+        if name in samples.columns
+    ]
+    return _widest_spans(pl.concat([SCHEMAS["identities"].to_frame(), *spans]))
+
+
+def _labels(samples: pl.DataFrame, series_starts: Ints, gpus: pl.DataFrame, is_beat: Bools) -> pl.DataFrame:
+    """A label `is_per_gpu` if it is shown not to be the whole node's, as LDMS's is.
+
+    That it is on only some GPUs shows nothing, since the others may be silent. Either another GPU has a sample of
+    the same instant without it, or it comes with a device name, which only dcgm-exporter gives.
+    """
+    spans = _widest_spans(_spans(samples, "job_id", series_starts))
+    proofs = []
+    if "gpu_minor" in samples.columns:
+        proofs.append(samples.select(*_LABEL, "gpu_minor").drop_nulls().select(_LABEL))
+    # Nearly all of LDMS's labels are on all of a node's GPUs at once, and their rows need no look.
+    partial = (
+        spans.group_by("job_id", "node")
+        .agg(labelled=pl.len(), in_turn=pl.col("first").max() > pl.col("last").min())
+        .join(gpus.group_by("node").len(), on="node")
+        .filter(pl.col("in_turn") | (pl.col("labelled") < pl.col("len")))
+    )
+    if partial.height:
+        is_near = np.repeat(gpus["node"].is_in(partial["node"].implode()), np.diff(series_starts, append=len(is_beat)))
+        rows = samples.select("time", *_LABEL).filter(is_near & is_beat)
+        proofs.append(rows.filter(pl.col("job_id").n_unique().over("node", "time") > 1).select(_LABEL))
+    if not proofs:
+        return spans.with_columns(is_per_gpu=False)
+    proven = pl.concat(proofs).unique().with_columns(pl.col("job_id", "node").cast(pl.String), is_per_gpu=True)
+    spans = spans.join(proven, on=_LABEL, how="left", maintain_order="left")
+    return spans.with_columns(pl.col("is_per_gpu").fill_null(False))
 
 
 def _sum_counts(spacings: pl.DataFrame) -> pl.DataFrame:
     return spacings.group_by("node", "has_activity", "spacing").agg(pl.col("count").sum())
 
 
-def _widest_spans(labels: pl.DataFrame) -> pl.DataFrame:
-    return labels.group_by("job_id", "node", "gpu", maintain_order=True).agg(
-        pl.col("first").min(), pl.col("last").max()
+def _widest_spans(spans: pl.DataFrame) -> pl.DataFrame:
+    return spans.group_by(spans.columns[:3], maintain_order=True).agg(
+        pl.col("first").min(), pl.col("last").max(), pl.col("^is_per_gpu$").any()
     )

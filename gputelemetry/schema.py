@@ -50,6 +50,7 @@ JOB_RECORDS = pl.Schema(
         "job_id_raw": pl.String(),
         "hosts": pl.List(pl.String),
         "constraints": pl.String(),
+        "gpu_ids": pl.List(pl.String),
     }
 )
 JOB_METRICS = pl.Schema(

@@ -81,7 +81,7 @@ def test_a_bad_record_is_named_and_the_others_kept(line, reason, tmp_path):
         ([HEADER, "1|1|u|X|2026-01-01T00:00:00|Unknown|5|n1|gres/gpu=4||a"], r"(?s)sacct\.txt:2: .*--tz"),
         ([HEADER, "1|1|u|X|Ystday 10:00|09:00:00|5|n1|gres/gpu=4||a"], "relative format"),
         (["JobID|Start|End", "1|2|3"], "no NodeList or AllocTRES"),
-        (["JobID        NodeList", "------------ --------"], "fixed-width"),
+        (["7|1767225600|n1"], r"(?s)sacct\.txt:1: no header.*--job-columns"),
     ],
 )
 def test_an_export_that_cannot_be_used_is_explained(lines, message, tmp_path):
@@ -101,6 +101,42 @@ def test_elapsed_time_settles_the_repeated_hour(tmp_path):
         jobs = records(tmp_path, *lines, tz="America/Los_Angeles").sort("job_id")
     assert (jobs["end"] - jobs["start"]).dt.total_seconds().to_list() == [3600, 7200, 1200, 600]
     assert jobs["start"][0] == datetime(2026, 11, 1, 7, 30, tzinfo=UTC)
+
+
+def test_jobs_across_the_start_of_daylight_saving(tmp_path):
+    line = "1|1|u|COMPLETED|2026-03-08T01:30:00|2026-03-08T03:30:00|3600|n1|gres/gpu=4||a"
+    assert records(tmp_path, line, tz="America/Los_Angeles").select("start", "end").row(0) == (
+        datetime(2026, 3, 8, 9, 30, tzinfo=UTC),
+        datetime(2026, 3, 8, 10, 30, tzinfo=UTC),
+    )
+
+
+def test_words_where_numbers_belong_shift_nothing(tmp_path):
+    header = "JobID|JobName|Timelimit|State|Start|End|Elapsed|NodeList|AllocTRES"
+    jobs = records(
+        tmp_path,
+        f"1|a | grep b|Partition_Limit|CANCELLED by 123|{T0}|{T0 + 60}|01:00|n1|gres/gpu=4",
+        f"2|c|UNLIMITED|RUNNING|{T0 + 60}|Unknown|1-00:00:00|n1|gres/gpu=4",
+        f"3|d|INVALID|NODE_FAIL|{T0 + 90}|Unknown|00:00:30|n2|gres/gpu=4",
+        header=header,
+    )
+    assert jobs.select("name", "state", "end").rows() == [
+        ("a | grep b", "CANCELLED", at(60)),
+        ("c", "RUNNING", None),
+        ("d", "NODE_FAIL", at(120)),
+    ]
+
+
+def test_steps_of_a_requeued_job_add_nothing(tmp_path):
+    samples = together(node("n1", count=1440, gpu_util=0.2), node("n2", count=1440, gpu_util=0.8))
+    runs = [(0, 3600, "n1", 4), (10_800, 14_400, "n2", 4)]
+    table = table_of(tmp_path, samples, *((f"7{step}", *run) for run in runs for step in ("", ".batch", ".0")))
+    assert table.select("job_id", "gpu_hours", "coverage").rows() == [("7", 4, 1)] * 2
+
+
+def test_records_of_another_month_are_noticed(tmp_path):
+    with pytest.warns(gt.TelemetryWarning, match=r"do not line up.*2026-02-01.*offset of about \+744 h"):
+        table_of(tmp_path, node(count=9, gpu_util=0.9), (1, 31 * 86_400, 31 * 86_400 + 90, "n1", 4))
 
 
 def test_a_requeued_job_has_a_row_per_attempt(tmp_path):

@@ -6,6 +6,8 @@ import polars as pl
 
 from gputelemetry.census import Census
 from gputelemetry.errors import quoted
+from gputelemetry.jobs.records import IS_RUN
+from gputelemetry.jobs.shares import Evidence, named_gpus
 from gputelemetry.schema import HOUR, SECOND
 from gputelemetry.tally import counted
 
@@ -16,9 +18,34 @@ def misalignments(records: pl.DataFrame, census: Census) -> list[str]:
     """Sentences about what does not line up; none if all does."""
     if records.is_empty() or census.gpus.is_empty():
         return []
-    jobs = records.with_columns(pl.col("start", "end").cast(pl.Int64))
-    hosts = jobs["hosts"].list.first().unique()
-    if not hosts.is_in(census.gpus["node"].unique().implode()).any():
+    jobs = records.filter(IS_RUN).with_columns(pl.col("start", "end").cast(pl.Int64))
+    if jobs.is_empty():
+        return ["a prolog log only says which GPUs jobs had, and was not used. Give their records too, with --jobs."]
+    return _in_place_and_time(jobs, census) + _in_numbering(jobs, census)
+
+
+def _in_numbering(jobs: pl.DataFrame, census: Census) -> list[str]:
+    odd = census.identities.filter(
+        pl.col("id").str.starts_with("nvidia"), pl.col("id") != "nvidia" + pl.col("gpu").cast(pl.String)
+    )
+    if odd.is_empty():
+        return []
+    node_gpus = census.gpus.select(pl.col("gpu").max()).item() + 1
+    parts = jobs.filter(pl.col("gpus") < pl.col("nodes") * node_gpus).with_row_index("job")
+    named = named_gpus(parts, parts, census).filter(pl.col("evidence") == int(Evidence.INDEX))
+    if (guessed := named.join(odd, on=["node", "gpu"])).is_empty():
+        return []
+    node, name, gpu = guessed.select("node", "id", "gpu").sort("node", "id").row(0)
+    return [
+        f"for {counted(guessed['job'].n_unique(), 'job')}, Slurm's GPU indices were taken for device files, which the"
+        f" samples number otherwise: on {quoted(node)}, /dev/{name} is GPU {gpu}. That is wrong if gres.conf uses"
+        " AutoDetect; then have the prolog log the UUIDs."
+    ]
+
+
+def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
+    hosts = jobs["hosts"].list.first().drop_nulls().unique()
+    if len(hosts) and not hosts.is_in(census.gpus["node"].unique().implode()).any():
         return [
             f"jobs and samples do not line up: the records name nodes such as {quoted(hosts.min())},"
             f" and the samples {quoted(census.gpus['node'].min())}."

@@ -1,7 +1,7 @@
 """Who held which GPU when: from job records, from the samples' job labels, or for a bare trace."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -9,6 +9,7 @@ import polars as pl
 from gputelemetry import limits
 from gputelemetry.arrays import Array
 from gputelemetry.census import Census
+from gputelemetry.jobs.claims import claims_of
 from gputelemetry.jobs.overlaps import without_overlaps
 from gputelemetry.schema import JOB_FACTS, JOB_KEY, TIME, conform
 
@@ -18,6 +19,7 @@ JOBS = pl.Schema(
         **JOB_KEY,
         **JOB_FACTS,
         "attribution": pl.String(),
+        "obstacle": pl.String(),  # why it is ambiguous, unless it is only that nothing names its GPUs
         "interval": pl.Int64(),
         "gpu_time": pl.Float64(),  # microseconds, summed over GPUs
     }
@@ -69,28 +71,22 @@ class Allocation:
 
 def from_records(records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
     nodes, gpus = _numbered(census, default_interval)
-    jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
-    seats = (
-        jobs.select("job", node="hosts")
-        .explode("node")
-        .join(nodes, on="node", how="left", maintain_order="left")
-        .drop("node")
-    )
-    # A silent node is taken to be like the job's others, or half of two nodes would pass for all of one.
-    per_job = seats.group_by("job").agg(
-        pl.col("interval").max(),
-        known_gpus=pl.col("node_gpus").sum() + pl.col("node_gpus").null_count() * pl.col("node_gpus").min(),
-    )
-    last_sample = pl.lit(census.gpus["last"].max(), pl.Int64) + pl.col("interval").fill_null(default_interval)
-    is_exact = pl.col("gpus") >= pl.col("known_gpus").fill_null(0)
-    jobs = jobs.join(per_job, on="job", how="left", maintain_order="left").with_columns(
-        end=pl.coalesce("end", pl.max_horizontal(last_sample, "start")),
-        attribution=pl.when(is_exact).then(pl.lit("exact")).otherwise(pl.lit("ambiguous")),
-    )
-    # Jobs on a node that we have never seen may well have shared it, so they make no claim on it.
-    exact = jobs.filter(is_exact).select("job", pl.col("start").alias("from"), to="end")
-    claims = seats.drop_nulls("node_id").select("job", "node_id", first_gpu=0, end_gpu="node_gpus")
-    return _allocation(jobs, claims.join(exact, on="job", maintain_order="left").with_columns(resource="node_id"), gpus)
+    jobs, claims = claims_of(records, nodes, census, default_interval)
+    jobs = jobs.with_columns(attribution=pl.when("is_exact").then(pl.lit("exact")).otherwise(pl.lit("ambiguous")))
+    return _allocation(jobs, _with_resources(claims, nodes), gpus)
+
+
+def _with_resources(claims: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame:
+    """Jobs compete for a node as a whole, unless some job holds a part of it; then they do for each of its GPUs."""
+    node_gpus = nodes["node_gpus"].gather(claims["node_id"])
+    shared = claims["node_id"].filter((claims["first_gpu"] > 0) | (claims["end_gpu"] != node_gpus))
+    if shared.is_empty():
+        return claims.with_columns(resource="node_id")
+    is_shared, gpu = pl.col("node_id").is_in(shared.unique().implode()), pl.col("gpu").cast(pl.Int32)
+    singly = claims.filter(is_shared).with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu")).explode("gpu")
+    singly = singly.with_columns(first_gpu=gpu, end_gpu=gpu + 1, resource=series()).drop("gpu")
+    whole = claims.filter(~is_shared).with_columns(resource=pl.col("node_id") * limits.GPUS_PER_NODE)
+    return pl.concat([whole, singly])
 
 
 def from_labels(census: Census, default_interval: int) -> Allocation:
@@ -108,7 +104,7 @@ def from_labels(census: Census, default_interval: int) -> Allocation:
         )
         .sort("start", "job_id")
         .with_row_index("job")
-        .with_columns(attempt=1, attribution=pl.lit("label"))
+        .with_columns(attempt=1, attribution=pl.lit("label"), cards=1.0)
     )
     claims = spans.join(jobs.select("job_id", "job"), on="job_id").select(
         "job",
@@ -124,7 +120,7 @@ def from_labels(census: Census, default_interval: int) -> Allocation:
 
 def as_one_job(job_id: str, census: Census, default_interval: int) -> Allocation:
     labels = census.gpus.select(pl.lit(job_id).alias("job_id"), "node", "gpu", "first", "last")
-    return from_labels(Census(census.gpus, census.spacings, labels), default_interval)
+    return from_labels(replace(census, labels=labels), default_interval)
 
 
 def series() -> pl.Expr:
@@ -144,7 +140,7 @@ def _allocation(jobs: pl.DataFrame, claims: pl.DataFrame, gpus: pl.DataFrame) ->
     kept = pl.Series(np.divide(held, claimed, out=np.ones(jobs.height), where=claimed > 0))
     jobs = jobs.with_columns(
         pl.col("start", "end").cast(TIME),
-        gpu_time=(pl.col("end") - pl.col("start")).cast(pl.Float64) * pl.col("gpus") * kept,
+        gpu_time=(pl.col("end") - pl.col("start")).cast(pl.Float64) * pl.col("gpus") * pl.col("cards") * kept,
     )
     return Allocation(conform(jobs, JOBS), conform(holdings, HOLDINGS), gpus)
 

@@ -8,7 +8,8 @@ import polars as pl
 from gputelemetry.census import Census
 from gputelemetry.errors import TelemetryError, quoted
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
-from gputelemetry.jobs.records import find_record, meanwhile
+from gputelemetry.jobs.records import IS_RUN, find_record, meanwhile
+from gputelemetry.schema import JOB_KEY
 
 
 class Dataset(Protocol):
@@ -30,7 +31,7 @@ class Dataset(Protocol):
 
 
 def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
-    if records.height:
+    if (records := records.filter(IS_RUN)).height:
         return from_records(records, census, default_interval)
     if census.labels.height:
         return from_labels(census, default_interval)
@@ -40,9 +41,9 @@ def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval:
 def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
     """The job with that id; or without an id, the only job that there is."""
     records = dataset.records() if job is None else dataset.records_around(job := str(job).strip())
+    records = records.filter(IS_RUN)
     if job is None:
-        allocation = all_jobs(dataset.name, records, dataset.census(labels=True), dataset.default_interval)
-        ids = allocation.jobs["job_id"].unique(maintain_order=True)
+        ids = _candidates(dataset, records)
         if ids.is_empty():
             raise TelemetryError(f"{dataset.name} has no samples.", "Ingest some first.")
         if len(ids) > 1:
@@ -53,8 +54,8 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
     if (record := find_record(records, job, attempt)).height:
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
         rivals = records.filter(meanwhile(record))
-        allocation = from_records(rivals, dataset.census(labels=False), dataset.default_interval)
-        return allocation.only((pl.col("job_id") == record["job_id"][0]) & (pl.col("start") == record["start"][0]))
+        allocation = from_records(rivals, _census_for(rivals, dataset), dataset.default_interval)
+        return allocation.only(pl.all_horizontal(pl.col(key).eq_missing(record[key][0]) for key in JOB_KEY))
 
     labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True), dataset.default_interval)
     found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
@@ -64,3 +65,21 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
         which = "" if attempt in (None, 1) else f" with an attempt {attempt}"
         raise TelemetryError(f"{dataset.name} has no job {quoted(job)}{which}.", cure)
     return found
+
+
+def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
+    """The ids of the jobs that ran where and when there are samples; or if none did, of all."""
+    census = dataset.census(labels=True)
+    jobs = all_jobs(dataset.name, records, census, dataset.default_interval).jobs
+    first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
+    start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
+    sampled = jobs.filter(pl.col("interval").is_not_null(), start <= (last or 0), end > (first or 0))
+    return (sampled if sampled.height else jobs)["job_id"].unique(maintain_order=True)
+
+
+def _census_for(records: pl.DataFrame, dataset: Dataset) -> Census:
+    """The labels are slow to read, and only matter if they can tell a job's nodes or GPUs."""
+    census = dataset.census(labels=False)
+    if records["hosts"].has_nulls() or census.gpus["has_own_labels"].any():
+        return dataset.census(labels=True)
+    return census

@@ -1,38 +1,53 @@
-"""Job records from any number of exports, with each run of a job once."""
+"""Job records from any number of files, with each run of a job once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import polars as pl
 
 from gputelemetry.errors import TelemetryError, quoted, warn
-from gputelemetry.jobs.sacct import NO_GPUS, ROUTINE_REASONS, STORED_RECORDS, read_sacct
+from gputelemetry.jobs.export import NO_GPUS, ROUTINE_REASONS, Authority, Export, NotJobRecordsError
+from gputelemetry.jobs.formats import frames
+from gputelemetry.jobs.formats.dispatch import read_fields
+from gputelemetry.jobs.formats.nersc import side_file_of
+from gputelemetry.jobs.gpu_log import unmatched, with_gpu_ids
+from gputelemetry.jobs.runs import each_run_once
+from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
+from gputelemetry.readers.frames import is_frame
 from gputelemetry.readers.inputs import Paths, find_files
 from gputelemetry.readers.reading import check_zone
 from gputelemetry.schema import JOB_RECORDS, conform
-from gputelemetry.tally import Tally
+from gputelemetry.tally import Tally, counted
 
-Jobs: TypeAlias = Paths | pl.DataFrame
+Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
 
-_JOB = ("cluster", "job_id")
+# Stored records are followed by the entries of GPU logs, which are kept because their job's record may come later.
+IS_RUN = pl.col("attempt").is_not_null()
 
 
-def read_jobs(paths: Paths, *, tz: str | None = None) -> pl.DataFrame:
-    """Read `sacct -P` output: a row for each run of a GPU job, in order of start.
+def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
+    """Read job records: a row for each run of a GPU job, in order of start.
 
     Steps, jobs that never ran and jobs without GPUs are left out. Records that cannot be read are reported
     as a `TelemetryWarning`. A job that is still running has a null `end`.
 
     Args:
-        paths: One or more exports. A job that is in several counts once.
-        tz: The zone that sacct ran in, unless it wrote epoch seconds or offsets.
+        paths: Files, folders, patterns or frames, in any mix and order: the output of sacct, scontrol or squeue,
+            prolog logs, tables of jobs, NERSC's Iris export and side files. A job that is in several counts once.
+        tz: The zone of times that have no offset.
+        columns: The names of the fields, for files without a header: what followed sacct's `-o`.
     """
     tally = Tally()
-    records = load_records(paths, tz, tally)
+    records = load_records(paths, tz, tally, columns=columns)
+    if lost := unmatched(records.filter(IS_RUN), records.filter(~IS_RUN)):
+        tally.note(
+            f"the GPUs named for {counted(len(lost), 'job')}, such as {quoted(lost[0])}, were left out, since no"
+            " record has that id, node and time. Give the sacct export too."
+        )
     for message in tally.notes + faults(tally):
         warn(message)
-    return records.select(JOB_RECORDS.names())
+    return records.filter(IS_RUN).select(JOB_RECORDS.names())
 
 
 def faults(tally: Tally) -> list[str]:
@@ -40,41 +55,72 @@ def faults(tally: Tally) -> list[str]:
     return [line for line in tally.losses() if not line.endswith(ROUTINE_REASONS)]
 
 
-def load_records(jobs: Jobs, tz: str | None, tally: Tally) -> pl.DataFrame:
-    """Read exports, or check a frame such as `read_jobs` returns."""
-    if isinstance(jobs, pl.DataFrame):
-        tally.job_records += jobs.height
-        return merge_records([_checked(jobs)])
+def load_records(
+    jobs: Jobs, tz: str | None, tally: Tally, *, columns: str | Sequence[str] | None = None
+) -> pl.DataFrame:
+    """Read files and frames into the form that a store keeps."""
     check_zone(tz)
-    paths = job_files(jobs)
-    records = merge_records([read_sacct(path, tz, tally) for path in paths])
-    if records.is_empty():
-        hint = " GPUs appear in AllocTRES only where AccountingStorageTRES includes gres/gpu."
-        where = ", ".join(map(str, paths))
-        tally.note(f"{where}: no record of a GPU job that ran.{hint * (NO_GPUS in tally.records_set_aside)}")
+    names = [name.strip() for name in (columns.split(",") if isinstance(columns, str) else columns or [])]
+    files, given_frames = _inputs(jobs)
+    exports: list[pl.DataFrame] = []
+    for path, in_folder in files.items():
+        export = Export(str(path), tz, names, tally)
+        try:
+            exports += [records_of(fields, export) for fields in read_fields(path, export)]
+        except NotJobRecordsError as error:
+            # The log of a node that has run no job yet is empty.
+            if not in_folder and (len(files) == 1 or path.stat().st_size):
+                raise
+            export.note(f"passed over: {error.cause}")
+    for frame in given_frames:
+        export = Export("data frame", tz, names, tally)
+        exports.append(records_of(frames.fields(frame, export), export))
+    records = merge_records(exports)
+    _note_gaps(records, list(files), tally)
     return records
 
 
+def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
+    if records.is_empty() and paths:
+        hint = " GPUs appear in AllocTRES only where AccountingStorageTRES includes gres/gpu."
+        where = ", ".join(map(str, paths[:5])) + ", ..." * (len(paths) > 5)
+        tally.note(f"{where}: no record of a GPU job that ran.{hint * (NO_GPUS in tally.records_set_aside)}")
+    if (uncounted := records.filter(IS_RUN, pl.col("gpus").is_null(), pl.col("gpu_ids").is_null())).height:
+        tally.note(
+            f"the records give no number of GPUs for {counted(uncounted.height, 'job')}, such as"
+            f" {quoted(uncounted['job_id'][0])}. Such a job is taken to hold all the GPUs of its nodes."
+        )
+
+
 def job_files(jobs: Jobs | None) -> list[Path]:
-    return [] if jobs is None or isinstance(jobs, pl.DataFrame) else list(find_files(jobs))
+    return [] if jobs is None else list(_inputs(jobs)[0])
+
+
+def _inputs(jobs: Jobs) -> tuple[dict[Path, bool], list[Any]]:
+    """The files, with whether each was only found in a folder; and the frames."""
+    given: list[Any] = [jobs]
+    if isinstance(jobs, Iterable) and not isinstance(jobs, str) and not is_frame(jobs):
+        given = list(jobs)
+    files = find_files([item for item in given if not is_frame(item)])
+    # NERSC keeps each job's samples in the folder of its side file.
+    files = {path: in_folder for path, in_folder in files.items() if not (in_folder and side_file_of(path))}
+    return files, [item for item in given if is_frame(item)]
 
 
 def merge_records(exports: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """Combine exports, oldest first. A later record of a run replaces an earlier one, unless it knows less."""
-    records = STORED_RECORDS.to_frame()
-    for export in exports:
-        # Two runs of one job cannot overlap, so such a record is a correction, as of the time zone.
-        pairs = records.with_row_index().join(export, on=_JOB, nulls_equal=True, suffix="_new")
-        overlaps = (pl.col("start") < pl.col("end_new")) & (pl.col("start_new") < pl.col("end"))
-        rezoned = pl.col("start_as_written") == pl.col("start_as_written_new")
-        corrected = pairs.filter(overlaps | rezoned, pl.col("start") != pl.col("start_new"))["index"]
-        records = pl.concat([records.filter(~pl.int_range(pl.len()).is_in(corrected.implode())), export])
-    return (
-        records.sort(pl.col("end").is_not_null(), maintain_order=True)
-        .unique([*_JOB, "start"], keep="last")
-        .sort("start", *_JOB)
-        .with_columns(attempt=pl.int_range(1, pl.len() + 1, dtype=pl.Int32).over(_JOB))
-    )
+    """Combine exports, oldest first."""
+    numbered = (as_stored(export).with_columns(export=number) for number, export in enumerate(exports))
+    rows = pl.concat([STORED_RECORDS.to_frame().with_columns(export=0), *numbered])
+    is_log = pl.col("authority") == int(Authority.GPU_LOG)
+    log = rows.filter(is_log).drop("export").unique(maintain_order=True)
+    return pl.concat([conform(with_gpu_ids(each_run_once(rows.filter(~is_log)), log), STORED_RECORDS), log])
+
+
+def as_stored(records: pl.DataFrame) -> pl.DataFrame:
+    """Add the columns that an older store lacks. All its records came from sacct."""
+    if records.schema == STORED_RECORDS:
+        return records
+    return conform(records, STORED_RECORDS).with_columns(pl.col("authority").fill_null(int(Authority.ACCOUNTING)))
 
 
 def find_record(records: pl.DataFrame, job: str | int, attempt: int | None) -> pl.DataFrame:
@@ -97,16 +143,3 @@ def meanwhile(records: pl.DataFrame) -> pl.Expr:
     """Whether a record ran at some time between the first start and the last end of the given ones."""
     not_before = (pl.col("end") >= records["start"].min()).fill_null(True)
     return not_before if records["end"].null_count() else not_before & (pl.col("start") <= records["end"].max())
-
-
-def _checked(records: pl.DataFrame) -> pl.DataFrame:
-    cure = "Give a frame with the columns that read_jobs returns."
-    for name in ("job_id", "start", "end", "hosts", "gpus"):
-        if name not in records.columns or (name != "end" and records[name].null_count()):
-            raise TelemetryError(f"the job records lack {name}.", cure)
-    if getattr(records["start"].dtype, "time_zone", None) is None:
-        raise TelemetryError("the job records' times have no zone.", cure)
-    try:
-        return conform(records.with_columns(nodes=pl.col("hosts").list.len()), STORED_RECORDS)
-    except pl.exceptions.PolarsError as error:
-        raise TelemetryError(f"the job records have a column of the wrong type: {error}", cure) from error

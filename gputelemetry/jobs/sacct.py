@@ -1,164 +1,178 @@
-"""Make job records of the fields of `sacct` output."""
+"""Make job records of sacct's fields, into which every format is read."""
 
-from collections.abc import Callable
-from pathlib import Path
+import re
 from typing import Any
 
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.errors import TelemetryError, place, quoted
+from gputelemetry.errors import quoted
 from gputelemetry.hosts import short_host
-from gputelemetry.jobs import hostlist, tres
-from gputelemetry.jobs.sacct_text import read_fields
-from gputelemetry.readers.source import Source
-from gputelemetry.readers.times import AmbiguousDateError, TimeText, localize
-from gputelemetry.schema import JOB_RECORDS, SECOND, TIME, conform
-from gputelemetry.tally import Tally, counted
+from gputelemetry.jobs import gpu_ids, hostlist, tres
+from gputelemetry.jobs.export import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, Export, because
+from gputelemetry.jobs.formats.headers import GPU_ID_FIELDS
+from gputelemetry.jobs.times import NO_TIME, instants, with_times
+from gputelemetry.schema import JOB_RECORDS, TIME, conform
 
-# The start as it was written lets a record that is read again, in the right zone, replace its earlier self.
-STORED_RECORDS = pl.Schema({**JOB_RECORDS, "start_as_written": pl.String()})
+STORED_RECORDS = pl.Schema(
+    {
+        **JOB_RECORDS,
+        # This lets a record that is read again, in the right zone, replace its earlier self.
+        "start_as_written": pl.String(),
+        "authority": pl.Int8(),
+        "leeway": pl.Int64(),  # how much later the job may have run, if its times were to the minute
+    }
+)
 
-STEP, NEVER_RAN, NO_GPUS = ROUTINE_REASONS = ("a step of a job", "never ran", "had no GPUs")
+_FIELDS = (
+    *("jobid", "jobidraw", "cluster", "user", "account", "jobname", "partition", "qos", "state", "constraints"),
+    *("start", "end", "time", "elapsed", "elapsedraw", "nodelist", "nnodes", "alloctres", "gpucount", "gpuspernode"),
+    *("gpumodel", "hbmrequestedmib", *GPU_ID_FIELDS),
+)
+_STEP_SUFFIX = r"\.(batch|extern|interactive|\d+(\+\d+)?|\w*\+)$"
+_NO_NODES = ("None assigned", "None assi+", "(null)")
+_CUT_STATES = {"OUT_OF_ME": "OUT_OF_MEMORY"}
 
-_NO_TIME = ("Unknown", "None", "", "0", "N/A")
-_OPTIONAL = "jobid jobidraw cluster user account jobname partition qos state constraints end elapsed elapsedraw"
 
+def records_of(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+    """The records of the GPU jobs that ran, and rows for the GPUs that they name. The others are counted by reason."""
+    has = set(fields.columns)
+    fields = fields.with_columns(pl.lit(None, pl.String).alias(name) for name in _FIELDS if name not in has)
+    fields = fields.with_columns(pl.col(_FIELDS).replace("", None))
+    fields = fields.with_columns(pl.col("start", "end", "time").replace(NO_TIME, None))
+    fields = _with_ids(fields, export, is_slurms="alloctres" in has)
+    if "start" not in has:
+        return _log_entries(fields, export)
 
-def read_sacct(path: Path, tz: str | None, tally: Tally) -> pl.DataFrame:
-    """Read the records of the GPU jobs that ran, and count the others by reason."""
-    with Source(path) as source:
-        fields = read_fields(source, tally)
-        if source.cut_short:
-            tally.note(f"{path}: the compressed file is cut short; what came before the cut was read.")
-    fields = fields.with_columns(pl.lit("").alias(name) for name in _OPTIONAL.split() if name not in fields.columns)
-    fields = fields.with_columns(pl.col(_OPTIONAL.split()).replace("", None))
-    fields = fields.with_columns(job_id=pl.coalesce("jobid", "jobidraw"))
+    is_nowhere = pl.col("nodelist").is_null() & ("nodelist" in has) & pl.coalesce("nnodes", "gpucount").is_null()
+    never_ran = pl.col("start").is_null() | pl.col("nodelist").is_in(_NO_NODES) | is_nowhere
+    fields = export.without(fields, because(never_ran, NEVER_RAN), is_fault=False)
+    fields = _with_gpus(_without_cut_cells(fields, export), export, is_slurms="alloctres" in has)
+    fields = _with_hosts(fields, export)
+    fields = export.parsed(fields, "constraints", tres.hbm_requested_mib, pl.Float64()).with_columns(
+        hbm_requested_mib=pl.coalesce(pl.col("hbmrequestedmib").cast(pl.Float64, strict=False), "value"),
+        state=pl.col("state").str.extract(r"^([A-Za-z_]+)").str.to_uppercase().replace(_CUT_STATES),
+        start_as_written="start",
+        written_end="end",
+    )
 
-    def without(records: pl.DataFrame, reason: pl.Expr, *, is_fault: bool = True) -> pl.DataFrame:
-        records = records.with_columns(reason=reason)
-        for (why,), unfit in records.drop_nulls("reason").group_by("reason", maintain_order=True):
-            example = place(path, unfit["line"][0]) if is_fault else None
-            tally.set_aside(tally.records_set_aside, why, unfit.height, example)
-        return records.filter(pl.col("reason").is_null())
-
-    def because(condition: pl.Expr, reason: str) -> pl.Expr:
-        return pl.when(condition).then(pl.lit(reason))
-
-    never_ran = pl.col("start").is_in(_NO_TIME) | pl.col("nodelist").is_in(["None assigned", ""])
-    fields = without(fields, because(pl.col("job_id").is_null(), "no job id"))
-    fields = without(fields, because(pl.col("job_id").str.contains(r"\."), STEP), is_fault=False)
-    fields = without(fields, because(never_ran, NEVER_RAN), is_fault=False)
-
-    given = "alloctres" if "alloctres" in fields.columns else "reqtres"
-    gpus = pl.Struct({"gpus": pl.Int32(), "gpu_model": pl.String()})
-    fields = without(_parsed(fields, given, _gpus, gpus), pl.col("problem")).unnest("value")
-    fields = without(fields, because(pl.col("gpus") == 0, NO_GPUS), is_fault=False)
-    fields = without(_parsed(fields, "nodelist", _hosts, pl.List(pl.String)), pl.col("problem"))
-    fields = fields.rename({"value": "hosts"}).with_columns(start_as_written="start", written_end="end")
-    fields = _parsed(fields, "constraints", tres.hbm_requested_mib, pl.Float64())
-
-    fields = _with_times(fields, path, tz, tally)
-    has_end = ~pl.col("written_end").is_in(_NO_TIME)
-    unreadable = pl.col("start").is_null() | (pl.col("end").is_null() & has_end)
-    fields = without(fields, because(unreadable, "start or end unreadable, or outside 2000-2099"))
-    fields = without(fields, because(pl.col("end") < pl.col("start"), "ends before it starts"))
-    tally.job_records += fields.height
+    fields = with_times(fields, export, has_ends="end" in has)
+    unreadable = pl.col("start").is_null() | (pl.col("end").is_null() & pl.col("written_end").is_not_null())
+    fields = export.without(fields, because(unreadable, "start or end unreadable, or outside 2000-2099"))
+    fields = export.without(fields, because(pl.col("end") < pl.col("start"), "ends before it starts"))
+    export.tally.job_records += fields.height
+    if "alloctres" not in has:
+        fields = _with_nodes_gathered(fields, export)
+    authority = Authority.TO_THE_MINUTE if "leeway" in fields.columns else export.authority
+    nodes = pl.coalesce(pl.col("hosts").list.len(), _count("nnodes"))
     records = fields.with_columns(
         pl.col("start", "end").cast(TIME),
-        job_id_raw="jobidraw",
         name="jobname",
-        state=pl.col("state").str.extract(r"^([A-Za-z_]+)").str.to_uppercase(),
-        nodes=pl.col("hosts").list.len(),
-        hbm_requested_mib="value",
+        nodes=nodes,
+        gpus=pl.coalesce("gpus", (_count("gpuspernode").cast(pl.Int64) * nodes).cast(pl.Int32, strict=False)),
+        authority=int(authority),
     )
-    return conform(records, STORED_RECORDS)
+    return pl.concat([conform(records.drop("gpu_ids"), STORED_RECORDS), _as_log(records)])
 
 
-def _gpus(text: str) -> dict[str, Any]:
-    return dict(zip(("gpus", "gpu_model"), tres.gpus_in(text), strict=True))
+def _with_ids(fields: pl.DataFrame, export: Export, *, is_slurms: bool) -> pl.DataFrame:
+    if not is_slurms and fields["jobid"].str.contains(r"^\d+[.,]0+$").all():  # numbers that went through a float
+        fields = fields.with_columns(pl.col("jobid").str.replace(r"[.,]0+$", ""))
+    whole_id = pl.when(~pl.col("jobid").str.ends_with("+")).then("jobid")
+    whole_raw_id = pl.when(~pl.col("jobidraw").str.ends_with("+")).then("jobidraw")
+    fields = fields.with_columns(job_id=pl.coalesce(whole_id, "jobidraw", "jobid"), job_id_raw=whole_raw_id)
+    fields = export.without(fields, because(pl.col("job_id").is_null(), "no job id"))
+    is_rounded = pl.col("job_id").str.contains(r"^\d[.,]\d+[eE]\+\d+$")
+    fields = export.without(fields, because(is_rounded, "the job id was rounded, as a spreadsheet does"))
+    # Other schedulers have ids such as 4711.server.
+    is_step = pl.col("job_id").str.contains(r"\." if is_slurms else _STEP_SUFFIX)
+    return export.without(fields, because(is_step, STEP), is_fault=False)
+
+
+def _without_cut_cells(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+    """Without -P, sacct cuts what does not fit. What is left of a list would pass for a shorter one."""
+    vital = {"job_id": "JobID", "nodelist": "NodeList", "alloctres": "AllocTRES"}
+    cut = pl.coalesce(because(pl.col(name).str.ends_with("+"), field) for name, field in vital.items())
+    found = fields.select("line", field=cut)
+    if fields.height and not found["field"].null_count():
+        cause = f"{found['field'][0]} is cut short, as it is in sacct's fixed-width output."
+        raise export.error(cause, EXPORT_CURE, found["line"][0])
+    fields = export.without(fields, pl.format("{} is cut short; export with sacct -P", cut))
+    names = fields.filter(pl.any_horizontal(pl.col("user", "account", "partition", "qos").str.ends_with("+")))
+    if names.height:
+        export.note("names that end in + were cut short, and may run together. Export with -P.", names["line"][0])
+    return fields
+
+
+def _count(name: str) -> pl.Expr:
+    return pl.col(name).str.extract(r"(?i)^([0-9]{1,8})(?:[.,]0{1,2})?(?: ?(?:gpu|node)s?)?$").cast(pl.Int32)
+
+
+def _with_gpus(fields: pl.DataFrame, export: Export, *, is_slurms: bool) -> pl.DataFrame:
+    def parse(text: str) -> dict[str, Any]:
+        return dict(zip(("gpus", "gpu_model"), tres.gpus_in(text), strict=True))
+
+    fields = export.parsed(fields, "alloctres", parse, pl.Struct({"gpus": pl.Int32(), "gpu_model": pl.String()}))
+    unreadable = pl.any_horizontal(
+        pl.col(name).is_not_null() & _count(name).is_null() for name in ("gpucount", "gpuspernode")
+    )
+    fields = export.without(fields.unnest("value"), because(unreadable, "the GPU count is unreadable")).with_columns(
+        gpus=pl.coalesce(_count("gpucount"), "gpus", 0 if is_slurms else None),
+        gpu_model=pl.coalesce("gpu_model", "gpumodel"),
+    )
+    has_none = pl.coalesce("gpus", _count("gpuspernode")) == 0
+    return export.without(fields, because(has_none, NO_GPUS), is_fault=False)
+
+
+def _with_hosts(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+    """Add the `hosts`, and the `gpu_ids` on them."""
+    names = pl.List(pl.String)
+    fields = export.parsed(fields, "nodelist", _hosts, names).rename({"value": "hosts"})
+    minors = pl.col("minors").str.replace_all(r"(^|[\s,;\[])(\d)", "${1}nvidia$2")
+    listed = pl.concat_str(pl.col(GPU_ID_FIELDS).exclude("minors"), minors, separator=" ", ignore_nulls=True)
+    named = pl.when(listed != "").then(
+        pl.concat_str(pl.col("hosts").list.join(" ").fill_null(""), listed, separator="|")
+    )
+    return export.parsed(fields.with_columns(named=named), "named", _gpu_ids, names).rename({"value": "gpu_ids"})
 
 
 def _hosts(text: str) -> list[str]:
-    return [short_host(host) for host in hostlist.expand(text)]
+    """Besides Slurm's lists, tables have `n1 n2`, `n1;n2` and `['n1', 'n2']`."""
+    if re.search(r"^\[|[\s;'\"]", text):
+        bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        text = ",".join(filter(None, re.split(r"[\s,;'\"]+", bare)))
+    hosts = hostlist.expand(text)
+    return list(dict.fromkeys(map(short_host, hosts))) if "." in text else hosts
 
 
-def _parsed(fields: pl.DataFrame, name: str, parse: Callable[[str], Any], dtype: pl.DataType) -> pl.DataFrame:
-    """Add the parsed `value` of a field, or the `problem` with it. Each distinct text is parsed once."""
-    texts = fields[name].drop_nulls().unique()
-    values, problems = [], list[str | None]()
-    for text in texts:
-        try:
-            value, problem = parse(text), None
-        except ValueError as error:
-            value, problem = None, str(error)
-        values.append(value)
-        problems.append(problem)
-    parsed = pl.DataFrame([texts, pl.Series("value", values, dtype), pl.Series("problem", problems, pl.String)])
-    return fields.drop("problem", strict=False).join(parsed, on=name, how="left", maintain_order="left")
+def _gpu_ids(hosts_and_ids: str) -> list[str]:
+    hosts, _, ids = hosts_and_ids.partition("|")
+    return gpu_ids.on_hosts(gpu_ids.parse(ids), hosts.split())
 
 
-def _with_times(fields: pl.DataFrame, path: Path, tz: str | None, tally: Tally) -> pl.DataFrame:
-    """Turn `start` and `end` into instants. In the hour that repeats, the elapsed time chooses between two."""
-    both = pl.concat([fields["start"], fields["end"]])
-    earliest, latest = _instants(both.set(both.is_in(_NO_TIME), None), fields, path, tz)
-    starts = [instants.head(fields.height) for instants in (earliest, latest)]
-    ends = [instants.tail(fields.height) for instants in (earliest, latest)]
-    elapsed = fields.select(_elapsed_s() * SECOND).to_series()
-
-    start, end = starts[0], ends[0]
-    ties = pl.repeat(False, fields.height, eager=True)
-    for other_start, other_end in ((starts[0], ends[1]), (starts[1], ends[0]), (starts[1], ends[1])):
-        misfit, other_misfit = _misfit(end - start, elapsed), _misfit(other_end - other_start, elapsed)
-        better = (other_misfit < misfit).fill_null(False)
-        differs = ((other_start != start) | (other_end != end)).fill_null(False)
-        ties = ~better & (ties | ((other_misfit == misfit).fill_null(True) & differs))
-        start, end = other_start.zip_with(better, start), other_end.zip_with(better, end)
-    if ties.any():
-        unsure = fields.filter(ties)
-        tally.note(
-            f"{place(path, unsure['line'][0])}: {counted(unsure.height, 'job')}, such as {unsure['job_id'][0]},"
-            " could lie in either pass of the hour that repeats when daylight saving ends; the first was"
-            " taken. Export with SLURM_TIME_FORMAT=%s to be sure."
-        )
-    has_ended = fields["end"].is_null() & ~fields["state"].is_in(["RUNNING", "SUSPENDED"]).fill_null(False)
-    return fields.with_columns(start=start, end=(start + elapsed).zip_with(has_ended, end))
+def _with_nodes_gathered(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+    """A table can have a row for each node or GPU of a job."""
+    run = ("cluster", "job_id", "start")
+    is_spread = pl.col("nodelist").n_unique().over(run) > 1
+    if (unclear := fields.filter(is_spread, pl.col("gpus").is_not_null())).height:
+        cause = f"job {quoted(unclear['job_id'][0])} has a row for each node, so its GPUs could be a node's or all."
+        raise export.error(cause, "Give one row for each job, or call the count gpus_per_node.", unclear["line"][0])
+    if fields.filter(is_spread).is_empty():
+        return fields
+    hosts = fields.group_by(run).agg(pl.col("hosts").explode().drop_nulls().unique(maintain_order=True))
+    return fields.drop("hosts").join(hosts, on=run, nulls_equal=True, maintain_order="left")
 
 
-def _misfit(duration: pl.Series, elapsed: pl.Series) -> pl.Series:
-    return (duration - elapsed).abs().fill_null(0) + (duration < 0).cast(pl.Int64) * 10**12
+def _log_entries(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+    fields = export.without(fields, because(pl.col("nodelist").is_null(), "no node"))
+    fields = export.without(_with_hosts(fields, export), because(pl.col("gpu_ids").is_null(), NO_GPUS), is_fault=False)
+    earliest, latest = instants(fields["time"], fields["line"], export)
+    unreadable = because(pl.col("time").is_not_null() & pl.col("start").is_null(), "time unreadable")
+    fields = export.without(fields.with_columns(start=earliest, latest=latest), unreadable)
+    export.tally.job_records += fields.height
+    # A time in the hour that repeats is as good as none.
+    return _as_log(fields.with_columns(start=pl.when(pl.col("start") == pl.col("latest")).then("start").cast(TIME)))
 
 
-def _instants(text: pl.Series, fields: pl.DataFrame, path: Path, tz: str | None) -> tuple[pl.Series, pl.Series]:
-    """The earliest and the latest instant that each time can mean."""
-
-    def line_of(mask: pl.Series) -> int:
-        return int(fields["line"][mask.arg_true()[0] % fields.height])
-
-    if (relative := text.str.contains(r"^(\d\d:\d\d:\d\d|(Ystday|Tomorr|[A-Z][a-z]{2}|\d+ \w{3}) \d\d:\d\d)$")).any():
-        cause = f"the time {quoted(text.filter(relative)[0])} is in Slurm's relative format, which has no date."
-        raise TelemetryError(cause, "Export with SLURM_TIME_FORMAT=%s.", path, line_of(relative))
-    epoch = text.str.extract(r"^(\d{9,10})(?:\.0*)?$").cast(pl.Int64, strict=False) * SECOND
-    try:
-        parsed = TimeText().parse(text.set(epoch.is_not_null(), None))
-    except AmbiguousDateError as error:
-        cause = f"the date in {quoted(error)} could have the day or the month first."
-        raise TelemetryError(cause, "Export with SLURM_TIME_FORMAT=%s.", path) from error
-    stated = epoch.fill_null(parsed["wall"].dt.epoch("us") - parsed["offset"])
-    zoneless = parsed["wall"].is_not_null() & stated.is_null()
-    if tz is None and zoneless.any():
-        cause = f"the time {quoted(text.filter(zoneless)[0])} has no zone, and sacct writes local times."
-        cure = "Give the zone that sacct ran in with --tz, such as --tz UTC or --tz America/Los_Angeles."
-        raise TelemetryError(cause, cure, path, line_of(zoneless))
-    earliest, latest = (
-        stated.fill_null(localize(parsed["wall"], tz or "UTC", which)) for which in ("earliest", "latest")
-    )
-    stray = ~earliest.is_between(limits.EARLIEST_US, limits.LATEST_US, closed="left").fill_null(False)
-    return earliest.set(stray, None), latest.set(stray, None)
-
-
-def _elapsed_s() -> pl.Expr:
-    parts = pl.col("elapsed").str.extract_groups(r"^(?:(\d{1,4})-)?(?:(\d{1,4}):)?(\d\d?):(\d\d)$")
-    days, hours, minutes, seconds = (parts.struct[at].cast(pl.Int64, strict=False) for at in range(4))
-    written = ((days.fill_null(0) * 24 + hours.fill_null(0)) * 60 + minutes) * 60 + seconds
-    return pl.coalesce(pl.col("elapsedraw").cast(pl.Int32, strict=False).cast(pl.Int64), written)
+def _as_log(fields: pl.DataFrame) -> pl.DataFrame:
+    entries = fields.drop_nulls("gpu_ids").select("cluster", "job_id", "job_id_raw", "start", "gpu_ids")
+    return conform(entries.with_columns(authority=int(Authority.GPU_LOG)), STORED_RECORDS)

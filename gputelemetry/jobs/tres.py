@@ -3,6 +3,8 @@
 import re
 
 _GPU_ENTRY = re.compile(r"(?:^|,)\s*gres/gpu(?::([^=,]*))?=([^,]*)", re.IGNORECASE)
+MIG_PROFILE = r"(?i)([1-7])g[._]([0-9]{1,3})gb"
+_A30_PROFILES = {("1", "6"), ("2", "12"), ("4", "24")}
 
 
 def gpus_in(tres: str) -> tuple[int, str | None]:
@@ -12,6 +14,11 @@ def gpus_in(tres: str) -> tuple[int, str | None]:
     (8, 'a100')
     >>> gpus_in("gres/gpu:a100=2,gres/gpu:v100=1")
     (3, None)
+
+    MIG slices must stay recognisable, so a mix that has one is named in full.
+
+    >>> gpus_in("gres/gpu:1g.5gb=2,gres/gpu:3g.20gb=1")
+    (3, '1g.5gb=2,3g.20gb=1')
     """
     if tres.endswith("+"):
         raise ValueError("AllocTRES is cut short")
@@ -20,7 +27,24 @@ def gpus_in(tres: str) -> tuple[int, str | None]:
     total = counts.get("", sum(counts.values()))
     if total >= 10**8:
         raise ValueError("the GPU count in AllocTRES is impossible")
+    if len(kinds) > 1 and any(re.search(MIG_PROFILE, kind) for kind in kinds):
+        return total, ",".join(f"{kind}={counts[kind]}" for kind in kinds)
     return total, kinds[0] if len(kinds) == 1 else None
+
+
+def share_of_a_card(gpu_model: str) -> float:
+    """How much of a card's multiprocessors each GPU of that type is, on average.
+
+    >>> share_of_a_card("a100_7g.40gb"), share_of_a_card("2g.12gb"), share_of_a_card("a30=1,1g.6gb=2")
+    (1.0, 0.5, 0.5)
+    """
+    cards, gpus = 0.0, 0
+    for kind, _, written in (entry.partition("=") for entry in gpu_model.lower().split(",")):
+        count, share = int(written) if re.fullmatch("[0-9]{1,9}", written) else 1, 1.0
+        if profile := re.search(MIG_PROFILE, kind):
+            share = int(profile[1]) / (4 if profile.groups() in _A30_PROFILES or "rtx" in kind else 7)
+        cards, gpus = cards + count * share, gpus + count
+    return cards / max(gpus, 1)
 
 
 def _count(text: str) -> int:

@@ -67,6 +67,7 @@ def job_table(jobs: pl.DataFrame, summaries: pl.DataFrame, settings: Settings) -
             gpu_model=pl.coalesce("traced_model", "gpu_model"),
         )
         .with_columns(*roofline.verdict(settings), pl.when(pl.col("attribution") != "ambiguous").then("coverage"))
+        .with_columns(bound_reason=pl.coalesce("obstacle", "bound_reason"))
         .collect()
     )
 

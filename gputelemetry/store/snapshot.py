@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry.census import SCHEMAS, Census
 from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.records import meanwhile
+from gputelemetry.jobs.records import IS_RUN, as_stored, meanwhile
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.schema import SAMPLES, SECOND
 from gputelemetry.store.manifest import Manifest, load_manifest
@@ -47,17 +47,18 @@ class Snapshot:
 
     def records(self) -> pl.DataFrame:
         file = self.manifest.tables.get("jobs")
-        return read_table(self.root / file) if file else STORED_RECORDS.to_frame()
+        return as_stored(read_table(self.root / file)).filter(IS_RUN) if file else STORED_RECORDS.to_frame()
 
     def records_around(self, job: str) -> pl.DataFrame:
         """At least the records with that id, and those that ran at the same time. They lie close together."""
         if (file := self.manifest.tables.get("jobs")) is None:
             return self.records()
-        keys = read_table(self.root / file, ["job_id", "job_id_raw", "start", "end"])
+        keys = read_table(self.root / file, ["job_id", "job_id_raw", "attempt", "start", "end"])
         is_it = (pl.col("job_id") == job) | (pl.col("job_id_raw") == job)
-        if (own := keys.filter(is_it)).is_empty():
+        if (own := keys.filter(is_it, IS_RUN)).is_empty():
             return self.records()
-        return read_table(self.root / file, rows=keys.select(meanwhile(own).arg_true()).to_series())
+        rows = keys.select((meanwhile(own) & IS_RUN).arg_true()).to_series()
+        return as_stored(read_table(self.root / file, rows=rows)).filter(IS_RUN)
 
     def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
         names = allocation.nodes()

@@ -9,6 +9,7 @@ import polars as pl
 
 from gputelemetry.census import SCHEMAS, Census
 from gputelemetry.errors import TelemetryError
+from gputelemetry.schema import conform
 from gputelemetry.store.manifest import TABLES, sync, unique_suffix
 
 
@@ -57,10 +58,15 @@ def to_bytes(table: pl.DataFrame) -> bytes:
 
 
 def pack_census(census: Census) -> pl.DataFrame:
-    """The three tables as one row of three lists, so that they share a file and can be read apart."""
+    """The tables as one row of lists, so that they share a file and can be read apart."""
     return pl.DataFrame([getattr(census, name).to_struct(name).implode() for name in SCHEMAS])
 
 
 def unpack_census(packed: pl.DataFrame) -> Census:
+    """An older store lacks some tables and columns."""
     tables = {name: packed[name][0].struct.unnest() for name in packed.columns}
+    tables = {
+        name: table if table.schema == SCHEMAS[name] else conform(table, SCHEMAS[name])
+        for name, table in tables.items()
+    }
     return Census(**{name: tables.get(name, schema.to_frame()) for name, schema in SCHEMAS.items()})

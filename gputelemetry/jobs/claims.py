@@ -1,0 +1,174 @@
+"""What each job record claims: whole nodes, GPUs that are named, or nothing if we cannot tell."""
+
+import polars as pl
+
+from gputelemetry import limits
+from gputelemetry.census import Census
+from gputelemetry.jobs import tres
+from gputelemetry.jobs.gpu_log import by_either_id
+from gputelemetry.jobs.shares import Evidence, named_gpus
+from gputelemetry.schema import SECOND
+
+_SEAT = ("job", "node_id")
+_SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
+_IS_MIG = pl.col("gpu_model").str.contains(tres.MIG_PROFILE).fill_null(False)
+_MIG = "The job held MIG slices, and the samples are of whole cards, which other jobs can use at the same time."
+_CROWDED = (
+    "The jobs on its node held more GPUs than there are, and a sample has room for only one job's label."
+    " Give a prolog log or scontrol -d output with --jobs."
+)
+_UNCOUNTED = "The job's record gives no number of GPUs, and another job ran on its node. Give records that have it."
+
+
+def claims_of(
+    records: pl.DataFrame, nodes: pl.DataFrame, census: Census, default_interval: int
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The jobs, with `is_exact` and why not; and the exact ones' `first_gpu` and `end_gpu` on each node."""
+    jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
+    if jobs["hosts"].has_nulls():
+        jobs = _placed_by_samples(jobs, census)
+    seats = jobs.select("job", node="hosts").explode("node").join(nodes, on="node", how="left", maintain_order="left")
+    per_job = seats.group_by("job").agg(pl.col("interval").max(), known_gpus=_gpus_of_nodes())
+    last_sample = pl.lit(census.gpus["last"].max(), pl.Int64) + pl.col("interval").fill_null(default_interval)
+    jobs = _with_slices(jobs.join(per_job, on="job", how="left", maintain_order="left")).with_columns(
+        end=pl.coalesce("end", pl.max_horizontal(last_sample, "start")),
+        is_exact=(pl.col("gpus") >= pl.col("known_gpus")).fill_null(True) & pl.col("obstacle").is_null(),
+    )
+    # Jobs on a node that we have never seen may well have shared it, so they make no claim on it.
+    claims = seats.drop_nulls("node_id").select(*_SEAT, first_gpu=0, end_gpu="node_gpus")
+    if jobs["gpu_ids"].count() or census.labels["is_per_gpu"].any():
+        jobs, claims = _with_named_gpus(jobs, seats, claims, census)
+    if jobs["gpus"].has_nulls():
+        jobs = _with_whole_nodes(jobs, seats)
+    exact = jobs.filter("is_exact").select("job", pl.col("start").alias("from"), to="end")
+    return jobs, claims.join(exact, on="job", maintain_order="left")
+
+
+def _gpus_of_nodes() -> pl.Expr:
+    """A silent node is taken to be like the job's others, or half of two nodes would pass for all of one."""
+    node_gpus = pl.col("node_gpus")
+    return node_gpus.sum() + node_gpus.null_count() * node_gpus.min()
+
+
+def _among(jobs: pl.DataFrame) -> pl.Expr:
+    return pl.col("job").is_in(jobs["job"].implode())
+
+
+def _barred(jobs: pl.DataFrame, which: pl.Expr, obstacle: str) -> pl.DataFrame:
+    return jobs.with_columns(
+        is_exact=pl.col("is_exact") & ~which, obstacle=pl.when(which).then(pl.lit(obstacle)).otherwise("obstacle")
+    )
+
+
+def _with_slices(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Add how many `cards` each of a job's GPUs is. A slice's UUID does not tell its size."""
+    models = jobs.select(pl.col("gpu_model").unique()).filter(_IS_MIG)["gpu_model"]
+    shares = {model: tres.share_of_a_card(model) for model in models}
+    has_slice_id = pl.col("gpu_ids").list.join(" ").str.contains(":MIG-", literal=True).fill_null(False)
+    share = (
+        pl.col("gpu_model").replace_strict(shares, default=None, return_dtype=pl.Float64) if shares else pl.lit(None)
+    )
+    return jobs.with_columns(
+        cards=pl.coalesce(share, pl.when(~has_slice_id).then(1.0)),
+        obstacle=pl.when(share.is_not_null() | has_slice_id).then(pl.lit(_MIG)),
+    )
+
+
+def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
+    """A record without nodes gets those that carry its label, or those of samples that cover only its time."""
+    homeless = jobs.filter(pl.col("hosts").is_null()).select(
+        "job", "job_id", "job_id_raw", "nodes", "start", until=pl.col("end") + pl.col("leeway").fill_null(0)
+    )
+    first, last, start, until = (pl.col(name) for name in ("first", "last", "start", "until"))
+    if census.labels.height:
+        spans = by_either_id(homeless).join(census.labels, on="job_id")
+        spans = spans.filter(last >= start, (first <= until).fill_null(True))
+    else:
+        whole = census.gpus.select(first.min(), last.max(), node=pl.col("node").unique().implode())
+        spans = homeless.join(whole, how="cross").filter(first >= start - _SLACK, last <= until + _SLACK)
+        spans = spans.filter(pl.col("node").list.len() == pl.col("nodes"))
+        spans = spans.filter(pl.len() == 1).explode("node")
+    found = spans.group_by("job").agg(last.max(), found=pl.col("node").unique().sort())
+    # Times to the minute leave room to move the job over its samples.
+    shift = (last + 1 - pl.col("end")).clip(0, pl.col("leeway").fill_null(0)).fill_null(0)
+    shift = (shift + SECOND - 1) // SECOND * SECOND
+    # Nodes that were not found are silent ones, which the count of GPUs must allow for.
+    silent = (pl.col("nodes") - pl.col("found").list.len().cast(pl.Int32)).clip(0, limits.HOSTS_PER_JOB).fill_null(0)
+    hosts = pl.col("found").list.concat(pl.lit("").repeat_by(silent))
+    return (
+        jobs.join(found, on="job", how="left", maintain_order="left")
+        .with_columns(pl.col("start", "end") + shift, hosts=pl.coalesce("hosts", hosts))
+        .with_columns(pl.col("nodes").fill_null(pl.col("hosts").list.len()))
+        .drop("last", "found")
+    )
+
+
+def _with_named_gpus(
+    jobs: pl.DataFrame, seats: pl.DataFrame, claims: pl.DataFrame, census: Census
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Names settle a job if, with the whole of any nodes that lack them, they add up to its count."""
+    candidates = jobs.filter(pl.col("obstacle").is_null())
+    named = named_gpus(candidates, candidates.filter(~pl.col("is_exact") | pl.col("gpus").is_null()), census)
+    unnamed = seats.filter(_among(named)).join(named, on=["job", "node"], how="anti")
+    rest, needed = pl.col("gpus") - pl.col("named"), pl.col("needed")
+    settled = (
+        named.group_by("job")
+        .agg(named=pl.len().cast(pl.Int32), by_label=(pl.col("evidence") == int(Evidence.LABEL)).any())
+        .join(unnamed.group_by("job").agg(needed=_gpus_of_nodes().fill_null(0)), on="job", how="left")
+        .join(jobs.select("job", "gpus"), on="job")
+        .with_columns(pl.col("gpus").fill_null(pl.when(needed.is_null()).then("named")))
+        .filter((rest == 0) | ((rest > 0) & (rest >= needed)))
+    )
+    named = named.filter(_among(settled)).join(seats.drop_nulls("node_id"), on=["job", "node"])
+    # Most jobs name all of a node, and a claim on a whole node is far cheaper than one for each GPU.
+    is_whole = ((pl.col("gpu") < pl.col("node_gpus")).sum() == pl.col("node_gpus").first()).over(_SEAT)
+    parts = named.filter(~is_whole)
+    given_up = pl.concat([parts.select(_SEAT), unnamed.filter(_among(settled.filter(rest == 0))).select(_SEAT)])
+    parts = parts.drop_nulls("gpu").select(*_SEAT, first_gpu="gpu", end_gpu=pl.col("gpu") + 1).unique()
+    claims = pl.concat([claims.join(given_up, on=_SEAT, how="anti"), parts.sort(*_SEAT, "first_gpu")])
+
+    jobs = jobs.update(settled.select("job", "gpus", is_exact=True), on="job", maintain_order="left")
+    if (labelled := settled.filter("by_label")).height:
+        jobs = _barred(jobs, _among(_in_a_crowd(labelled, jobs, seats, claims)), _CROWDED)
+    return jobs, claims
+
+
+def _in_a_crowd(labelled: pl.DataFrame, jobs: pl.DataFrame, seats: pl.DataFrame, claims: pl.DataFrame) -> pl.DataFrame:
+    """The labelled jobs under whose label another may hide, because its node has no room for it elsewhere."""
+    held = claims.group_by(_SEAT).agg(held=(pl.col("end_gpu") - pl.col("first_gpu")).sum())
+    at_least = (pl.col("gpus") * pl.col("cards") / pl.col("nodes")).fill_null(0)
+    stays = (
+        seats.drop_nulls("node_id")
+        .join(jobs.select("job", "start", "end", "is_exact", at_least=at_least), on="job")
+        .join(held, on=_SEAT, how="left")
+        .with_columns(
+            load=pl.when("is_exact").then(pl.col("held").fill_null(0)).otherwise("at_least"),
+            unplaced=(~pl.col("is_exact")).cast(pl.Int32),
+        )
+        .filter(pl.col("end") > pl.col("start"))
+    )
+    changes = pl.concat(
+        stays.select("node_id", "node_gpus", pl.col("load", "unplaced") * sign, time=time, sign=sign)
+        for time, sign in (("start", 1), ("end", -1))
+    )
+    crowds = (
+        changes.sort("time", "sign")
+        .with_columns(pl.col("load", "unplaced").cum_sum().over("node_id"))
+        .filter(pl.col("sign") > 0, pl.col("unplaced") > 0, pl.col("load") > pl.col("node_gpus") + 1e-6)
+        .select("node_id", "time")
+    )
+    return (
+        stays.filter(_among(labelled))
+        .sort("start")
+        .join_asof(crowds, left_on="start", right_on="time", by="node_id", strategy="forward", check_sortedness=False)
+        .filter(pl.col("time") < pl.col("end"))
+    )
+
+
+def _with_whole_nodes(jobs: pl.DataFrame, seats: pl.DataFrame) -> pl.DataFrame:
+    """A job whose record counts no GPUs has all those of its nodes, unless another job ran there too."""
+    start, end = pl.col("start"), pl.col("end")
+    has_company = (start + _SLACK < end.cum_max().shift()) | (start.shift(-1) + _SLACK < end)
+    stays = seats.drop_nulls("node_id").join(jobs.select("job", "start", "end"), on="job").sort("start")
+    jobs = _barred(jobs, pl.col("gpus").is_null() & _among(stays.filter(has_company.over("node_id"))), _UNCOUNTED)
+    return jobs.with_columns(pl.col("gpus").fill_null(pl.when("is_exact").then("known_gpus")))

@@ -1,0 +1,179 @@
+"""Tables of text: `sacct -P` with any delimiter and with or without its header, and CSV and the like."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import polars as pl
+
+from gputelemetry import limits
+from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.jobs.export import EXPORT_CURE, Export, NotJobRecordsError
+from gputelemetry.jobs.formats import headers
+from gputelemetry.jobs.formats.lines import Lines
+from gputelemetry.jobs.formats.unescaped import Mender
+from gputelemetry.readers.source import Source
+
+_SEPARATOR = re.compile(r"[^\w\s\"'()\[\]]{1,4}|\t")
+_WORD = re.compile(r'"[^"]*"|None assigned|CANCELLED by \w+|[\d/.-]{8,10} \d\d?:\S+|\S+')
+_MOST_LINES_IN_A_RECORD = 100
+# In other fields, a cut either shows or does no harm.
+_SPOILT_BY_A_CUT = {"jobid", "jobidraw", "nodelist", "nodes", "alloctres", "gpus", "gpucount", *headers.GPU_ID_FIELDS}
+
+
+@dataclass
+class _Section:
+    """The rows under one header, by their line."""
+
+    names: list[str]
+    separator: str
+    line: int | None
+    rows: dict[int, list[str]] = field(default_factory=dict)
+    crowded: dict[int, list[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.positions = headers.positions(self.names)
+        self.id_at = self.positions.get("jobid", self.positions.get("jobidraw", 0))
+
+
+def sniff(source: Source) -> bool:
+    """Any text may be a table; `read` says what is missing if it is not."""
+    return True
+
+
+def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
+    first = _first_section(source.head_lines(50), export)
+    lines, section = Lines(source), first
+    sections = {(first.separator, *first.names): first}
+    unread = ((number, text) for number, text in lines if number > (first.line or 0))
+    ahead: deque[tuple[int, str]] = deque()
+    while line := (ahead.popleft() if ahead else next(unread, None)):
+        number, text = line
+        cells, width = _split(text, section.separator), len(section.names)
+        if len(cells) != width or not cells[section.id_at][:1].isdigit():
+            if not any(map(str.isalnum, text)):
+                continue
+            if other := _section_at(text, number):
+                section = sections.setdefault((other.separator, *other.names), other)
+                continue
+        if len(cells) < width:
+            ahead += islice(unread, _MOST_LINES_IN_A_RECORD - len(ahead))
+            cells = _continued(text, cells, ahead, section)
+        if len(cells) < width:
+            lines.set_aside(export, "too few fields", number)
+        else:
+            (section.rows if len(cells) == width else section.crowded)[number] = cells
+            if number == lines.unfinished and width - 1 in map(section.positions.get, _SPOILT_BY_A_CUT):
+                lines.note_if_unfinished(export, number)
+    _check_columns_fit(first, export)
+    for section in sections.values():
+        yield _fields(section, export)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return [word.strip('"') for word in _WORD.findall(line)]
+    if '"' in line:
+        # sacct never quotes, so a quote beside a pipe is part of a name. A spreadsheet quotes, and uses no pipes.
+        if separator in (",", ";", "\t"):
+            try:
+                return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
+            except csv.Error:
+                pass
+        elif line.startswith('"') and line.endswith('"') and f'"{separator}"' in line:
+            return [cell.replace('""', '"') for cell in line[1:-1].split(f'"{separator}"')]
+    return line.split(separator)
+
+
+def _separators(text: str) -> list[str]:
+    """The candidates. Long ones come first, since a part of `^|^` splits a line as often as the whole does."""
+    seen = [mark for mark, _ in Counter(_SEPARATOR.findall(text)).most_common(4)]
+    return sorted(dict.fromkeys([*"|,;\t", *seen, " "]), key=len, reverse=True)
+
+
+def _section_at(text: str, line: int) -> _Section | None:
+    """The section that starts here, if this line is a header."""
+    if not re.search(r"(?i)job|\bid\b", text) or re.search(r"\d{4}|\d:\d\d", text):
+        return None
+    separator = max(_separators(text), key=lambda mark: headers.names_jobs(_split(text, mark)[: limits.COLUMNS]))
+    names = [name.strip() for name in _split(text, separator)]
+    # A title or a job's name can mention jobs and users too.
+    is_prose = separator == " " and headers.names_jobs(names) <= len(names) / 2
+    if len(names) > limits.COLUMNS or is_prose or not headers.names_jobs(names):
+        return None
+    return _Section(names, separator, line)
+
+
+def _first_section(head: list[str], export: Export) -> _Section:
+    found = [section for number, text in enumerate(head, 1) if (section := _section_at(text, number))]
+    has_rows_above = found and any(re.search(r"\d.*\|.*\|.*\|", text) for text in head[: (found[0].line or 1) - 1])
+    if found and not (has_rows_above and export.columns):
+        if has_rows_above:
+            raise _no_header(head, export)
+        return next((section for section in found if len(section.positions) > 2), found[0])
+    if not export.columns:
+        raise _no_header(head, export)
+    names, rows = list(export.columns), [text for text in head if text.strip()]
+    if not headers.names_jobs(names):
+        cause = f"--job-columns is {quoted(','.join(names))}, which has no JobID among other fields."
+        raise TelemetryError(cause, "Give the list that followed sacct's -o.")
+
+    def fit(mark: str) -> tuple[int, int]:
+        widths = [len(_split(text.removesuffix(mark), mark)) for text in rows]
+        full = [len(_split(text, mark)) for text in rows]
+        exact = sum(len(names) in pair for pair in zip(widths, full, strict=True))
+        return exact, sum(width >= len(names) for width in full) * (mark in ("|", ","))
+
+    separator = max(_separators("\n".join(rows)[:20_000]), key=fit)
+    if all(text.endswith(separator) and len(_split(text, separator)) > len(names) for text in rows[:-1] or rows):
+        names.append("")  # sacct -p
+    return _Section(names, separator, None)
+
+
+def _no_header(head: list[str], export: Export) -> NotJobRecordsError:
+    number, first = next(((number, text) for number, text in enumerate(head, 1) if text.strip()), (1, ""))
+    cure = f"If it has no header, name its fields with --job-columns, as they followed sacct's -o. {EXPORT_CURE}"
+    return NotJobRecordsError(f"no header names a job id; the file starts {quoted(first)}.", cure, export.name, number)
+
+
+def _check_columns_fit(section: _Section, export: Export) -> None:
+    """Names that the user gave are the likelier mistake, if no row fits them."""
+    if section.line is None and not section.rows:
+        mender = Mender(section.names, section.separator, [])
+        if not any(mender.mended(cells) for cells in islice(section.crowded.values(), 100)):
+            cause = f"no line has the {len(export.columns)} fields that --job-columns names."
+            raise export.error(cause, "Name every field, in order, as they followed sacct's -o.", 1)
+
+
+def _continued(text: str, cells: list[str], ahead: deque[tuple[int, str]], section: _Section) -> list[str]:
+    """A comment or a command can hold line breaks. Take lines from `ahead`, if they complete the record."""
+    width = len(section.names)
+    if section.separator == " ":
+        return cells
+    for used, (_, more) in enumerate(ahead, 1):
+        text = f"{text}\n{more}"
+        joined = _split(text, section.separator)
+        if len(_split(more, section.separator)) >= width or len(joined) > width or len(text) > limits.LINE_BYTES:
+            break
+        if len(joined) == width:
+            for _ in range(used):
+                ahead.popleft()
+            return joined
+    return cells
+
+
+def _fields(section: _Section, export: Export) -> pl.DataFrame:
+    rows = section.rows
+    if section.crowded:
+        mender = Mender(section.names, section.separator, rows.values())
+        for line, cells in section.crowded.items():
+            if mended := mender.mended(cells):
+                rows[line] = mended
+            else:
+                export.set_aside("too many fields, and no way to tell which belong together", line)
+        rows = dict(sorted(rows.items()))
+    columns = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in section.positions.values()}
+    return headers.as_fields(section.names, columns, pl.Series(list(rows), dtype=pl.Int64), export, section.line)

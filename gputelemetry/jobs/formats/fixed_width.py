@@ -1,0 +1,65 @@
+"""sacct's default output: a header, a line of dashes, and padded cells, of which those that were cut end in `+`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import TypeAlias
+
+import polars as pl
+
+from gputelemetry.jobs.export import Export
+from gputelemetry.jobs.formats import headers
+from gputelemetry.jobs.formats.lines import Lines
+from gputelemetry.readers.source import Source
+
+_Spans: TypeAlias = tuple[tuple[int, int], ...]
+
+_RULE = re.compile(r" *-++( +-++)++ *")
+
+
+def sniff(source: Source) -> bool:
+    return any(
+        _RULE.fullmatch(rule) and headers.names_jobs(_cells(header, _spans(rule)) or [])
+        for header, rule in pairwise(line for line in source.head_lines(50) if line.strip())
+    )
+
+
+def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
+    lines = Lines(source)
+    sections: dict[tuple[str, ...], dict[int, list[str]]] = defaultdict(dict)
+    header_lines: dict[tuple[str, ...], int] = {}
+    spans: _Spans = ()
+    names: tuple[str, ...] = ()
+    for (number, text), (_, following) in pairwise(chain(lines, [(0, "")])):
+        if _RULE.fullmatch(following) and headers.names_jobs(header := _cells(text, _spans(following)) or []):
+            spans, names = _spans(following), tuple(header)
+            header_lines.setdefault(names, number)
+        elif not spans or _RULE.fullmatch(text):
+            continue
+        elif (cells := _cells(text, spans)) is None or (number == lines.unfinished and _is_cut(text, spans)):
+            lines.set_aside(export, "the cells do not line up with the header", number)
+        elif tuple(cells) != names:
+            sections[names][number] = cells
+    for names, line in header_lines.items():
+        rows = sections[names]
+        columns = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in range(len(names))}
+        yield headers.as_fields(names, columns, pl.Series(list(rows), dtype=pl.Int64), export, line)
+
+
+def _spans(rule: str) -> _Spans:
+    return tuple(dashes.span() for dashes in re.finditer("-+", rule))
+
+
+def _is_cut(text: str, spans: _Spans) -> bool:
+    """Cells but the id are padded on the left, so a line has its full length even if its end was stripped."""
+    return len(text.encode()) < spans[-1][1]
+
+
+def _cells(text: str, spans: _Spans) -> list[str] | None:
+    """sacct pads by bytes, and an editor by characters. The gaps between the cells show which it was."""
+    for line in (text.encode().decode("latin-1"), text):
+        if not "".join(line[end : end + 1] for _, end in spans).strip():
+            cells = [line[start:end].strip(" ") for start, end in spans]
+            return cells if line == text else [cell.encode("latin-1").decode(errors="replace") for cell in cells]
+    return None

@@ -1,0 +1,115 @@
+"""Turn the times of job records, however they are written, into instants."""
+
+import polars as pl
+
+from gputelemetry import limits
+from gputelemetry.errors import quoted
+from gputelemetry.jobs.export import Export
+from gputelemetry.readers.times import AmbiguousDateError, TimeText, localize
+from gputelemetry.schema import SECOND
+from gputelemetry.tally import counted
+
+NO_TIME = ("Unknown", "None", "0", "N/A", "NA", "NaT", "NaN", "nan", "null", "NULL", "-", "unknown", "none", "UNKNOWN")
+STILL_RUNNING = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED")
+
+_MINUTE = 60 * SECOND
+_RELATIVE = r"^(\d\d:\d\d:\d\d|(Ystday|Tomorr|[A-Z][a-z]{2}|\d+ \w{3}) \d\d:\d\d)$"
+_CURE = "Write times as epoch seconds or YYYY-MM-DD HH:MM:SS; for Slurm, set SLURM_TIME_FORMAT=%s."
+
+
+def with_times(fields: pl.DataFrame, export: Export, *, has_ends: bool) -> pl.DataFrame:
+    """Turn `start` and `end` into instants. In the hour that repeats, the elapsed time chooses between two."""
+    earliest, latest = instants(pl.concat([fields["start"], fields["end"]]), fields["line"], export)
+    starts = [times.head(fields.height) for times in (earliest, latest)]
+    ends = [times.tail(fields.height) for times in (earliest, latest)]
+    elapsed = fields.select(_elapsed()).to_series()
+    if not has_ends and (unread := fields.filter(elapsed.is_null(), pl.col("elapsed").is_not_null())).height:
+        cause = f"there is no end, and the elapsed time {quoted(unread['elapsed'][0])} has no unit that we know."
+        raise export.error(cause, "Add [s], [min] or [h] to its header, or write HH:MM:SS.", unread["line"][0])
+
+    start, end = starts[0], ends[0]
+    ties = pl.repeat(False, fields.height, eager=True)
+    for other_start, other_end in ((starts[0], ends[1]), (starts[1], ends[0]), (starts[1], ends[1])):
+        misfit, other_misfit = _misfit(end - start, elapsed), _misfit(other_end - other_start, elapsed)
+        better = (other_misfit < misfit).fill_null(False)
+        differs = ((other_start != start) | (other_end != end)).fill_null(False)
+        ties = ~better & (ties | ((other_misfit == misfit).fill_null(True) & differs))
+        start, end = other_start.zip_with(better, start), other_end.zip_with(better, end)
+    if ties.any():
+        unsure = fields.filter(ties)
+        export.note(
+            f"{counted(unsure.height, 'job')}, such as {unsure['job_id'][0]}, could lie in either pass of the hour"
+            " that repeats when daylight saving ends; the first was taken. Export with SLURM_TIME_FORMAT=%s to be"
+            " sure.",
+            unsure["line"][0],
+        )
+    # Slurm can lose the end of a job whose node failed. Without a state, a missing end is a job that still runs.
+    has_ended = fields["end"].is_null() & (~fields["state"].is_in(STILL_RUNNING)).fill_null(not has_ends)
+    timed = fields.with_columns(start=start, end=(start + elapsed).zip_with(has_ended, end))
+    lacks_seconds = fields["start"].str.contains(r"^[^:]+:\d\d(?:[ a-zA-Z][^:]*)?$")
+    return _to_the_second(timed, elapsed) if lacks_seconds.all() else timed
+
+
+def _to_the_second(fields: pl.DataFrame, elapsed: pl.Series) -> pl.DataFrame:
+    """Times to the minute leave the start open. Take the earliest that fits the elapsed time, and keep the `leeway`."""
+    start, end = pl.col("start"), pl.col("end")
+    fits = ((end - start - elapsed).abs() < _MINUTE).fill_null(False)
+    earliest = pl.max_horizontal(start, end - elapsed)
+    return fields.with_columns(
+        start=pl.when(fits).then(earliest).otherwise(start),
+        end=pl.when(fits).then(earliest + elapsed).otherwise(end),
+        leeway=pl.when(fits).then(_MINUTE - (end - start - elapsed).abs()).otherwise(_MINUTE),
+    )
+
+
+def _misfit(duration: pl.Series, elapsed: pl.Series) -> pl.Series:
+    return (duration - elapsed).abs().fill_null(0) + (duration < 0).cast(pl.Int64) * 10**12
+
+
+def instants(text: pl.Series, lines: pl.Series, export: Export) -> tuple[pl.Series, pl.Series]:
+    """The earliest and the latest instant that each time can mean. `text` is one or more columns, end to end."""
+
+    def line_of(mask: pl.Series) -> int:
+        return int(lines[mask.arg_true()[0] % len(lines)])
+
+    epoch = _from_epoch(text)
+    text = text.set(epoch.is_not_null(), None)
+    if (relative := text.str.contains(_RELATIVE)).any():
+        cause = f"the time {quoted(text.filter(relative)[0])} has no date, as in Slurm's relative format."
+        raise export.error(cause, _CURE, line_of(relative))
+    try:
+        parsed = TimeText().parse(text)
+    except AmbiguousDateError as error:
+        cause = f"the date in {quoted(error)} could have the day or the month first."
+        raise export.error(cause, _CURE, line_of(text.is_not_null())) from error
+    stated = epoch.fill_null(parsed["wall"].dt.epoch("us") - parsed["offset"])
+    zoneless = parsed["wall"].is_not_null() & stated.is_null()
+    if export.tz is None and zoneless.any():
+        cause = f"the time {quoted(text.filter(zoneless)[0])} has no zone, and job records have local times."
+        raise export.error(cause, export.zone_cure, line_of(zoneless))
+    earliest, latest = (
+        stated.fill_null(localize(parsed["wall"], export.tz or "UTC", which)) for which in ("earliest", "latest")
+    )
+    stray = ~earliest.is_between(limits.EARLIEST_US, limits.LATEST_US, closed="left").fill_null(False)
+    return earliest.set(stray, None), latest.set(stray, None)
+
+
+def _from_epoch(text: pl.Series) -> pl.Series:
+    """Between 2000 and 2100, the number of digits tells seconds from ms, µs and ns."""
+    seconds = text.cast(pl.Int64, strict=False)
+    if seconds.null_count() == text.null_count() and (seconds.abs() < 10**10).all():
+        return seconds * SECOND
+    parts = text.str.extract_groups(r"^([0-9]{9,10})((?:[0-9]{3}){0,3})(?:[.,]([0-9]*))?$").struct.unnest()
+    fraction = (parts["2"] + parts["3"].fill_null("")).str.pad_end(6, "0").str.head(6)
+    return (parts["1"] + fraction).cast(pl.Int64)
+
+
+def _elapsed() -> pl.Expr:
+    text = pl.coalesce(pl.col("elapsedraw").str.replace(r"^([\d.,]+)$", "$1 s"), "elapsed")
+    parts = text.str.extract_groups(r"^(?:(\d{1,4})(?:-| days?,? ))?(?:(\d{1,4}):)?(\d\d?):(\d\d)$")
+    days, hours, minutes, seconds = (parts.struct[at].cast(pl.Int64, strict=False) for at in range(4))
+    on_a_clock = ((days.fill_null(0) * 24 + hours.fill_null(0)) * 60 + minutes) * 60 + seconds
+    amount = text.str.extract_groups(r"^(\d{1,9}(?:[.,]\d{1,2}|\.\d+)?) ?(s|min|h)(?:ecs?|econds|s|utes|rs?|ours)?$")
+    unit = amount.struct[1].replace_strict({"s": 1, "min": 60, "h": 3600}, default=None, return_dtype=pl.Int64)
+    with_unit = amount.struct[0].str.replace(",", ".").cast(pl.Float64, strict=False) * unit
+    return (pl.coalesce(with_unit, on_a_clock) * SECOND).round().cast(pl.Int64, strict=False)
