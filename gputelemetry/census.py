@@ -12,7 +12,10 @@ import polars as pl
 
 from gputelemetry.arrays import Bools, Ints, run_ends, run_starts, union
 from gputelemetry.samples import label_runs
-from gputelemetry.schema import ACTIVITY_SOURCES, conform
+from gputelemetry.schema import ACTIVITY_SOURCES, DIRECT_ACTIVITY, SECOND, conform
+
+WORK_STEP = 300 * SECOND
+_WORKS_ABOVE = 0.05
 
 _GPU = {"node": pl.String, "gpu": pl.Int16}
 _SPAN = {"first": pl.Int64, "last": pl.Int64}
@@ -34,6 +37,8 @@ SCHEMAS = {
     "labels": pl.Schema({"job_id": pl.String, **_GPU, **_SPAN, "is_per_gpu": pl.Boolean}),
     # UUIDs, PCI ids and device names, spelled as in job records.
     "identities": pl.Schema({"id": pl.String, **_GPU, **_SPAN}),
+    # Stretches of steps in which some GPU of a node worked. Only for samples without labels, which tell far more.
+    "work": pl.Schema({"node": pl.String, **_SPAN}),
 }
 
 
@@ -43,6 +48,7 @@ class Census:
     spacings: pl.DataFrame
     labels: pl.DataFrame
     identities: pl.DataFrame
+    work: pl.DataFrame
 
     @classmethod
     def empty(cls) -> "Census":
@@ -83,7 +89,8 @@ def take_census(samples: pl.DataFrame) -> Census:
     own = labels.group_by("node", "gpu").agg(has_own_labels=pl.col("is_per_gpu").any())
     gpus = gpus.join(own, on=["node", "gpu"], how="left", maintain_order="left")
     gpus = gpus.with_columns(pl.col("has_own_labels").fill_null(False))
-    return Census(conform(gpus, SCHEMAS["gpus"]), spacings, labels, _identities(samples, starts))
+    work = _work(samples) if labels.is_empty() else SCHEMAS["work"].to_frame()
+    return Census(conform(gpus, SCHEMAS["gpus"]), spacings, labels, _identities(samples, starts), work)
 
 
 def merge_censuses(parts: Sequence[Census]) -> Census:
@@ -114,6 +121,7 @@ def merge_censuses(parts: Sequence[Census]) -> Census:
         _sum_counts(spacings.join(gpus, on=["node", "has_activity"], how="semi")),
         _widest_spans(pl.concat(part.labels for part in parts)),
         _widest_spans(pl.concat(part.identities for part in parts)),
+        _joined_up(pl.concat(part.work for part in parts)),
     )
 
 
@@ -229,6 +237,22 @@ def _labels(samples: pl.DataFrame, series_starts: Ints, gpus: pl.DataFrame, is_b
     proven = pl.concat(proofs).unique().with_columns(pl.col("job_id", "node").cast(pl.String), is_per_gpu=True)
     spans = spans.join(proven, on=_LABEL, how="left", maintain_order="left")
     return spans.with_columns(pl.col("is_per_gpu").fill_null(False))
+
+
+def _work(samples: pl.DataFrame) -> pl.DataFrame:
+    works = pl.any_horizontal(False, *(pl.col(name) > _WORKS_ABOVE for name in DIRECT_ACTIVITY if name in samples))
+    rows = samples.select("node", step=pl.col("time") // WORK_STEP).filter(samples.with_columns(works=works)["works"])
+    if rows.is_empty():
+        return SCHEMAS["work"].to_frame()
+    steps = rows[run_starts(rows["node"].to_physical().to_numpy(), rows["step"].to_numpy())].unique()
+    time = pl.col("step") * WORK_STEP
+    return _joined_up(steps.select(pl.col("node").cast(pl.String), first=time, last=time))
+
+
+def _joined_up(work: pl.DataFrame) -> pl.DataFrame:
+    follows = (pl.col("first") <= pl.col("last").cum_max().shift() + WORK_STEP).over("node").fill_null(False)
+    stretches = work.sort("node", "first").group_by("node", (~follows).cum_sum().alias("stretch"), maintain_order=True)
+    return stretches.agg(pl.col("first").min(), pl.col("last").max()).drop("stretch")
 
 
 def _sum_counts(spacings: pl.DataFrame) -> pl.DataFrame:

@@ -59,10 +59,8 @@ def fixed_width(time=epoch, widths=(12, 12, 9, 10, 26, 26, 10, 15, 60, 19, 12), 
 def table(separator=",", *, time=epoch, unit=""):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, lineterminator="\n")
-    writer.writerow(
-        ["Job ID", "raw job id", "USER_NAME", "Status", f"Start Time{unit}", f"end_time{unit}"]
-        + ["Nodes", "# GPUs", "features", "name"]
-    )
+    times = (f"Start Time{unit}", f"end_time{unit}")
+    writer.writerow(["Job ID", "raw job id", "USER_NAME", "Status", *times, "Nodes", "# GPUs", "features", "name"])
     for job, raw, user, state, start, end, *rest in JOBS:
         writer.writerow([job, raw, user, state.lower(), time(start), end and time(end), *rest])
     return text.getvalue()

@@ -263,6 +263,14 @@ def test_iris_and_a_side_file_complete_each_other(order, tmp_path):
     assert jobs.select("start", "hosts", "gpus", "user", "account").rows() == [(at(3630), ["n1"], 2, "u_1", "m1")]
 
 
+def test_among_many_small_files_a_fault_names_its_own(tmp_path):
+    for job in (1, 2, 3):
+        side_file(tmp_path / f"in/{job}.json", job, ("n1", 0, 9), ("n[1-" if job == 2 else "n1", 100, 200))
+    with pytest.warns(gt.TelemetryWarning, match=r"malformed.*2\.json:2\)"):
+        store = gt.ingest([], tmp_path / "store", jobs=tmp_path.glob("in/*.json"))
+    assert store.jobs().height == 5
+
+
 def test_a_folder_may_hold_other_files(tmp_path):
     write(tmp_path / "README", "January's exports")
     write(tmp_path / "idle-node.log")

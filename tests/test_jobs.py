@@ -209,6 +209,19 @@ def test_a_wrong_zone_is_noticed_and_can_be_corrected(tmp_path):
     assert gt.characterize(store).select("start", "coverage").rows() == [(at(600), 1)]
 
 
+@pytest.mark.parametrize(("hours", "note"), [(0, None), (1, "1 h too late"), (-5.5, "5.5 h too early")])
+def test_a_wrong_zone_is_noticed_without_labels(hours, note, tmp_path, recwarn):
+    spans = [(1, 3), (4, 9), (12, 13), (15, 22)]
+    activity = [0.9 * any(a <= n / 12 < b for a, b in spans) for n in range(288)]
+    jobs = [(a, int((a + hours) * 3600), int((b + hours) * 3600), "n1", 1) for a, b in spans]
+    export = sacct(tmp_path / "sacct.txt", *jobs)
+    gt.ingest(gpu(step=300, gpu_util=activity), tmp_path / "store", jobs=export, slice_seconds=20_000)
+    # Work that no record explains is no sign of a wrong zone, if no shift explains it either.
+    gt.classify(gpu(step=300, gpu_util=activity), jobs=sacct(tmp_path / "one.txt", (1, 3600, 10_800, "n1", 1)))
+    notes = [str(warning.message) for warning in recwarn if "line up" in str(warning.message)]
+    assert [note in text for text in notes] == [True] * bool(note)
+
+
 def test_without_records_each_label_is_a_job(tmp_path):
     samples = node(job_id=[0, 5, 5, 5, 6, 6, 0], gpu_util=[1, 0.2, 0.2, 0.2, 0.6, 0.6, 1])
     table = gt.characterize(gt.ingest(samples, tmp_path / "store"))

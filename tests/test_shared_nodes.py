@@ -152,8 +152,8 @@ def test_the_label_of_ldms_settles_nothing_when_other_gpus_are_silent(slice_seco
 
 
 def test_the_label_of_ldms_settles_nothing_when_it_changes_within_a_sweep(tmp_path):
-    labels = [["4"] * 30 + ["5"] * 30] * 3 + [["4"] * 29 + ["5"] * 31]
-    store = ingested(tmp_path, four_gpus(labels=labels), (4, 0, 295, "n1", 3), (5, 285, 600, "n1", 1), slice_seconds=10)
+    samples = four_gpus(labels=[list("4445")] * 3 + [list("4455")], count=4)
+    store = ingested(tmp_path, samples, (4, 0, 25, "n1", 3), (5, 15, 40, "n1", 1), slice_seconds=10)
     assert outcome(store) == ["ambiguous", "ambiguous"]
 
 
@@ -260,6 +260,7 @@ def test_jobs_without_a_count_have_whole_nodes_unless_they_meet(tmp_path):
     table = gt.characterize(gt.ingest(four_gpus(), tmp_path / "store", jobs=export))
     assert table.select("attribution", "gpus").rows() == [("exact", 4), ("ambiguous", None), ("ambiguous", None)]
     assert table["gpu_hours"].to_list() == [approx(800 / 3600), None, None]
+    assert table["hours_unobserved"].to_list() == [approx(0), None, None]
 
 
 @pytest.mark.skipif(not shutil.which("sh"), reason="there is no shell")

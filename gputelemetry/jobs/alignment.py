@@ -6,19 +6,18 @@ import polars as pl
 
 from gputelemetry.census import Census
 from gputelemetry.errors import quoted
-from gputelemetry.jobs.records import IS_RUN
+from gputelemetry.jobs.offsets import offset_from_labels, offset_from_work
+from gputelemetry.jobs.records import runs_in
 from gputelemetry.jobs.shares import Evidence, named_gpus
 from gputelemetry.schema import HOUR, SECOND
 from gputelemetry.tally import counted
-
-_QUARTER_HOUR = HOUR // 4  # every time zone's offset is a multiple of it
 
 
 def misalignments(records: pl.DataFrame, census: Census) -> list[str]:
     """Sentences about what does not line up; none if all does."""
     if records.is_empty() or census.gpus.is_empty():
         return []
-    jobs = records.filter(IS_RUN).with_columns(pl.col("start", "end").cast(pl.Int64))
+    jobs = runs_in(records).with_columns(pl.col("start", "end").cast(pl.Int64))
     if jobs.is_empty():
         return ["a prolog log only says which GPUs jobs had, and was not used. Give their records too, with --jobs."]
     return _in_place_and_time(jobs, census) + _in_numbering(jobs, census)
@@ -52,11 +51,8 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
         ]
     first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
     labels = census.labels.group_by("job_id").agg(pl.col("first").min(), pl.col("last").max())
-    if offset := _offset_from_labels(jobs, labels, first):
-        return [
-            f"jobs and samples do not line up: going by the samples' job labels, the records are"
-            f" {abs(offset) / HOUR:g} h too {'late' if offset > 0 else 'early'}. Check --tz, and give them again."
-        ]
+    if offset := offset_from_labels(jobs, labels, first):
+        return [_shifted("the samples' job labels", offset)]
     if jobs.filter(pl.col("start") <= last, pl.col("end").fill_null(last + 1) > first).is_empty():
         start, end = jobs.select(pl.col("start").min(), pl.coalesce("end", "start").max().alias("end")).row(0)
         offset = round((start + end - first - last) / 2 / HOUR)
@@ -65,6 +61,8 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
             f" samples from {_shown(first)} to {_shown(last)}, an offset of about {offset:+} h."
             " Check --tz and the dates of the export."
         ]
+    if labels.is_empty() and (offset := offset_from_work(jobs, census.work)):
+        return [_shifted("when the GPUs worked", offset)]
     known = pl.concat([jobs["job_id"], jobs["job_id_raw"]]).drop_nulls()
     if (unknown := labels.filter(~pl.col("job_id").is_in(known.implode()))).height:
         return [
@@ -74,16 +72,11 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
     return []
 
 
-def _offset_from_labels(jobs: pl.DataFrame, labels: pl.DataFrame, first_sample: int) -> int:
-    """The shift, in quarter hours, that most labelled jobs agree on."""
-    starts = jobs.group_by(job_id=pl.coalesce("job_id_raw", "job_id")).agg(pl.col("start").min())
-    # A job that was running when the samples begin shows no start.
-    pairs = labels.filter(pl.col("first") > first_sample + 60 * SECOND).join(starts, on="job_id")
-    shifts = ((pairs["start"] - pairs["first"]) / _QUARTER_HOUR).round().cast(pl.Int64)
-    if shifts.is_empty():
-        return 0
-    shift, votes = shifts.value_counts(sort=True).row(0)
-    return int(shift * _QUARTER_HOUR) if votes > len(shifts) / 2 else 0
+def _shifted(evidence: str, offset: int) -> str:
+    return (
+        f"jobs and samples do not line up: going by {evidence}, the records are"
+        f" {abs(offset) / HOUR:g} h too {'late' if offset > 0 else 'early'}. Check --tz, and give them again."
+    )
 
 
 def _shown(time: int) -> str:

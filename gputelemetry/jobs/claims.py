@@ -27,7 +27,10 @@ def claims_of(
     jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
     if jobs["hosts"].has_nulls():
         jobs = _placed_by_samples(jobs, census)
-    seats = jobs.select("job", node="hosts").explode("node").join(nodes, on="node", how="left", maintain_order="left")
+    seats = jobs.select("job", node="hosts").explode("node")
+    # `nodes` is in the order of its ids, so this is a left join, in half the time.
+    node_ids = seats["node"].cast(pl.Enum(nodes["node"]), strict=False).to_physical()
+    seats = seats.hstack(nodes.drop("node").select(pl.all().gather(node_ids)))
     per_job = seats.group_by("job").agg(pl.col("interval").max(), known_gpus=_gpus_of_nodes())
     last_sample = pl.lit(census.gpus["last"].max(), pl.Int64) + pl.col("interval").fill_null(default_interval)
     jobs = _with_slices(jobs.join(per_job, on="job", how="left", maintain_order="left")).with_columns(
@@ -64,7 +67,9 @@ def _with_slices(jobs: pl.DataFrame) -> pl.DataFrame:
     """Add how many `cards` each of a job's GPUs is. A slice's UUID does not tell its size."""
     models = jobs.select(pl.col("gpu_model").unique()).filter(_IS_MIG)["gpu_model"]
     shares = {model: tres.share_of_a_card(model) for model in models}
-    has_slice_id = pl.col("gpu_ids").list.join(" ").str.contains(":MIG-", literal=True).fill_null(False)
+    has_slice_id = pl.lit(False)
+    if jobs["gpu_ids"].count():
+        has_slice_id = pl.col("gpu_ids").list.join(" ").str.contains(":MIG-", literal=True).fill_null(False)
     share = (
         pl.col("gpu_model").replace_strict(shares, default=None, return_dtype=pl.Float64) if shares else pl.lit(None)
     )

@@ -1,10 +1,11 @@
 """One file or frame of job records while it is read: what we are told about it, and what we report back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.errors import TelemetryError, place
@@ -17,6 +18,8 @@ EXPORT_CURE = (
 
 
 STEP, NEVER_RAN, NO_GPUS = ROUTINE_REASONS = ("a step of a job", "never ran", "had no GPUs")
+
+_LINES_IN_A_FILE = 2**36
 
 
 class Authority(IntEnum):
@@ -41,26 +44,35 @@ class Export:
     tally: Tally
     authority: Authority = Authority.ACCOUNTING
     zone_cure: str = "Give the zone that it was written in with --tz, such as --tz UTC or --tz America/Los_Angeles."
+    later_names: Sequence[str] = ()  # of the files that were `joined` to this one
 
     def note(self, note: str, line: int | None = None) -> None:
-        self.tally.note(f"{place(self.name, line)}: {note}")
+        self.tally.note(f"{place(*self._where(line))}: {note}")
 
     def error(self, cause: str, cure: str, line: int | None = None) -> TelemetryError:
-        return TelemetryError(cause, cure, self.name, line)
+        return TelemetryError(cause, cure, *self._where(line))
 
     def set_aside(self, reason: str, line: int | None, count: int = 1) -> None:
         """Without a line, the reason is routine and no fault."""
-        self.tally.set_aside(self.tally.records_set_aside, reason, count, place(self.name, line) if line else None)
+        self.tally.set_aside(self.tally.records_set_aside, reason, count, place(*self._where(line)) if line else None)
+
+    def _where(self, line: int | None) -> tuple[str, int | None]:
+        file, line = divmod(line or 0, _LINES_IN_A_FILE)
+        return self.later_names[file - 1] if file else self.name, line or None
 
     def without(self, fields: pl.DataFrame, reason: pl.Expr, *, is_fault: bool = True) -> pl.DataFrame:
         """Count the rows for which `reason` is not null, and return the others."""
-        reasons = fields.with_columns(reason=reason).select("reason", "line")
+        reasons = fields.select("line", reason=reason)
+        if not reasons["reason"].count():
+            return fields
         for (why,), unfit in reasons.drop_nulls("reason").group_by("reason", maintain_order=True):
             self.set_aside(why, unfit["line"][0] if is_fault else None, unfit.height)
         return fields.filter(reasons["reason"].is_null())
 
     def parsed(self, fields: pl.DataFrame, name: str, parse: Callable[[str], Any], dtype: pl.DataType) -> pl.DataFrame:
         """Add the `value` of a field, and set aside the rows for which `parse` raises a `ValueError`."""
+        if not fields[name].count():
+            return fields.with_columns(value=pl.lit(None, dtype))
         texts = fields[name].drop_nulls().unique()
         values, problems = [], list[str | None]()
         for text in texts:
@@ -73,6 +85,14 @@ class Export:
         parsed = pl.DataFrame([texts, _series("value", values, dtype), pl.Series("problem", problems, pl.String)])
         fields = fields.drop("value", strict=False).join(parsed, on=name, how="left", maintain_order="left")
         return self.without(fields, pl.col("problem")).drop("problem")
+
+
+def joined(tables: Sequence[tuple[pl.DataFrame, Export]]) -> tuple[pl.DataFrame, Export]:
+    """Make one table of many small files. A row's `line` then tells its file too."""
+    fields = pl.concat([table for table, _ in tables], how="diagonal", rechunk=True)
+    files = np.repeat(np.arange(len(tables)), [table.height for table, _ in tables])
+    export = replace(tables[0][1], later_names=[export.name for _, export in tables[1:]])
+    return fields.with_columns(pl.col("line") + files * _LINES_IN_A_FILE), export
 
 
 def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:

@@ -6,7 +6,8 @@ from itertools import groupby, product
 
 from gputelemetry import limits
 
-_NAME = r"(?:[\w.-]|\[[0-9,-]+\])++"
+_NAME = re.compile(r"(?:[\w.-]++|\[[0-9,-]++\])++")
+_LIST = re.compile(rf"{_NAME.pattern}(?:,{_NAME.pattern})*+")
 _LONGEST_NAME = 255
 
 
@@ -18,10 +19,10 @@ def expand(hostlist: str) -> list[str]:
     >>> expand("r[1-2]n[9-10]")
     ['r1n9', 'r1n10', 'r2n9', 'r2n10']
     """
-    if not re.fullmatch(rf"{_NAME}(?:,{_NAME})*+", hostlist):
+    if not _LIST.fullmatch(hostlist):
         raise ValueError("the node list is malformed or cut short")
     hosts: list[str] = []
-    for name in re.findall(_NAME, hostlist):
+    for name in _NAME.findall(hostlist):
         parts = re.split(r"\[(.*?)\]", name)
         spans = [_spans(part) for part in parts[1::2]]
         if len(hosts) + math.prod(sum(len(numbers) for numbers, _ in span) for span in spans) > limits.HOSTS_PER_JOB:
@@ -29,7 +30,7 @@ def expand(hostlist: str) -> list[str]:
         if sum(map(len, parts[::2])) + sum(max(width for _, width in span) for span in spans) > _LONGEST_NAME:
             raise ValueError("the node list has a name too long for a host")
         choices = [[part] for part in parts]
-        choices[1::2] = [[f"{n:0{width}}" for numbers, width in span for n in numbers] for span in spans]
+        choices[1::2] = [[str(n).zfill(width) for numbers, width in span for n in numbers] for span in spans]
         hosts += map("".join, product(*choices))
     return list(dict.fromkeys(hosts))
 

@@ -8,7 +8,7 @@ import polars as pl
 from gputelemetry.census import Census
 from gputelemetry.errors import TelemetryError, quoted
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
-from gputelemetry.jobs.records import IS_RUN, find_record, meanwhile
+from gputelemetry.jobs.records import find_record, meanwhile, runs_in
 from gputelemetry.schema import JOB_KEY
 
 
@@ -31,7 +31,7 @@ class Dataset(Protocol):
 
 
 def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
-    if (records := records.filter(IS_RUN)).height:
+    if (records := runs_in(records)).height:
         return from_records(records, census, default_interval)
     if census.labels.height:
         return from_labels(census, default_interval)
@@ -41,7 +41,7 @@ def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval:
 def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
     """The job with that id; or without an id, the only job that there is."""
     records = dataset.records() if job is None else dataset.records_around(job := str(job).strip())
-    records = records.filter(IS_RUN)
+    records = runs_in(records)
     if job is None:
         ids = _candidates(dataset, records)
         if ids.is_empty():

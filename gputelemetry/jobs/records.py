@@ -1,13 +1,13 @@
 """Job records from any number of files, with each run of a job once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import polars as pl
 
 from gputelemetry.errors import TelemetryError, quoted, warn
-from gputelemetry.jobs.export import NO_GPUS, ROUTINE_REASONS, Authority, Export, NotJobRecordsError
+from gputelemetry.jobs.export import NO_GPUS, ROUTINE_REASONS, Authority, Export, NotJobRecordsError, joined
 from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
 from gputelemetry.jobs.formats.nersc import side_file_of
@@ -21,9 +21,6 @@ from gputelemetry.schema import JOB_RECORDS, conform
 from gputelemetry.tally import Tally, counted
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
-
-# Stored records are followed by the entries of GPU logs, which are kept because their job's record may come later.
-IS_RUN = pl.col("attempt").is_not_null()
 
 
 def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
@@ -40,14 +37,15 @@ def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str
     """
     tally = Tally()
     records = load_records(paths, tz, tally, columns=columns)
-    if lost := unmatched(records.filter(IS_RUN), records.filter(~IS_RUN)):
+    runs = runs_in(records)
+    if lost := unmatched(runs, records.slice(runs.height)):
         tally.note(
             f"the GPUs named for {counted(len(lost), 'job')}, such as {quoted(lost[0])}, were left out, since no"
             " record has that id, node and time. Give the sacct export too."
         )
     for message in tally.notes + faults(tally):
         warn(message)
-    return records.filter(IS_RUN).select(JOB_RECORDS.names())
+    return runs.select(JOB_RECORDS.names())
 
 
 def faults(tally: Tally) -> list[str]:
@@ -62,11 +60,11 @@ def load_records(
     check_zone(tz)
     names = [name.strip() for name in (columns.split(",") if isinstance(columns, str) else columns or [])]
     files, given_frames = _inputs(jobs)
-    exports: list[pl.DataFrame] = []
+    tables: list[tuple[pl.DataFrame, Export]] = []
     for path, in_folder in files.items():
         export = Export(str(path), tz, names, tally)
         try:
-            exports += [records_of(fields, export) for fields in read_fields(path, export)]
+            tables += [(fields, export) for fields in read_fields(path, export)]
         except NotJobRecordsError as error:
             # The log of a node that has run no job yet is empty.
             if not in_folder and (len(files) == 1 or path.stat().st_size):
@@ -74,10 +72,19 @@ def load_records(
             export.note(f"passed over: {error.cause}")
     for frame in given_frames:
         export = Export("data frame", tz, names, tally)
-        exports.append(records_of(frames.fields(frame, export), export))
-    records = merge_records(exports)
+        tables.append((frames.fields(frame, export), export))
+    records = merge_records([records_of(fields, export) for fields, export in _in_batches(tables)])
     _note_gaps(records, list(files), tally)
     return records
+
+
+def _in_batches(tables: list[tuple[pl.DataFrame, Export]]) -> list[tuple[pl.DataFrame, Export]]:
+    """Side files and logs come by the thousand, one for each job or node, and are far quicker to read as one."""
+    batches: dict[int | str, list[tuple[pl.DataFrame, Export]]] = {}
+    for number, (fields, export) in enumerate(tables):
+        kind = "side files" if export.authority is Authority.SIDE_FILE else number if "start" in fields else "logs"
+        batches.setdefault(kind, []).append((fields, export))
+    return [joined(batch) if batch[1:] else batch[0] for batch in batches.values()]
 
 
 def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
@@ -85,7 +92,7 @@ def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
         hint = " GPUs appear in AllocTRES only where AccountingStorageTRES includes gres/gpu."
         where = ", ".join(map(str, paths[:5])) + ", ..." * (len(paths) > 5)
         tally.note(f"{where}: no record of a GPU job that ran.{hint * (NO_GPUS in tally.records_set_aside)}")
-    if (uncounted := records.filter(IS_RUN, pl.col("gpus").is_null(), pl.col("gpu_ids").is_null())).height:
+    if (uncounted := runs_in(records).filter(pl.col("gpus").is_null(), pl.col("gpu_ids").is_null())).height:
         tally.note(
             f"the records give no number of GPUs for {counted(uncounted.height, 'job')}, such as"
             f" {quoted(uncounted['job_id'][0])}. Such a job is taken to hold all the GPUs of its nodes."
@@ -93,7 +100,8 @@ def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
 
 
 def job_files(jobs: Jobs | None) -> list[Path]:
-    return [] if jobs is None else list(_inputs(jobs)[0])
+    """The files among `jobs`, to keep them apart from the samples. An iterator is left for `load_records` to use."""
+    return [] if jobs is None or isinstance(jobs, Iterator) else list(_inputs(jobs)[0])
 
 
 def _inputs(jobs: Jobs) -> tuple[dict[Path, bool], list[Any]]:
@@ -123,8 +131,14 @@ def as_stored(records: pl.DataFrame) -> pl.DataFrame:
     return conform(records, STORED_RECORDS).with_columns(pl.col("authority").fill_null(int(Authority.ACCOUNTING)))
 
 
+def runs_in(records: pl.DataFrame) -> pl.DataFrame:
+    """Stored records are followed by the entries of GPU logs, which are kept because a job's record may come later."""
+    return records.head(records["attempt"].count())
+
+
 def find_record(records: pl.DataFrame, job: str | int, attempt: int | None) -> pl.DataFrame:
     """The one record with that id or raw id, or none. A requeued job needs its `attempt`."""
+    records = runs_in(records)
     found = records.filter(pl.col("job_id") == str(job))
     if found.is_empty():
         found = records.filter(pl.col("job_id_raw") == str(job))

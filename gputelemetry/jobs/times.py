@@ -18,15 +18,29 @@ _CURE = "Write times as epoch seconds or YYYY-MM-DD HH:MM:SS; for Slurm, set SLU
 
 
 def with_times(fields: pl.DataFrame, export: Export, *, has_ends: bool) -> pl.DataFrame:
-    """Turn `start` and `end` into instants. In the hour that repeats, the elapsed time chooses between two."""
+    """Turn `start` and `end` into instants."""
     earliest, latest = instants(pl.concat([fields["start"], fields["end"]]), fields["line"], export)
-    starts = [times.head(fields.height) for times in (earliest, latest)]
-    ends = [times.tail(fields.height) for times in (earliest, latest)]
     elapsed = fields.select(_elapsed()).to_series()
     if not has_ends and (unread := fields.filter(elapsed.is_null(), pl.col("elapsed").is_not_null())).height:
         cause = f"there is no end, and the elapsed time {quoted(unread['elapsed'][0])} has no unit that we know."
         raise export.error(cause, "Add [s], [min] or [h] to its header, or write HH:MM:SS.", unread["line"][0])
 
+    start, end = earliest.head(fields.height), earliest.tail(fields.height)
+    if not earliest.equals(latest):
+        start, end = _best_fit(earliest, latest, elapsed, fields, export)
+    # Slurm can lose the end of a job whose node failed. Without a state, a missing end is a job that still runs.
+    has_ended = fields["end"].is_null() & (~fields["state"].is_in(STILL_RUNNING)).fill_null(not has_ends)
+    timed = fields.with_columns(start=start, end=(start + elapsed).zip_with(has_ended, end))
+    lacks_seconds = fields["start"].str.contains(r"^[^:]+:\d\d(?:[ a-zA-Z][^:]*)?$")
+    return _to_the_second(timed, elapsed) if lacks_seconds.all() else timed
+
+
+def _best_fit(
+    earliest: pl.Series, latest: pl.Series, elapsed: pl.Series, fields: pl.DataFrame, export: Export
+) -> tuple[pl.Series, pl.Series]:
+    """In the hour that repeats, the elapsed time chooses between two instants."""
+    starts = [times.head(fields.height) for times in (earliest, latest)]
+    ends = [times.tail(fields.height) for times in (earliest, latest)]
     start, end = starts[0], ends[0]
     ties = pl.repeat(False, fields.height, eager=True)
     for other_start, other_end in ((starts[0], ends[1]), (starts[1], ends[0]), (starts[1], ends[1])):
@@ -43,11 +57,7 @@ def with_times(fields: pl.DataFrame, export: Export, *, has_ends: bool) -> pl.Da
             " sure.",
             unsure["line"][0],
         )
-    # Slurm can lose the end of a job whose node failed. Without a state, a missing end is a job that still runs.
-    has_ended = fields["end"].is_null() & (~fields["state"].is_in(STILL_RUNNING)).fill_null(not has_ends)
-    timed = fields.with_columns(start=start, end=(start + elapsed).zip_with(has_ended, end))
-    lacks_seconds = fields["start"].str.contains(r"^[^:]+:\d\d(?:[ a-zA-Z][^:]*)?$")
-    return _to_the_second(timed, elapsed) if lacks_seconds.all() else timed
+    return start, end
 
 
 def _to_the_second(fields: pl.DataFrame, elapsed: pl.Series) -> pl.DataFrame:
@@ -74,6 +84,8 @@ def instants(text: pl.Series, lines: pl.Series, export: Export) -> tuple[pl.Seri
 
     epoch = _from_epoch(text)
     text = text.set(epoch.is_not_null(), None)
+    if not text.count():
+        return _believable(epoch), _believable(epoch)
     if (relative := text.str.contains(_RELATIVE)).any():
         cause = f"the time {quoted(text.filter(relative)[0])} has no date, as in Slurm's relative format."
         raise export.error(cause, _CURE, line_of(relative))
@@ -90,8 +102,11 @@ def instants(text: pl.Series, lines: pl.Series, export: Export) -> tuple[pl.Seri
     earliest, latest = (
         stated.fill_null(localize(parsed["wall"], export.tz or "UTC", which)) for which in ("earliest", "latest")
     )
-    stray = ~earliest.is_between(limits.EARLIEST_US, limits.LATEST_US, closed="left").fill_null(False)
-    return earliest.set(stray, None), latest.set(stray, None)
+    return _believable(earliest), _believable(latest)
+
+
+def _believable(times: pl.Series) -> pl.Series:
+    return times.set((times < limits.EARLIEST_US) | (times >= limits.LATEST_US), None)
 
 
 def _from_epoch(text: pl.Series) -> pl.Series:

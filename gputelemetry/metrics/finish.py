@@ -5,7 +5,7 @@ import polars as pl
 from gputelemetry.hardware import find_model
 from gputelemetry.metrics import activity, energy, hours, imbalance, memory, roofline, symptoms
 from gputelemetry.metrics.partials import PEAKS, SUMS, Partial
-from gputelemetry.schema import HOUR
+from gputelemetry.schema import HOUR, HOURS
 from gputelemetry.settings import Settings
 
 
@@ -73,4 +73,5 @@ def job_table(jobs: pl.DataFrame, summaries: pl.DataFrame, settings: Settings) -
 
 
 def with_hours(table: pl.DataFrame) -> pl.DataFrame:
-    return table.lazy().with_columns(hours.columns()).with_columns(hours.unobserved()).collect()
+    table = table.lazy().with_columns(hours.columns()).with_columns(hours.unobserved()).collect()
+    return table.with_columns(pl.when(pl.col("gpu_hours").is_not_null()).then(pl.col(HOURS)))

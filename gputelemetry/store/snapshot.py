@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry.census import SCHEMAS, Census
 from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.records import IS_RUN, as_stored, meanwhile
+from gputelemetry.jobs.records import as_stored, meanwhile, runs_in
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.schema import SAMPLES, SECOND
 from gputelemetry.store.manifest import Manifest, load_manifest
@@ -47,18 +47,18 @@ class Snapshot:
 
     def records(self) -> pl.DataFrame:
         file = self.manifest.tables.get("jobs")
-        return as_stored(read_table(self.root / file)).filter(IS_RUN) if file else STORED_RECORDS.to_frame()
+        return runs_in(as_stored(read_table(self.root / file))) if file else STORED_RECORDS.to_frame()
 
     def records_around(self, job: str) -> pl.DataFrame:
         """At least the records with that id, and those that ran at the same time. They lie close together."""
         if (file := self.manifest.tables.get("jobs")) is None:
             return self.records()
-        keys = read_table(self.root / file, ["job_id", "job_id_raw", "attempt", "start", "end"])
+        keys = runs_in(read_table(self.root / file, ["job_id", "job_id_raw", "attempt", "start", "end"]))
         is_it = (pl.col("job_id") == job) | (pl.col("job_id_raw") == job)
-        if (own := keys.filter(is_it, IS_RUN)).is_empty():
+        if (own := keys.filter(is_it)).is_empty():
             return self.records()
-        rows = keys.select((meanwhile(own) & IS_RUN).arg_true()).to_series()
-        return as_stored(read_table(self.root / file, rows=rows)).filter(IS_RUN)
+        rows = keys.select(meanwhile(own).arg_true()).to_series()
+        return runs_in(as_stored(read_table(self.root / file, rows=rows)))
 
     def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
         names = allocation.nodes()
@@ -67,10 +67,12 @@ class Snapshot:
         return allocation.own(frame for part in near for frame in part.frames(names))
 
     def census(self, *, labels: bool) -> Census:
-        """The labels are by far its largest part, and are only read if asked for."""
+        """The labels, or the work that stands in for them, are by far its largest part, and only read if asked for."""
         if (file := self.manifest.tables.get("census")) is None:
             return Census.empty()
-        return unpack_census(read_table(self.root / file, [name for name in SCHEMAS if labels or name != "labels"]))
+        return unpack_census(
+            read_table(self.root / file, [name for name in SCHEMAS if labels or name not in ("labels", "work")])
+        )
 
 
 def on_whole_state(root: Path, read: Callable[[Snapshot], T]) -> T:

@@ -125,7 +125,7 @@ def _first_section(head: list[str], export: Export) -> _Section:
         widths = [len(_split(text.removesuffix(mark), mark)) for text in rows]
         full = [len(_split(text, mark)) for text in rows]
         exact = sum(len(names) in pair for pair in zip(widths, full, strict=True))
-        return exact, sum(width >= len(names) for width in full) * (mark in ("|", ","))
+        return exact, sum(width > len(names) for width in full)
 
     separator = max(_separators("\n".join(rows)[:20_000]), key=fit)
     if all(text.endswith(separator) and len(_split(text, separator)) > len(names) for text in rows[:-1] or rows):
