@@ -104,13 +104,13 @@ def reading(folder: Path) -> None:
     import pandas as pd
 
     import gputelemetry as gt
-    from gputelemetry.collect.trace_format import DECIMALS, FORMAT, HEADER, SIGNATURE, label_cells, row
+    from gputelemetry.collect.trace_format import DECIMALS, HEADER, SIGNATURE, VERSION, label_cells, row
 
     path, labels = folder / "day.csv", [label_cells("n1", gpu, 1, "Simulated", f"GPU-{gpu:036}") for gpu in range(GPUS)]
     with path.open("w") as file:
-        file.write(f"{SIGNATURE} {FORMAT}\n{HEADER}\n")
+        file.write(f"{SIGNATURE} {VERSION}\n{HEADER}\n")
         for second in range(86_400):
-            values = dict.fromkeys(DECIMALS, second % 997 / 997)
+            values = dict.fromkeys(DECIMALS, second % 997 / 997) | {"mem_temp_c": 60}
             file.writelines(row(1.8e9 + second + gpu / 1e4, labels[gpu], values) for gpu in range(GPUS))
     readers = {
         "pandas.read_csv": lambda: pd.read_csv(path, comment="#", parse_dates=["time"]),

@@ -7,7 +7,8 @@ The names in `__all__` are the public interface; the modules behind them may cha
     store    = ingest(paths, folder, jobs=...)   dumps of any size, into Parquet
     table    = characterize(store)               a row per job
     fleet    = study(table)                      where the GPU-hours went, and whom to talk to
-    compare(a, b), plot.roofline(table), ...
+    with Collector() as live: ...                a trace of this node's GPUs, as they work
+    training.record(loader), compare(a, b), plot.roofline(table), ...
 """
 
 from importlib import import_module
@@ -31,6 +32,7 @@ __all__ = [
     "classify",
     "compare",
     "ingest",
+    "phases",
     "plot",
     "read",
     "read_jobs",
@@ -41,6 +43,7 @@ __all__ = [
 # Imported on first use, so that `gputelemetry --help` does not wait for polars.
 _HOMES = {
     "Collector": "collect.collector",
+    "phases": "collect.phases",
     "Comparison": "insight.comparison",
     "FleetStudy": "insight.study",
     "compare": "insight.comparison",
@@ -60,6 +63,7 @@ if TYPE_CHECKING:
     from gputelemetry import plot, training
     from gputelemetry.analysis import characterize, classify
     from gputelemetry.collect.collector import Collector
+    from gputelemetry.collect.phases import phases
     from gputelemetry.insight.comparison import Comparison, compare
     from gputelemetry.insight.study import FleetStudy, study
     from gputelemetry.jobs.records import read_jobs

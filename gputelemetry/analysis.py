@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import NoSamplesError, TelemetryError, quoted, warn
+from gputelemetry.errors import TelemetryError, quoted, warn
+from gputelemetry.folder import characterize_folder
 from gputelemetry.insight.findings import check_findings, with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.lookup import all_jobs
-from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, load_records
+from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
+from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.metrics.engine import compute
 from gputelemetry.parallel import Progress, Workers, workers
 from gputelemetry.profile import JobProfile
 from gputelemetry.prometheus.source import Prometheus
-from gputelemetry.readers.inputs import Input, PathLike, find_inputs
+from gputelemetry.readers.inputs import PathLike, find_inputs
 from gputelemetry.readers.mapping import GivenMap
 from gputelemetry.readers.reading import ReadOptions
 from gputelemetry.readers.times import parse_instant
@@ -27,7 +28,7 @@ from gputelemetry.settings import Settings, choose_settings
 from gputelemetry.single_job import profile_stored, profile_trace
 from gputelemetry.store.manifest import is_store
 from gputelemetry.tally import Tally, counted
-from gputelemetry.traces import no_samples, read_trace
+from gputelemetry.traces import read_trace
 
 
 def classify(
@@ -36,6 +37,7 @@ def classify(
     job: str | int | None = None,
     attempt: int | None = None,
     jobs: Jobs | None = None,
+    job_columns: str | Sequence[str] | None = None,
     method: str | Settings = "default",
     site: PathLike | None = None,
     tz: str | None = None,
@@ -50,7 +52,8 @@ def classify(
         source: The job's files or a frame of its samples; a store; or a `Prometheus`. A file naming no host is a node.
         job: Which job, where `source` holds several.
         attempt: Which run of a requeued job, from 1.
-        jobs: `sacct -P` exports, or a frame from `read_jobs`, to go with files. A store has its own.
+        jobs: Job records in any form that `read_jobs` takes, to go with files. A store has its own.
+        job_columns: The names of the fields, for job records without a header.
         method: "default", "paper", or a `Settings`.
         site: A TOML file that overrides settings.
         tz: The zone of times that have no offset.
@@ -59,20 +62,20 @@ def classify(
         columns: The names of the columns, for a log without a header.
         column_map: What headers that we do not know mean, as in {"Load": "gpu_util:%"}.
     """
-    settings, options, tally = (
-        _checked_settings(method, site),
-        ReadOptions(tz, interval, gpus, columns, column_map),
-        Tally(),
-    )
+    settings, options = _checked_settings(method, site), ReadOptions(tz, interval, gpus, columns, column_map)
+    tally = Tally()
     if is_store(source):
         if jobs is not None:
             raise TelemetryError("a store keeps its own job records.", "Add these to it with ingest --jobs.")
         profile = profile_stored(Path(source).expanduser().absolute(), job, attempt, settings)
     else:
-        records = None if jobs is None else load_records(jobs, tz, tally)
-        if isinstance(source, Prometheus) and records is not None:
-            source = _around_job(source, records, job, attempt)
-        trace = read_trace(find_inputs(source, exclude=job_files(jobs)), options, tally)
+        if isinstance(source, Prometheus):
+            records = records_given(jobs, [], tz, job_columns, tally)
+            inputs = find_inputs(source if records is None else _around_job(source, records, job, attempt))
+        else:
+            inputs, side_files = apart_from_side_files(find_inputs(source, exclude=job_files(jobs)))
+            records = records_given(jobs, side_files, tz, job_columns, tally)
+        trace = read_trace(inputs, options, tally)
         profile = profile_trace(trace, records, job, attempt, settings)
     for message in tally.notes + faults(tally):
         warn(message)
@@ -124,7 +127,7 @@ def characterize(
             root = Path(source).expanduser().absolute()
             table, notes = _characterize_store(root, in_range, settings, findings, pool, show)
         else:
-            table, notes = _characterize_folder(source, options, settings, pool, show)
+            table, notes = characterize_folder(source, options, settings, pool, show)
             table = table.filter(in_range)
     table = conform(table, JOB_TABLE if findings else BRIEF_JOB_TABLE)
     if table.is_empty():
@@ -137,7 +140,7 @@ def characterize(
 
 
 def _around_job(server: Prometheus, records: pl.DataFrame, job: str | int | None, attempt: int | None) -> Prometheus:
-    record = records if job is None else find_record(records, str(job).strip(), attempt)
+    record = runs_in(records) if job is None else find_record(records, str(job).strip(), attempt)
     if record.height != 1:
         cause = (
             f"the records hold {counted(record.height, 'job')}."
@@ -169,36 +172,3 @@ def _characterize_store(
         return with_findings(table, settings) if findings else table, notes
 
     return on_whole_state(root, read)
-
-
-def _characterize_folder(
-    folder: PathLike, options: ReadOptions, settings: Settings, pool: Workers, show: Progress
-) -> tuple[pl.DataFrame, list[str]]:
-    """Each file is a job, except that files with the same job label are one."""
-    files, tally = list(find_inputs(folder)), Tally()
-    rows: dict[str, pl.DataFrame] = {}
-    parts: dict[str, list[Input]] = {}
-    tasks = (partial(_row_of, item.absolute(), options, settings) for item in files)
-    for count, (item, (row, own_tally)) in enumerate(zip(files, pool.in_order(tasks), strict=True), 1):
-        tally.add(own_tally)
-        if row is not None:
-            rows[row["job_id"][0]] = row
-            parts.setdefault(row["job_id"][0], []).append(item)
-        show("Characterizing", count, len(files))
-    if not rows:
-        raise TelemetryError(f"this is not a store, and {no_samples(tally).cause}", "Check the path.", folder)
-    for job_id, items in parts.items():
-        if len(items) > 1:
-            rows[job_id] = profile_trace(read_trace(items, options, Tally()), None, None, None, settings).to_frame()
-    return pl.concat(rows.values(), rechunk=True), tally.notes + tally.losses()
-
-
-def _row_of(item: Input, options: ReadOptions, settings: Settings) -> tuple[pl.DataFrame | None, Tally]:
-    tally = Tally()
-    try:
-        trace = read_trace([item], options, tally)
-    except NoSamplesError:
-        if not item.in_folder:
-            raise
-        return None, tally
-    return profile_trace(trace, None, None, None, settings).to_frame(), tally

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from gputelemetry.census import take_census
-from gputelemetry.errors import TelemetryError
+from gputelemetry.errors import NotTelemetryError, TelemetryError
 from gputelemetry.hardware import find_model
+from gputelemetry.jobs.export import NotJobRecordsError
+from gputelemetry.jobs.records import load_records
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, Paths, find_inputs
 from gputelemetry.readers.reading import Clock, Reading, ReadOptions
@@ -73,19 +75,40 @@ class Contents:
 _CLOCK_NEEDS = {Clock.ABSOLUTE: None, Clock.ZONELESS: "--tz", Clock.RELATIVE: "clock times"}
 
 
-def inspect_files(paths: Paths, options: ReadOptions) -> list[Contents]:
-    """Among several files, one without samples is listed with no rows."""
-    inputs, found, tally = list(find_inputs(paths)), [], Tally()
+@dataclass(frozen=True)
+class JobContents:
+    """A file of job records, in the form that a store keeps."""
+
+    name: str
+    records: pl.DataFrame
+    tally: Tally
+
+
+def inspect_files(paths: Paths, options: ReadOptions, job_columns: str | None) -> list[Contents | JobContents]:
+    """Among several files, one without samples or records is listed with no rows."""
+    inputs, tally = list(find_inputs(paths)), Tally()
+    found: list[Contents | JobContents] = []
     for item in inputs:
         found.append(contents := Contents(start_reading(item, options)))
         try:
             _look_through(item, contents)
         except TelemetryError as error:
-            pass_over(error, item, contents.reading, is_alone=len(inputs) == 1)
+            if isinstance(error, NotTelemetryError) and (jobs := _as_job_records(item, options.tz, job_columns)):
+                found[-1] = jobs
+            else:
+                pass_over(error, item, contents.reading, is_alone=len(inputs) == 1)
         tally.add(contents.reading.tally)
-    if not any(contents.rows for contents in found):
+    if not any(isinstance(contents, JobContents) or contents.rows for contents in found):
         raise no_samples(tally)
     return found
+
+
+def _as_job_records(item: Input, tz: str | None, columns: str | None) -> JobContents | None:
+    tally = Tally()
+    try:
+        return JobContents(str(item.path), load_records(item.path, tz, tally, columns=columns), tally)
+    except NotJobRecordsError:
+        return None
 
 
 def _look_through(item: Input, contents: Contents) -> None:

@@ -6,10 +6,11 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
-from helpers import COMMAND, run
+from helpers import COMMAND, T0, run, sacct
 from standins.fixtures import descendants, is_running, needs_standins, node, rows, sampler_of, wait_for, wait_for_rows
 
 import gputelemetry as gt
@@ -207,3 +208,12 @@ def test_two_jobs_in_cgroups_on_one_node_do_not_collide(node, tmp_path):
             wait_for_rows(collector.path, 2)
     held = gt.read(tmp_path).select("job_id", "gpu", "power_w").unique(maintain_order=True)
     assert held.rows() == [("1", 0, 300), ("1", 1, 310), ("2", 2, 320), ("2", 3, 330)]
+
+
+@pytest.mark.parametrize(("all_gpus", "expected"), [(False, ("exact", 320)), (True, ("ambiguous", None))])
+def test_a_trace_says_which_gpus_a_record_on_a_shared_node_had(node, tmp_path, all_gpus, expected):
+    node("h100,h100,h100,h100", SLURM_JOB_ID=7, CUDA_VISIBLE_DEVICES="1,3")
+    with gt.Collector(all_gpus=all_gpus) as collector:
+        since = round(time.time()) - T0
+    job = gt.classify(collector, jobs=sacct(tmp_path / "sacct.txt", (7, since - 100, since + 100, "n1", 2)))
+    assert (job.attribution, job.power_w_mean) == expected

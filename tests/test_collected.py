@@ -8,7 +8,7 @@ from helpers import PROJECT, T0, all_samples, at, write
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
-from gputelemetry.collect.phases import phases
+from gputelemetry import phases
 from gputelemetry.collect.trace_format import HEADER, SIGNATURE, Remark, label_cells, row
 
 FORMAT_1 = PROJECT / "tests/traces/format-1/simulated.csv"
@@ -67,7 +67,8 @@ def test_a_trace_cut_anywhere_gives_only_true_values(tmp_path):
         ).encode(),
         lambda text: "".join('"' + line.replace(",", '","') + '"\n' for line in text.splitlines()).encode(),
         lambda text: "".join(
-            (line + ";;" if line[0] == "#" else line.replace(",", ";").replace(".", ",")) + "\n"
+            (line + ";;" if line[0] == "#" else line.replace(",", ";").replace(".", ",").replace(":00,0;", ":00.0;"))
+            + "\n"
             for line in text.splitlines()
         ).encode(),
     ],

@@ -47,7 +47,8 @@ def test_an_h100_gives_every_counter_in_our_units(node):
         **{"gpu_model": "Simulated H100", "gpu_uuid": "GPU-1000aaaa-0000-0000-0000-000000000000"},
     }
     assert {name: sample[name] for name in expected} == pytest.approx(expected)
-    assert "pci_bus_id=0000FFFF:1B:00.0 minor=1 power_limit_w=700" in collector.path.read_text()
+    assert "index=1 power_limit_w=700" in collector.path.read_text()
+    assert collector.samples().select("gpu", "pci_bus_id", "gpu_minor").row(-1) == (1, "ffff:1b:00.0", "1")
     assert (collector.classify().bound, collector.classify().gpus) == ("compute", 2)
 
     plain = pd.read_csv(collector.path, comment="#", parse_dates=["time"])

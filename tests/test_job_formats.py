@@ -9,7 +9,7 @@ import job_files as forms
 import polars as pl
 import pyarrow as pa
 import pytest
-from helpers import REAL, T0, at, needs_real, node, together, write
+from helpers import REAL, T0, at, needs_real, node, run, together, write
 from job_files import COMPARED, EXPECTED, FIELDS, FORMS
 
 import gputelemetry as gt
@@ -250,10 +250,34 @@ def test_side_files_are_told_from_samples_and_found_beside_them(tmp_path):
     assert [is_side_file(path) for path in (side, samples, export, tmp_path / "no.json")] == [True] + [False] * 3
     assert [side_file_of(path) for path in (samples, side, export)] == [side, None, None]
 
-    with pytest.warns(gt.TelemetryWarning, match="no number of GPUs for 2 jobs"):
-        store = gt.ingest(tmp_path / "day", tmp_path / "store", jobs=tmp_path / "day")
-    table = gt.characterize(store).select("attempt", "user", "gpus", "coverage")
-    assert table.rows() == [(1, "u_1", 8, 1), (2, "u_1", 8, 1)]
+    expected = [("5", 1, "u_1", 8, 1), ("5", 2, "u_1", 8, 1)]
+    for name, jobs in {"named": tmp_path / "day", "unasked": None}.items():
+        with pytest.warns(gt.TelemetryWarning, match="side files give no number of GPUs") as notes:
+            store = gt.ingest(tmp_path / "day", tmp_path / name, jobs=jobs)
+        assert len(notes) == 1
+        assert gt.characterize(store).select("job_id", "attempt", "user", "gpus", "coverage").rows() == expected
+    assert gt.characterize(tmp_path / "day").select("job_id", "attempt", "user", "gpus", "coverage").rows() == expected
+    assert gt.classify(samples, attempt=2).start == gt.classify([side, samples], attempt=2).start == at(600)
+
+
+def test_a_job_over_two_date_folders_is_one_row(tmp_path):
+    for day, start in (("01_01_2026", 0), ("01_02_2026", 60)):
+        side_file(tmp_path / day / "5_u_1.json", "5", (["n1"], 0, 120))
+        node("n1", start=start, count=6, gpu_util=0.5).write_parquet(tmp_path / day / "5_u_1.pq")
+    assert gt.characterize(tmp_path).select("job_id", "coverage").rows() == [("5", 1)]
+
+
+def test_records_without_a_header_on_the_command_line(tmp_path):
+    records, fields = write(tmp_path / "jobs", f"7|{T0}|{T0 + 60}|n1|gres/gpu=4"), "JobID,Start,End,NodeList,AllocTRES"
+    node(count=6, gpu_util=0.5).write_csv(samples := tmp_path / "samples.csv")
+    assert "--job-columns" in run("classify", samples, "--jobs", records).stderr
+    assert "Give --jobs too" in run("classify", samples, "--job-columns", fields).stderr
+    row = json.loads(run("classify", samples, "--jobs", records, "--job-columns", fields, "--json").stdout)
+    assert (row["job_id"], row["attribution"]) == ("7", "exact")
+    run("ingest", samples, "--store", tmp_path / "store", "--jobs", records, "--job-columns", fields)
+    assert gt.classify(tmp_path / "store").job_id == "7"
+    (found,) = json.loads(run("inspect", records, "--job-columns", fields, "--json").stdout)
+    assert (found["format"], found["jobs"], found["end"]) == ("job records", 1, at(60).isoformat())
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -98,3 +98,10 @@ def test_inspect_agrees_with_classify():
     )
     assert found["gpus"] == job.gpus
     assert ("roofline class" in found["can_give"]) == (job.compute_share is not None)
+
+
+def test_inspect_tells_job_records_from_samples():
+    text = run("inspect", SAMPLE / "sacct.txt", SAMPLE / "one_job.csv").stdout
+    jobs = gt.read_jobs(SAMPLE / "sacct.txt").height
+    for part in ("give the file with --jobs", f"{jobs} runs on GPUs", "a step of a job", "Can give"):
+        assert part in text

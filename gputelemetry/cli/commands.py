@@ -15,6 +15,7 @@ from gputelemetry.cli.options import (
     FetchUntil,
     Gpus,
     Interval,
+    JobColumns,
     JobFiles,
     Map,
     Method,
@@ -61,6 +62,7 @@ def classify(
     job: Annotated[str | None, Option(metavar="ID", help="Which job, if there are several.")] = None,
     attempt: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job.")] = None,
     jobs: JobFiles = None,
+    job_columns: JobColumns = None,
     prometheus: Server = None,
     since: FetchSince = None,
     until: FetchUntil = None,
@@ -83,6 +85,7 @@ def classify(
         job=job,
         attempt=attempt,
         jobs=jobs or None,
+        job_columns=job_columns,
         method=method,
         site=site,
         tz=tz,
@@ -105,13 +108,14 @@ def inspect(
     gpus: Gpus = None,
     columns: Columns = None,
     column_map: Map = None,
+    job_columns: JobColumns = None,
 ) -> None:
     """Say what a file holds, what of it is set aside, and which metrics it can give."""
     from gputelemetry.inspection import inspect_files
     from gputelemetry.readers.reading import ReadOptions
     from gputelemetry.report import inspected
 
-    found = inspect_files(paths, ReadOptions(tz, interval, gpus, columns, column_map))
+    found = inspect_files(paths, ReadOptions(tz, interval, gpus, columns, column_map), job_columns)
     print(inspected.as_json(found) if as_json else "\n\n".join(map(inspected.as_text, found)))
 
 
@@ -162,6 +166,7 @@ def ingest(
     store: Annotated[Path, Option(metavar="DIR", help="The store to make or add to.")],
     paths: Annotated[list[Path] | None, Argument(metavar="PATH...", help="Files, folders or patterns.")] = None,
     jobs: JobFiles = None,
+    job_columns: JobColumns = None,
     prometheus: Server = None,
     since: FetchSince = None,
     until: FetchUntil = None,
@@ -184,6 +189,7 @@ def ingest(
             source_of(paths, prometheus, since, until, selector, tz),
             store,
             jobs=jobs or None,
+            job_columns=job_columns,
             tz=tz,
             interval=interval,
             gpus=gpus,
@@ -253,6 +259,9 @@ def report(
     site: Site = None,
     tz: Zone = None,
     interval: Interval = None,
+    gpus: Gpus = None,
+    columns: Columns = None,
+    column_map: Map = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Report where a machine's GPU-hours went, and whom to talk to."""
@@ -263,7 +272,17 @@ def report(
     if not source.is_file():
         with dask_client(scheduler) as client:
             table = gt.characterize(
-                source, since=since, until=until, method=method, site=site, tz=tz, interval=interval, executor=client
+                source,
+                since=since,
+                until=until,
+                method=method,
+                site=site,
+                tz=tz,
+                interval=interval,
+                gpus=gpus,
+                columns=columns,
+                column_map=column_map,
+                executor=client,
             )
     elif since or until or site or method != "default":
         cure = "Give those to characterize, or report on the store."

@@ -24,7 +24,11 @@ Map = Annotated[
 Method = Annotated[str, Option("--method", metavar="NAME", help="default, or paper.")]
 Site = Annotated[Path | None, Option("--site", metavar="FILE", help="TOML file that overrides thresholds.")]
 JobFiles = Annotated[
-    list[Path] | None, Option("--jobs", metavar="FILE", help="Job records from sacct -P. Can be repeated.")
+    list[Path] | None,
+    Option("--jobs", metavar="FILE", help="Job records: sacct, a table or a prolog log. Can be repeated."),
+]
+JobColumns = Annotated[
+    str | None, Option("--job-columns", metavar="A,B,...", help="Field names, for job records without a header.")
 ]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")]
 Since = Annotated[str | None, Option("--since", metavar="TIME", help="Leave out jobs that had ended by then.")]

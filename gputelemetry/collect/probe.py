@@ -14,6 +14,8 @@ class Probe:
 
     index: int
     model: str | None
-    uuid: str | None
     facts: dict[str, object]
     read: Callable[[], Values]
+    uuid: str | None = None
+    bus_id: str | None = None
+    minor: int | None = None

@@ -76,14 +76,15 @@ class Sampler:
     def _describe(self, trace: TraceFile, probes: list[Probe]) -> None:
         trace.write(self._remark("start", f"interval_s={self._request.interval:g} version={__version__}").line())
         for probe in probes:
-            facts = {"index": probe.index, "uuid": probe.uuid, **probe.facts}
+            facts = {"index": probe.index, **probe.facts}
             text = " ".join(f"{name}={value}" for name, value in facts.items() if value is not None)
             trace.write(self._remark("gpu", text).line())
         for text in self._notes_before_trace:
             trace.write(self._remark("note", text).line())
 
     def _sample(self, trace: TraceFile, probe: Probe, schedule: Schedule) -> None:
-        labels = label_cells(self._node, probe.index, self._request.job_id, probe.model, probe.uuid)
+        identity = (probe.model, probe.uuid, probe.bus_id, probe.minor)
+        labels = label_cells(self._node, probe.index, self._request.job_id, *identity)
         for number, now in enumerate(schedule):
             try:
                 if values := probe.read():

@@ -35,7 +35,8 @@ def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> 
     for index, card in cards.items():
         source, profiler = profilers.get(index, ("nvml", None))
         counters = NvmlCounters(card, f"GPU {index} of {node}", profiler, note)
-        probes.append(Probe(index, card.model, card.uuid, _facts(card) | {"source": source}, counters.read))
+        facts = _facts(card) | {"source": source}
+        probes.append(Probe(index, card.model, facts, counters.read, card.uuid, card.bus_id, card.minor))
     return probes
 
 
@@ -67,8 +68,6 @@ def _profilers(cards: dict[int, Card], interval: float, note: Note, cleanup: Exi
 def _facts(card: Card) -> dict[str, object]:
     limit_mw = answer(pynvml.nvmlDeviceGetEnforcedPowerLimit, card.handle)
     return {
-        "pci_bus_id": card.bus_id,
-        "minor": card.minor,
         "power_limit_w": limit_mw and round(limit_mw / 1000),
         "mig_instances": None if card.instances is None else len(card.instances),
         "driver": answer(pynvml.nvmlSystemGetDriverVersion),

@@ -22,7 +22,7 @@ def open_tegra(interval: float, note: Note, cleanup: ExitStack) -> Probe:
     cleanup.callback(feed.close)
     note(tegra_line.BOARD_NOTE)
     note("tegrastats has no pipe or DRAM activity, so those columns are empty and the class will be unknown.")
-    return Probe(0, _board_model(), None, {"source": "tegrastats"}, partial(feed.latest, _THE_GPU))
+    return Probe(0, _board_model(), {"source": "tegrastats"}, partial(feed.latest, _THE_GPU))
 
 
 def _reading(line: str) -> tuple[str, Values] | None:

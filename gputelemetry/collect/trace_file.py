@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from gputelemetry.collect.probe import Note
-from gputelemetry.collect.trace_format import FORMAT, HEADER, SIGNATURE, Remark
+from gputelemetry.collect.trace_format import HEADER, SIGNATURE, VERSION, Remark
 from gputelemetry.errors import TelemetryError
 
 _BACKLOG_BYTES = 4 * 2**20  # half an hour of eight GPUs at 1 Hz
@@ -24,7 +24,7 @@ class TraceFile:
         self._backlog = bytearray()
         self._dropped = 0
         self.path, self._descriptor = _create(given, node, job, note)
-        self.write(f"{SIGNATURE} {FORMAT}\n{HEADER}\n")
+        self.write(f"{SIGNATURE} {VERSION}\n{HEADER}\n")
 
     def write(self, lines: str) -> None:
         with self._lock:

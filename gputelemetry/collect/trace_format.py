@@ -1,16 +1,17 @@
 """The trace's format, shared by its writer and its reader: CSV, with remarks on lines that start with #.
 
-Released traces must always open. Adding a column or a kind of remark is safe; any other change needs a new `FORMAT`.
+Released traces must always open. Adding a column or a kind of remark is safe; any other change needs a new `VERSION`.
 """
 
 import math
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from itertools import zip_longest
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-FORMAT = 1
+VERSION = 1
 SIGNATURE = "# gputelemetry trace format"
 
 FRACTIONS = (
@@ -25,7 +26,7 @@ DECIMALS = {
     **dict.fromkeys(("nvlink_tx_bytes_s", "nvlink_rx_bytes_s", "pcie_tx_bytes_s", "pcie_rx_bytes_s"), 0),
     **dict.fromkeys(("throttle_reasons", "sm_clock_mhz", "mem_clock_mhz"), 0),
 }
-LABELS = ("node", "gpu", "job_id", "gpu_model", "gpu_uuid")
+LABELS = ("node", "gpu", "job_id", "gpu_model", "gpu_uuid", "pci_bus_id", "gpu_minor")
 HEADER = ",".join(("time", *LABELS, *DECIMALS))
 
 # The known counters of one GPU at one moment, by column.
@@ -65,8 +66,8 @@ class Remark(NamedTuple):
 
 
 def label_cells(*labels: object) -> str:
-    """The cells of `LABELS`, without whatever would need quoting or pass for a formula."""
-    cells = ("" if label is None else str(label) for label in labels)
+    """The cells of `LABELS`, without whatever would need quoting or pass for a formula. The last may be left out."""
+    cells = ("" if label is None else str(label) for _, label in zip_longest(LABELS, labels))
     return ",".join(re.sub(r"^[-+]|[^\w .+()/:-]", "_", cell) for cell in cells)
 
 

@@ -265,9 +265,11 @@ RULES = (
         summary="cannot be told from its neighbours",
         applies=lambda limits: col("attribution") == "ambiguous",
         evidence=pl.format(
-            "It held {} of the GPUs on its {} node(s), and its record does not say which.", col("gpus"), col("nodes")
+            "It held {} of the GPUs on its {} node(s), and nothing tells its samples from other jobs'.",
+            col("gpus"),
+            col("nodes"),
         ),
-        advice="Classify a trace of just the job's GPUs.",
+        advice="Add a prolog log or scontrol -d output to the job records, or classify a trace of just its GPUs.",
         gpu_hours=col("gpu_hours"),
     ),
     Rule(

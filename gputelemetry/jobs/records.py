@@ -78,6 +78,17 @@ def load_records(
     return records
 
 
+def records_given(
+    jobs: Jobs | None, side_files: list[Path], tz: str | None, columns: str | Sequence[str] | None, tally: Tally
+) -> pl.DataFrame | None:
+    """The records in `jobs` and in the samples' side files; None if there are neither."""
+    if jobs is None and columns:
+        raise TelemetryError("--job-columns names the fields of job records, and there are none.", "Give --jobs too.")
+    if jobs is None and not side_files:
+        return None
+    return load_records([*side_files, *([] if jobs is None else _listed(jobs))], tz, tally, columns=columns)
+
+
 def _in_batches(tables: list[tuple[pl.DataFrame, Export]]) -> list[tuple[pl.DataFrame, Export]]:
     """Side files and logs come by the thousand, one for each job or node, and are far quicker to read as one."""
     batches: dict[int | str, list[tuple[pl.DataFrame, Export]]] = {}
@@ -92,7 +103,10 @@ def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
         hint = " GPUs appear in AllocTRES only where AccountingStorageTRES includes gres/gpu."
         where = ", ".join(map(str, paths[:5])) + ", ..." * (len(paths) > 5)
         tally.note(f"{where}: no record of a GPU job that ran.{hint * (NO_GPUS in tally.records_set_aside)}")
-    if (uncounted := runs_in(records).filter(pl.col("gpus").is_null(), pl.col("gpu_ids").is_null())).height:
+    uncounted = runs_in(records).filter(pl.col("gpus").is_null(), pl.col("gpu_ids").is_null())
+    if int(Authority.SIDE_FILE) in uncounted["authority"]:
+        tally.note("side files give no number of GPUs, so their jobs are taken to hold all the GPUs of their nodes.")
+    if (uncounted := uncounted.filter(pl.col("authority") != int(Authority.SIDE_FILE))).height:
         tally.note(
             f"the records give no number of GPUs for {counted(uncounted.height, 'job')}, such as"
             f" {quoted(uncounted['job_id'][0])}. Such a job is taken to hold all the GPUs of its nodes."
@@ -106,13 +120,15 @@ def job_files(jobs: Jobs | None) -> list[Path]:
 
 def _inputs(jobs: Jobs) -> tuple[dict[Path, bool], list[Any]]:
     """The files, with whether each was only found in a folder; and the frames."""
-    given: list[Any] = [jobs]
-    if isinstance(jobs, Iterable) and not isinstance(jobs, str) and not is_frame(jobs):
-        given = list(jobs)
+    given = _listed(jobs)
     files = find_files([item for item in given if not is_frame(item)])
     # NERSC keeps each job's samples in the folder of its side file.
     files = {path: in_folder for path, in_folder in files.items() if not (in_folder and side_file_of(path))}
     return files, [item for item in given if is_frame(item)]
+
+
+def _listed(jobs: Jobs) -> list[Any]:
+    return list(jobs) if isinstance(jobs, Iterable) and not isinstance(jobs, str) and not is_frame(jobs) else [jobs]
 
 
 def merge_records(exports: Sequence[pl.DataFrame]) -> pl.DataFrame:

@@ -78,7 +78,7 @@ def verdict(settings: Settings) -> list[pl.Expr]:
             pl.col("attribution") == "ambiguous",
             "unknown",
             "The job held only some of its nodes' GPUs, and its record does not say which."
-            " Classify a trace of just those GPUs.",
+            " Add a prolog log or scontrol -d output to the job records, or classify a trace of just those GPUs.",
         ),
         (
             pl.col("observed_time").is_null(),

@@ -9,12 +9,14 @@ import polars as pl
 
 from gputelemetry import schema
 from gputelemetry.arrays import Ints
-from gputelemetry.collect.trace_format import DECIMALS, FORMAT, FRACTIONS, SIGNATURE, Remark
+from gputelemetry.collect.trace_format import DECIMALS, FRACTIONS, SIGNATURE, VERSION, Remark
 from gputelemetry.errors import NoSamplesError, TelemetryError
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
 from gputelemetry.readers.reading import Bookmark, Reading
 from gputelemetry.readers.source import Block, Source, count_byte, decode
 from gputelemetry.readers.table import Table
+
+FORMAT = "the collector's trace"
 
 _SIGNATURE = re.compile(rf'\s*"?{SIGNATURE} (\d+)', re.I)
 _HEADER = re.compile(r"(?=[^#]*\btime\b)[^#\d]*?([,;\t|])", re.I)
@@ -109,8 +111,8 @@ def _as_written(rows: bytes, lines: Ints, layout: Layout) -> pl.DataFrame | None
 
 def _heed(lines: list[tuple[int, str]], reading: Reading, *, with_remarks: bool = True) -> None:
     for number, line in lines:
-        if (signature := _SIGNATURE.match(line)) and float(signature[1]) > FORMAT:
-            cause = f"this trace has format {signature[1][:9]}, and this version of gputelemetry reads up to {FORMAT}."
+        if (signature := _SIGNATURE.match(line)) and float(signature[1]) > VERSION:
+            cause = f"this trace has format {signature[1][:9]}, and this version of gputelemetry reads up to {VERSION}."
             raise TelemetryError(cause, "Upgrade gputelemetry to read it.", reading.name, number)
         if not with_remarks or not (remark := Remark.parse(line)):
             continue

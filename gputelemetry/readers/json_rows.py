@@ -40,6 +40,8 @@ def _read_documents(source: Source, tables: Tables, reading: Reading) -> Iterato
 def _export(document: Any, tables: Tables, reading: Reading) -> pl.DataFrame:
     envelope: dict[str, Any] = document if isinstance(document, dict) else {"data": document}
     rows: Any = envelope.get("data")
+    if rows is None and isinstance(envelope.get("jobs", envelope.get("entries")), list):
+        raise NotTelemetryError("this holds job records, not GPU samples.", "Give it with --jobs.", reading.name)
     if not _are_rows(rows):
         cure = 'Give an array of rows such as {"timestamp": ..., "gpu_id": 0, ...}, bare or under "data".'
         raise NotTelemetryError("this JSON is not a list of samples.", cure, reading.name)

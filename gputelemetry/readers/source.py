@@ -17,7 +17,7 @@ from gputelemetry.arrays import keep_freed_memory
 from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError
 
 BLOCK_BYTES = 24 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
-COLOUR_CODE = r"\x1b\[[0-9;]*[A-Za-z]"  # in a log captured from a terminal
+COLOUR_CODE = r"\x1b\[[0-9;]*[mK]"  # in a log captured from a terminal
 _HEAD_BYTES = 256 * 2**10
 _CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
 

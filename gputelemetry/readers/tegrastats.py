@@ -12,6 +12,8 @@ from gputelemetry.readers.source import Source
 from gputelemetry.readers.table import Table
 from gputelemetry.schema import SECOND
 
+FORMAT = "tegrastats"
+
 _OWN_STAMP = r"^(\d\d)-(\d\d)-(\d{4}) "  # the month comes first in every locale
 _WHOLE_SECONDS = r"(:\d\d:\d\d( ?[A-Za-z]+|[-+]\d\d:?\d\d)?|^\d{10})$"
 # What `date` prints, which people put above a log that has no times.

@@ -88,8 +88,11 @@ def _has_decimal_commas(rows: list[str], separator: str) -> bool:
 
 def _unknown_format(source: Source, head: list[str]) -> NotTelemetryError:
     number, first = next(((number, line) for number, line in enumerate(head, 1) if line.strip()), (1, ""))
-    if re.search(r"\bJobID(Raw)?\b", first):
-        cause, cure = "this holds job records, not GPU samples.", "Give it with --jobs."
+    if re.search(r"\bJobID(Raw)?\b|\b(billing|cpu|gres/gpu)=\d", first):
+        cause, cure = (
+            "this holds job records, not GPU samples.",
+            "Give it with --jobs; without a header, add --job-columns.",
+        )
     elif re.match(r"\W*\d", first) or re.match(r"(NVIDIA|Tesla|GPU-)[^,]*, ", first):
         cause = f"this log has no header; it starts {quoted(first)}."
         cure = "Name its columns as they were queried, such as --columns timestamp,index,utilization.gpu,power.draw."

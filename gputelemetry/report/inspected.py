@@ -5,7 +5,10 @@ import textwrap
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from gputelemetry.inspection import Contents
+import polars as pl
+
+from gputelemetry.inspection import Contents, JobContents
+from gputelemetry.jobs.records import runs_in
 from gputelemetry.readers.reading import Clock
 from gputelemetry.report.text import printable
 from gputelemetry.schema import COUNTERS, SECOND
@@ -14,11 +17,29 @@ from gputelemetry.tally import counted
 _LABEL_WIDTH, _WIDTH = 13, 110
 
 
-def as_json(found: list[Contents]) -> str:
-    return json.dumps([_facts(contents) for contents in found], indent=2)
+def as_json(found: list[Contents | JobContents]) -> str:
+    return json.dumps([_facts(each) if isinstance(each, Contents) else _job_facts(each) for each in found], indent=2)
 
 
-def as_text(contents: Contents) -> str:
+def as_text(contents: Contents | JobContents) -> str:
+    return _samples_as_text(contents) if isinstance(contents, Contents) else _jobs_as_text(contents)
+
+
+def _jobs_as_text(contents: JobContents) -> str:
+    facts = _job_facts(contents)
+    span = f"from {facts['start'][:19]} to {facts['end'][:19]} UTC".replace("T", " ", 2) if facts["start"] else None
+    sections = {
+        "Format": [f"{facts['format']}; give the file with --jobs"],
+        "Jobs": [f"{counted(facts['jobs'], 'run')} on GPUs, {facts['running']:,} not yet ended"],
+        "Named GPUs": [f"for {counted(facts['jobs_with_gpu_ids'], 'job')}; only a job on part of a node needs them"],
+        "Span": [span] if span else [],
+        "Set aside": contents.tally.losses() or ["nothing"],
+        "Notes": [note.removeprefix(f"{contents.name}: ") for note in facts["notes"]],
+    }
+    return _laid_out(contents.name, sections)
+
+
+def _samples_as_text(contents: Contents) -> str:
     facts = _facts(contents)
     notes = [note.removeprefix(f"{facts['file']}: ") for note in facts["notes"]]
     if not contents.rows:
@@ -44,7 +65,11 @@ def as_text(contents: Contents) -> str:
         "Cannot give": [f"{metric}: needs {need}" for metric, need in facts["cannot_give"].items()],
         "Notes": notes,
     }
-    lines = [printable(facts["file"])]
+    return _laid_out(facts["file"], sections)
+
+
+def _laid_out(name: str, sections: dict[str, list[str]]) -> str:
+    lines = [printable(name)]
     for label, entries in sections.items():
         for number, entry in enumerate(entries):
             indent = f"  {'' if number else label:<{_LABEL_WIDTH}}"
@@ -85,4 +110,20 @@ def _facts(contents: Contents) -> dict[str, Any]:
         "can_give": [metric for metric, need in lacks.items() if need is None and contents.rows],
         "cannot_give": {metric: need for metric, need in lacks.items() if need},
         "notes": reading.tally.notes,
+    }
+
+
+def _job_facts(contents: JobContents) -> dict[str, Any]:
+    records, runs = contents.records, runs_in(contents.records)
+    start, end = records.select(pl.col("start").min(), pl.coalesce("end", "start").max()).row(0)
+    return {
+        "file": contents.name,
+        "format": "job records",
+        "jobs": runs.height,
+        "running": runs["end"].null_count(),
+        "jobs_with_gpu_ids": records.drop_nulls("gpu_ids")["job_id"].n_unique(),
+        "start": start and start.isoformat(),
+        "end": end and end.isoformat(),
+        "records_set_aside": dict(contents.tally.records_set_aside),
+        "notes": contents.tally.notes,
     }

@@ -12,8 +12,9 @@ import polars as pl
 
 from gputelemetry.errors import TelemetryError, warn
 from gputelemetry.jobs.alignment import misalignments
-from gputelemetry.jobs.records import Jobs, faults, job_files, load_records, merge_records
+from gputelemetry.jobs.records import Jobs, faults, job_files, merge_records, records_given
 from gputelemetry.jobs.sacct import STORED_RECORDS
+from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.parallel import Progress, no_progress
 from gputelemetry.prometheus.source import Prometheus
 from gputelemetry.readers.inputs import Input, PathLike, find_inputs
@@ -38,6 +39,7 @@ def ingest(
     store: PathLike | Store,
     *,
     jobs: Jobs | None = None,
+    job_columns: str | Sequence[str] | None = None,
     tz: str | None = None,
     interval: float | None = None,
     gpus: int | None = None,
@@ -56,7 +58,8 @@ def ingest(
     Args:
         paths: Files, folders or patterns; a frame or an iterable of frames; or a `Prometheus`. Empty for only `jobs`.
         store: The store's folder.
-        jobs: `sacct -P` exports, or a frame from `read_jobs`. They can also come in a later ingest.
+        jobs: Job records in any form that `read_jobs` takes. They can also come in a later ingest.
+        job_columns: The names of the fields, for job records without a header.
         tz: The zone of times that have no offset, in job records and samples alike.
         interval: Seconds between samples, for a log without times.
         gpus: GPUs in each sweep, for a log without an index.
@@ -70,12 +73,10 @@ def ingest(
     if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
         raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
     root = store.path if isinstance(store, Store) else Path(store).expanduser().absolute()
-    options, tally = (
-        ReadOptions(tz, interval, gpus, columns, column_map),
-        Tally(_input="hour" if isinstance(paths, Prometheus) else "file"),
-    )
-    inputs = find_inputs(paths, exclude=[root, *job_files(jobs)])
-    records = None if jobs is None else load_records(jobs, tz, tally)
+    options = ReadOptions(tz, interval, gpus, columns, column_map)
+    tally = Tally(_input="hour" if isinstance(paths, Prometheus) else "file")
+    inputs, side_files = apart_from_side_files(find_inputs(paths, exclude=[root, *job_files(jobs)]))
+    records = records_given(jobs, side_files, tz, job_columns, tally)
 
     with progress_bar(progress) as show:
         land = partial(_land, partial(transaction, root, slice_seconds * SECOND, wait), options, tally, executor)
