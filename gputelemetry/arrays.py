@@ -67,12 +67,3 @@ def union(*parts: Ints) -> Ints:
     """The distinct values in order; for small arrays, much quicker than `np.unique`."""
     values = np.sort(np.concatenate(parts))
     return values[changes(values)]
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed arrays of a few megabytes, where it would return them and fault them in again.
-
-    It raises its threshold for that to the size of the largest block freed so far, up to 32 MiB. The block
-    is never touched, so this costs nothing, and the kernels run a third faster.
-    """
-    np.empty(31 * 2**20, np.uint8)

@@ -119,10 +119,17 @@ def merge_censuses(parts: Sequence[Census]) -> Census:
     return Census(
         conform(gpus, SCHEMAS["gpus"]),
         _sum_counts(spacings.join(gpus, on=["node", "has_activity"], how="semi")),
-        _widest_spans(pl.concat(part.labels for part in parts)),
+        _merged_labels([part.labels for part in parts]),
         _widest_spans(pl.concat(part.identities for part in parts)),
         _joined_up(pl.concat(part.work for part in parts)),
     )
+
+
+def _merged_labels(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """The first part can be a month's, in which nearly all jobs have ended. Only the others need grouping."""
+    first, later = parts[0], pl.concat([parts[0].clear(), *parts[1:]])
+    goes_on = first["job_id"].is_in(later["job_id"].unique().implode())
+    return pl.concat([first.filter(~goes_on), _widest_spans(pl.concat([first.filter(goes_on), later]))])
 
 
 def _has_activity(samples: pl.DataFrame) -> Bools:

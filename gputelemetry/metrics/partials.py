@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, keep_freed_memory
+from gputelemetry.arrays import Array
 from gputelemetry.chunk import Chunk
+from gputelemetry.heap import keep_freed_memory
 from gputelemetry.metrics import activity, energy, imbalance, memory, roofline, symptoms
 from gputelemetry.metrics.segments import Pieces, Segments
 from gputelemetry.settings import Settings

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from gputelemetry import limits
-from gputelemetry.arrays import keep_freed_memory
 from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError
+from gputelemetry.heap import keep_freed_memory
 
 BLOCK_BYTES = 24 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
 COLOUR_CODE = r"\x1b\[[0-9;]*[mK]"  # in a log captured from a terminal

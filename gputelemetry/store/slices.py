@@ -16,7 +16,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gputelemetry.arrays import Array, run_ends, run_starts
+from gputelemetry.arrays import Array, Ints, run_ends, run_starts
 from gputelemetry.census import Census, take_census
 from gputelemetry.chunk import METRIC_INPUTS, NO_ROWS, Chunk, Readings
 from gputelemetry.samples import label_runs
@@ -178,7 +178,18 @@ def _readings(array: Any) -> Readings:
     values = _values(array, {pa.float32(): np.float32, pa.float64(): np.float64, pa.int64(): np.int64}[array.type])
     if not array.null_count:
         return Readings(values, NO_ROWS)
-    is_null = np.unpackbits(~np.frombuffer(array.buffers()[0], np.uint8), count=len(array), bitorder="little")
-    missing = is_null.view(bool).nonzero()[0]
+    missing = _unset_bits(np.frombuffer(array.buffers()[0], np.uint8), len(array))
     values[missing] = 0
     return Readings(values, missing)
+
+
+def _unset_bits(bitmap: Array, count: int) -> Ints:
+    """Nulls are few, so only the bytes that have any are unpacked.
+
+    >>> _unset_bits(np.array([0b11111101, 0b11111111, 0b00000010], np.uint8), 18)
+    array([ 1, 16])
+    """
+    at = (bitmap != 0xFF).nonzero()[0]
+    bits = np.unpackbits(~bitmap[at], bitorder="little").view(bool).nonzero()[0]
+    rows: Ints = at[bits >> 3] * 8 + (bits & 7)
+    return rows[: rows.searchsorted(count)]

@@ -12,12 +12,14 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.arrays import run_ends, run_starts
+from gputelemetry.heap import return_freed_memory
 from gputelemetry.store.manifest import STAGING, SliceEntry, unique_suffix
 from gputelemetry.store.period import Period, Spill
 from gputelemetry.tally import Tally
 
 BUFFER_ROWS = 3_200_000
 _WORTH_WRITING_ROWS = 500_000
+_WRITES_PER_RETURN = 12  # memory that was returned has to be faulted in again
 _SPILL_OVERHEAD_ROWS = 100  # what a frame costs in memory besides its rows
 
 
@@ -34,6 +36,7 @@ class Sorter:
         self._waiting: dict[int, list[pl.DataFrame]] = defaultdict(list)
         self._rows: dict[int, int] = defaultdict(int)
         self._written: set[int] = set()
+        self._writes = 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[tuple[int, list[SliceEntry], Tally]] | None = None
 
@@ -42,6 +45,7 @@ class Sorter:
 
     def __exit__(self, *error: object) -> None:
         self._writer.shutdown()
+        return_freed_memory()
 
     @property
     def slices(self) -> list[SliceEntry]:
@@ -80,6 +84,9 @@ class Sorter:
     def record(self, start: int, slices: list[SliceEntry], tally: Tally) -> None:
         self._slices[start] = slices
         self.tally.add(tally)
+        self._writes += 1
+        if self._writes % _WRITES_PER_RETURN == 0:
+            return_freed_memory()
 
     def _finish_writing(self) -> None:
         if self._writing:
