@@ -6,75 +6,83 @@ A *cell* is one GPU in one window. A window is named by its end.
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, changes, ranges, run_ends
+from gputelemetry.arrays import Array, changes, run_ends
 from gputelemetry.chunk import Readings
 from gputelemetry.metrics.segments import Segments
 from gputelemetry.settings import Settings
 
 CELLS = pl.Schema({"job": pl.UInt32, "series": pl.Int64, "window": pl.Int64, "sum": pl.Float64, "count": pl.Int64})
 WINDOWS = pl.Schema({"job": pl.UInt32, "window": pl.Int64, "sum": pl.Float64, "gpus": pl.Int64, "peak": pl.Float64})
+_NO_JOB = -(2**62)  # an origin that puts a row past every bin
 
 
 def reduce(time: Array, segments: Segments, activity: Readings) -> tuple[dict[str, Array], dict[str, Array]]:
     """Return the open cells, which another segment may add to, and the windows of all the other cells."""
-    job, start, length = (segments.piece[name] for name in ("job", "start", "window"))
+    bins, length = _Bins(time, segments), segments.piece["window"]
     # Dividing by one number is several times faster than by an array, and nearly all jobs share it.
     lengths = length[0] if (length == length[0]).all() else segments.spread(length, 1)
-    number = segments.spread(start, 0)
-    np.floor_divide(np.subtract(time, number, out=number), lengths, out=number)
+    row_bins = segments.spread(bins.origins, _NO_JOB)
+    np.floor_divide(np.subtract(time, row_bins, out=row_bins), lengths, out=row_bins)
 
-    is_first = changes(number)
+    is_first = changes(row_bins)
     is_first[segments.cuts] = True
     starts = np.flatnonzero(is_first)
-    sums = np.add.reduceat(activity.values, starts, dtype=np.float64)
+    cell_bins, sums = row_bins[starts], np.add.reduceat(activity.values, starts, dtype=np.float64)
     counts = run_ends(starts, len(time)) - starts
-    np.subtract.at(counts, np.searchsorted(starts, activity.missing, side="right") - 1, 1)
+    incomplete = np.searchsorted(starts, activity.missing, side="right") - 1
+    np.subtract.at(counts, incomplete, 1)
 
     first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1
     spans_two = np.flatnonzero(last_cell > first_cell)
     owner: Array = np.append(np.arange(len(segments)), spans_two)
     cell: Array = np.append(first_cell, last_cell[spans_two])
     open_cells = {
-        "job": job[owner],
+        "job": segments.piece["job"][owner],
         "series": segments.piece["series"][owner],
-        "window": start[owner] + (number[starts[cell]] + 1) * length[owner],
+        "window": bins.origins[owner] + (cell_bins[cell] + 1) * length[owner],
         "sum": sums[cell],
         "count": counts[cell],
     }
 
-    inner = np.maximum(last_cell - first_cell - 1, 0)
-    owner, cell = np.repeat(np.arange(len(segments)), inner), ranges(first_cell + 1, inner)
-    if len(activity.missing):
-        owner, cell = owner[counts[cell] > 0], cell[counts[cell] > 0]
-    return open_cells, _windows(segments, owner, number[starts[cell]], sums[cell] / counts[cell])
+    empty = incomplete[counts[incomplete] == 0]
+    cell_bins[cell] = cell_bins[empty] = bins.count
+    counts[empty] = 1
+    return open_cells, bins.totals(np.minimum(cell_bins, bins.count, out=cell_bins), sums / counts)
 
 
-def _windows(segments: Segments, owner: Array, number: Array, means: Array) -> dict[str, Array]:
-    """Total the cells of each job and window, in a small grid: counting into bins beats any group-by."""
-    jobs, example, row = np.unique(segments.piece["job"], return_index=True, return_inverse=True)
-    first_number = np.full(len(jobs), np.iinfo(np.int64).max)
-    row = row[owner]
-    np.minimum.at(first_number, row, number)
-    column = number - first_number[row]
-    width = int(column.max(initial=0)) + 1
-    key = row * width + column
-    if len(jobs) * width > 16 * len(key):  # long gaps would make the grid huge and empty
-        keys, key = np.unique(key, return_inverse=True)
-    else:
-        keys = np.arange(len(jobs) * width)
+class _Bins:
+    """A number for each window of each job in a chunk: counting into bins beats any group-by.
 
-    gpus, peaks = np.bincount(key, minlength=len(keys)), np.zeros(len(keys))
-    np.maximum.at(peaks, key, means)
-    filled = np.flatnonzero(gpus)
-    row, column = np.divmod(keys[filled], width)
-    start, length = segments.piece["start"][example][row], segments.piece["window"][example][row]
-    return {
-        "job": jobs[row],
-        "window": start + (first_number[row] + column + 1) * length,
-        "sum": np.bincount(key, means, len(keys))[filled].astype(np.float64),
-        "gpus": gpus[filled],
-        "peak": peaks[filled],
-    }
+    A row's bin is (time − its segment's origin) // window. The bin `count` takes what is not wanted.
+    """
+
+    def __init__(self, time: Array, segments: Segments) -> None:
+        self._jobs, example, job = np.unique(segments.piece["job"], return_index=True, return_inverse=True)
+        start, self._length = (segments.piece[name][example] for name in ("start", "window"))
+        earliest, latest = time[segments.first[example]], time[segments.first[example]]
+        np.minimum.at(earliest, job, time[segments.first])
+        np.maximum.at(latest, job, time[segments.end - 1])
+        first, last = (earliest - start) // self._length, (latest - start) // self._length
+        self._ends = np.cumsum(last - first + 1)
+        self._origins = start + (last + 1 - self._ends) * self._length
+        self.origins, self.count = self._origins[job], int(self._ends[-1])
+
+    def totals(self, bins: Array, means: Array) -> dict[str, Array]:
+        if self.count > 16 * len(bins):  # long gaps would leave nearly all of a huge array empty
+            numbers, bins = np.unique(bins, return_inverse=True)
+        else:
+            numbers = np.arange(self.count + 1)
+        gpus, peaks = np.bincount(bins, minlength=len(numbers)), np.zeros(len(numbers))
+        np.maximum.at(peaks, bins, means)
+        filled = np.flatnonzero((gpus > 0) & (numbers < self.count))
+        job = np.searchsorted(self._ends, numbers[filled], side="right")
+        return {
+            "job": self._jobs[job],
+            "window": self._origins[job] + (numbers[filled] + 1) * self._length[job],
+            "sum": np.bincount(bins, means, len(numbers))[filled],
+            "gpus": gpus[filled],
+            "peak": peaks[filled],
+        }
 
 
 def close_cells(cells: pl.DataFrame) -> pl.DataFrame:
