@@ -135,6 +135,8 @@ def ingest(data: Path) -> Timed:
     from gputelemetry import ingest
 
     shutil.rmtree(data / "timed-store", ignore_errors=True)
+    if (data / "store-before").exists():
+        shutil.copytree(data / "store-before", data / "timed-store")
     return lambda: ingest(data / "ldms", data / "timed-store", progress=False) and None
 
 

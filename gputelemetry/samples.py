@@ -31,6 +31,8 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
 
     new_sample = new_series | changes(sorted_time)
     if not new_sample.all():
+        order, new_sample = _without_copies(rows, order, new_sample, tally)
+    if not new_sample.all():
         rows, order = _merge_repeats(rows, order, new_sample, tally)
     return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in rows.columns])
 
@@ -66,6 +68,17 @@ def _series_keys(rows: pl.DataFrame) -> Ints:
     first_key[codes] = np.arange(len(codes)) * per_node
     keys: Ints = first_key[rows["node"].to_physical().to_numpy()] + gpu.astype(dtype)
     return keys
+
+
+def _without_copies(rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally) -> tuple[Ints, Bools]:
+    """Most repeats are exact, as when a dump was renamed or compressed, and those need no merging."""
+    copies = np.flatnonzero(~new_sample)
+    for column in rows.drop(*KEYS):
+        if len(copies):
+            is_same = _gathered(column, order[copies]).eq_missing(_gathered(column, order[copies - 1]))
+            copies = copies[is_same.to_numpy()]
+    tally.rows_merged += len(copies)
+    return np.delete(order, copies), np.delete(new_sample, copies)
 
 
 def _merge_repeats(rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally) -> tuple[pl.DataFrame, Ints]:

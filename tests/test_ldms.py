@@ -126,3 +126,13 @@ def test_bad_json_lines_are_counted(tmp_path):
 def test_another_samplers_dump_is_not_taken_for_gpus(tmp_path):
     with pytest.raises(gt.TelemetryError, match="no GPU counters"):
         gt.read(write(tmp_path / "meminfo", "#Time,Time_usec,ProducerName,MemTotal,MemFree", f"{T0}.000000,0,n1,9,5"))
+
+
+def test_a_few_odd_lines_among_many_are_read_as_they_would_be_alone(tmp_path):
+    rows = ldms_rows(range(15_000))
+    rows[9_000], rows[-1] = rows[9_000][:25], rows[-1] + ",surplus"
+    swapped = LDMS_HEADER.replace("gpu_utilization,power_usage", "gpu_temp,power_usage")
+    dump = write(tmp_path / "dcgm", LDMS_HEADER, *rows[:20_000], swapped, *rows[20_000:])
+    with pytest.warns(gt.TelemetryWarning, match=r"2 rows set aside: wrong number of fields.*dcgm:9002\)"):
+        samples = gt.read(dump)
+    assert (samples.height, samples["gpu_util"].count(), samples["gpu_temp_c"].count()) == (29_998, 19_999, 9_999)

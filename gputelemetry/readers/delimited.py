@@ -4,15 +4,19 @@ import csv
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
+import numpy as np
 import polars as pl
 
 from gputelemetry import schema
+from gputelemetry.arrays import union
 from gputelemetry.readers.layouts import AnyTable
 from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.source import COLOUR_CODE, Block, count_byte, decode
 
 _PROBE_BYTES = 2**16
+_LINES_PER_ODD_LINE = 5000  # with more of them, a piece costs more to start than to read line by line
 _BARE_NUMBER = re.compile(r"[-+.\deE]*")
 _NUMERIC_ROLES = {"time": pl.Float64(), "value": pl.Float64()} | dict.fromkeys(
     ("gpu", "index", "microseconds"), pl.Int32()
@@ -72,7 +76,13 @@ class DelimitedRows:
             return
         if not block.unfinished and (rows := self._regular(block)) is not None:
             yield rows
-            return
+        elif self.layout.types and len(pieces := _around_odd_lines(block, self.layout.separator)) > 1:
+            for piece in pieces:
+                yield from self.samples(piece)
+        else:
+            yield from self._line_by_line(block, distrust_last_cell)
+
+    def _line_by_line(self, block: Block, distrust_last_cell: bool) -> Iterator[pl.DataFrame]:
         lines = lines_of(block)
         # No cell of a header starts with a digit.
         numeric = rf"""(^|{re.escape(self.layout.separator)})\s*"?[-+]?\.?\d"""
@@ -148,6 +158,23 @@ class DelimitedRows:
         elif unfinished:
             self._reading.note("the last line has no line end; if the file was cut, its last value may be too.")
         yield layout.table.samples(cells, lines["line"], decimal_comma=layout.decimal_comma)
+
+
+def _around_odd_lines(block: Block, separator: str) -> list[Block]:
+    """Give each header and each line of unusual width a block of its own, so that it does not slow down the others."""
+    if block.lines < _LINES_PER_ODD_LINE:
+        return [block]
+    data = np.frombuffer(block.data, np.uint8)
+    starts = np.append(0, np.flatnonzero(data == ord("\n")) + 1)
+    widths = np.diff(np.flatnonzero(data == ord(separator)).searchsorted(starts))
+    odd = np.flatnonzero((widths != np.bincount(widths).argmax()) | (data[starts[:-1]] == ord("#")))
+    if not 0 < len(odd) <= block.lines // _LINES_PER_ODD_LINE:
+        return [block]
+    cuts = union(odd, odd + 1, np.array([0, block.lines])).tolist()
+    return [
+        Block(block.data[starts[first] : starts[end]], block.first_line + first, end - first)
+        for first, end in pairwise(cuts)
+    ]
 
 
 def _split(text: pl.Series, separator: str) -> pl.Series:

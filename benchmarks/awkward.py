@@ -1,0 +1,67 @@
+"""How fast `ingest` is on input that is off its fast path: python benchmarks/awkward.py
+
+Each case is the same simulated two hours of 1,792 nodes, and is shown beside the tidy dumps.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+from measure import race
+
+import gputelemetry as gt
+from gputelemetry.simulate import Machine
+
+
+def rows_of(dumps: Path) -> pl.DataFrame:
+    return pl.read_csv(dumps / "*", infer_schema=False)
+
+
+def a_file_for_each_node(dumps: Path, target: Path) -> None:
+    for (node,), rows in rows_of(dumps).group_by("ProducerName"):
+        rows.write_csv(target / node)
+
+
+def shuffled_rows(dumps: Path, target: Path) -> None:
+    rows_of(dumps).sample(fraction=1, shuffle=True, seed=0).write_csv(target / "dcgm")
+
+
+def a_cut_line_in_every_100_000(dumps: Path, target: Path) -> None:
+    for dump in dumps.iterdir():
+        lines = dump.read_bytes().splitlines(keepends=True)
+        lines[5::100_000] = [line[:40] + b"\n" for line in lines[5::100_000]]
+        (target / dump.name).write_bytes(b"".join(lines))
+
+
+def json_lines(dumps: Path, target: Path) -> None:
+    rows = rows_of(dumps).rename({"#Time": "timestamp", "ProducerName": "producer"}).drop("Time_usec")
+    rows.with_columns(pl.exclude("producer").cast(pl.Float64)).write_ndjson(target / "dcgm.jsonl")
+
+
+def rows_that_the_store_has(dumps: Path, target: Path) -> None:
+    gt.ingest(dumps, target.parent / "store-before")
+    shutil.copytree(dumps, target, dirs_exist_ok=True)
+
+
+CASES = (a_file_for_each_node, shuffled_rows, a_cut_line_in_every_100_000, json_lines, rows_that_the_store_has)
+
+
+def cases(scratch: Path) -> Iterator[tuple[str, Path]]:
+    Machine(nodes=1792, hours=2).write(scratch / "tidy")
+    yield "tidy", scratch / "tidy"
+    for write in CASES:
+        (scratch / "case/ldms").mkdir(parents=True)
+        write(scratch / "tidy/ldms", scratch / "case/ldms")
+        yield write.__name__.replace("_", " "), scratch / "case"
+        shutil.rmtree(scratch / "case")
+
+
+if __name__ == "__main__":
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in cases(Path(folder)):
+            print(name)
+            seconds[name] = race(["ingest"], data, 3)["ingest"].seconds
+            print(f"  {seconds[name] / seconds['tidy']:.1f} times as long as tidy")
