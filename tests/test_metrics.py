@@ -60,7 +60,7 @@ def test_activity_is_the_first_known_counter():
         ({"gpu_util": 1, "mem_util": 0.93}, "unknown", "1004 to 1008"),
         ({"gpu_util": 1, "fp64_active": 0, "dram_active": 0}, "unknown", "stayed at zero"),
         ({"gpu_util": 1, "fp64_active": 0.002, "dram_active": 0.003}, "unknown", "under 1%"),
-        ({"power_w": 300}, "unknown", "Collect"),
+        ({"power_w": 300}, "unknown", "gputelemetry collect"),
     ],
 )
 def test_class_and_reason(counters, bound, reason):

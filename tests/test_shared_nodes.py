@@ -277,3 +277,12 @@ def test_the_prolog_in_the_docs(has_driver, tmp_path):
     now = int(written.stat().st_mtime) - T0
     jobs = gt.read_jobs([written, sacct(tmp_path / "sacct", (5, now, now + 60, "n1", 2))])
     assert jobs["gpu_ids"].to_list() == [["n1:1", "n1:3"] + ["n1:GPU-aa", "n1:GPU-bb"] * has_driver]
+
+
+def test_a_store_of_format_1_keeps_what_names_the_gpus(tmp_path):
+    """The fixture is simulated, and must never be written again. Its prolog log still waits for job 6's record."""
+    store = gt.Store(shutil.copytree(PROJECT / "tests/stores/format-1-shared-nodes/store", tmp_path / "store"))
+    assert (outcome(store), store.verify()) == ([0.2, 0.15], [])
+    assert store.trace(5).select("gpu", "pci_bus_id", "gpu_minor").unique().rows() == [(1, "0000:11:00.0", "2")]
+    gt.ingest([], store, jobs=sacct(tmp_path / "sacct", (6, 0, 120, "simulated1", 1)))
+    assert outcome(store) == [0.2, 0.4, 0.15]

@@ -40,7 +40,8 @@ def test_epochs(command, tmp_path):
 
 def test_power(command, tmp_path):
     at = [word for limit in (150, 200, 300, 400) for word in ("--at", f"limit_w={limit}")]
-    text, result = command("power", write(tmp_path / "p.csv", *PROFILE), *at, "--max-power", 200, plot=True)
+    among = ["--among", write(tmp_path / "offered.csv", "limit_w", "150", "200", "300", "400")]
+    text, result = command("power", write(tmp_path / "p.csv", *PROFILE), *at, *among, "--max-power", 200, plot=True)
     assert [best["limit_w"] for best in result["best"].values()] == [150, 200]
     assert result["predictions"][3]["time_s"] is None and "2900" in text
 

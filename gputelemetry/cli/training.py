@@ -58,11 +58,8 @@ def epochs(
 def power(
     profile: Annotated[Path, Argument(metavar="PROFILE", help="A table of settings, time_s and power_w.")],
     settings: Annotated[str | None, Option(metavar="A,B,...", help="Which columns are settings.")] = None,
-    at: Annotated[
-        list[str] | None,
-        Option(metavar="A=1,B=2", help="Predict this setting, and choose among such. Can be repeated."),
-    ] = None,
-    among: Annotated[Path | None, Option(metavar="FILE", help="The same, for a table of settings.")] = None,
+    at: Annotated[list[str] | None, Option(metavar="A=1,B=2", help="Predict this setting. Can be repeated.")] = None,
+    among: Annotated[Path | None, Option(metavar="FILE", help="Choose only among this table's settings.")] = None,
     max_power: Annotated[float | None, Option(metavar="W", help="A budget for the mean power.")] = None,
     as_json: Json = False,
     plot: Plot = None,
@@ -71,14 +68,14 @@ def power(
     import polars as pl
 
     _check(None, plot)
-    if at and among:
-        raise gt.TelemetryError("--at and --among both give the settings.", "Give one of them.")
     model = gt.training.fit_power(
         profile, settings=[name.strip() for name in settings.split(",")] if settings else None
     )
-    predicted = model.predict(among or [_setting(text) for text in at or ()]) if among or at else None
+    predicted = model.predict([_setting(text) for text in at]) if at else None
+    offered = model.predict(among) if among else None
     # What is out of range has been warned of once. If all of it is, `best` says so.
-    offered = predicted if predicted is None or not predicted["time_s"].count() else predicted.drop_nulls()
+    if offered is not None and offered["time_s"].count():
+        offered = offered.drop_nulls()
     best = {goal: model.best(goal, max_power_w=max_power, among=offered) for goal in ("energy", "time")}
     if as_json:
         _print_json({"best": best, "predictions": [] if predicted is None else predicted.to_dicts()})
@@ -301,8 +298,8 @@ def _draw(name: str, result: Any, path: Path | None, **options: Any) -> None:
         return
     import matplotlib
 
-    from gputelemetry.report.export import _replace
+    from gputelemetry.report.export import replace_file
 
     matplotlib.use("agg")  # a compute node has no screen
     drawing = getattr(gt.training.plot, name)(result, **options).figure
-    _replace(path, lambda draft: drawing.savefig(draft, format=path.suffix[1:].lower(), dpi=150))
+    replace_file(path, lambda draft: drawing.savefig(draft, format=path.suffix[1:].lower(), dpi=150))

@@ -97,7 +97,7 @@ def verdict(settings: Settings) -> list[pl.Expr]:
             pl.col("roofline_count") == 0,
             "unknown",
             f"No sample has both dram_active and {pipes}, and utilization alone cannot tell the classes apart."
-            " Collect DCGM fields 1004 to 1008.",
+            " On a data-centre GPU, record DCGM fields 1004 to 1008, or use gputelemetry collect.",
         ),
         (
             pl.col("weight") == 0,

@@ -136,7 +136,7 @@ class DelimitedRows:
             self._reading.skip_lines("under a header without GPU counters", lines.height, lines["line"][0])
             return
         names = layout.table.headers.names
-        lines = lines.with_columns(cells=_split(lines["text"], layout.separator))
+        lines = lines.with_columns(cells=split_cells(lines["text"], layout.separator))
         # Spreadsheets leave out or add empty cells at the end of a line.
         needed = max(position for position, name in enumerate(names) if name) + 1
         surplus = pl.col("cells").list.slice(len(names)).list.join("").str.strip_chars()
@@ -177,7 +177,7 @@ def _around_odd_lines(block: Block, separator: str) -> list[Block]:
     ]
 
 
-def _split(text: pl.Series, separator: str) -> pl.Series:
+def split_cells(text: pl.Series, separator: str) -> pl.Series:
     if separator == " ":
         return text.str.extract_all(r"\S+")
     if not text.str.contains('"', literal=True).any():

@@ -43,13 +43,13 @@ def is_frame(candidate: object) -> bool:
 
 
 def read_frame(frame: Any, reading: Reading) -> Iterator[pl.DataFrame]:
-    cells, tables = _to_polars(frame), Tables(reading)
+    cells, tables = to_polars(frame), Tables(reading)
     if cells.height:
         yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
     yield from tables.rest()
 
 
-def _to_polars(frame: Any) -> pl.DataFrame:
+def to_polars(frame: Any) -> pl.DataFrame:
     if isinstance(frame, pl.LazyFrame):
         return frame.collect()
     if not hasattr(frame, "reset_index"):

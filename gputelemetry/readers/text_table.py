@@ -33,7 +33,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
         separator = max(_SEPARATORS, key=lambda mark: sum(len(split_header(row, mark)) == len(names) for row in head))
     else:
         raise _unknown_format(source, head)
-    decimal_comma = _has_decimal_commas(head[header_line:], separator)
+    decimal_comma = has_decimal_commas(head[header_line:], separator)
 
     def find_layout(line: str) -> Layout | None:
         names = split_header(line, separator)
@@ -76,7 +76,7 @@ def _is_header_of(names: list[str], below: list[str], separator: str) -> bool:
     return not rows or any(len(row) == len(names) and re.search(r"\d", "".join(row)) for row in rows)
 
 
-def _has_decimal_commas(rows: list[str], separator: str) -> bool:
+def has_decimal_commas(rows: list[str], separator: str) -> bool:
     cells = [cell for row in rows for cell in split_header(row, separator)]
     # 1,234 could be a thousand; 0,812 and 12,5 cannot.
     certain = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?\s*\D*")

@@ -22,16 +22,16 @@ def check_destination(path: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> None
 
 def write_table(table: pl.DataFrame, path: Path) -> None:
     if path.suffix.lower() == ".parquet":
-        _replace(path, table.write_parquet)
+        replace_file(path, table.write_parquet)
     else:
         write_text(as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), path)
 
 
 def write_text(text: str, path: Path) -> None:
-    _replace(path, lambda draft: draft.write_text(text, encoding="utf-8"))
+    replace_file(path, lambda draft: draft.write_text(text, encoding="utf-8"))
 
 
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
+def replace_file(path: Path, write: Callable[[Path], object]) -> None:
     """Write under another name first, so that a failure leaves any earlier file whole."""
     draft = path.with_name(f".{path.name}.part")
     try:

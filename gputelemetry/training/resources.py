@@ -1,16 +1,16 @@
 """The CPU cores and streaming multiprocessors that this process has."""
 
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gputelemetry.parallel import cores
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Logical CPUs in the affinity mask, or the whole cores of the tightest cgroup quota if those are fewer."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min([cores, *_quotas(root)])))
+    return max(1, int(min([cores(), *_quotas(root)])))
 
 
 def _quotas(root: Path) -> Iterator[float]:

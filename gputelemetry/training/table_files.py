@@ -13,9 +13,9 @@ import polars as pl
 
 from gputelemetry.errors import TelemetryError
 from gputelemetry.readers import frames
-from gputelemetry.readers.delimited import _split, lines_of, split_header
+from gputelemetry.readers.delimited import lines_of, split_cells, split_header
 from gputelemetry.readers.source import Block, Source, decode
-from gputelemetry.readers.text_table import _has_decimal_commas
+from gputelemetry.readers.text_table import has_decimal_commas
 
 _MOST_BYTES = 2**30
 _SEPARATORS = ",;\t| "
@@ -56,7 +56,7 @@ def _as_frame(given: Any) -> pl.DataFrame:
         return pl.DataFrame(list(given), infer_schema_length=None)
     if not frames.is_frame(given):
         raise TypeError(f"it is a {type(given).__name__}.")
-    return frames._to_polars(given.to_frame() if getattr(given, "ndim", 2) == 1 else given)
+    return frames.to_polars(given.to_frame() if getattr(given, "ndim", 2) == 1 else given)
 
 
 def _from_file(path: Path, is_wanted: Callable[[str], bool], most_lines: int | None) -> Cells:
@@ -95,10 +95,10 @@ def _from_text(lines: pl.DataFrame, path: Path, is_wanted: Callable[[str], bool]
 
     # A header recurs in files that were joined end to end.
     rows = lines[row + 1 :].filter(pl.col("text") != header, ~pl.col("text").str.contains(r"^\s*#\s"))
-    rows = rows.with_columns(cells=_split(rows["text"], separator))
+    rows = rows.with_columns(cells=split_cells(rows["text"], separator))
     surplus = pl.col("cells").list.slice(len(names)).list.join("").str.strip_chars()
     fits = (pl.col("cells").list.len() > max(named, default=0)) & (surplus == "")
     whole = rows.filter(fits)
     frame = whole.select(pl.col("cells").list.get(position).alias(name) for position, name in named.items())
-    decimal_comma = _has_decimal_commas(whole["text"].head(200).to_list(), separator)
+    decimal_comma = has_decimal_commas(whole["text"].head(200).to_list(), separator)
     return Cells(frame, whole["line"], path, True, decimal_comma, rows.filter(~fits)["line"].to_list())
