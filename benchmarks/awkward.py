@@ -5,6 +5,7 @@ Each case is the same simulated two hours of 1,792 nodes, and is shown beside th
 
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def cases(scratch: Path) -> Iterator[tuple[str, Path]]:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", gt.TelemetryWarning)  # the simulator plants sentinels
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:
         for name, data in cases(Path(folder)):

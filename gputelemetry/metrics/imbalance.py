@@ -6,7 +6,7 @@ A *cell* is one GPU in one window. A window is named by its end.
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, changes, run_ends
+from gputelemetry.arrays import Array, changes, run_ends, run_sums
 from gputelemetry.chunk import Readings
 from gputelemetry.metrics.segments import Segments
 from gputelemetry.settings import Settings
@@ -27,7 +27,7 @@ def reduce(time: Array, segments: Segments, activity: Readings) -> tuple[dict[st
     is_first = changes(row_bins)
     is_first[segments.cuts] = True
     starts = np.flatnonzero(is_first)
-    cell_bins, sums = row_bins[starts], np.add.reduceat(activity.values, starts, dtype=np.float64)
+    cell_bins, sums = row_bins[starts], run_sums(activity.values, starts)
     counts = run_ends(starts, len(time)) - starts
     incomplete = np.searchsorted(starts, activity.missing, side="right") - 1
     np.subtract.at(counts, incomplete, 1)

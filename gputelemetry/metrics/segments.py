@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputelemetry import limits
-from gputelemetry.arrays import Array, Floats, Ints, ranges, run_ends, search_within, union
+from gputelemetry.arrays import Array, Floats, Ints, ranges, run_ends, run_sums, search_within, union
 from gputelemetry.chunk import Chunk, Readings
 
 
@@ -48,9 +48,7 @@ class Segments:
         return len(self.first)
 
     def sum(self, values: Array) -> Floats:
-        # In 32 bits, a long sum of floats is percents off.
-        sums: Floats = np.add.reduceat(values, self.cuts, dtype=np.float64)[self._owned]
-        return sums
+        return run_sums(values, self.cuts)[self._owned]
 
     def count(self, missing: Ints) -> Ints:
         """How many rows each segment has besides the sorted rows `missing`."""

@@ -26,7 +26,9 @@ from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_cen
 
 _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
 _GROUPS_PER_CHUNK = 3  # enough rows to outweigh the cost of calling numpy, and few enough for the cache
+_READ_AHEAD_BYTES = 2**19
 _CENSUS_KEY = b"gputelemetry.census"
+_NUMPY_TYPES = {pa.float32().id: np.float32, pa.float64().id: np.float64, pa.int64().id: np.int64}
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 
 
@@ -122,6 +124,8 @@ class SliceFile:
         counters = [name for name in self.entry.columns if name in METRIC_INPUTS]
         with self._open() as file:
             groups = list(_row_groups(file, nodes))
+            if len(groups) > file.num_row_groups / 2:
+                _read_ahead(self.path)
             for at in range(0, len(groups), _GROUPS_PER_CHUNK):
                 some = groups[at : at + _GROUPS_PER_CHUNK]
                 yield _chunk(
@@ -141,6 +145,15 @@ class SliceFile:
                 yield file
         except (pa.ArrowException, pl.exceptions.PolarsError, OSError, KeyError, ValueError) as error:
             raise damaged(self.path, error) from error
+
+
+def _read_ahead(path: Path) -> None:
+    """Have the disk work while we do. A month's store does not fit in the page cache."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            # Linux cuts one request down to the device's read-ahead size.
+            for offset in range(0, path.stat().st_size, _READ_AHEAD_BYTES):
+                os.posix_fadvise(file.fileno(), offset, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def _row_groups(file: Any, nodes: Sequence[str] | None) -> Iterator[int]:
@@ -175,7 +188,7 @@ def _values(array: Any, dtype: type) -> Array:
 
 
 def _readings(array: Any) -> Readings:
-    values = _values(array, {pa.float32(): np.float32, pa.float64(): np.float64, pa.int64(): np.int64}[array.type])
+    values = _values(array, _NUMPY_TYPES[array.type.id])
     if not array.null_count:
         return Readings(values, NO_ROWS)
     missing = _unset_bits(np.frombuffer(array.buffers()[0], np.uint8), len(array))
