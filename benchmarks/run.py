@@ -1,7 +1,7 @@
 """Measure gputelemetry beside its rivals, on simulated data. docs/performance.md has the method and results.
 
 python benchmarks/run.py              about 15 minutes, and 12 GB of scratch space
-python benchmarks/run.py --month      also a whole month: 30 minutes and 55 GB more
+python benchmarks/run.py --month      also a whole month: 40 minutes and 55 GB more
 """
 
 import argparse
