@@ -13,7 +13,7 @@ from gputelemetry.collect.trace_format import DECIMALS, FRACTIONS, SIGNATURE, VE
 from gputelemetry.errors import NoSamplesError, TelemetryError
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
 from gputelemetry.readers.reading import Bookmark, Reading
-from gputelemetry.readers.source import Block, Source, count_byte, decode
+from gputelemetry.readers.source import Block, Source, count_byte, decode, line_starts
 from gputelemetry.readers.table import Table
 
 FORMAT = "the collector's trace"
@@ -82,7 +82,7 @@ def _for_table(name: str) -> str:
 def _split(block: Block) -> tuple[list[tuple[int, str]], bytes, Ints]:
     """The lines that start with #, each with its number; then all the others, and their numbers."""
     data = np.frombuffer(block.data, np.uint8)
-    starts = np.append(0, np.flatnonzero(data == ord("\n")) + 1)
+    starts = line_starts(data)
     is_remark = data[starts[:-1]] == ord("#")
     if b'"' in block.data:  # a spreadsheet may have quoted them
         is_remark |= (data[starts[:-1]] == ord('"')) & (data.take(starts[:-1] + 1, mode="clip") == ord("#"))

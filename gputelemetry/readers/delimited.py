@@ -13,7 +13,7 @@ from gputelemetry import schema
 from gputelemetry.arrays import union
 from gputelemetry.readers.layouts import AnyTable
 from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import COLOUR_CODE, Block, count_byte, decode
+from gputelemetry.readers.source import COLOUR_CODE, Block, count_byte, decode, line_starts
 
 _PROBE_BYTES = 2**16
 _LINES_PER_ODD_LINE = 5000  # with more of them, a piece costs more to start than to read line by line
@@ -165,7 +165,7 @@ def _around_odd_lines(block: Block, separator: str) -> list[Block]:
     if block.lines < _LINES_PER_ODD_LINE:
         return [block]
     data = np.frombuffer(block.data, np.uint8)
-    starts = np.append(0, np.flatnonzero(data == ord("\n")) + 1)
+    starts = line_starts(data)
     widths = np.diff(np.flatnonzero(data == ord(separator)).searchsorted(starts))
     odd = np.flatnonzero((widths != np.bincount(widths).argmax()) | (data[starts[:-1]] == ord("#")))
     if not 0 < len(odd) <= block.lines // _LINES_PER_ODD_LINE:

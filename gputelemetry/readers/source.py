@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gputelemetry import limits
+from gputelemetry.arrays import Array, Ints
 from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError
 from gputelemetry.heap import keep_freed_memory
 
@@ -195,6 +196,11 @@ def decode(data: bytes) -> str:
         if error.reason == "unexpected end of data":
             return data[: error.start].decode()
         return data.decode("latin-1")
+
+
+def line_starts(data: Array) -> Ints:
+    """Where each line of a block's bytes starts, and then where the last one ends."""
+    return np.append(0, np.flatnonzero(data == ord("\n")) + 1)
 
 
 def count_byte(data: bytes, byte: bytes) -> int:

@@ -61,7 +61,7 @@ def _as_frame(given: Any) -> pl.DataFrame:
 
 def _from_file(path: Path, is_wanted: Callable[[str], bool], most_lines: int | None) -> Cells:
     with Source(path) as source:
-        if not (is_parquet := source.head.startswith(b"PAR1")):
+        if not (is_parquet := frames.sniff(source)):
             source.require_text()
         content = source.read_all(_MOST_BYTES)
         if source.cut_short:

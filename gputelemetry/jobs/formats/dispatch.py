@@ -7,6 +7,7 @@ import polars as pl
 from gputelemetry.errors import NoSamplesError, NotTelemetryError
 from gputelemetry.jobs.export import Export, NotJobRecordsError
 from gputelemetry.jobs.formats import delimited, documents, fixed_width, frames, prolog, scontrol
+from gputelemetry.readers.frames import sniff as is_parquet
 from gputelemetry.readers.source import Source
 
 _TEXT_READERS = (documents, scontrol, fixed_width, prolog, delimited)
@@ -16,7 +17,7 @@ def read_fields(path: Path, export: Export) -> list[pl.DataFrame]:
     """The file's tables: a column of text for each field, and the `line` that each record starts on."""
     try:
         with Source(path) as source:
-            if frames.sniff(source):
+            if is_parquet(source):
                 return list(frames.read(source, export))
             source.require_text()
             if source.head.strip() == b"No jobs in the system":  # scontrol's words

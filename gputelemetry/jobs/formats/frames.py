@@ -13,10 +13,6 @@ from gputelemetry.readers.source import Source
 _MOST_BYTES = 2**31
 
 
-def sniff(source: Source) -> bool:
-    return source.head.startswith(b"PAR1")
-
-
 def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
     import pyarrow as pa
     import pyarrow.parquet as pq
