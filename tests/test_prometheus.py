@@ -61,9 +61,7 @@ def prometheus(data, *flags):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    if not (shutil.which("prometheus") and shutil.which("promtool")):
-        pytest.skip("prometheus and promtool are not installed; Debian has both in the package prometheus")
+def site(prometheus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     machine, samples = simulated_samples(nodes=2, hours=2.4, seed=3)
     # One node has the names and the host label of a newer exporter.

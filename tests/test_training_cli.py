@@ -69,8 +69,7 @@ def test_memory_by_formula(command):
     assert result["peak_mib"] == 1144 and "Allow 3,764 MiB" in text
 
 
-def test_memory_of_a_module(command, tmp_path):
-    pytest.importorskip("torch", reason="PyTorch is not installed; 'make torch' adds it")
+def test_memory_of_a_module(torch, command, tmp_path):
     write(tmp_path / "my_model.py", "import torch", "def make():", "    return torch.nn.Embedding(10**9, 1000)")
     _, result = command("memory", "--module", "my_model.py:make", "--shape", 9, "--dtype", "int64", "--batch-size", 2)
     assert (result["parameters"], result["activations"]) == (10**12, 9000)

@@ -13,11 +13,6 @@ from gputelemetry.training import estimate_memory, estimate_module_memory, fit_m
 ONE_MODEL = pl.DataFrame({"batch_size": [8, 16, 32], "peak_mib": [1800, 2600, 4200]})  # 1000 + 100 a sample
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch", reason="PyTorch is not installed; 'make torch' adds it")
-
-
 def simulated_runs(count, seed):
     random = np.random.default_rng(seed)
     batch, parameters, activations = (np.round(10 ** random.uniform(*span, count)) for span in ((1, 2), (6, 8), (5, 7)))

@@ -121,8 +121,7 @@ class SlowDisk:
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_a_real_dataloader(tmp_path):
-    torch = pytest.importorskip("torch", reason="PyTorch is not installed; 'make torch' adds it")
+def test_a_real_dataloader(torch, tmp_path):
     loader = torch.utils.data.DataLoader(SlowDisk(), batch_size=2, num_workers=1, persistent_workers=True)
     batches = []
     result = training.sweep_workers(loader, batches.append, counts=[0, 4], seconds=0)
