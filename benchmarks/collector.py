@@ -104,7 +104,7 @@ def reading(folder: Path) -> None:
     import pandas as pd
 
     import gputelemetry as gt
-    from gputelemetry.collect.trace_format import DECIMALS, HEADER, SIGNATURE, VERSION, label_cells, row
+    from gputelemetry.readers.trace_format import DECIMALS, HEADER, SIGNATURE, VERSION, label_cells, row
 
     path, labels = folder / "day.csv", [label_cells("n1", gpu, 1, "Simulated", f"GPU-{gpu:036}") for gpu in range(GPUS)]
     with path.open("w") as file:

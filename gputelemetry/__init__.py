@@ -14,9 +14,8 @@ The names in `__all__` are the public interface; the modules behind them may cha
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from gputelemetry.errors import TelemetryError, TelemetryWarning
-
-__version__ = "0.1.0"
+from gputelemetry.core.errors import TelemetryError, TelemetryWarning
+from gputelemetry.core.version import __version__ as __version__
 
 __all__ = [
     "Collector",
@@ -43,36 +42,36 @@ __all__ = [
 # Imported on first use, so that `gputelemetry --help` does not wait for polars.
 _HOMES = {
     "Collector": "collect.collector",
-    "phases": "collect.phases",
-    "Comparison": "insight.comparison",
+    "phases": "api.phases",
+    "Comparison": "api.comparison",
     "FleetStudy": "insight.study",
-    "compare": "insight.comparison",
+    "compare": "api.comparison",
     "study": "insight.study",
-    "JobProfile": "profile",
-    "Prometheus": "prometheus.source",
-    "Settings": "settings",
+    "JobProfile": "api.profile",
+    "Prometheus": "readers.prometheus.server",
+    "Settings": "core.settings",
     "Store": "store.store",
-    "characterize": "analysis",
-    "classify": "analysis",
+    "characterize": "api.analysis",
+    "classify": "api.analysis",
     "ingest": "store.ingest",
-    "read": "traces",
+    "read": "api.read",
     "read_jobs": "jobs.records",
 }
 
 if TYPE_CHECKING:
     from gputelemetry import plot, training
-    from gputelemetry.analysis import characterize, classify
+    from gputelemetry.api.analysis import characterize, classify
+    from gputelemetry.api.comparison import Comparison, compare
+    from gputelemetry.api.phases import phases
+    from gputelemetry.api.profile import JobProfile
+    from gputelemetry.api.read import read
     from gputelemetry.collect.collector import Collector
-    from gputelemetry.collect.phases import phases
-    from gputelemetry.insight.comparison import Comparison, compare
+    from gputelemetry.core.settings import Settings
     from gputelemetry.insight.study import FleetStudy, study
     from gputelemetry.jobs.records import read_jobs
-    from gputelemetry.profile import JobProfile
-    from gputelemetry.prometheus.source import Prometheus
-    from gputelemetry.settings import Settings
+    from gputelemetry.readers.prometheus.server import Prometheus
     from gputelemetry.store.ingest import ingest
     from gputelemetry.store.store import Store
-    from gputelemetry.traces import read
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,8 +9,8 @@ import os
 import sys
 import warnings
 
-from gputelemetry.errors import TelemetryError, TelemetryWarning
-from gputelemetry.report.text import printable
+from gputelemetry.core.errors import TelemetryError, TelemetryWarning
+from gputelemetry.core.text import printable
 
 USER_ERROR = 2
 

@@ -111,8 +111,8 @@ def inspect(
     job_columns: JobColumns = None,
 ) -> None:
     """Say what a file holds, what of it is set aside, and which metrics it can give."""
-    from gputelemetry.inspection import inspect_files
-    from gputelemetry.readers.reading import ReadOptions
+    from gputelemetry.api.inspection import inspect_files
+    from gputelemetry.readers.context import ReadOptions
     from gputelemetry.report import inspected
 
     found = inspect_files(paths, ReadOptions(tz, interval, gpus, columns, column_map), job_columns)
@@ -219,9 +219,9 @@ def characterize(
     scheduler: Scheduler = None,
 ) -> None:
     """Make the job table, a row per job. Without -o, print an overview."""
+    from gputelemetry.core.tally import counted
     from gputelemetry.report.export import check_destination, write_table
     from gputelemetry.report.terminal import print_overview
-    from gputelemetry.tally import counted
 
     if output:
         check_destination(output)
@@ -322,7 +322,7 @@ def verify(
     drop_damaged: Annotated[bool, Option("--drop-damaged", help="Remove damaged files from the store.")] = False,
 ) -> None:
     """Check every file of a store against its checksums."""
-    from gputelemetry.report.text import printable
+    from gputelemetry.core.text import printable
 
     damage = gt.Store(store).verify(drop_damaged=drop_damaged)
     for description in damage:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted
 
 Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="Zone of times that have no offset.")]
 Interval = Annotated[
@@ -64,7 +64,7 @@ def source_of(
         return paths[0] if paths and len(paths) == 1 else paths or []
     if paths:
         raise TelemetryError("there are both files and --prometheus.", "Give one at a time.")
-    from gputelemetry.prometheus.source import Prometheus
+    from gputelemetry.readers.prometheus.server import Prometheus
 
     return Prometheus(server, since=since, until=until, selector=selector, tz=tz)
 

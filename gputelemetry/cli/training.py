@@ -10,7 +10,7 @@ from typer import Argument, Option, Typer
 
 import gputelemetry as gt
 from gputelemetry.cli.options import Columns, Gpus, Interval, Output, Zone
-from gputelemetry.errors import quoted
+from gputelemetry.core.errors import quoted
 
 app = Typer(
     no_args_is_help=True,

@@ -5,5 +5,5 @@
                         nvml, gpm, dcgm ───┴─── tegra
 
 Sampling has a process of its own, so that nothing that goes wrong in it, or in the driver, reaches the user's work.
-Only `phases` may import polars or numpy, which would take several times the memory of all the rest.
+It imports neither polars nor numpy, which would take several times the memory of all the rest.
 """

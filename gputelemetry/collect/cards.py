@@ -7,7 +7,7 @@ from typing import Any
 import pynvml
 
 from gputelemetry.collect.probe import Note
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 
 _DRIVER_FAULTS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Self
 
 from gputelemetry.collect.link import SamplerLink
 from gputelemetry.collect.request import Request
-from gputelemetry.errors import TelemetryError, quoted, warn
+from gputelemetry.core.errors import TelemetryError, quoted, warn
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from gputelemetry.profile import JobProfile
+    from gputelemetry.api.profile import JobProfile
 
 _LONGEST_MARK = 200  # so that its message is written to the pipe in one piece
 _running: "set[Collector]" = set()  # so that one goes on after its last name is gone
@@ -111,19 +111,19 @@ class Collector:
 
     def samples(self) -> "pl.DataFrame":
         """The samples so far, as `read` gives them."""
-        from gputelemetry.traces import read
+        from gputelemetry.api.read import read
 
         return read(self.path)
 
     def classify(self) -> "JobProfile":
         """The verdict so far."""
-        from gputelemetry.analysis import classify
+        from gputelemetry.api.analysis import classify
 
         return classify(self.path)
 
     def phases(self) -> "pl.DataFrame":
         """A row for each phase so far, as `phases` gives them."""
-        from gputelemetry.collect.phases import phases
+        from gputelemetry.api.phases import phases
 
         return phases(self.path)
 

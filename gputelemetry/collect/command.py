@@ -11,8 +11,8 @@ from pathlib import Path
 from gputelemetry.collect.link import SamplerLink, own_module
 from gputelemetry.collect.request import Request, node_name
 from gputelemetry.collect.signals import RELAYED, STOPPING, Relay, Signals
-from gputelemetry.errors import quoted
-from gputelemetry.report.text import printable
+from gputelemetry.core.errors import quoted
+from gputelemetry.core.text import printable
 
 # As in a shell.
 _CANNOT_RUN, _NOT_FOUND, _KILLED_BY = 126, 127, 128

@@ -9,8 +9,8 @@ from functools import partial
 
 from gputelemetry.collect.feed import Feed
 from gputelemetry.collect.probe import Note
-from gputelemetry.collect.trace_format import Values
-from gputelemetry.errors import quoted
+from gputelemetry.core.errors import quoted
+from gputelemetry.readers.trace_format import Values
 
 _UUID_FIELD = 54
 _COLUMNS = {

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from gputelemetry.collect.probe import Note
-from gputelemetry.collect.trace_format import Values
-from gputelemetry.errors import quoted
+from gputelemetry.core.errors import quoted
+from gputelemetry.readers.trace_format import Values
 
 _LONGEST_LINE = 2**16
 _LONGEST_PAUSE_S = 60.0

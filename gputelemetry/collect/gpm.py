@@ -11,7 +11,7 @@ import pynvml
 
 from gputelemetry.collect.cards import Card, answer, gpu_instances
 from gputelemetry.collect.nvml import MIB, Query
-from gputelemetry.collect.trace_format import FRACTIONS, Values
+from gputelemetry.readers.trace_format import FRACTIONS, Values
 
 _METRICS = {
     "gr_active": pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL,

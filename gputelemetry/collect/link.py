@@ -15,7 +15,7 @@ from pathlib import Path
 from gputelemetry.collect.messages import Inbox, is_ready, send
 from gputelemetry.collect.probe import Note
 from gputelemetry.collect.request import Request
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 
 _START_PATIENCE_S = 60.0  # without persistence mode, the driver takes seconds for each GPU
 _STOP_PATIENCE_S = 10.0

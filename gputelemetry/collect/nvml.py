@@ -9,7 +9,7 @@ import pynvml
 
 from gputelemetry.collect.cards import Card, gpu_instances
 from gputelemetry.collect.probe import Note
-from gputelemetry.collect.trace_format import Values
+from gputelemetry.readers.trace_format import Values
 
 MIB = 2**20
 _ALL_LINKS = 0xFFFFFFFF

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gputelemetry.collect.trace_format import Values
+from gputelemetry.readers.trace_format import Values
 
 Note = Callable[[str], object]
 

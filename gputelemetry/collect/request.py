@@ -5,8 +5,8 @@ import re
 import socket
 from dataclasses import dataclass
 
-from gputelemetry.errors import TelemetryError, quoted
-from gputelemetry.hosts import short_host
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.hosts import short_host
 
 _JOB_ID = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 

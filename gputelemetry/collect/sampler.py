@@ -15,7 +15,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from gputelemetry import __version__
 from gputelemetry.collect.messages import Inbox, send
 from gputelemetry.collect.probe import Probe
 from gputelemetry.collect.request import Request, node_name
@@ -23,8 +22,9 @@ from gputelemetry.collect.schedule import Schedule
 from gputelemetry.collect.signals import RELAYED
 from gputelemetry.collect.sources import open_probes
 from gputelemetry.collect.trace_file import TraceFile
-from gputelemetry.collect.trace_format import Remark, label_cells, row
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.version import __version__
+from gputelemetry.readers.trace_format import Remark, label_cells, row
 
 _MOST_NOTES = 100  # so that they fit in the pipe even if the owner never looks
 _DRIVER_PATIENCE_S = 3.0

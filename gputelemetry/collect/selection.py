@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gputelemetry.collect.cards import Card
 from gputelemetry.collect.probe import Note
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted
 
 # Neither a cgroup nor a container hides anything in here.
 _DRIVERS_DEVICES = Path("/sys/bus/pci/drivers/nvidia")

@@ -15,7 +15,7 @@ from gputelemetry.collect.probe import Note, Probe
 from gputelemetry.collect.request import Request
 from gputelemetry.collect.selection import by_node_index, claim, the_jobs
 from gputelemetry.collect.tegra import open_tegra
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 
 
 def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> list[Probe]:

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from gputelemetry.collect import tegra_line
 from gputelemetry.collect.feed import Feed
 from gputelemetry.collect.probe import Note, Probe
-from gputelemetry.collect.trace_format import Values
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.readers import tegra_line
+from gputelemetry.readers.trace_format import Values
 
 _PATIENCE_S = 10.0
 _THE_GPU = "board"

@@ -9,8 +9,8 @@ from itertools import count
 from pathlib import Path
 
 from gputelemetry.collect.probe import Note
-from gputelemetry.collect.trace_format import HEADER, SIGNATURE, VERSION, Remark
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.readers.trace_format import HEADER, SIGNATURE, VERSION, Remark
 
 _BACKLOG_BYTES = 4 * 2**20  # half an hour of eight GPUs at 1 Hz
 _NOT_THE_USERS_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EIO)

@@ -4,11 +4,11 @@ from typing import Any
 
 import polars as pl
 
+from gputelemetry.core.schema import HOUR, HOURS
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import figure, printable
 from gputelemetry.insight.rules import BY_ID
 from gputelemetry.insight.workload import CLASSES, having, totals, with_shares
-from gputelemetry.report.text import figure, printable
-from gputelemetry.schema import HOUR, HOURS
-from gputelemetry.tally import counted
 
 HOUR_MEANINGS = {
     "busy": "GPUs at work",

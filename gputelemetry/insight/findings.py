@@ -6,10 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import FINDING, TIME
+from gputelemetry.core.settings import Settings
 from gputelemetry.insight.rules import BY_ID, RULES, Rule, is_trusted
-from gputelemetry.schema import FINDING, TIME
-from gputelemetry.settings import Settings
 
 _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos": "qos"}
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import polars as pl
 
-from gputelemetry.report.text import figure, percent, printable
-from gputelemetry.tally import counted
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import figure, percent, printable
 
 Tables = Mapping[str, pl.DataFrame]
 

@@ -6,7 +6,7 @@ from itertools import chain
 
 import polars as pl
 
-from gputelemetry.schema import DIRECT_ACTIVITY, PIPES, SAMPLES, conform
+from gputelemetry.core.schema import DIRECT_ACTIVITY, PIPES, SAMPLES, conform
 
 _MOST_BINS = 240
 _MOST_POINTS = 6000

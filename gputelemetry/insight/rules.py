@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from gputelemetry.core.schema import HOUR, PIPES, SECOND
 from gputelemetry.metrics.activity import ratio
-from gputelemetry.schema import HOUR, PIPES, SECOND
 
 Limits = Mapping[str, float]
 col = pl.col

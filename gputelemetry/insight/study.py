@@ -9,10 +9,10 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 from gputelemetry.insight import accounting, class_energy, workload
 from gputelemetry.insight.headlines import headlines
-from gputelemetry.report.job_table import load_job_table
+from gputelemetry.insight.job_table import load_job_table
 
 Analysis = Callable[[pl.DataFrame], pl.DataFrame]
 

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 import polars as pl
 
-from gputelemetry.schema import DIRECT_ACTIVITY, PIPES
+from gputelemetry.core.schema import DIRECT_ACTIVITY, PIPES
 
 CLASSES = ("memory", "compute", "idle", "unknown")
 BANDS = ("under 30%", "30 to 70%", "over 70%")

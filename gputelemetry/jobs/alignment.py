@@ -4,13 +4,13 @@ from datetime import UTC, datetime
 
 import polars as pl
 
-from gputelemetry.census import Census
-from gputelemetry.errors import quoted
+from gputelemetry.core.errors import quoted
+from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.core.tally import counted
+from gputelemetry.jobs.named_gpus import Evidence, named_gpus
 from gputelemetry.jobs.offsets import offset_from_labels, offset_from_work
 from gputelemetry.jobs.records import runs_in
-from gputelemetry.jobs.shares import Evidence, named_gpus
-from gputelemetry.schema import HOUR, SECOND
-from gputelemetry.tally import counted
+from gputelemetry.samples.census import Census
 
 
 def misalignments(records: pl.DataFrame, census: Census) -> list[str]:

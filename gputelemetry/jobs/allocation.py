@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.arrays import Array
-from gputelemetry.census import Census
+from gputelemetry.core import limits
+from gputelemetry.core.arrays import Array
+from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, TIME, conform
 from gputelemetry.jobs.claims import claims_of
 from gputelemetry.jobs.overlaps import without_overlaps
-from gputelemetry.schema import JOB_FACTS, JOB_KEY, TIME, conform
+from gputelemetry.samples.census import Census
 
 JOBS = pl.Schema(
     {

@@ -2,12 +2,12 @@
 
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.census import Census
+from gputelemetry.core import limits
+from gputelemetry.core.schema import SECOND
 from gputelemetry.jobs import tres
 from gputelemetry.jobs.gpu_log import by_either_id
-from gputelemetry.jobs.shares import Evidence, named_gpus
-from gputelemetry.schema import SECOND
+from gputelemetry.jobs.named_gpus import Evidence, named_gpus
+from gputelemetry.samples.census import Census
 
 _SEAT = ("job", "node_id")
 _SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute

@@ -2,8 +2,8 @@
 
 import re
 
-from gputelemetry import limits
-from gputelemetry.hosts import short_host
+from gputelemetry.core import limits
+from gputelemetry.core.hosts import short_host
 
 _ID = re.compile(
     r"""(?ix)

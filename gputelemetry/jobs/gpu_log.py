@@ -2,8 +2,8 @@
 
 import polars as pl
 
+from gputelemetry.core.schema import SECOND
 from gputelemetry.jobs.tres import MIG_PROFILE
-from gputelemetry.schema import SECOND
 
 # A prolog can run before the recorded start, and an epilog runs after the end. Further off, an id was used again.
 _MOST_APART = 15 * 60 * SECOND

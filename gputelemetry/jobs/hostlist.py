@@ -4,7 +4,7 @@ import math
 import re
 from itertools import groupby, product
 
-from gputelemetry import limits
+from gputelemetry.core import limits
 
 _NAME = re.compile(r"(?:[\w.-]++|\[[0-9,-]++\])++")
 _LIST = re.compile(rf"{_NAME.pattern}(?:,{_NAME.pattern})*+")

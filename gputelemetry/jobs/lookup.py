@@ -5,11 +5,11 @@ from typing import Protocol
 
 import polars as pl
 
-from gputelemetry.census import Census
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import JOB_KEY
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
 from gputelemetry.jobs.records import find_record, meanwhile, runs_in
-from gputelemetry.schema import JOB_KEY
+from gputelemetry.samples.census import Census
 
 
 class Dataset(Protocol):

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Ints
-from gputelemetry.census import WORK_STEP
-from gputelemetry.schema import HOUR, SECOND
+from gputelemetry.core.arrays import Ints
+from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.samples.census import WORK_STEP
 
 _QUARTER_HOUR = HOUR // 4  # every time zone's offset is a multiple of it
 _FURTHEST = 16 * HOUR

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import ranges
+from gputelemetry.core.arrays import ranges
 
 
 def without_overlaps(claims: pl.DataFrame) -> pl.DataFrame:

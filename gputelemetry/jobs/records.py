@@ -6,19 +6,19 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, quoted, warn
-from gputelemetry.jobs.export import NO_GPUS, ROUTINE_REASONS, Authority, Export, NotJobRecordsError, joined
+from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.schema import JOB_RECORDS, conform
+from gputelemetry.core.tally import Tally, counted
+from gputelemetry.jobs.context import NO_GPUS, ROUTINE_REASONS, Authority, Export, NotJobRecordsError, joined
 from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
 from gputelemetry.jobs.formats.nersc import side_file_of
 from gputelemetry.jobs.gpu_log import unmatched, with_gpu_ids
 from gputelemetry.jobs.runs import each_run_once
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
+from gputelemetry.readers.context import check_zone
 from gputelemetry.readers.frames import is_frame
 from gputelemetry.readers.inputs import Paths, find_files
-from gputelemetry.readers.reading import check_zone
-from gputelemetry.schema import JOB_RECORDS, conform
-from gputelemetry.tally import Tally, counted
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gputelemetry.schema import SECOND
+from gputelemetry.core.schema import SECOND
 
 _JOB = ("cluster", "job_id")
 _FILLED = (

@@ -5,13 +5,13 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import quoted
-from gputelemetry.hosts import short_host
+from gputelemetry.core.errors import quoted
+from gputelemetry.core.hosts import short_host
+from gputelemetry.core.schema import JOB_RECORDS, TIME, conform
 from gputelemetry.jobs import gpu_ids, hostlist, tres
-from gputelemetry.jobs.export import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, Export, because
+from gputelemetry.jobs.context import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, Export, because
 from gputelemetry.jobs.formats.headers import GPU_ID_FIELDS
 from gputelemetry.jobs.times import NO_TIME, instants, with_times
-from gputelemetry.schema import JOB_RECORDS, TIME, conform
 
 STORED_RECORDS = pl.Schema(
     {

@@ -2,12 +2,12 @@
 
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.errors import quoted
-from gputelemetry.jobs.export import Export
+from gputelemetry.core import limits
+from gputelemetry.core.errors import quoted
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.tally import counted
+from gputelemetry.jobs.context import Export
 from gputelemetry.readers.times import AmbiguousDateError, TimeText, localize
-from gputelemetry.schema import SECOND
-from gputelemetry.tally import counted
 
 NO_TIME = ("Unknown", "None", "0", "N/A", "NA", "NaT", "NaN", "nan", "null", "NULL", "-", "unknown", "none", "UNKNOWN")
 STILL_RUNNING = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED")

@@ -6,11 +6,11 @@ from functools import reduce as fold
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, Ints
-from gputelemetry.chunk import Chunk, Readings
-from gputelemetry.metrics.segments import Segments
-from gputelemetry.schema import AVERAGED, DIRECT_ACTIVITY, PIPES
-from gputelemetry.settings import Settings
+from gputelemetry.core.arrays import Array, Ints
+from gputelemetry.core.schema import AVERAGED, DIRECT_ACTIVITY, PIPES
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Chunk, Readings
+from gputelemetry.engine.segments import Segments
 
 SUMS = (*(f"{name}_{part}" for name in ("activity", *AVERAGED) for part in ("sum", "count")), "direct_count")
 PEAKS = ("activity_peak",)

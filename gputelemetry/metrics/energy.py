@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, Floats, Ints, run_ends
-from gputelemetry.chunk import Chunk
+from gputelemetry.core.arrays import Array, Floats, Ints, run_ends
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Chunk
+from gputelemetry.engine.segments import Segments
 from gputelemetry.metrics.activity import ratio
-from gputelemetry.metrics.segments import Segments
-from gputelemetry.schema import SECOND
-from gputelemetry.settings import Settings
 
 SUMS = ("joules", "measured_time")
 # Each piece's outermost readings, which let the step across the border of two slices be taken later.

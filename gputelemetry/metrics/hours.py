@@ -7,9 +7,9 @@ unused and doubtful GPUs. That is exact unless the job has both gaps and GPUs th
 
 import polars as pl
 
+from gputelemetry.core.schema import HOUR
+from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.activity import ratio
-from gputelemetry.schema import HOUR
-from gputelemetry.settings import Settings
 
 
 def phases(windows: pl.LazyFrame, timing: pl.LazyFrame, settings: Settings) -> pl.LazyFrame:

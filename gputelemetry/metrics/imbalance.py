@@ -6,10 +6,10 @@ A *cell* is one GPU in one window. A window is named by its end.
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, changes, run_ends, run_sums
-from gputelemetry.chunk import Readings
-from gputelemetry.metrics.segments import Segments
-from gputelemetry.settings import Settings
+from gputelemetry.core.arrays import Array, changes, run_ends, run_sums
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Readings
+from gputelemetry.engine.segments import Segments
 
 CELLS = pl.Schema({"job": pl.UInt32, "series": pl.Int64, "window": pl.Int64, "sum": pl.Float64, "count": pl.Int64})
 WINDOWS = pl.Schema({"job": pl.UInt32, "window": pl.Int64, "sum": pl.Float64, "gpus": pl.Int64, "peak": pl.Float64})

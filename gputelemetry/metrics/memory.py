@@ -2,11 +2,11 @@
 
 import polars as pl
 
-from gputelemetry.arrays import Array
-from gputelemetry.chunk import Chunk
+from gputelemetry.core.arrays import Array
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Chunk
+from gputelemetry.engine.segments import Segments
 from gputelemetry.metrics.activity import ratio
-from gputelemetry.metrics.segments import Segments
-from gputelemetry.settings import Settings
 
 _SOURCES = {"hbm_peak_mib": "hbm_used_mib", "hbm_total_mib": "hbm_total_mib"}
 PEAKS = tuple(_SOURCES)

@@ -8,12 +8,12 @@ when its busiest pipe exceeds its DRAM activity.
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, union
-from gputelemetry.chunk import Chunk
+from gputelemetry.core.arrays import Array, union
+from gputelemetry.core.schema import PIPES
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Chunk
+from gputelemetry.engine.segments import Segments
 from gputelemetry.metrics.activity import Activity, largest, ratio
-from gputelemetry.metrics.segments import Segments
-from gputelemetry.schema import PIPES
-from gputelemetry.settings import Settings
 
 SUMS = ("roofline_count", "weight", "compute_weight", "direct_work", "direct_activity")
 

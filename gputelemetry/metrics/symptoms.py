@@ -3,11 +3,11 @@
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, Bools, Ints, changes
-from gputelemetry.chunk import Chunk
+from gputelemetry.core.arrays import Array, Bools, Ints, changes
+from gputelemetry.core.schema import PIPES, SECOND
+from gputelemetry.engine.chunk import Chunk
+from gputelemetry.engine.segments import Segments
 from gputelemetry.metrics.activity import Activity, first_known, largest, ratio
-from gputelemetry.metrics.segments import Segments
-from gputelemetry.schema import PIPES, SECOND
 
 SUMS = ("activity_squares", "spinning", "spinning_power", "spinning_power_count", "masks", "slowed", "capped")
 # Partials keep maxima, so a first time is kept as its negative.

@@ -8,7 +8,8 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.ticker import StrMethodFormatter
 
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.text import percent
 from gputelemetry.insight import accounting, class_energy, workload
 from gputelemetry.plot.style import (
     BLUE,
@@ -25,7 +26,6 @@ from gputelemetry.plot.style import (
     nothing_to_plot,
     table_of,
 )
-from gputelemetry.report.text import percent
 
 _LINES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, "-."), (VERMILION, ":"))
 

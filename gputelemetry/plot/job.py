@@ -5,10 +5,10 @@ import polars as pl
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.api.profile import JobProfile
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.insight.picture import Picture
 from gputelemetry.plot.style import BLUE, GREY, INK, VERMILION, as_label, axes, legend_above, nothing_to_plot
-from gputelemetry.profile import JobProfile
 
 _MOST_NAMED = 16
 _MOST_ROWS = 256

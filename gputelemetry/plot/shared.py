@@ -8,7 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
+from gputelemetry.api.profile import JobProfile
+from gputelemetry.core.text import figure, percent
 from gputelemetry.insight import accounting, workload
+from gputelemetry.insight.job_table import load_job_table
 from gputelemetry.insight.study import FleetStudy
 from gputelemetry.plot.style import (
     CLASS_STYLES,
@@ -20,9 +23,6 @@ from gputelemetry.plot.style import (
     log_axes,
     nothing_to_plot,
 )
-from gputelemetry.profile import JobProfile
-from gputelemetry.report.job_table import load_job_table
-from gputelemetry.report.text import figure, percent
 
 _INTENSITIES, _RATES = (1e-3, 1e3), (1e-4, 1.6)
 _MOST_DOTS = 2000

@@ -6,9 +6,9 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.text import printable
 from gputelemetry.insight.study import FleetStudy, study
-from gputelemetry.report.text import printable
 
 BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, YELLOW = (
     "#0072B2",

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array
-from gputelemetry.hardware import KNOWN_SIZES_MIB
+from gputelemetry.core.arrays import Array
+from gputelemetry.core.hardware import KNOWN_SIZES_MIB
 
 
 def with_capacity(rows: pl.DataFrame) -> pl.DataFrame:

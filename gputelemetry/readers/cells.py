@@ -5,12 +5,12 @@ import shlex
 import numpy as np
 import polars as pl
 
-from gputelemetry import schema
-from gputelemetry.arrays import Ints
-from gputelemetry.errors import TelemetryError, quoted
-from gputelemetry.readers.counters import COUNTERS, FRACTION
+from gputelemetry.core import schema
+from gputelemetry.core.arrays import Ints
+from gputelemetry.core.counters import COUNTERS, FRACTION
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Column
-from gputelemetry.readers.reading import Reading
 
 _NUMBER_AND_UNIT = r"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s.,][^\d]*)?$"
 _NOT_AVAILABLE = r"(?i)^(\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|undefined|-+|\?|not supported)$"
@@ -26,7 +26,7 @@ class CounterCells:
     `is_ours` says that the table is laid out as `read` returns it, where 1.0 is a busy GPU.
     """
 
-    def __init__(self, column: Column, reading: Reading, *, is_ours: bool = False) -> None:
+    def __init__(self, column: Column, reading: ReadContext, *, is_ours: bool = False) -> None:
         self._column, self._reading, self._is_ours = column, reading, is_ours
         self._counter = COUNTERS[column.meaning]
         self._scale = column.scale if column.certain else None

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from gputelemetry import schema
-from gputelemetry.arrays import Ints
-from gputelemetry.collect.trace_format import DECIMALS, FRACTIONS, SIGNATURE, VERSION, Remark
-from gputelemetry.errors import NoSamplesError, TelemetryError
+from gputelemetry.core import schema
+from gputelemetry.core.arrays import Ints
+from gputelemetry.core.errors import NoSamplesError, TelemetryError
+from gputelemetry.files.source import Block, Source, count_byte, decode, line_starts
+from gputelemetry.readers.context import Bookmark, ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
-from gputelemetry.readers.reading import Bookmark, Reading
-from gputelemetry.readers.source import Block, Source, count_byte, decode, line_starts
 from gputelemetry.readers.table import Table
+from gputelemetry.readers.trace_format import DECIMALS, FRACTIONS, SIGNATURE, VERSION, Remark
 
 FORMAT = "the collector's trace"
 
@@ -28,9 +28,9 @@ def sniff(source: Source) -> bool:
     return any(_SIGNATURE.match(line) for line in source.head_lines(10))
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     head = source.head_lines()
-    _heed(list(enumerate(head[:10], 1)), reading, with_remarks=False)
+    _take_remarks(list(enumerate(head[:10], 1)), reading, with_remarks=False)
     header_line, header = next(((at, line) for at, line in enumerate(head, 1) if _HEADER.match(line)), (0, ""))
     if not header_line:
         cause = "this trace of the collector's has no header."
@@ -45,7 +45,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     rows = DelimitedRows(_layout(header, head, reading), find_layout, reading)
     for block in (after_line(block, header_line) for block in source.blocks()):
         remarks, row_bytes, row_lines = _split(block)
-        _heed(remarks, reading, with_remarks=not block.unfinished)
+        _take_remarks(remarks, reading, with_remarks=not block.unfinished)
         if not block.unfinished and (samples := _as_written(row_bytes, row_lines, rows.layout)) is not None:
             yield samples
         else:
@@ -65,7 +65,7 @@ def remarks_in(path: Path) -> list[Remark]:
     return [remark for line in lines if (remark := Remark.parse(line))]
 
 
-def _layout(header: str, head: list[str], reading: Reading) -> Layout:
+def _layout(header: str, head: list[str], reading: ReadContext) -> Layout:
     separator = _HEADER.findall(header)[0]
     names = [_for_table(name) for name in split_header(header, separator)]
     has_decimal_commas = separator != "," and any(re.search(r"\d,\d", line) for line in head if "#" not in line)
@@ -109,7 +109,7 @@ def _as_written(rows: bytes, lines: Ints, layout: Layout) -> pl.DataFrame | None
     return layout.table.samples(cells.rechunk(), pl.Series(lines)) if cells.height == len(lines) else None
 
 
-def _heed(lines: list[tuple[int, str]], reading: Reading, *, with_remarks: bool = True) -> None:
+def _take_remarks(lines: list[tuple[int, str]], reading: ReadContext, *, with_remarks: bool = True) -> None:
     for number, line in lines:
         if (signature := _SIGNATURE.match(line)) and float(signature[1]) > VERSION:
             cause = f"this trace has format {signature[1][:9]}, and this version of gputelemetry reads up to {VERSION}."

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import polars as pl
 
-from gputelemetry.errors import NotTelemetryError
+from gputelemetry.core.errors import NotTelemetryError
+from gputelemetry.core.schema import SECOND
+from gputelemetry.files.source import Source
+from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.delimited import lines_of
-from gputelemetry.readers.reading import Clock, Reading
-from gputelemetry.readers.source import Source
 from gputelemetry.readers.table import Table
-from gputelemetry.schema import SECOND
 
 FORMAT = "dcgmi dmon"
 _HEADER = r"(?i)^\s*#\s*Entity\s"
@@ -24,7 +24,7 @@ def sniff(source: Source) -> bool:
     return any(re.match(_HEADER, line) for line in head) or all(re.match(_ENTITY, line) for line in head[:2])
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     reading.clock = Clock.RELATIVE
     reading.note_assumed_interval()
     header = next((line for line in source.head_lines(50) if re.match(_HEADER, line)), None)
@@ -81,7 +81,7 @@ def _printing_order(gpus: list[int]) -> list[int]:
     return as_seen if sweeps(as_seen) < sweeps(rising) else rising
 
 
-def _card_rows(lines: pl.DataFrame, unfinished: bool, reading: Reading) -> pl.DataFrame:
+def _card_rows(lines: pl.DataFrame, unfinished: bool, reading: ReadContext) -> pl.DataFrame:
     """Keep the rows of whole GPUs. A MIG card's own row already covers its instances."""
     text = pl.col("text")
     reason = (
@@ -96,7 +96,7 @@ def _card_rows(lines: pl.DataFrame, unfinished: bool, reading: Reading) -> pl.Da
     return lines.filter(pl.col("reason").is_null()).with_columns(gpu=text.str.extract(r"(\d+)").cast(pl.Int64))
 
 
-def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool, reading: Reading) -> pl.DataFrame:
+def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool, reading: ReadContext) -> pl.DataFrame:
     text = pl.col("text")
     rows = rows.with_columns(words=text.str.replace(r"^\s*GPU\s+\d+", "").str.extract_all(r"\S+"))
     by_words = pl.col("words").list.len() == len(fields)

@@ -9,11 +9,11 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from gputelemetry import schema
-from gputelemetry.arrays import union
+from gputelemetry.core import schema
+from gputelemetry.core.arrays import union
+from gputelemetry.files.source import COLOUR_CODE, Block, count_byte, decode, line_starts
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.layouts import AnyTable
-from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import COLOUR_CODE, Block, count_byte, decode, line_starts
 
 _PROBE_BYTES = 2**16
 _LINES_PER_ODD_LINE = 5000  # with more of them, a piece costs more to start than to read line by line
@@ -68,7 +68,7 @@ def lines_of(block: Block) -> pl.DataFrame:
 class DelimitedRows:
     """Reads blocks under a header that may recur or change. `find_layout` recognizes a header line."""
 
-    def __init__(self, layout: Layout, find_layout: Callable[[str], Layout | None], reading: Reading) -> None:
+    def __init__(self, layout: Layout, find_layout: Callable[[str], Layout | None], reading: ReadContext) -> None:
         self.layout, self._find_layout, self._reading = layout, find_layout, reading
 
     def samples(self, block: Block, *, distrust_last_cell: bool = False) -> Iterator[pl.DataFrame]:

@@ -5,20 +5,20 @@ from types import ModuleType
 
 import polars as pl
 
-from gputelemetry.errors import NoSamplesError, NotTelemetryError, TelemetryError, quoted
-from gputelemetry.prometheus.source import Stretch
+from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError, quoted
+from gputelemetry.files.source import Source
 from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, smi_dmon, tegrastats, text_table
+from gputelemetry.readers.context import ReadContext, ReadOptions
 from gputelemetry.readers.inputs import Input
-from gputelemetry.readers.reading import Reading, ReadOptions
+from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.readers.series import api_json, exposition
-from gputelemetry.readers.source import Source
 
 _TEXT_READERS = (collected, tegrastats, api_json, json_rows, ldms, dcgmi, smi_dmon, exposition, text_table)
 
 
-def start_reading(item: Input, options: ReadOptions) -> Reading:
+def start_reading(item: Input, options: ReadOptions) -> ReadContext:
     # A dot would later be taken for the start of a domain.
-    return Reading(
+    return ReadContext(
         str(item.content) if item.path or isinstance(item.content, Stretch) else "data frame",
         item.label.replace(".", "_"),
         options,
@@ -26,7 +26,7 @@ def start_reading(item: Input, options: ReadOptions) -> Reading:
 
 
 def read_batches(
-    item: Input, reading: Reading, on_progress: Callable[[int], None] = lambda position: None
+    item: Input, reading: ReadContext, on_progress: Callable[[int], None] = lambda position: None
 ) -> Iterator[pl.DataFrame]:
     """Yield an input's samples, cleaned but in the order and with the repeats that they came in."""
     is_resumed, found = reading.bookmark is not None, False
@@ -51,7 +51,7 @@ def read_batches(
     reading.tally.files_read += 1
 
 
-def _read_file(item: Input, reading: Reading, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
+def _read_file(item: Input, reading: ReadContext, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
     with Source(item.content) as source:
         if frames.sniff(source):
             reader: ModuleType = frames
@@ -66,7 +66,7 @@ def _read_file(item: Input, reading: Reading, on_progress: Callable[[int], None]
             reading.note("the compressed file is cut short; what came before the cut was read.")
 
 
-def pass_over(error: TelemetryError, item: Input, reading: Reading, *, is_alone: bool) -> None:
+def pass_over(error: TelemetryError, item: Input, reading: ReadContext, *, is_alone: bool) -> None:
     """Note an input that gave no samples and go on; but raise if the user meant this very file."""
     excusable = isinstance(error, NoSamplesError) or (isinstance(error, NotTelemetryError) and item.in_folder)
     if not excusable or (is_alone and not item.in_folder):

@@ -5,10 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.files.source import Source
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.layouts import Tables
-from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import Source
 
 FORMAT = "Parquet"
 _BATCH_ROWS = 2**18
@@ -18,7 +18,7 @@ def sniff(source: Source) -> bool:
     return source.head.startswith(b"PAR1")
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -42,7 +42,7 @@ def is_frame(candidate: object) -> bool:
     return isinstance(candidate, pl.DataFrame | pl.LazyFrame) or hasattr(candidate, "__arrow_c_stream__")
 
 
-def read_frame(frame: Any, reading: Reading) -> Iterator[pl.DataFrame]:
+def read_frame(frame: Any, reading: ReadContext) -> Iterator[pl.DataFrame]:
     cells, tables = to_polars(frame), Tables(reading)
     if cells.height:
         yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from gputelemetry.readers.counters import COUNTERS, FRACTION, ONE_READING_ROLES, ROLES, THROTTLE_BITS, TIME_UNITS
+from gputelemetry.core.counters import COUNTERS, FRACTION, ONE_READING_ROLES, ROLES, THROTTLE_BITS, TIME_UNITS
 
 _DCGM_PREFIX = re.compile(r"^(nersc ldms dcgm|dcgm fi dev|dcgm fi prof|dcgm) ")
 _GPU_GROUP = re.compile(r"(?:^| )gpu ?(\d{1,4})(?: |$)")

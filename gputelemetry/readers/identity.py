@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.arrays import run_ends, run_starts
-from gputelemetry.hosts import short_host
-from gputelemetry.samples import distinct_labels
+from gputelemetry.core import limits
+from gputelemetry.core.arrays import run_ends, run_starts
+from gputelemetry.core.hosts import short_host
+from gputelemetry.samples.consolidate import distinct_labels
 
 _NO_LABEL = r"(?i)^(|\[.*\]|<<<.*>>>|n/a|nan|null)$"
 _INDEX_IN_TEXT = r"(?i)^(?:gpu|nvidia|cuda)?[ _:#-]?(\d{1,6})(?:[.,]0+)?$"

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gputelemetry.errors import TelemetryError
-from gputelemetry.prometheus.source import Prometheus
+from gputelemetry.core.errors import TelemetryError
 from gputelemetry.readers import frames, ldms
+from gputelemetry.readers.prometheus.server import Prometheus
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]

@@ -6,13 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.errors import NoSamplesError, NotTelemetryError
+from gputelemetry.core import limits
+from gputelemetry.core.errors import NoSamplesError, NotTelemetryError
+from gputelemetry.files.source import Block, Source, decode
+from gputelemetry.readers.context import Bookmark, ReadContext
 from gputelemetry.readers.delimited import lines_of
 from gputelemetry.readers.json_text import check_depth, documents, json_head, read_whole
 from gputelemetry.readers.layouts import AnyTable, Tables
-from gputelemetry.readers.reading import Bookmark, Reading
-from gputelemetry.readers.source import Block, Source, decode
 
 FORMAT = "JSON rows"
 _LDMS_INTERVAL_S = 10.0
@@ -22,7 +22,7 @@ def sniff(source: Source) -> bool:
     return bool(json_head(source))
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     first = decode(json_head(source).partition(b"\n")[0]).strip().rstrip(",")
     is_one_row = first.startswith("{") and first.endswith("}") and not re.search(r'\[\s*\{|"data"\s*:', first)
     tables = Tables(reading)
@@ -30,14 +30,14 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     yield from tables.rest()
 
 
-def _read_documents(source: Source, tables: Tables, reading: Reading) -> Iterator[pl.DataFrame]:
+def _read_documents(source: Source, tables: Tables, reading: ReadContext) -> Iterator[pl.DataFrame]:
     check_depth(content := read_whole(source, reading), reading)
     for document in documents(content, reading):
         for cells in _averages(document, tables, reading) or [_export(document, tables, reading)]:
             yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
 
 
-def _export(document: Any, tables: Tables, reading: Reading) -> pl.DataFrame:
+def _export(document: Any, tables: Tables, reading: ReadContext) -> pl.DataFrame:
     envelope: dict[str, Any] = document if isinstance(document, dict) else {"data": document}
     rows: Any = envelope.get("data")
     if rows is None and isinstance(envelope.get("jobs", envelope.get("entries")), list):
@@ -55,7 +55,7 @@ def _export(document: Any, tables: Tables, reading: Reading) -> pl.DataFrame:
     return _labelled(_frame_of(rows, tables), envelope.get("job_id"), reading)
 
 
-def _averages(document: Any, tables: Tables, reading: Reading) -> list[pl.DataFrame]:
+def _averages(document: Any, tables: Tables, reading: ReadContext) -> list[pl.DataFrame]:
     """NERSC's `{job id: rows}`, in which each row is a mean over the job's GPUs; nothing for any other document."""
     by_job = document.items() if isinstance(document, dict) else []
     if not all(job[:1].isdigit() and _are_rows(rows) for job, rows in by_job):
@@ -71,7 +71,7 @@ def _averages(document: Any, tables: Tables, reading: Reading) -> list[pl.DataFr
     return [cells.with_columns(node=pl.lit(job)) for job, cells in jobs.items()]
 
 
-def _labelled(cells: pl.DataFrame, job: object, reading: Reading) -> pl.DataFrame:
+def _labelled(cells: pl.DataFrame, job: object, reading: ReadContext) -> pl.DataFrame:
     """Put the job that the document names on rows that name none."""
     if not isinstance(job, str | int) or "job_id" in reading.match(cells.columns).roles:
         return cells
@@ -102,7 +102,7 @@ def _column(name: str, cells: list[Any]) -> pl.Series:
     return pl.Series(name, text, dtype=pl.String)
 
 
-def _read_lines(source: Source, tables: Tables, reading: Reading) -> Iterator[pl.DataFrame]:
+def _read_lines(source: Source, tables: Tables, reading: ReadContext) -> Iterator[pl.DataFrame]:
     reading.default_interval = _LDMS_INTERVAL_S
     from_ldms = b'"producer"' in source.head or b'"ProducerName"' in source.head
     if reading.bookmark and from_ldms and source.is_plain:
@@ -122,7 +122,7 @@ def _read_lines(source: Source, tables: Tables, reading: Reading) -> Iterator[pl
     reading.bookmark = Bookmark(source.offset, source.next_line, None) if from_ldms and source.is_plain else None
 
 
-def _parse_lines(block: Block, reading: Reading) -> tuple[pl.DataFrame, pl.Series]:
+def _parse_lines(block: Block, reading: ReadContext) -> tuple[pl.DataFrame, pl.Series]:
     text = pl.col("text")
     lines = lines_of(block).with_columns(text.str.strip_chars_end(", "))
     # Rows are flat but for a few arrays, so this bounds their depth before any parser meets it.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gputelemetry import limits
-from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import Source, decode
+from gputelemetry.core import limits
+from gputelemetry.files.source import Source, decode
+from gputelemetry.readers.context import ReadContext
 
 _JSON_START = re.compile(rb'\s*+(?:[^\s{\[][^\n{\[]{0,200}+\n\s*+){0,5}+(?=\{\s*["}]|\[\s*[\[\]{])')
 _BETWEEN_DOCUMENTS = re.compile(r"[\s\ufeff]*")
@@ -21,7 +21,7 @@ def json_head(source: Source) -> bytes:
     return source.head[start.end() :] if start else b""
 
 
-def read_whole(source: Source, reading: Reading) -> bytes:
+def read_whole(source: Source, reading: ReadContext) -> bytes:
     content = source.read_all(limits.JSON_DOCUMENT_BYTES)
     if content is None:
         cause = f"this JSON document is larger than the limit of {limits.JSON_DOCUMENT_BYTES // 2**20} MiB."
@@ -30,7 +30,7 @@ def read_whole(source: Source, reading: Reading) -> bytes:
     return b"\n" * title.count(b"\n") + content[len(title) :] if title.strip() else content
 
 
-def check_depth(content: bytes, reading: Reading) -> None:
+def check_depth(content: bytes, reading: ReadContext) -> None:
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, bytes(set(range(256)) - set(b'"[]{}'))), np.uint8)
     is_quote = marks == ord('"')
@@ -41,7 +41,7 @@ def check_depth(content: bytes, reading: Reading) -> None:
         raise reading.error(cause, "Give flat rows, one for each GPU and moment.")
 
 
-def documents(content: bytes, reading: Reading) -> Iterator[Any]:
+def documents(content: bytes, reading: ReadContext) -> Iterator[Any]:
     """Each document in turn: appending one export to another leaves several."""
     text, at, decoder = decode(content), 0, json.JSONDecoder()
     while (gap := _BETWEEN_DOCUMENTS.match(text, at)) and gap.end() < len(text):

@@ -5,9 +5,9 @@ from typing import Protocol
 
 import polars as pl
 
-from gputelemetry import limits
+from gputelemetry.core import limits
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Headers
-from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.series.points import Points
 from gputelemetry.readers.series.tables import LongTable, WideTable, series_columns
 from gputelemetry.readers.table import Table
@@ -23,7 +23,7 @@ class AnyTable(Protocol):
 class Tables:
     """The tables of one input. Those of series give their samples only at the end, through `rest`."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReadContext) -> None:
         self._reading = reading
         self._points: Points | None = None
 

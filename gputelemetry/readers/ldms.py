@@ -6,10 +6,10 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.errors import NotTelemetryError
+from gputelemetry.core.errors import NotTelemetryError
+from gputelemetry.files.source import Source
+from gputelemetry.readers.context import Bookmark, Clock, ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
-from gputelemetry.readers.reading import Bookmark, Clock, Reading
-from gputelemetry.readers.source import Source
 from gputelemetry.readers.table import Table
 
 FORMAT = "LDMS store_csv"
@@ -30,7 +30,7 @@ def sniff(source: Source) -> bool:
     return bool(_HEADER.match(first) or _ROW.match(first) or _header_file(source.path))
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     reading.clock, reading.default_interval = Clock.ABSOLUTE, _INTERVAL_S
 
     def find_layout(line: str) -> Layout | None:
@@ -62,14 +62,14 @@ def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
     return len(line.rstrip().rpartition(b",")[2]) < longest
 
 
-def _layout(header: str, reading: Reading) -> Layout:
+def _layout(header: str, reading: ReadContext) -> Layout:
     # With a decomposition, LDMS can write a comma after the # that the rows lack.
     names = split_header(header.removeprefix("#").removeprefix(","), ",")
     is_about_gpus = reading.match(names, dcgm=True).names_gpus
     return Layout(header, ",", Table(names, reading, dcgm=True) if is_about_gpus else None)
 
 
-def _separate_header(source: Source, reading: Reading) -> str:
+def _separate_header(source: Source, reading: ReadContext) -> str:
     if names := reading.options.column_names:
         return ",".join(names)
     if path := _header_file(source.path):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import TypeAlias
 
-from gputelemetry.errors import TelemetryError, quoted
-from gputelemetry.readers.counters import COUNTERS, FRACTION, ROLES, TIME_UNITS
+from gputelemetry.core.counters import COUNTERS, FRACTION, ROLES, TIME_UNITS
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.readers.headers import Column, ColumnMap, map_key, match_header
 
 GivenMap: TypeAlias = str | Sequence[str] | Mapping[str, str]

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from gputelemetry.hardware import find_model
-from gputelemetry.readers.reading import Reading
-from gputelemetry.schema import FRACTIONS, KEYS, LABELS
+from gputelemetry.core.hardware import find_model
+from gputelemetry.core.schema import FRACTIONS, KEYS, LABELS
+from gputelemetry.readers.context import ReadContext
 
 MIG_COLUMNS = ("mig_id", "mig_profile")
 _PROFILE = r"(\d+)g\.(\d+)gb"  # 3g.20gb: three compute slices and 20 GB
@@ -13,7 +13,7 @@ _FOUR_SLICES = r"\bA30\b|RTX.PRO.6000"  # the other cards have seven
 _NOT_OF_INSTANCES = ("gpu_util", "mem_util", "hbm_total_mib", "hbm_free_mib", "job_id")
 
 
-def folded(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+def folded(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
     """Power counts once, memory adds up, and activity is weighted by each instance's share of the card."""
     if not set(MIG_COLUMNS) & set(rows.columns):
         return rows

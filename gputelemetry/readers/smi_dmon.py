@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import polars as pl
 
+from gputelemetry.files.source import Source
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
 from gputelemetry.readers.headers import map_key
-from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import Source
 from gputelemetry.readers.table import Table
 
 FORMAT = "nvidia-smi dmon"
@@ -49,7 +49,7 @@ def has_own_names(names: Sequence[str]) -> bool:
     return "gpu" in keys and bool(keys & {"sm", "pwr", "gtemp", "fb", "pclk", "rxpci", "mmaact", "smutil"})
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     head = source.head_lines(50)
     number = next(number for number, line in enumerate(head, 1) if _is_header(line))
 
@@ -70,7 +70,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
         yield from rows.samples(after_line(without_units, number), distrust_last_cell=is_suspect)
 
 
-def table(names: Sequence[str], reading: Reading) -> Table:
+def table(names: Sequence[str], reading: ReadContext) -> Table:
     reading.format = FORMAT
     keys = [map_key(name) for name in names]
     kept = reading.options.mapped.keys() | {key for key, better in _GPM_RATHER_THAN.items() if better in keys}

@@ -3,15 +3,15 @@
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Bools, Ints, run_ends, run_starts
-from gputelemetry.errors import TelemetryError
-from gputelemetry.readers.reading import Clock, Reading
-from gputelemetry.schema import SECOND
+from gputelemetry.core.arrays import Bools, Ints, run_ends, run_starts
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import SECOND
+from gputelemetry.readers.context import Clock, ReadContext
 
 _MOST_GPUS_INFERRED = 16
 
 
-def timed_by_sweep(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+def timed_by_sweep(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
     """Give each GPU's rows times one interval apart, going on from the file's earlier rows."""
     reading.clock = Clock.RELATIVE
     reading.note_assumed_interval()
@@ -27,10 +27,10 @@ def timed_by_sweep(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
     return rows.with_columns(time=(pl.col("sweeps") - 1) * step).drop("sweeps", "instance")
 
 
-class Dealer:
+class SweepSplitter:
     """Deals each node's rows out to its GPUs in turn, block after block."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReadContext) -> None:
         self._reading, self._per_sweep = reading, reading.options.gpus
         self._next_gpu: dict[str, int] = {}
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.errors import NotTelemetryError, quoted
+from gputelemetry.core import limits
+from gputelemetry.core.errors import NotTelemetryError, quoted
+from gputelemetry.core.schema import KEYS, LABELS, SECOND
 from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS, folded
-from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.sweeps import Dealer, timed_by_sweep
+from gputelemetry.readers.sweeps import SweepSplitter, timed_by_sweep
 from gputelemetry.readers.times import TimeCells, with_dates
-from gputelemetry.schema import KEYS, LABELS, SECOND
 
 _NERSC_INTERVAL_S = 10.0
 _FROM_NVIDIA_SMI = re.compile(r"(utilization|memory|power|clocks|temperature)\.[a-z]")
@@ -27,7 +27,7 @@ _BOOKKEEPING = re.compile(r"app_id|component_id|.*\.userdata|index|__index_level
 class Table:
     """Reads the rows that stand under one header, block after block."""
 
-    def __init__(self, names: Sequence[str], reading: Reading, *, dcgm: bool = False) -> None:
+    def __init__(self, names: Sequence[str], reading: ReadContext, *, dcgm: bool = False) -> None:
         if len(names) > limits.COLUMNS:
             cause = f"the table has more than the limit of {limits.COLUMNS:,} columns."
             raise reading.error(cause, "Give one row for each GPU and moment.")
@@ -43,7 +43,7 @@ class Table:
             (column, CounterCells(column, reading, is_ours=is_ours and column.header == column.meaning))
             for column in self.headers.counters
         ]
-        self._numbers, self._dealer = GpuNumbers(), Dealer(reading)
+        self._numbers, self._splitter = GpuNumbers(), SweepSplitter(reading)
         self._index_is_gpu: bool | None = None
 
         from_nersc = any(name.startswith("nersc_ldms_") or name == "gpu_power" for name in names)
@@ -120,12 +120,12 @@ class Table:
         for name in ("gpu_uuid", "pci_bus_id"):
             if name in role and role[name].count():
                 return self._numbers.by_id(rows["node"], role[name])
-        return self._dealer.deal(rows)
+        return self._splitter.deal(rows)
 
     def _identified(self, rows: pl.DataFrame) -> pl.DataFrame:
         if self._times and rows["time"].null_count():
             rows = rows.drop_nulls("time")  # counted by `TimeCells`, which knows the reason
-        for name, reason in (("node", "no host name"), ("gpu", _NO_GPU[self._dealer.is_in_use])):
+        for name, reason in (("node", "no host name"), ("gpu", _NO_GPU[self._splitter.is_in_use])):
             if count := rows[name].null_count():
                 self._reading.set_rows_aside(reason, count, rows["line"].filter(rows[name].is_null())[0])
                 rows = rows.drop_nulls(name)

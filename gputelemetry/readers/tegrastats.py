@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from gputelemetry.collect.tegra_line import BOARD_NOTE, COUNTERS, RAIL_SETS, START, rail_pattern
+from gputelemetry.core.schema import SECOND
+from gputelemetry.files.source import Source
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.delimited import lines_of
-from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import Source
 from gputelemetry.readers.table import Table
-from gputelemetry.schema import SECOND
+from gputelemetry.readers.tegra_line import BOARD_NOTE, COUNTERS, RAIL_SETS, START, rail_pattern
 
 FORMAT = "tegrastats"
 
@@ -24,7 +24,7 @@ def sniff(source: Source) -> bool:
     return any(re.search(rf"{START}\s+\(lfb ", line) for line in source.head_lines(50))
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     # A line's time depends on its neighbours, so all are taken together. As numbers, a week of them is some 50 MB.
     lines = pl.concat(_parsed(lines_of(block), block.unfinished, reading) for block in source.blocks())
     rows = lines.with_columns(pl.col("date", "is_utc").forward_fill(), run=pl.col("date").is_not_null().cum_sum())
@@ -46,7 +46,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     yield _spread_within_seconds(samples) if rows["stamp"].str.contains(_WHOLE_SECONDS).any() else samples
 
 
-def _parsed(lines: pl.DataFrame, unfinished: bool, reading: Reading) -> pl.DataFrame:
+def _parsed(lines: pl.DataFrame, unfinished: bool, reading: ReadContext) -> pl.DataFrame:
     text = pl.col("text")
     # Two of them writing to one file can run their lines together.
     is_sample, is_date = text.str.count_matches(START) == 1, text.str.contains(_DATE_LINE)
@@ -72,7 +72,7 @@ def _parsed(lines: pl.DataFrame, unfinished: bool, reading: Reading) -> pl.DataF
     )
 
 
-def _times(rows: pl.DataFrame, reading: Reading) -> list[pl.Expr]:
+def _times(rows: pl.DataFrame, reading: ReadContext) -> list[pl.Expr]:
     """The time column, if there is anything to make one from."""
     if rows["stamp"].count() >= rows.height / 2:
         return [pl.col("stamp").alias("time")]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from gputelemetry.errors import NotTelemetryError, quoted
+from gputelemetry.core.errors import NotTelemetryError, quoted
+from gputelemetry.files.source import Source
 from gputelemetry.readers import smi_dmon
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
 from gputelemetry.readers.layouts import Tables
 from gputelemetry.readers.mapping import MAP_CURE
-from gputelemetry.readers.reading import Reading
-from gputelemetry.readers.source import Source
 
 FORMAT = "table"
 _SEPARATORS = ",;\t| "
@@ -22,7 +22,7 @@ def sniff(source: Source) -> bool:
     return True
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     head, tables = source.head_lines(), Tables(reading)
     header_line, separator = _find_header(head, tables)
     if header_line:

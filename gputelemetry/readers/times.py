@@ -8,11 +8,11 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.core import limits
+from gputelemetry.core.counters import TIME_UNITS
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.readers.cells import with_decimal_point
-from gputelemetry.readers.counters import TIME_UNITS
-from gputelemetry.readers.reading import Clock, Reading, check_zone
+from gputelemetry.readers.context import Clock, ReadContext, check_zone
 
 _EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # between 2000 and 2100, a number's size tells its unit
 _DAY = 86_400 * 10**6
@@ -109,7 +109,7 @@ def _are_spreadsheet_days(numbers: pl.Series) -> bool:
 class TimeCells:
     """Reads the time column of one file. `zone` is the zone that its format prescribes, if any."""
 
-    def __init__(self, reading: Reading, unit: float | None, zone: str | None) -> None:
+    def __init__(self, reading: ReadContext, unit: float | None, zone: str | None) -> None:
         self._reading, self._relative_unit = reading, unit or 1e6
         self._zone = zone or reading.options.tz
         self._epoch_unit: float | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 
 _SUFFIXES = (".parquet", ".csv", ".json")
 _ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"

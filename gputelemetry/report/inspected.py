@@ -7,12 +7,12 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.inspection import Contents, JobContents
+from gputelemetry.api.inspection import Contents, JobContents
+from gputelemetry.core.schema import COUNTERS, SECOND
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import printable
 from gputelemetry.jobs.records import runs_in
-from gputelemetry.readers.reading import Clock
-from gputelemetry.report.text import printable
-from gputelemetry.schema import COUNTERS, SECOND
-from gputelemetry.tally import counted
+from gputelemetry.readers.context import Clock
 
 _LABEL_WIDTH, _WIDTH = 13, 110
 

@@ -11,16 +11,17 @@ import jinja2
 import polars as pl
 from matplotlib.figure import Figure
 
-from gputelemetry import __version__, plot
+from gputelemetry import plot
+from gputelemetry.core.text import figure, percent, printable
+from gputelemetry.core.version import __version__
 from gputelemetry.insight.headlines import describe_ratio
 from gputelemetry.plot.job import heatmap_height
 from gputelemetry.plot.style import NothingToPlotError
 from gputelemetry.report import verdict
-from gputelemetry.report.text import figure, percent, printable
 
 if TYPE_CHECKING:
+    from gputelemetry.api.profile import JobProfile
     from gputelemetry.insight.study import FleetStudy
-    from gputelemetry.profile import JobProfile
 
 _FRACTIONS = ("share", "activity_", "peak_median", "at_most_half", "over_90_percent")
 _WORDS = {"gpu": "GPU", "gpus": "GPUs", "kwh": "kWh", "gib": "(GiB)", "wh": "Wh", "bound": "class", "id": "finding"}

@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gputelemetry.report.text import printable
-from gputelemetry.tally import counted
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import printable
 
 _LARGEST_JOBS = 15
 

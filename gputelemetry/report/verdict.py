@@ -3,10 +3,10 @@
 import textwrap
 from typing import Any
 
+from gputelemetry.core.schema import DIRECT_ACTIVITY
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.insight.rules import BY_ID
-from gputelemetry.report.text import figure, percent, printable
-from gputelemetry.schema import DIRECT_ACTIVITY
-from gputelemetry.tally import counted
 
 Row = dict[str, Any]
 

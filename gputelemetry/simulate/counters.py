@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array, Floats
-from gputelemetry.schema import PIPES
+from gputelemetry.core.arrays import Array, Floats
+from gputelemetry.core.schema import PIPES
 from gputelemetry.simulate.faults import blank_readings, draw_deliveries, reset_counters, strike
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, large_nodes
 from gputelemetry.simulate.workload import IDLE_POWER_W

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gputelemetry.arrays import Array
-from gputelemetry.schema import PIPES
+from gputelemetry.core.arrays import Array
+from gputelemetry.core.schema import PIPES
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
 
 _BLANK_DOUBLE, _BLANK_INTEGER = 2.0**47, 0x7FFF_FFFF_FFFF_FFF0

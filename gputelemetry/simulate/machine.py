@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.jobs.hostlist import compress
-from gputelemetry.schema import HOUR, SECOND
 from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, capacities_mib
 from gputelemetry.simulate.schedule import Run, schedule
 from gputelemetry.simulate.truth import truth

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gputelemetry.arrays import Ints
+from gputelemetry.core.arrays import Ints
 from gputelemetry.simulate.workload import Workload, draw_workload
 
 GPUS_PER_NODE = 4

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Array
-from gputelemetry.schema import JOB_TABLE
+from gputelemetry.core.arrays import Array
+from gputelemetry.core.schema import JOB_TABLE
 from gputelemetry.simulate.counters import INTERVAL_S, hbm_used_mib
 from gputelemetry.simulate.schedule import Run
 from gputelemetry.simulate.workload import IDLE_POWER_W

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gputelemetry.arrays import Floats, Ints
+from gputelemetry.core.arrays import Floats, Ints
 
 IDLE_POWER_W = 55.0
 _WATTS_WHEN_BUSY = {"memory": 235.0, "compute": 205.0, "latency": 45.0, "idle": 0.0}

@@ -10,26 +10,26 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, warn
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.executors import Progress, no_progress
+from gputelemetry.core.progress import progress_bar
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.tally import Tally
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.records import Jobs, faults, job_files, merge_records, records_given
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.parallel import Progress, no_progress
-from gputelemetry.prometheus.source import Prometheus
+from gputelemetry.readers.context import ReadOptions
 from gputelemetry.readers.inputs import Input, PathLike, find_inputs
 from gputelemetry.readers.mapping import GivenMap
-from gputelemetry.readers.reading import ReadOptions
-from gputelemetry.report.progress import progress_bar
-from gputelemetry.schema import SECOND
+from gputelemetry.readers.prometheus.server import Prometheus
+from gputelemetry.readers.trace import no_samples
 from gputelemetry.store import ledger
 from gputelemetry.store.loader import Loader, load
 from gputelemetry.store.manifest import is_store, load_manifest
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.store import Store
 from gputelemetry.store.transaction import Transaction, transaction
-from gputelemetry.tally import Tally
-from gputelemetry.traces import no_samples
 
 COMMIT_EVERY_S = 20.0
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.prometheus.source import Stretch
+from gputelemetry.readers.context import Bookmark, ReadOptions
 from gputelemetry.readers.inputs import Input
-from gputelemetry.readers.reading import Bookmark, ReadOptions
+from gputelemetry.readers.prometheus.server import Stretch
 
 SCHEMA = pl.Schema(
     {

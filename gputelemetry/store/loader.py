@@ -6,18 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gputelemetry.errors import NoSamplesError, TelemetryError
-from gputelemetry.parallel import Progress, workers
-from gputelemetry.prometheus.source import Stretch
+from gputelemetry.core.errors import NoSamplesError, TelemetryError
+from gputelemetry.core.executors import Progress, workers
+from gputelemetry.core.tally import Tally
+from gputelemetry.readers.context import Clock, ReadOptions
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
-from gputelemetry.readers.reading import Clock, ReadOptions
+from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.store import ledger
 from gputelemetry.store.manifest import SliceEntry
 from gputelemetry.store.period import Spill
 from gputelemetry.store.sorter import Sorter
 from gputelemetry.store.transaction import Transaction
-from gputelemetry.tally import Tally
 
 _BYTES_PER_TASK = 256 * 2**20
 

@@ -10,7 +10,7 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 
 FORMAT = 1
 MANIFEST = "manifest.json"

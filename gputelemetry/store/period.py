@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from gputelemetry.samples import consolidate
+from gputelemetry.core.tally import Tally
+from gputelemetry.samples.consolidate import consolidate
 from gputelemetry.store.manifest import SliceEntry
 from gputelemetry.store.slices import SliceFile, write_slice
-from gputelemetry.tally import Tally
 
 SLICE_ROWS = 3_200_000  # a fuller period is cut into several slices
 

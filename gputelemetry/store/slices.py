@@ -16,11 +16,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gputelemetry.arrays import Array, Ints, run_ends, run_starts
-from gputelemetry.census import Census, take_census
-from gputelemetry.chunk import METRIC_INPUTS, NO_ROWS, Chunk, Readings
-from gputelemetry.samples import label_runs
-from gputelemetry.schema import SAMPLES, SECOND, TIME
+from gputelemetry.core.arrays import Array, Ints, run_ends, run_starts
+from gputelemetry.core.schema import SAMPLES, SECOND, TIME
+from gputelemetry.engine.chunk import METRIC_INPUTS, NO_ROWS, Chunk, Readings
+from gputelemetry.samples.census import Census, take_census
+from gputelemetry.samples.consolidate import label_runs
 from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_census
 

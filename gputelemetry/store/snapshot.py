@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import polars as pl
 
-from gputelemetry.census import SCHEMAS, Census
+from gputelemetry.core.schema import SAMPLES, SECOND
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.records import as_stored, meanwhile, runs_in
 from gputelemetry.jobs.sacct import STORED_RECORDS
-from gputelemetry.schema import SAMPLES, SECOND
+from gputelemetry.samples.census import SCHEMAS, Census
 from gputelemetry.store.manifest import Manifest, load_manifest
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.tables import DamagedFileError, read_table, unpack_census

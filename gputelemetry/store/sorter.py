@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import run_ends, run_starts
-from gputelemetry.heap import return_freed_memory
+from gputelemetry.core.arrays import run_ends, run_starts
+from gputelemetry.core.heap import return_freed_memory
+from gputelemetry.core.tally import Tally
 from gputelemetry.store.manifest import STAGING, SliceEntry, unique_suffix
 from gputelemetry.store.period import Period, Spill
-from gputelemetry.tally import Tally
 
 BUFFER_ROWS = 3_200_000
 _WORTH_WRITING_ROWS = 500_000

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
-from gputelemetry.schema import JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.verify import check_for_other_readers, read_through
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy.ma  # noqa: F401 - or polars imports it during the first look-up, which then takes a third longer
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, quoted, warn
+from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.core.tally import Tally
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.lookup import one_job
 from gputelemetry.readers.inputs import PathLike
-from gputelemetry.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.store.snapshot import Snapshot, on_whole_state
 from gputelemetry.store.sql import run_query
 from gputelemetry.store.verify import check_for_other_readers, drop_damage, find_damage
-from gputelemetry.tally import Tally
 
 
 class Store:

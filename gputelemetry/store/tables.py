@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from gputelemetry.census import SCHEMAS, Census
-from gputelemetry.errors import TelemetryError
-from gputelemetry.schema import conform
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import conform
+from gputelemetry.samples.census import SCHEMAS, Census
 from gputelemetry.store.manifest import TABLES, sync, unique_suffix
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import polars as pl
 from filelock import FileLock, Timeout
 
-from gputelemetry.census import Census, merge_censuses
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.samples.census import Census, merge_censuses
 from gputelemetry.store.manifest import (
     FOLDERS,
     MANIFEST,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
-from gputelemetry.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted
 
 
 def number(name: str, value: Any, *, least: float = 0, most: float = 1e18) -> float:

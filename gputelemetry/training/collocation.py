@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Bools, Floats, Ints
-from gputelemetry.errors import TelemetryError, warn
-from gputelemetry.report.text import figure
-from gputelemetry.tally import counted
+from gputelemetry.core.arrays import Bools, Floats, Ints
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import figure
 from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.memory_fit import capacity_of

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 from gputelemetry.training import checks
 
 _BLOCK_BYTES = 512  # the CUDA allocator's smallest unit

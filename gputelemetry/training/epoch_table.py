@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, warn
-from gputelemetry.schema import SECOND, TIME, conform
-from gputelemetry.tally import counted
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.schema import SECOND, TIME, conform
+from gputelemetry.core.tally import counted
 from gputelemetry.training import checks
 from gputelemetry.training.recorder import steps_of
 from gputelemetry.training.span_energy import energy_steps, power_between
@@ -67,10 +67,10 @@ def epochs(
 
 def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: tuple[Any, ...]) -> pl.DataFrame:
     """The trace's samples, on the clock of the steps."""
+    from gputelemetry.core.tally import Tally
+    from gputelemetry.readers.context import Clock, ReadOptions
     from gputelemetry.readers.inputs import find_inputs
-    from gputelemetry.readers.reading import Clock, ReadOptions
-    from gputelemetry.tally import Tally
-    from gputelemetry.traces import read_trace
+    from gputelemetry.readers.trace import read_trace
 
     if table["start_s"].has_nulls():
         cause = "the step log has no column start_s, so it cannot be lined up with a trace."

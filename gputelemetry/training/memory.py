@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 from gputelemetry.training import checks
 
 MIB = 2**20

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Bools, Floats
-from gputelemetry.errors import TelemetryError, quoted, warn
-from gputelemetry.hardware import find_model
-from gputelemetry.tally import counted
+from gputelemetry.core.arrays import Bools, Floats
+from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.hardware import find_model
+from gputelemetry.core.tally import counted
 from gputelemetry.training import checks
 from gputelemetry.training.memory import MIB, RESERVE_MIB
 from gputelemetry.training.tables import Table

@@ -7,9 +7,9 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.text import figure
 from gputelemetry.plot.style import BLUE, GREEN, GREY, INK, ORANGE, VERMILION, as_label, axes, legend_above
-from gputelemetry.report.text import figure
 from gputelemetry.training.collocation import Collocation
 from gputelemetry.training.memory_fit import MemoryModel, capacity_of
 from gputelemetry.training.power import PowerModel

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, warn
+from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.training import step_log
 from gputelemetry.training.resources import multiprocessors, usable_cores, wait_for_gpu
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gputelemetry.parallel import cores
+from gputelemetry.core.executors import cores
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
-from gputelemetry.hardware import find_model
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.hardware import find_model
 from gputelemetry.readers.frames import is_frame
 from gputelemetry.readers.inputs import find_files
 from gputelemetry.training.table_files import read_cells
@@ -40,8 +40,8 @@ def _sources(given: Any) -> list[tuple[str | None, Any]]:
 
 
 def _tables(source: Any, options: dict[str, Any]) -> list[Table]:
-    from gputelemetry.analysis import characterize, classify
-    from gputelemetry.profile import JobProfile
+    from gputelemetry.api.analysis import characterize, classify
+    from gputelemetry.api.profile import JobProfile
 
     if isinstance(source, str | os.PathLike) and not Path(source).expanduser().is_file():
         if not Path(source).expanduser().is_dir():  # a pattern

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from gputelemetry.arrays import Floats
-from gputelemetry.schema import SECOND
-from gputelemetry.settings import Settings
+from gputelemetry.core.arrays import Floats
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.settings import Settings
 
 
 def energy_steps(samples: pl.DataFrame) -> pl.DataFrame:

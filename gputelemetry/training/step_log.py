@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
 from gputelemetry.training.tables import Table
 
 # The times are not last, so that a line cut short inside one of them lacks a cell and is noticed.

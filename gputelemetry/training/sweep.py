@@ -11,8 +11,8 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
-from gputelemetry.tally import counted
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.tally import counted
 from gputelemetry.training import checks
 from gputelemetry.training.recorder import StepRecorder
 from gputelemetry.training.resources import usable_cores, wait_for_gpu

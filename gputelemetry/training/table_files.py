@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.files.source import Block, Source, decode
 from gputelemetry.readers import frames
 from gputelemetry.readers.delimited import lines_of, split_cells, split_header
-from gputelemetry.readers.source import Block, Source, decode
 from gputelemetry.readers.text_table import has_decimal_commas
 
 _MOST_BYTES = 2**30

@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, place, quoted, warn
+from gputelemetry.core.errors import TelemetryError, place, quoted, warn
+from gputelemetry.core.tally import counted
 from gputelemetry.readers.cells import with_decimal_point
-from gputelemetry.tally import counted
 from gputelemetry.training.table_files import read_cells
 
 _UNKNOWN = r"(?i)^(|#?n/?a|\[n/a\]|nan|null|none|-+|\?)$"

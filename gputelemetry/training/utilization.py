@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gputelemetry.arrays import Floats
+from gputelemetry.core.arrays import Floats
 
 LEAST_RUNS = 4
 

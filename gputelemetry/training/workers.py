@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError, warn
-from gputelemetry.report.text import figure, percent
-from gputelemetry.tally import counted
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import figure, percent
 from gputelemetry.training import checks
 from gputelemetry.training.recorder import steps_of
 

@@ -9,13 +9,13 @@ from itertools import islice
 
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.errors import TelemetryError, quoted
-from gputelemetry.jobs.export import EXPORT_CURE, Export, NotJobRecordsError
+from gputelemetry.core import limits
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.files.source import Source
+from gputelemetry.jobs.context import EXPORT_CURE, Export, NotJobRecordsError
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.lines import Lines
-from gputelemetry.jobs.formats.unescaped import Mender
-from gputelemetry.readers.source import Source
+from gputelemetry.jobs.formats.unescaped import CellJoiner
 
 _SEPARATOR = re.compile(r"[^\w\s\"'()\[\]]{1,4}|\t")
 _WORD = re.compile(r'"[^"]*"|None assigned|CANCELLED by \w+|[\d/.-]{8,10} \d\d?:\S+|\S+')
@@ -142,8 +142,8 @@ def _no_header(head: list[str], export: Export) -> NotJobRecordsError:
 def _check_columns_fit(section: _Section, export: Export) -> None:
     """Names that the user gave are the likelier mistake, if no row fits them."""
     if section.line is None and not section.rows:
-        mender = Mender(section.names, section.separator, [])
-        if not any(mender.mended(cells) for cells in islice(section.crowded.values(), 100)):
+        joiner = CellJoiner(section.names, section.separator, [])
+        if not any(joiner.rejoined(cells) for cells in islice(section.crowded.values(), 100)):
             cause = f"no line has the {len(export.columns)} fields that --job-columns names."
             raise export.error(cause, "Name every field, in order, as they followed sacct's -o.", 1)
 
@@ -168,9 +168,9 @@ def _continued(text: str, cells: list[str], ahead: deque[tuple[int, str]], secti
 def _fields(section: _Section, export: Export) -> pl.DataFrame:
     rows = section.rows
     if section.crowded:
-        mender = Mender(section.names, section.separator, rows.values())
+        joiner = CellJoiner(section.names, section.separator, rows.values())
         for line, cells in section.crowded.items():
-            if mended := mender.mended(cells):
+            if mended := joiner.rejoined(cells):
                 rows[line] = mended
             else:
                 export.set_aside("too many fields, and no way to tell which belong together", line)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.errors import NoSamplesError, NotTelemetryError
-from gputelemetry.jobs.export import Export, NotJobRecordsError
+from gputelemetry.core.errors import NoSamplesError, NotTelemetryError
+from gputelemetry.files.source import Source
+from gputelemetry.jobs.context import Export, NotJobRecordsError
 from gputelemetry.jobs.formats import delimited, documents, fixed_width, frames, prolog, scontrol
 from gputelemetry.readers.frames import sniff as is_parquet
-from gputelemetry.readers.source import Source
 
 _TEXT_READERS = (documents, scontrol, fixed_width, prolog, delimited)
 

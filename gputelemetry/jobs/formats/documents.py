@@ -7,11 +7,11 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry import limits
-from gputelemetry.jobs.export import Authority, Export, NotJobRecordsError, fields_of
+from gputelemetry.core import limits
+from gputelemetry.files.source import Source, decode
+from gputelemetry.jobs.context import Authority, Export, NotJobRecordsError, fields_of
 from gputelemetry.jobs.formats import headers, nersc, slurm_json
 from gputelemetry.jobs.formats.json_values import text_of
-from gputelemetry.readers.source import Source, decode
 
 _BLANKS = re.compile(r"[\s,\ufeff\x1a]*")
 

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import polars as pl
 
-from gputelemetry.jobs.export import Export
+from gputelemetry.files.source import Source
+from gputelemetry.jobs.context import Export
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.lines import Lines
-from gputelemetry.readers.source import Source
 
 _Spans: TypeAlias = tuple[tuple[int, int], ...]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.jobs.export import Export
+from gputelemetry.files.source import Source
+from gputelemetry.jobs.context import Export
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.json_values import text_of
-from gputelemetry.readers.source import Source
 
 _MOST_BYTES = 2**31
 

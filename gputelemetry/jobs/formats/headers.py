@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from gputelemetry.errors import quoted
-from gputelemetry.jobs.export import EXPORT_CURE, Export, NotJobRecordsError
+from gputelemetry.core.errors import quoted
+from gputelemetry.jobs.context import EXPORT_CURE, Export, NotJobRecordsError
 from gputelemetry.jobs.formats import nersc
 
 # Where a table has two spellings of one field, the earlier in this list is read.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from gputelemetry.jobs.export import Export
-from gputelemetry.readers.source import COLOUR_CODE, Source, decode
+from gputelemetry.files.source import COLOUR_CODE, Source, decode
+from gputelemetry.jobs.context import Export
 
 
 class Lines:

@@ -6,10 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import TelemetryError
-from gputelemetry.jobs.export import Export, fields_of
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.files.source import Source
+from gputelemetry.jobs.context import Export, fields_of
 from gputelemetry.jobs.formats.json_values import items, member, text_of
-from gputelemetry.readers.source import Source
 
 _GPUS_PER_NODE = 4
 _CPUS_PER_GPU = 32

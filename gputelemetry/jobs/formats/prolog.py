@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from gputelemetry.jobs.export import Export, fields_of
+from gputelemetry.files.source import Source
+from gputelemetry.jobs.context import Export, fields_of
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.lines import Lines
-from gputelemetry.readers.source import Source
 
 _PAIR = re.compile(r"""(?<![\w/:])(\w++) ?=("[^"]*"|'[^']*'|(?:(?![,;|] ?\w+=)\S)*+)""")
 _LEADING_TIME = re.compile(r"\[?(\d{10,19}(?:\.\d+)?\b|\d[\d/.-]{7,9}[T ]\d\d?:[\d:.,]+ ?(?:Z|UTC|[-+]\d\d:?\d\d)?)")

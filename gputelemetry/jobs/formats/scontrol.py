@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from gputelemetry.jobs.export import Authority, Export, fields_of
+from gputelemetry.files.source import Source
+from gputelemetry.jobs.context import Authority, Export, fields_of
 from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
 from gputelemetry.jobs.formats.lines import Lines
-from gputelemetry.readers.source import Source
 
 _START = re.compile(r"\s*JobId=\d+ (?:\w+=\S+ )*?(?:Job)?Name=")
 _AFTER_NAME = re.compile(r"\s(?=UserId=\S*\(\d+\))")

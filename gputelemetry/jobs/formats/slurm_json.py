@@ -4,9 +4,9 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.errors import quoted
+from gputelemetry.core.errors import quoted
 from gputelemetry.jobs import hostlist
-from gputelemetry.jobs.export import STEP, Authority, Export, fields_of
+from gputelemetry.jobs.context import STEP, Authority, Export, fields_of
 from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
 from gputelemetry.jobs.formats.json_values import items, member, text_of
 

@@ -26,7 +26,7 @@ _LOOKS_LIKE_A_FEATURE = re.compile(r"\(?(hbm\d+g|[a-z]{1,3}\d{1,4}[a-z]?)([&*_)\
 _MOST_SURPLUS = 200
 
 
-class Mender:
+class CellJoiner:
     """Mends the rows under one header. The `sound` rows show which features the site has."""
 
     def __init__(self, names: list[str], separator: str, sound: Iterable[list[str]]) -> None:
@@ -35,7 +35,7 @@ class Mender:
         constraints = {row[self._at("constraints")] for row in sound} if "constraints" in self._names else set()
         self._features = {feature for text in constraints for feature in re.findall(r"\w+", text)}
 
-    def mended(self, cells: list[str]) -> list[str] | None:
+    def rejoined(self, cells: list[str]) -> list[str] | None:
         """Give the surplus cells back to the field that they came from, so that all else has its shape."""
         width = len(self._names)
         # Spreadsheets pad rows with empty cells. Under sacct -p's header, the last cell is empty anyway.

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.errors import NoSamplesError, TelemetryError, quoted
+from gputelemetry.core.errors import NoSamplesError, TelemetryError, quoted
+from gputelemetry.files.source import Source, decode
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.json_text import check_depth, documents, json_head, read_whole
-from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.series.catalogue import UNUSED
 from gputelemetry.readers.series.points import Points
-from gputelemetry.readers.source import Source, decode
 
 FORMAT = "Prometheus API JSON"
 _SIGN = re.compile(rb'"resultType"\s*:|"metric"\s*:\s*\{|"errorType"\s*:')
@@ -26,7 +26,7 @@ def sniff(source: Source) -> bool:
     return bool(_SIGN.search(json_head(source)))
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     points = Points(reading)
     first = json_head(source).partition(b"\n")[0]
     if first.startswith(b"{") and b'"metric"' in first and b'"result' not in first:
@@ -39,7 +39,7 @@ def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
     yield from points.samples()
 
 
-def readings_in(content: bytes, points: Points, reading: Reading) -> pl.DataFrame:
+def readings_in(content: bytes, points: Points, reading: ReadContext) -> pl.DataFrame:
     """The readings of one answer, or of several appended, as `points` takes them."""
     batch = _Batch()
     skeleton = batch.lift_arrays(content)
@@ -51,7 +51,7 @@ def readings_in(content: bytes, points: Points, reading: Reading) -> pl.DataFram
     return batch.frame()
 
 
-def _entries(document: Any, reading: Reading) -> Iterator[Any]:
+def _entries(document: Any, reading: ReadContext) -> Iterator[Any]:
     """The series in an answer, or in any part of one that jq or promtool left."""
     if isinstance(document, list):
         for part in document:
@@ -68,7 +68,7 @@ def _entries(document: Any, reading: Reading) -> Iterator[Any]:
         yield from _entries(document.get("data", document.get("result")), reading)
 
 
-def _read_lines(source: Source, points: Points, reading: Reading) -> None:
+def _read_lines(source: Source, points: Points, reading: ReadContext) -> None:
     try:
         for block in source.blocks():
             batch = _Batch()

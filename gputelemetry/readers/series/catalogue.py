@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from gputelemetry.errors import NotTelemetryError, quoted
+from gputelemetry.core.errors import NotTelemetryError, quoted
+from gputelemetry.core.schema import LABELS
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Column
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS
-from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.series.labels import NAME
-from gputelemetry.schema import LABELS
 
 UNUSED = -1
 _UNNAMED = "value"
@@ -22,7 +22,7 @@ _SCRAPER_LABELS = ("job", "instance", "replica", "prometheus", "prometheus_repli
 class Catalogue:
     """Numbers series as they turn up. `counters` lists the metrics that we use, and `counter_of` each series'."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReadContext) -> None:
         self.counters: list[Column] = []
         self.counter_of: list[int] = []
         self._reading = reading

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from gputelemetry.files.source import Block, Source
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.delimited import lines_of
-from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.series.labels import NAME, parse_series
 from gputelemetry.readers.series.points import Points
-from gputelemetry.readers.source import Block, Source
 
 FORMAT = "Prometheus scrape text"
 _SIGN = re.compile(r"# (HELP|TYPE) [A-Za-z_]|[A-Za-z_][\w:]*\{\w+=\".*\}\s+\S+(\s+[\d.]+)?\s*$")
@@ -23,7 +23,7 @@ def sniff(source: Source) -> bool:
     return not has_table_header and any(_SIGN.match(line.lstrip()) for line in head)
 
 
-def read(source: Source, reading: Reading) -> Iterator[pl.DataFrame]:
+def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
     points, numbers = Points(reading), dict[str, int | None]()
     has_times: bool | None = None
     for block in source.blocks():

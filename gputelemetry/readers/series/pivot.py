@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from gputelemetry import schema
-from gputelemetry.arrays import Ints
+from gputelemetry.core import schema
+from gputelemetry.core.arrays import Ints
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Column
 from gputelemetry.readers.mig import MIG_COLUMNS
-from gputelemetry.readers.reading import Reading
 
 
-def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column], reading: Reading) -> pl.DataFrame:
+def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column], reading: ReadContext) -> pl.DataFrame:
     """The rows are sorted by `entity` and `time`. Of conflicting values the larger is kept, as everywhere."""
     moments, moment = np.unique(points["time"].to_numpy(), return_inverse=True)
     keys, row = np.unique(points["entity"].to_numpy().astype(np.int64) * len(moments) + moment, return_inverse=True)

@@ -7,16 +7,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import polars as pl
 
+from gputelemetry.core.schema import SECOND
 from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
+from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.mig import folded
-from gputelemetry.readers.reading import Clock, Reading
 from gputelemetry.readers.series.catalogue import UNUSED, Catalogue
 from gputelemetry.readers.series.pivot import pivot
-from gputelemetry.readers.series.repairs import repaired
+from gputelemetry.readers.series.repairs import repair_series
 from gputelemetry.readers.series.scrapes import scrape_numbers
 from gputelemetry.readers.times import TimeCells
-from gputelemetry.schema import SECOND
 
 POINTS_IN_MEMORY = 4_000_000
 _TIMES_FOR_EACH_CUT = 4000
@@ -26,7 +26,7 @@ _EXPORTER_INTERVAL_S = 30.0
 class Points:
     """A point is one reading: a series, a time and a value. Past `POINTS_IN_MEMORY`, they wait in temporary files."""
 
-    def __init__(self, reading: Reading, time_unit: float | None = None) -> None:
+    def __init__(self, reading: ReadContext, time_unit: float | None = None) -> None:
         reading.default_interval = _EXPORTER_INTERVAL_S
         self._reading, self._catalogue = reading, Catalogue(reading)
         self._times = TimeCells(reading, time_unit, None)
@@ -70,7 +70,7 @@ class Points:
                 points = self._placed(points, series)
                 if points.height:
                     rows = pivot(points, series, self._catalogue.counters, self._reading)
-                    yield with_capacity(folded(repaired(rows, self._reading), self._reading))
+                    yield with_capacity(folded(repair_series(rows, self._reading), self._reading))
         finally:
             if self._folder:
                 self._folder.cleanup()

@@ -2,16 +2,16 @@
 
 import polars as pl
 
-from gputelemetry.readers.counters import COUNTERS
-from gputelemetry.readers.reading import Reading
-from gputelemetry.schema import SECOND
-from gputelemetry.settings import Settings
+from gputelemetry.core.counters import COUNTERS
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.settings import Settings
+from gputelemetry.readers.context import ReadContext
 
 _LONGEST_STAGGER = 5 * SECOND
 _LONGEST_CACHED = 120 * SECOND
 
 
-def repaired(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+def repair_series(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
     counters = [name for name in rows.columns if name in COUNTERS]
     rows = _without_second_scrapers(rows, counters, reading)
     rows = _one_time_for_each_sweep(rows, counters, reading)
@@ -23,7 +23,7 @@ def _step(column: str = "time") -> pl.Expr:
     return pl.when(pl.col("entity") == pl.col("entity").shift()).then(pl.col(column).diff())
 
 
-def _without_second_scrapers(rows: pl.DataFrame, counters: list[str], reading: Reading) -> pl.DataFrame:
+def _without_second_scrapers(rows: pl.DataFrame, counters: list[str], reading: ReadContext) -> pl.DataFrame:
     """Two servers that scrape one exporter see each moment twice, at times of their own."""
     if not rows.select((_step("scraper") != 0).any()).item():
         return rows
@@ -52,7 +52,7 @@ def _without_second_scrapers(rows: pl.DataFrame, counters: list[str], reading: R
     return rows.join(copies, on=["entity", "time"], how="anti", maintain_order="left")
 
 
-def _one_time_for_each_sweep(rows: pl.DataFrame, counters: list[str], reading: Reading) -> pl.DataFrame:
+def _one_time_for_each_sweep(rows: pl.DataFrame, counters: list[str], reading: ReadContext) -> pl.DataFrame:
     """A script that queries metric after metric stamps each a little later, and no row then has them all."""
     counters = [name for name in counters if rows[name].count()]
     if sum(rows[name].count() for name in counters) >= 0.8 * rows.height * len(counters):
@@ -68,7 +68,7 @@ def _one_time_for_each_sweep(rows: pl.DataFrame, counters: list[str], reading: R
     return merged
 
 
-def _without_cached_energy(rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+def _without_cached_energy(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
     """Scraped much faster than DCGM refreshes it, the counter stands still and then leaps.
 
     Such a leap would not be believed, and the standing still would count as no energy. Power is then the better guide.

@@ -5,9 +5,9 @@ from pathlib import PurePath
 
 import polars as pl
 
-from gputelemetry.errors import quoted
+from gputelemetry.core.errors import quoted
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Headers, match_header
-from gputelemetry.readers.reading import Reading
 from gputelemetry.readers.series.labels import NAME, parse_labels, parse_legend, parse_series
 from gputelemetry.readers.series.points import Points
 from gputelemetry.readers.times import with_dates
@@ -19,7 +19,7 @@ _GRAFANA_FILE = re.compile(r"(.+?)-data-(as-\w+-)?\d{4}-\d\d-\d\d")
 class LongTable:
     """Hands its rows to `points`, and so has none of its own to give."""
 
-    def __init__(self, headers: Headers, points: Points, reading: Reading) -> None:
+    def __init__(self, headers: Headers, points: Points, reading: ReadContext) -> None:
         self.headers, self._points, self._reading = headers, points, reading
         reading.format = "table of one reading a row"
         readings = [column.position for role, column in headers.roles.items() if role in ("time", "date", "value")]
@@ -52,7 +52,7 @@ class LongTable:
 class WideTable:
     """Hands its columns to `points`, and so has no rows of its own to give."""
 
-    def __init__(self, headers: Headers, points: Points, reading: Reading) -> None:
+    def __init__(self, headers: Headers, points: Points, reading: ReadContext) -> None:
         self._positions = series_columns(headers)
         self.headers, self._points = Headers(headers.names, {"time": headers.roles["time"]}), points
         reading.format = "Grafana CSV"
@@ -92,7 +92,7 @@ def _is_label(name: str, headers: Headers) -> bool:
     return name in ("job", "device", "replica") or (bool(name.strip()) and name not in headers.ignored)
 
 
-def _series_of(text: str, reading: Reading) -> dict[str, str]:
+def _series_of(text: str, reading: ReadContext) -> dict[str, str]:
     labels = parse_legend(text) or parse_series(text) or {NAME: text}
     if labels.get(NAME, "Value") != "Value":
         return labels

@@ -1,0 +1,122 @@
+"""What a file holds, and which metrics it can give, found without keeping its samples."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from gputelemetry.core.errors import NotTelemetryError, TelemetryError
+from gputelemetry.core.hardware import find_model
+from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, PIPES, SECOND
+from gputelemetry.core.tally import Tally
+from gputelemetry.jobs.context import NotJobRecordsError
+from gputelemetry.jobs.records import load_records
+from gputelemetry.readers.context import Clock, ReadContext, ReadOptions
+from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
+from gputelemetry.readers.inputs import Input, Paths, find_inputs
+from gputelemetry.readers.trace import no_samples
+from gputelemetry.samples.census import take_census
+from gputelemetry.samples.consolidate import consolidate
+
+_ROWS_FOR_THE_INTERVAL = 1_000_000
+
+
+@dataclass
+class Contents:
+    """`counters` says how many rows have each. `interval` is None where no GPU has two samples."""
+
+    reading: ReadContext
+    rows: int = 0
+    first: int = 2**62
+    last: int = -(2**62)
+    interval: int | None = None
+    gpus: set[tuple[str, int]] = field(default_factory=set)
+    models: set[str] = field(default_factory=set)
+    jobs: set[str] = field(default_factory=set)
+    counters: Counter[str] = field(default_factory=Counter)
+    rows_on_the_roofline: int = 0
+
+    def add(self, batch: pl.DataFrame) -> None:
+        self.rows += batch.height
+        first, last = batch.select(pl.col("time").min(), last=pl.col("time").max()).row(0)
+        self.first, self.last = min(self.first, first), max(self.last, last)
+        self.gpus.update(batch.select("node", "gpu").unique().iter_rows())
+        for name, known in (("gpu_model", self.models), ("job_id", self.jobs)):
+            known.update(batch[name].unique().drop_nulls() if name in batch else [])
+        self.counters += Counter({name: batch[name].count() for name in COUNTERS if name in batch})
+        if "dram_active" in batch and (pipes := [name for name in PIPES if name in batch]):
+            has_both = pl.col("dram_active").is_not_null() & pl.any_horizontal(pl.col(pipes).is_not_null())
+            self.rows_on_the_roofline += batch.select(has_both.sum()).item()
+
+    def lacks(self) -> dict[str, str | None]:
+        """For each group of metrics, what it needs that is not here; None if it has all."""
+        has = set(self.counters)
+        activity = None if has & set(ACTIVITY_SOURCES) else "gpu_util (DCGM field 203, or utilization.gpu)"
+        direct = None if has & set(DIRECT_ACTIVITY) else "gpu_util, gr_active or sm_active (203, 1001, 1002)"
+        history = None if self.interval else "two samples of a GPU"
+        memory = None if "hbm_used_mib" in has else "hbm_used_mib (252, or memory.used)"
+        has_capacity = "hbm_total_mib" in has or (self.models and all(map(find_model, self.models)))
+        return {
+            "activity and coverage": activity,
+            "spatial imbalance": activity,
+            "temporal imbalance and steadiness": activity or history,
+            "unused GPUs and advice": direct,
+            "roofline class": None if self.rows_on_the_roofline else "dram_active and a pipe (1004 to 1008)",
+            "HBM peak": memory,
+            "HBM share of capacity": memory or (None if has_capacity else "hbm_total_mib (250, or memory.total)"),
+            "energy": history if has & {"power_w", "energy_j"} else "power_w or energy_j (155, 156, or power.draw)",
+            "throttling": None
+            if "throttle_reasons" in has
+            else "throttle_reasons (112, or clocks_event_reasons.active)",
+            "matching to job records": _CLOCK_NEEDS[self.reading.clock or Clock.ABSOLUTE],
+        }
+
+
+_CLOCK_NEEDS = {Clock.ABSOLUTE: None, Clock.ZONELESS: "--tz", Clock.RELATIVE: "clock times"}
+
+
+@dataclass(frozen=True)
+class JobContents:
+    """A file of job records, in the form that a store keeps."""
+
+    name: str
+    records: pl.DataFrame
+    tally: Tally
+
+
+def inspect_files(paths: Paths, options: ReadOptions, job_columns: str | None) -> list[Contents | JobContents]:
+    """Among several files, one without samples or records is listed with no rows."""
+    inputs, tally = list(find_inputs(paths)), Tally()
+    found: list[Contents | JobContents] = []
+    for item in inputs:
+        found.append(contents := Contents(start_reading(item, options)))
+        try:
+            _look_through(item, contents)
+        except TelemetryError as error:
+            if isinstance(error, NotTelemetryError) and (jobs := _as_job_records(item, options.tz, job_columns)):
+                found[-1] = jobs
+            else:
+                pass_over(error, item, contents.reading, is_alone=len(inputs) == 1)
+        tally.add(contents.reading.tally)
+    if not any(isinstance(contents, JobContents) or contents.rows for contents in found):
+        raise no_samples(tally)
+    return found
+
+
+def _as_job_records(item: Input, tz: str | None, columns: str | None) -> JobContents | None:
+    tally = Tally()
+    try:
+        return JobContents(str(item.path), load_records(item.path, tz, tally, columns=columns), tally)
+    except NotJobRecordsError:
+        return None
+
+
+def _look_through(item: Input, contents: Contents) -> None:
+    first_batches = []
+    for batch in read_batches(item, contents.reading):
+        if contents.rows < _ROWS_FOR_THE_INTERVAL:
+            first_batches.append(batch)
+        contents.add(batch)
+    census = take_census(consolidate(first_batches, contents.reading.tally))
+    if census.spacings.height:
+        contents.interval = census.nodes(SECOND).join(census.spacings, on="node", how="semi")["interval"].mode()[0]

@@ -1,0 +1,1 @@
+"""The shared vocabulary: errors, limits, settings, counters, hardware facts and executors."""

@@ -1,0 +1,61 @@
+"""Run tasks on local threads, on a user's executor, or on a Dask cluster."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gputelemetry.core.errors import TelemetryError
+
+T = TypeVar("T")
+Progress = Callable[[str, float, float | None], None]  # what is being done, how much is done, and of how much
+
+_MOST_THREADS = 8  # beyond this, threads only queue for the interpreter
+
+
+@dataclass(frozen=True)
+class Workers:
+    executor: Executor
+    slots: int
+
+    def in_order(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
+        """Yield results in the order of the tasks. Only a few run ahead, which bounds memory."""
+        pending: deque[Future[T]] = deque()
+        try:
+            for task in tasks:
+                pending.append(self.executor.submit(task))
+                if len(pending) > 2 * self.slots:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def workers(executor: Any, most_threads: int = _MOST_THREADS) -> Iterator[Workers]:
+    """Wrap a user's executor or Dask client, which stays open; or run local threads."""
+    if executor is None:
+        threads = min(cores(), most_threads)
+        with ThreadPoolExecutor(threads) as pool:
+            yield Workers(pool, threads)
+    elif hasattr(executor, "get_executor"):
+        # Workers started through a batch queue may not have arrived yet, so plan for some anyway.
+        yield Workers(executor.get_executor(pure=False), max(sum(executor.nthreads().values()), 16))
+    elif isinstance(executor, Executor):
+        yield Workers(executor, getattr(executor, "_max_workers", 16))
+    else:
+        cure = "Give a concurrent.futures.Executor or a dask.distributed.Client."
+        raise TelemetryError(f"executor is a {type(executor).__name__}.", cure)
+
+
+def no_progress(stage: str, done: float, total: float | None) -> None:
+    """The `Progress` that shows nothing."""

@@ -1,0 +1,88 @@
+"""The thresholds behind every metric, the `paper` preset, and a site's overrides."""
+
+import math
+import os
+import tomllib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import PIPES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Thresholds of the job table. docs/metrics.md says where each one enters."""
+
+    window_s: float = 60.0
+    used_above: float = 0.005
+    window_active_above: float = 0.005
+    pipe_used_above: float = 0.005
+    roofline_pipes: tuple[str, ...] = PIPES
+    weigh_by_work: bool = True
+    min_roof_fraction: float = 0.01
+    idle_power_below_w: float = 200.0
+    max_power_w: float = 3000.0
+    stale_after_s: float = 300.0
+    hbm_capacity_mib: float | None = None
+    findings: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if expected := _unmet_expectation(name, value):
+                raise TelemetryError(f"the setting {name} is {value!r}.", f"Give {expected}.")
+
+
+_FRACTIONS = ("used_above", "window_active_above", "pipe_used_above", "min_roof_fraction")
+
+
+def _unmet_expectation(name: str, value: Any) -> str | None:
+    if name == "roofline_pipes":
+        known = isinstance(value, tuple | list) and value and all(pipe in PIPES for pipe in value)
+        return None if known else f"a list of one or more of {', '.join(PIPES)}"
+    if name == "findings":  # the rules check what is in it
+        return None if isinstance(value, dict) else "a table, as in [findings.bursty]"
+    if name == "weigh_by_work":
+        return None if isinstance(value, bool) else "true or false"
+    if name == "hbm_capacity_mib" and value is None:
+        return None
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if name in _FRACTIONS:
+        return None if is_number and 0 <= value <= 1 else "a number from 0 to 1"
+    return None if is_number and 0.001 <= value <= 1e9 else "a number from 0.001 to 1e9"
+
+
+_METHODS = {
+    "default": Settings(),
+    "paper": Settings(
+        roofline_pipes=("fp64_active",),
+        weigh_by_work=False,
+        min_roof_fraction=0,
+        used_above=0,
+        window_active_above=0,
+    ),
+}
+
+
+def choose_settings(method: str | Settings, site: str | os.PathLike[str] | None) -> Settings:
+    """Start from a method, and apply the overrides of a site's TOML file."""
+    settings = method if isinstance(method, Settings) else _METHODS.get(method)
+    if settings is None:
+        raise TelemetryError(f"there is no method {quoted(method)}.", f"Choose {' or '.join(_METHODS)}.")
+    if site is None:
+        return settings
+    try:
+        overrides = tomllib.loads(Path(site).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise TelemetryError(f"{error.strerror}.", "Check the path of the site file.", site) from error
+    except (ValueError, RecursionError) as error:
+        raise TelemetryError(f"not valid TOML: {error}.", "Correct the site file.", site) from error
+    known = list(vars(settings))
+    for name in overrides:
+        if name not in known:
+            raise TelemetryError(f"there is no setting {quoted(name)}.", f"Use {', '.join(known)}.", site)
+    try:
+        return replace(settings, **overrides)
+    except TelemetryError as error:
+        raise TelemetryError(error.cause, error.cure, site) from error

@@ -1,0 +1,1 @@
+"""Run the declared metrics over sorted slices: segments, reduce, merge, finish. It names no metric."""

@@ -1,0 +1,66 @@
+"""Take a job table back in, from a frame or from a file that `characterize` wrote."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import FINDING, HOURS, JOB_TABLE, TIME, conform
+
+_NEEDED = ("job_id", "gpus", "gpu_hours", "bound")
+_CURE = "Give what characterize returns, or a file that it wrote."
+_FINDING_AS_TEXT = pl.Struct({**FINDING.to_schema(), "since": pl.String()})
+
+
+def load_job_table(table: Any) -> pl.DataFrame:
+    """Columns that are missing are null. Without the `hours_*` columns, all hours count as unobserved."""
+    path = Path(table) if isinstance(table, str | os.PathLike) else None
+    try:
+        jobs = _read(path) if path else table.collect() if isinstance(table, pl.LazyFrame) else pl.DataFrame(table)
+        if missing := [name for name in _NEEDED if name not in jobs.columns]:
+            raise TelemetryError(f"this is not a job table: it has no {', '.join(missing)}.", _CURE, path)
+        jobs = conform(_from_text(jobs), JOB_TABLE)
+    except (OSError, pl.exceptions.PolarsError, ValueError, TypeError) as error:
+        cause = f"this cannot be read as a job table: {str(error).partition(chr(10))[0]}"
+        raise TelemetryError(cause, _CURE, path) from error
+    return jobs.with_columns(
+        pl.col(HOURS).exclude("hours_unobserved").fill_null(0),
+        pl.col("hours_unobserved").fill_null(pl.col("gpu_hours")),
+        pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
+    )
+
+
+def _read(path: Path) -> pl.DataFrame:
+    if path.suffix.lower() == ".parquet":
+        return pl.read_parquet(path, glob=False)
+    if path.suffix.lower() == ".json":
+        return pl.read_json(path, infer_schema_length=None)
+    cells = pl.read_csv(path, infer_schema=False, glob=False)
+    lists = {
+        "pipes": JOB_TABLE["pipes"],
+        "findings": JOB_TABLE["findings"],
+        "finding_details": pl.List(_FINDING_AS_TEXT),
+    }
+    # The apostrophe is the one that `as_csv` puts before a formula.
+    cells = cells.with_columns(pl.all().str.replace(r"^'(\s*[=+\-@]|[\t\r])", "$1"))
+    return cells.with_columns(
+        pl.col(name).str.json_decode(dtype) for name, dtype in lists.items() if name in cells.columns
+    )
+
+
+def _from_text(jobs: pl.DataFrame) -> pl.DataFrame:
+    def parsed(text: pl.Expr) -> pl.Expr:
+        return text.str.replace(" ", "T").str.to_datetime("%Y-%m-%dT%H:%M:%S%.f%#z", time_unit="us").cast(TIME)
+
+    jobs = jobs.with_columns(parsed(pl.col(name)) for name in ("start", "end") if jobs.schema.get(name) == pl.String)
+    details = jobs.schema.get("finding_details")
+    if (
+        isinstance(details, pl.List)
+        and isinstance(details.inner, pl.Struct)
+        and details.inner.to_schema()["since"] == pl.String
+    ):
+        with_time = pl.element().struct.with_fields(parsed(pl.field("since")))
+        return jobs.with_columns(pl.col("finding_details").list.eval(with_time))
+    return jobs

@@ -1,0 +1,113 @@
+"""One file or frame of job records while it is read: what we are told about it, and what we report back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError, place
+from gputelemetry.core.tally import Tally
+
+EXPORT_CURE = (
+    "Export the records with: SLURM_TIME_FORMAT=%s sacct -a -X -D -P -S FROM -E TO -o JobID,JobIDRaw,Cluster,User,"
+    "Account,Partition,QOS,State,Start,End,ElapsedRaw,NodeList,AllocTRES,Constraints,JobName"
+)
+
+
+STEP, NEVER_RAN, NO_GPUS = ROUTINE_REASONS = ("a step of a job", "never ran", "had no GPUs")
+
+_LINES_IN_A_FILE = 2**36
+
+
+class Authority(IntEnum):
+    """Where sources differ about one run, the higher is believed. Stores keep these numbers."""
+
+    GPU_LOG = 0  # not a record: it only says which GPUs a job had at some moment
+    TO_THE_MINUTE = 1
+    SIDE_FILE = 2
+    CONTROLLER = 3
+    ACCOUNTING = 4
+
+
+class NotJobRecordsError(TelemetryError):
+    """A file is in no form that we read. In a folder, such a file is passed over with a note."""
+
+
+@dataclass
+class Export:
+    name: str
+    tz: str | None
+    columns: Sequence[str]
+    tally: Tally
+    authority: Authority = Authority.ACCOUNTING
+    zone_cure: str = "Give the zone that it was written in with --tz, such as --tz UTC or --tz America/Los_Angeles."
+    later_names: Sequence[str] = ()  # of the files that were `joined` to this one
+
+    def note(self, note: str, line: int | None = None) -> None:
+        self.tally.note(f"{place(*self._where(line))}: {note}")
+
+    def error(self, cause: str, cure: str, line: int | None = None) -> TelemetryError:
+        return TelemetryError(cause, cure, *self._where(line))
+
+    def set_aside(self, reason: str, line: int | None, count: int = 1) -> None:
+        """Without a line, the reason is routine and no fault."""
+        self.tally.set_aside(self.tally.records_set_aside, reason, count, place(*self._where(line)) if line else None)
+
+    def _where(self, line: int | None) -> tuple[str, int | None]:
+        file, line = divmod(line or 0, _LINES_IN_A_FILE)
+        return self.later_names[file - 1] if file else self.name, line or None
+
+    def without(self, fields: pl.DataFrame, reason: pl.Expr, *, is_fault: bool = True) -> pl.DataFrame:
+        """Count the rows for which `reason` is not null, and return the others."""
+        reasons = fields.select("line", reason=reason)
+        if not reasons["reason"].count():
+            return fields
+        for (why,), unfit in reasons.drop_nulls("reason").group_by("reason", maintain_order=True):
+            self.set_aside(why, unfit["line"][0] if is_fault else None, unfit.height)
+        return fields.filter(reasons["reason"].is_null())
+
+    def parsed(self, fields: pl.DataFrame, name: str, parse: Callable[[str], Any], dtype: pl.DataType) -> pl.DataFrame:
+        """Add the `value` of a field, and set aside the rows for which `parse` raises a `ValueError`."""
+        if not fields[name].count():
+            return fields.with_columns(value=pl.lit(None, dtype))
+        texts = fields[name].drop_nulls().unique()
+        values, problems = [], list[str | None]()
+        for text in texts:
+            try:
+                value, problem = parse(text), None
+            except ValueError as error:
+                value, problem = None, str(error)
+            values.append(value)
+            problems.append(problem)
+        parsed = pl.DataFrame([texts, _series("value", values, dtype), pl.Series("problem", problems, pl.String)])
+        fields = fields.drop("value", strict=False).join(parsed, on=name, how="left", maintain_order="left")
+        return self.without(fields, pl.col("problem")).drop("problem")
+
+
+def joined(tables: Sequence[tuple[pl.DataFrame, Export]]) -> tuple[pl.DataFrame, Export]:
+    """Make one table of many small files. A row's `line` then tells its file too."""
+    fields = pl.concat([table for table, _ in tables], how="diagonal", rechunk=True)
+    files = np.repeat(np.arange(len(tables)), [table.height for table, _ in tables])
+    export = replace(tables[0][1], later_names=[export.name for _, export in tables[1:]])
+    return fields.with_columns(pl.col("line") + files * _LINES_IN_A_FILE), export
+
+
+def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
+    if dtype != pl.List(pl.String):
+        return pl.Series(name, values, dtype)
+    # polars builds a series for each list, which takes far longer than splitting text.
+    return pl.Series(name, [" ".join(words) if words else None for words in values], pl.String).str.split(" ")
+
+
+def because(condition: pl.Expr, reason: str) -> pl.Expr:
+    return pl.when(condition).then(pl.lit(reason))
+
+
+def fields_of(rows: Mapping[int, Mapping[str, str | None]]) -> pl.DataFrame:
+    """Make columns of records that are given by their line."""
+    names = dict.fromkeys(name for row in rows.values() for name in row)
+    columns = [pl.Series(name, [row.get(name) for row in rows.values()], pl.String) for name in names]
+    return pl.DataFrame([*columns, pl.Series("line", list(rows), pl.Int64)])

@@ -1,0 +1,122 @@
+"""What a reader is told about one input, and what it reports back besides rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import polars as pl
+
+from gputelemetry.core import limits
+from gputelemetry.core.errors import TelemetryError, place, quoted
+from gputelemetry.core.tally import Tally
+from gputelemetry.readers.headers import ColumnMap, Headers, map_key, match_headers
+from gputelemetry.readers.mapping import GivenMap, parse_map
+
+_MOST_LISTED = 40
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user tells us because the file does not."""
+
+    tz: str | None = None
+    interval: float | None = None
+    gpus: int | None = None
+    columns: str | Sequence[str] | None = None
+    column_map: GivenMap | None = None
+
+    def __post_init__(self) -> None:
+        check_zone(self.tz)
+        _ = self.mapped  # so that a wrong --map is refused before any file is opened
+        if self.interval is not None and not 1e-6 <= self.interval <= 86_400:
+            raise TelemetryError(f"--interval is {self.interval}.", "Give seconds, above 0 and up to a day.")
+        if self.gpus is not None and not 1 <= self.gpus <= limits.GPUS_PER_NODE:
+            raise TelemetryError(f"--gpus is {self.gpus}.", f"Give a count from 1 to {limits.GPUS_PER_NODE}.")
+
+    @cached_property
+    def mapped(self) -> ColumnMap:
+        return parse_map(self.column_map)
+
+    @property
+    def column_names(self) -> list[str]:
+        names = self.columns.split(",") if isinstance(self.columns, str) else self.columns or []
+        return [name.strip() for name in names]
+
+
+def check_zone(tz: str | None) -> None:
+    try:
+        if tz is not None:
+            ZoneInfo(tz)
+    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        cure = "Give an IANA name, such as UTC or America/Los_Angeles."
+        raise TelemetryError(f"there is no time zone {quoted(tz)}.", cure) from error
+
+
+class Clock(Enum):
+    ABSOLUTE = "clock times"
+    ZONELESS = "times without a zone"
+    RELATIVE = "no clock times"
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """Where to go on in a file that grows."""
+
+    offset: int
+    line: int
+    header: str | None
+
+
+@dataclass
+class ReadContext:
+    """The reading of one input. `node` stands in where the input names no host."""
+
+    name: str
+    node: str
+    options: ReadOptions
+    tally: Tally = field(default_factory=Tally)
+    clock: Clock | None = None
+    default_interval: float = 1.0
+    user: str | None = None
+    bookmark: Bookmark | None = None
+    format: str = "table"
+    headers_seen: set[str] = field(default_factory=set)
+    repeated_headers: int = 0
+    sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
+
+    @property
+    def interval(self) -> float:
+        return self.options.interval or self.default_interval
+
+    def match(self, names: Sequence[str], *, dcgm: bool = False) -> Headers:
+        """Match headers as the user's map and our own names say."""
+        self.headers_seen.update(self.options.mapped.keys() & map(map_key, names))
+        return match_headers(names, dcgm=dcgm, column_map=self.options.mapped)
+
+    def note(self, note: str) -> None:
+        self.tally.note(f"{self.name}: {note}")
+
+    def note_assumed_interval(self) -> None:
+        if self.options.interval is None:
+            self.note(f"there are no times, so samples are taken to be {self.interval:g} s apart (--interval).")
+
+    def note_ignored(self, headers: Sequence[str], kind: str = "columns") -> None:
+        more = f" and {len(headers) - _MOST_LISTED} more" if len(headers) > _MOST_LISTED else ""
+        self.tally.note(f"{kind} not used: {', '.join(quoted(name) for name in headers[:_MOST_LISTED])}{more}.")
+
+    def error(self, cause: str, cure: str, line: int | None = None) -> TelemetryError:
+        return TelemetryError(cause, cure, self.name, line)
+
+    def skip_lines(self, reason: str, count: int, first_line: int) -> None:
+        """Count lines that never became rows."""
+        self.tally.rows_read += count
+        self.set_rows_aside(reason, count, first_line)
+
+    def set_rows_aside(self, reason: str, count: int, first_line: int) -> None:
+        self.tally.set_aside(self.tally.rows_set_aside, reason, count, place(self.name, first_line))
+
+    def set_cells_aside(self, reason: str, count: int, first_line: int, what: str) -> None:
+        example = f"{place(self.name, first_line)}, {what}"
+        self.tally.set_aside(self.tally.cells_set_aside, reason, count, example)

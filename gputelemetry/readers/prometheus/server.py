@@ -1,0 +1,149 @@
+"""A Prometheus server as a source of samples, cut into stretches that are fetched, and remembered, one by one."""
+
+import copy
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from itertools import pairwise
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import SECOND
+from gputelemetry.readers.context import Clock, ReadContext
+from gputelemetry.readers.prometheus.client import Client, TooMuchError, public_url
+from gputelemetry.readers.prometheus.queries import selectors
+from gputelemetry.readers.series.api_json import readings_in
+from gputelemetry.readers.series.labels import NAME
+from gputelemetry.readers.series.points import Points
+from gputelemetry.readers.times import parse_instant
+
+_STRETCH_S = 3600
+_FIRST_CHUNK_S = 300
+_FEW_READINGS = 1_000_000
+_SETTLED_AFTER_S = 900  # remote writes can arrive this late
+_LONGEST_RANGE_S = 5 * 366 * 86_400
+_MATCHERS = re.compile(r'(\s*[A-Za-z_]\w*\s*(=~|!~|!=|=)\s*("([^"\\]|\\.)*+"|\'([^\'\\]|\\.)*+\')\s*(,|$))*+')
+
+
+class Prometheus:
+    """A server that holds dcgm-exporter's samples. `read`, `classify` and `ingest` take it in place of paths.
+
+    A bearer token is taken from the environment variable GPUTELEMETRY_PROMETHEUS_TOKEN.
+
+    Args:
+        url: The address under which /api/v1/query answers. VictoriaMetrics and the like will do.
+        since: The first moment, as a datetime, ISO 8601 or epoch seconds. `classify` can take it from a job record.
+        until: The moment after the last. By default, now.
+        selector: Label matchers that narrow the series, such as 'cluster="a",Hostname=~"gpu.*"'.
+        tz: The zone of `since` and `until` if they have no offset. By default, UTC.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        selector: str | None = None,
+        tz: str | None = None,
+    ) -> None:
+        self._address, self._url = url, public_url(url)
+        self._since = None if since is None else parse_instant(since, tz, "--since") // SECOND
+        self._until = None if until is None else -(-parse_instant(until, tz, "--until") // SECOND)
+        self._selector = (selector or "").strip().removeprefix("{").removesuffix("}").strip(", ")
+        self._hosts: Sequence[str] = ()
+        if not _MATCHERS.fullmatch(self._selector):
+            cure = 'Give label matchers, as in --selector \'cluster="a",gpu=~"0|1"\'.'
+            raise TelemetryError(f"--selector is {quoted(selector)}.", cure)
+
+    def __repr__(self) -> str:
+        return f"Prometheus({self._url!r})"
+
+    def _around(self, hosts: Sequence[str], start: datetime, end: datetime | None) -> "Prometheus":
+        """The same server, for only a job's nodes and time."""
+        narrowed = copy.copy(self)
+        narrowed._hosts, narrowed._since = hosts, int(start.timestamp())
+        narrowed._until = int(end.timestamp()) + 1 if end else self._until
+        return narrowed
+
+    def _stretches(self) -> list["Stretch"]:
+        """Cut on the hour, so that another run over an overlapping range meets the same stretches."""
+        if self._since is None:
+            raise TelemetryError("--prometheus needs a time to start from.", "Give --since, such as 2026-03-01.")
+        now = int(time.time()) + 1
+        since, until = self._since, min(self._until or now, now)
+        if not 0 < until - since <= _LONGEST_RANGE_S:
+            cause = f"cannot fetch from {_spelled(since)} until {_spelled(until)}."
+            raise TelemetryError(cause, "Give a --since before --until and before now, and at most five years.")
+        cuts = [since, *range(since - since % _STRETCH_S + _STRETCH_S, until, _STRETCH_S), until]
+        pace = _Pace()
+        return [Stretch(self, start, end, pace, end <= now - _SETTLED_AFTER_S) for start, end in pairwise(cuts)]
+
+
+@dataclass
+class _Pace:
+    """How much time to ask for at once: more while answers are small, and never again as much as was refused."""
+
+    chunk_s: int = _FIRST_CHUNK_S
+    most_s: int = _STRETCH_S
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """From `start` up to but not including `end`, in epoch seconds. A `settled` one will gain no more samples."""
+
+    server: Prometheus
+    start: int
+    end: int
+    pace: _Pace
+    settled: bool
+
+    def __str__(self) -> str:
+        return self.server._url
+
+    @property
+    def identity(self) -> str:
+        return f"{self.server._url} {self.server._selector} {self.start} {self.end}"
+
+    def read(self, reading: ReadContext) -> Iterator[pl.DataFrame]:
+        """Fetch the stored samples themselves. `query_range` would repeat each for five minutes after it."""
+        reading.format, reading.clock = "Prometheus", Clock.ABSOLUTE
+        points, options = Points(reading), reading.options
+        host_labels = [column.header for column in options.mapped.values() if column and column.meaning == "node"]
+        host_labels = [label for label in host_labels if re.fullmatch(r"[A-Za-z_]\w*", label) and label != NAME]
+        with closing(Client(self.server._address)) as client:
+            for selector in selectors(self.server._selector, self.server._hosts, options.mapped, host_labels):
+                for readings in self._chunks(client, selector, partial(readings_in, points=points, reading=reading)):
+                    points.add(readings)
+        yield from points.samples()
+
+    def _chunks(self, client: Client, selector: str, parse: Callable[[bytes], pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        start, pace = self.start, self.pace
+        while start < self.end:
+            end = min(start + pace.chunk_s, self.end)
+            try:
+                # One second more, because Prometheus 3 leaves out a range's first moment.
+                readings = client.query(f"{selector}[{end - start + 1}s]", end, parse)
+            except TooMuchError as error:
+                if end - start == 1:
+                    cure = "Fetch fewer nodes at once with --selector, or raise the server's --query.max-samples."
+                    raise TelemetryError(f"even for one second, {error.cause}.", cure, str(self)) from None
+                pace.chunk_s = pace.most_s = (end - start) // 2
+                continue
+            seconds = pl.col("time").cast(pl.Float64, strict=False)
+            yield readings.filter(seconds.is_between(start, end, closed="left").fill_null(True))
+            if readings.height < _FEW_READINGS:
+                pace.chunk_s = min(2 * pace.chunk_s, pace.most_s)
+            start = end
+
+
+def _spelled(seconds: int) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (OverflowError, ValueError, OSError):
+        return f"{seconds} s after 1970"

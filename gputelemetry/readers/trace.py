@@ -1,0 +1,69 @@
+"""Samples that fit in memory: one job's trace, or whatever `read` is given."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import polars as pl
+
+from gputelemetry.core.errors import NoSamplesError, TelemetryError
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.tally import Tally
+from gputelemetry.readers.context import Clock, ReadContext, ReadOptions
+from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
+from gputelemetry.readers.inputs import Input
+from gputelemetry.samples.consolidate import consolidate
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Consolidated samples, and what their readers found out on the way."""
+
+    name: str
+    samples: pl.DataFrame
+    clock: Clock
+    default_interval: int
+    user: str | None
+    tally: Tally
+
+
+def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally) -> Trace:
+    inputs = list(inputs)
+    batches: list[pl.DataFrame] = []
+    readings: dict[str, ReadContext] = {}
+    for item in inputs:
+        reading = start_reading(item, options)
+        try:
+            batches += read_batches(item, reading)
+            readings[item.label] = reading
+        except TelemetryError as error:
+            pass_over(error, item, reading, is_alone=len(inputs) == 1)
+        tally.add(reading.tally)
+    if not batches:
+        raise no_samples(tally)
+
+    clock = _common_clock(list(readings.values()))
+    if clock is Clock.ZONELESS:
+        tally.note("the times have no zone, and are shown as if they were UTC (--tz).")
+    return Trace(
+        name=next(iter(readings)),
+        samples=consolidate(batches, tally),
+        clock=clock,
+        default_interval=round(max(reading.interval for reading in readings.values()) * SECOND),
+        user=next((reading.user for reading in readings.values() if reading.user), None),
+        tally=tally,
+    )
+
+
+def no_samples(tally: Tally) -> NoSamplesError:
+    reasons = "".join(f"\n  {note}" for note in tally.notes[:5])
+    return NoSamplesError(f"no GPU samples were found.{reasons}", "Check the paths.")
+
+
+def _common_clock(readings: list[ReadContext]) -> Clock:
+    example = {reading.clock or Clock.ABSOLUTE: reading for reading in readings}
+    if len(example) > 1:
+        odd = Clock.RELATIVE if Clock.RELATIVE in example else Clock.ZONELESS
+        other = next(reading for clock, reading in example.items() if clock is not odd)
+        cure = "Read them one at a time." if odd is Clock.RELATIVE else "Give its zone with --tz."
+        raise example[odd].error(f"this file has {odd.value}, so it cannot be lined up with {other.name}.", cure)
+    return next(iter(example))

@@ -1,0 +1,1 @@
+"""Sort and merge rows, and take stock of the GPUs, labels and rates in them."""

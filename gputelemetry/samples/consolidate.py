@@ -1,0 +1,101 @@
+"""Bring rows in any order to the one form that the store and the metrics work on.
+
+That form is sorted by (node, gpu, time), with one row for each.
+"""
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core.arrays import Bools, Ints, changes, run_starts
+from gputelemetry.core.schema import KEYS, in_order
+from gputelemetry.core.tally import Tally
+
+
+def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
+    """Sort rows, and merge those of the same GPU and time. Of conflicting values the larger stays.
+
+    Empties `batches`, and works a column at a time, so that the rows are never in memory twice.
+    """
+    rows = in_order(pl.concat(batches, how="diagonal"))
+    batches.clear()
+    series, time = _series_keys(rows), rows["time"].to_numpy()
+
+    # Dumps are nearly always in time order, and then a stable sort by series alone does the whole job.
+    order: Ints = np.argsort(series, kind="stable")
+    new_series = changes(series[order])
+    sorted_time = time[order]
+    if ((sorted_time[1:] < sorted_time[:-1]) & ~new_series[1:]).any():
+        by_time = np.argsort(time, kind="stable")
+        order = by_time[np.argsort(series[by_time], kind="stable")]
+        sorted_time = time[order]
+
+    new_sample = new_series | changes(sorted_time)
+    if not new_sample.all():
+        order, new_sample = _without_copies(rows, order, new_sample, tally)
+    if not new_sample.all():
+        rows, order = _merge_repeats(rows, order, new_sample, tally)
+    return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in rows.columns])
+
+
+def _gathered(column: pl.Series, order: Ints) -> pl.Series:
+    """numpy does this in a third of polars' time. Samples never hold NaN, so NaN can stand for null meanwhile."""
+    if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
+        values = np.concatenate([part.to_numpy() for part in column.get_chunks()]).take(order)
+        return pl.Series(column.name, values, nan_to_null=column.has_nulls())
+    return column.rechunk().gather(order)
+
+
+def label_runs(column: pl.Series) -> Ints:
+    """Where each run of one label, or of nulls, starts in a categorical column."""
+    return run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
+
+
+def distinct_labels(column: pl.Series) -> pl.Series:
+    """`unique` for a categorical column, without nulls. Its codes are small numbers, so no hashing is needed."""
+    column = column.drop_nulls()
+    seen = np.bincount(column.to_physical().to_numpy()).nonzero()[0]
+    return pl.Series(column.name, seen, pl.UInt32).cat.to(column.dtype)
+
+
+def _series_keys(rows: pl.DataFrame) -> Ints:
+    """Number the GPUs in order of node name and index, in 16 bits if possible: numpy radix-sorts those."""
+    nodes = distinct_labels(rows["node"])
+    codes = nodes.to_physical().to_numpy()[nodes.cast(pl.String).arg_sort().to_numpy()]
+    gpu = rows["gpu"].to_numpy()
+    per_node = int(gpu.max()) + 1
+    dtype = np.uint16 if len(nodes) * per_node <= 2**16 else np.int64
+    first_key = np.zeros(codes.max() + 1, dtype)
+    first_key[codes] = np.arange(len(codes)) * per_node
+    keys: Ints = first_key[rows["node"].to_physical().to_numpy()] + gpu.astype(dtype)
+    return keys
+
+
+def _without_copies(rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally) -> tuple[Ints, Bools]:
+    """Most repeats are exact, as when a dump was renamed or compressed, and those need no merging."""
+    copies = np.flatnonzero(~new_sample)
+    for column in rows.drop(*KEYS):
+        if len(copies):
+            is_same = _gathered(column, order[copies]).eq_missing(_gathered(column, order[copies - 1]))
+            copies = copies[is_same.to_numpy()]
+    tally.rows_merged += len(copies)
+    return np.delete(order, copies), np.delete(new_sample, copies)
+
+
+def _merge_repeats(rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally) -> tuple[pl.DataFrame, Ints]:
+    """Append one merged row for each repeated sample, and return an order that picks it instead."""
+    sample = np.cumsum(new_sample) - 1
+    repeated = ~(new_sample & np.append(new_sample[1:], True))
+    values = [name for name in rows.columns if name not in KEYS]
+    merged = (
+        rows[order[repeated]]
+        .with_columns(pl.col(pl.Categorical).exclude("node").cast(pl.String))
+        .with_columns(sample=pl.Series(sample[repeated]).set_sorted())
+        .group_by("sample", maintain_order=True)
+        .agg(pl.col(*KEYS).first(), pl.col(values).max(), pl.col(values).min().name.suffix("_least"))
+    )
+    tally.rows_merged += int((~new_sample).sum())
+    tally.conflicts += sum(int((merged[name] != merged[f"{name}_least"]).sum()) for name in values)
+
+    order = order[new_sample]
+    order[merged["sample"].to_numpy()] = rows.height + np.arange(merged.height)
+    return pl.concat([rows, merged.select(rows.columns).cast(rows.schema)]), order

@@ -1,0 +1,240 @@
+"""Fetching from a real Prometheus on loopback, directly and through a proxy of our own that misbehaves."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import polars as pl
+import pytest
+import requests
+from every_format import open_metrics, simulated_samples
+from helpers import COMMAND, all_samples, close_to, run, write
+from polars.testing import assert_frame_equal
+
+import gputelemetry as gt
+from gputelemetry.readers.prometheus import client
+from gputelemetry.store import ingest
+
+RANGE = {"since": "2026-03-01T00:00:00Z", "until": "2026-03-01T02:30:00Z"}
+FLAGS = ["--since", RANGE["since"], "--until", RANGE["until"]]
+TOKEN = "s3cret-t0ken"
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(client, "RETRY_AFTER_S", (0, 0, 0))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv(client.TOKEN_VARIABLE, raising=False)
+
+
+@contextmanager
+def prometheus(data, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    config = write(data.parent / "prometheus.yml", "scrape_configs: []")
+    command = [
+        "prometheus",
+        f"--config.file={config}",
+        f"--storage.tsdb.path={data}",
+        f"--web.listen-address={address}",
+    ]
+    with subprocess.Popen(
+        [*command, "--storage.tsdb.retention.time=100y", *flags], stderr=subprocess.DEVNULL
+    ) as server:
+        try:
+            while server.poll() is None:
+                with suppress(requests.ConnectionError):
+                    if requests.get(f"http://{address}/-/ready", timeout=30, proxies={"http": ""}).ok:
+                        break
+                time.sleep(0.05)
+            assert server.poll() is None, "Prometheus did not start"
+            yield f"http://{address}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def site(prometheus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    machine, samples = simulated_samples(nodes=2, hours=2.4, seed=3)
+    # One node has the names and the host label of a newer exporter.
+    parts = [open_metrics(own, folder, naming).read_text() for naming, own in enumerate(samples.partition_by("node"))]
+    (folder / "metrics.txt").write_text(parts[0].replace("# EOF\n", "") + parts[1])
+    backfill = ["promtool", "tsdb", "create-blocks-from", "openmetrics", folder / "metrics.txt", folder / "data"]
+    subprocess.run(backfill, check=True, capture_output=True)
+    shutil.copytree(folder / "data", folder / "copy")
+    records = write(folder / "sacct.txt", machine.sacct())
+    with prometheus(folder / "data") as url:
+        store = gt.ingest(samples, folder / "store", jobs=records)
+        yield SimpleNamespace(url=url, folder=folder, records=records, store=store, samples=all_samples(store))
+
+
+@contextmanager
+def proxy(upstream, interfere):
+    """`interfere` gets the request's number and headers. It returns a status and body, "hang up", or None."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            reply = interfere(len(asked), self.headers)
+            if reply == "hang up":
+                return
+            if reply is None:
+                answer = requests.get(upstream + self.path, timeout=60)
+                reply = answer.status_code, answer.content
+            with suppress(ConnectionError):
+                self.send_response(reply[0])
+                self.end_headers()
+                self.wfile.write(reply[1])
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_ingest_gives_the_raw_samples_and_the_same_job_table(site, tmp_path):
+    result = run("ingest", "--prometheus", site.url, *FLAGS, "--jobs", site.records, "--store", tmp_path / "s")
+    assert result.returncode == 0, result.stderr
+    assert "read from 3 hours" in result.stderr
+    assert_frame_equal(all_samples(gt.Store(tmp_path / "s")), site.samples)
+    assert_frame_equal(gt.characterize(tmp_path / "s"), gt.characterize(site.store))
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_classify_fetches_one_jobs_nodes_and_time(which, site):
+    host = site.samples["node"].unique().sort()[which]
+    jobs = site.store.jobs().filter(
+        pl.col("gpus") == 4, pl.col("hosts").list.first() == host, pl.col("job_id").is_unique()
+    )
+    job = jobs["job_id"][0]
+    result = run("classify", "--prometheus", site.url, "--jobs", site.records, "--job", job, "--json")
+    expected = json.loads(run("classify", site.store.path, "--job", job, "--json").stdout)
+    assert (result.stderr, expected["coverage"] > 0.5) == ("", True)
+    assert json.loads(result.stdout) == close_to(expected)
+
+
+def test_a_selector_narrows_and_a_long_one_is_posted(site):
+    selector = f'gpu="2",Hostname!="{"x" * 3000}"'
+    samples = gt.read(gt.Prometheus(site.url + "/graph", selector=selector, **RANGE))
+    assert samples.height == site.samples.filter(gpu=2).height
+
+
+def test_chunks_shrink_to_the_servers_limit(site):
+    with prometheus(site.folder / "copy", "--query.max-samples=2000") as url:
+        samples = gt.read(gt.Prometheus(url, since=RANGE["since"], until="2026-03-01T00:30:00Z"))
+    assert samples.height == site.samples.filter(pl.col("time") < pl.col("time").min() + pl.duration(minutes=30)).height
+    with (
+        prometheus(site.folder / "copy", "--query.max-samples=5") as url,
+        pytest.raises(gt.TelemetryError, match="--selector"),
+    ):
+        gt.read(gt.Prometheus(url, **RANGE))
+
+
+def test_passing_errors_are_waited_out(site, tmp_path):
+    cut = b'{"status":"success","data":{"resultType":"matrix","result":[{"metric":{"gpu":"0"}'
+    troubles = {1: (502, b"<html>Bad Gateway</html>"), 2: "hang up", 4: (429, b""), 6: (504, b""), 8: (200, cut)}
+    with proxy(site.url, lambda number, _: troubles.get(number)) as (url, asked):
+        store = gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
+    assert_frame_equal(all_samples(store), site.samples)
+    assert all(path.startswith("/api/v1/query?") for path in asked)
+
+
+def test_a_failed_fetch_goes_on_where_it_stopped(site, tmp_path):
+    down_from = [6]
+    with proxy(site.url, lambda number, _: (500, b"oops") if number >= down_from[0] else None) as (url, asked):
+        with pytest.raises(gt.TelemetryError, match="answered 500: 'oops'"):
+            gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
+        assert 0 < all_samples(gt.Store(tmp_path / "s")).height < site.samples.height
+        down_from[0] = 1000
+        store = gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
+        assert (store.summary.files_unchanged, store.summary.files_read) == (2, 1)
+        asked.clear()
+        gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
+    assert not asked
+    assert_frame_equal(all_samples(store), site.samples)
+
+
+def test_a_killed_fetch_keeps_what_it_had_committed(site, tmp_path):
+    def kill(number, _):
+        if number == 5:
+            fetch.kill()
+
+    eager = f"import {ingest.__name__} as i, gputelemetry.cli as c; i.COMMIT_EVERY_S = 0; c.main()"
+    with proxy(site.url, kill) as (url, _):
+        fetch = subprocess.Popen(
+            [COMMAND[0], "-c", eager, "ingest", "--prometheus", url, *FLAGS, "--store", tmp_path / "s"]
+        )
+        assert fetch.wait(120) == -9
+        store = gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
+    assert store.summary.files_unchanged == 1
+    assert_frame_equal(all_samples(store), site.samples)
+
+
+def test_the_token_is_sent_but_never_shown_or_stored(site, tmp_path):
+    def guard(_, headers):
+        sent = headers.get("Authorization")
+        return None if sent == f"Bearer {TOKEN}" else (401, f"you sent {sent}".encode())
+
+    with proxy(site.url, guard) as (url, _):
+        refused, accepted = (
+            run(
+                "ingest",
+                "--prometheus",
+                url,
+                *FLAGS,
+                "--store",
+                tmp_path / "s",
+                env=os.environ | {client.TOKEN_VARIABLE: token},
+            )
+            for token in (TOKEN + "x", TOKEN)
+        )
+        with pytest.raises(gt.TelemetryError) as with_password:
+            gt.read(gt.Prometheus(url.replace("//", f"//me:{TOKEN}@"), **RANGE))
+    assert (refused.returncode, accepted.returncode) == (2, 0)
+    assert client.TOKEN_VARIABLE in refused.stderr
+    assert "you sent Basic (secret)" in str(with_password.value)
+    assert TOKEN not in refused.stderr + accepted.stderr + accepted.stdout + str(with_password.value)
+    tables = "".join(str(pl.read_parquet(path).rows()) for path in (tmp_path / "s/tables").iterdir())
+    assert TOKEN not in tables + (tmp_path / "s/manifest.json").read_text()
+
+
+def test_a_time_without_samples_is_said_and_leaves_no_store(site, tmp_path):
+    with pytest.raises(gt.TelemetryError, match="no samples of dcgm-exporter"):
+        gt.ingest(gt.Prometheus(site.url, since="2026-02-01", until="2026-02-01T03:00"), tmp_path / "s")
+    assert not (tmp_path / "s").exists()
+
+
+def test_a_page_that_is_not_prometheus():
+    with (
+        proxy(None, lambda *_: (200, b"<h1>Log in</h1>")) as (url, _),
+        pytest.raises(gt.TelemetryError, match="Log in"),
+    ):
+        gt.read(gt.Prometheus(url, **RANGE))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"url": "file:///tmp/x", **RANGE}, "not an HTTP address"),
+        ({}, "Give --since"),
+        ({"since": "now", "until": "now-2h"}, "--since before --until"),
+        ({"since": "1970-01-02"}, "at most five years"),
+        ({"selector": 'a="b"} or {c="d"', **RANGE}, "Give label matchers"),
+    ],
+)
+def test_wrong_options_are_refused_before_any_request(arguments, message):
+    with proxy(None, lambda *_: (500, b"")) as (url, asked), pytest.raises(gt.TelemetryError, match=message):
+        gt.read(gt.Prometheus(**{"url": url} | arguments))
+    assert not asked
