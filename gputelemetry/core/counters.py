@@ -153,6 +153,7 @@ ROLES = {
     "mig_profile": "gpuiprofile migprofile",
     "gpu_model": "gpumodel modelname gpuname devicename dvnam name",
     "job_id": "jobid slurmjobid hpcjob",
+    "phase": "phase",
     # Only in a table with a row for each reading.
     "metric": "metricname metric series counter field",
     "value": "value",

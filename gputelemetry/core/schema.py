@@ -26,7 +26,9 @@ COUNTERS = pl.Schema(
         **dict.fromkeys(RATES, pl.Float32()),
     }
 )
-LABELS = pl.Schema(dict.fromkeys(("gpu_model", "gpu_uuid", "job_id", "pci_bus_id", "gpu_minor"), pl.Categorical()))
+LABELS = pl.Schema(
+    dict.fromkeys(("gpu_model", "gpu_uuid", "job_id", "pci_bus_id", "gpu_minor", "phase"), pl.Categorical())
+)
 SAMPLES = pl.Schema({**KEYS, **COUNTERS, **LABELS})
 
 AVERAGED = tuple(name for name in COUNTERS if name not in ("energy_j", "hbm_total_mib", "throttle_reasons"))
