@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import polars as pl
 
@@ -22,15 +22,15 @@ from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
 from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.readers.context import ReadOptions
 from gputelemetry.readers.inputs import PathLike, find_inputs
-from gputelemetry.readers.mapping import GivenMap
+from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.times import parse_instant
 from gputelemetry.readers.trace import read_trace
 from gputelemetry.store.manifest import is_store
 
 
+@shows_read_options()
 def classify(
     source: Any,
     *,
@@ -40,11 +40,7 @@ def classify(
     job_columns: str | Sequence[str] | None = None,
     method: str | Settings = "default",
     site: PathLike | None = None,
-    tz: str | None = None,
-    interval: float | None = None,
-    gpus: int | None = None,
-    columns: str | Sequence[str] | None = None,
-    column_map: GivenMap | None = None,
+    **keywords: Unpack[ReadKeywords],
 ) -> JobProfile:
     """Say what one job did. Whatever was set aside or assumed is reported as a `TelemetryWarning`.
 
@@ -56,13 +52,9 @@ def classify(
         job_columns: The names of the fields, for job records without a header.
         method: "default", "paper", or a `Settings`.
         site: A TOML file that overrides settings.
-        tz: The zone of times that have no offset.
-        interval: Seconds between samples, for a log without times.
-        gpus: GPUs in each sweep, for a log without an index.
-        columns: The names of the columns, for a log without a header.
-        column_map: What headers that we do not know mean, as in {"Load": "gpu_util:%"}.
+        **keywords: The reading options.
     """
-    settings, options = _checked_settings(method, site), ReadOptions(tz, interval, gpus, columns, column_map)
+    settings, options = _checked_settings(method, site), ReadOptions.given_to(classify, keywords)
     tally = Tally()
     if is_store(source):
         if jobs is not None:
@@ -70,11 +62,11 @@ def classify(
         profile = profile_stored(Path(source).expanduser().absolute(), job, attempt, settings)
     else:
         if isinstance(source, Prometheus):
-            records = records_given(jobs, [], tz, job_columns, tally)
+            records = records_given(jobs, [], options.tz, job_columns, tally)
             inputs = find_inputs(source if records is None else _around_job(source, records, job, attempt))
         else:
             inputs, side_files = apart_from_side_files(find_inputs(source, exclude=job_files(jobs)))
-            records = records_given(jobs, side_files, tz, job_columns, tally)
+            records = records_given(jobs, side_files, options.tz, job_columns, tally)
         trace = read_trace(inputs, options, tally)
         profile = profile_trace(trace, records, job, attempt, settings)
     for message in tally.notes + faults(tally):
@@ -82,6 +74,7 @@ def classify(
     return profile
 
 
+@shows_read_options(before="findings")
 def characterize(
     source: PathLike,
     *,
@@ -89,38 +82,30 @@ def characterize(
     until: datetime | str | None = None,
     method: str | Settings = "default",
     site: PathLike | None = None,
-    tz: str | None = None,
-    interval: float | None = None,
-    gpus: int | None = None,
-    columns: str | Sequence[str] | None = None,
-    column_map: GivenMap | None = None,
     findings: bool = True,
     executor: Any = None,
     progress: bool | None = None,
+    **keywords: Unpack[ReadKeywords],
 ) -> pl.DataFrame:
     """Make the job table: a row for each run of a job, with the columns of docs/metrics.md.
 
     Args:
         source: A store, or a folder with one trace for each job.
-        since: Leave out jobs that had ended by then. The others are computed whole.
+        since: Leave out jobs that had ended by then. The others are computed whole. It is in `tz`, or else UTC.
         until: Leave out jobs that started then or later.
         method: "default", "paper", or a `Settings`.
         site: A TOML file that overrides settings.
-        tz: The zone of times that have no offset; for `since` and `until` it is UTC otherwise.
-        interval: Seconds between samples, for traces without times.
-        gpus: GPUs in each sweep, for traces without an index.
-        columns: The names of the columns, for traces without a header.
-        column_map: What headers that we do not know mean, as in {"Load": "gpu_util:%"}.
+        **keywords: The reading options.
         findings: Whether to add the findings and the `hours_*` columns, which take longer.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.
     """
-    settings, options = _checked_settings(method, site), ReadOptions(tz, interval, gpus, columns, column_map)
+    settings, options = _checked_settings(method, site), ReadOptions.given_to(characterize, keywords)
     in_range = pl.lit(True)
     if since is not None:
-        in_range &= pl.col("end") > pl.lit(parse_instant(since, tz, "--since")).cast(TIME)
+        in_range &= pl.col("end") > pl.lit(parse_instant(since, options.tz, "--since")).cast(TIME)
     if until is not None:
-        in_range &= pl.col("start") < pl.lit(parse_instant(until, tz, "--until")).cast(TIME)
+        in_range &= pl.col("start") < pl.lit(parse_instant(until, options.tz, "--until")).cast(TIME)
 
     with workers(executor) as pool, progress_bar(progress) as show:
         if is_store(source):

@@ -11,8 +11,8 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.jobs.records import faults, records_given
 from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.readers.context import ReadOptions
 from gputelemetry.readers.inputs import Input, PathLike, find_inputs
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples, read_trace
 
 

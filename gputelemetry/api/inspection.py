@@ -11,9 +11,10 @@ from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY
 from gputelemetry.core.tally import Tally
 from gputelemetry.jobs.context import NotJobRecordsError
 from gputelemetry.jobs.records import load_records
-from gputelemetry.readers.context import Clock, ReadContext, ReadOptions
+from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, Paths, find_inputs
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples
 from gputelemetry.samples.census import take_census
 from gputelemetry.samples.consolidate import consolidate

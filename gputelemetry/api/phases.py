@@ -15,8 +15,8 @@ from gputelemetry.engine.run import compute
 from gputelemetry.jobs.allocation import from_labels
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.readers.collected import remarks_in
-from gputelemetry.readers.context import ReadOptions
 from gputelemetry.readers.inputs import Input, PathLike, Paths, find_inputs
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import Trace, read_trace
 from gputelemetry.samples.consolidate import consolidate
 

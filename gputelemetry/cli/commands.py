@@ -10,25 +10,17 @@ from typer import Argument, Exit, Option, Typer
 import gputelemetry as gt
 from gputelemetry.cli import USER_ERROR, collect, tell, training
 from gputelemetry.cli.options import (
-    Columns,
-    FetchSince,
-    FetchUntil,
-    Gpus,
-    Interval,
     JobColumns,
     JobFiles,
-    Map,
-    Method,
     Output,
+    PeriodFlags,
+    ReadFlags,
     Scheduler,
-    Selector,
-    Server,
-    Since,
-    Site,
-    Until,
-    Zone,
+    ServerFlags,
+    SettingsFlags,
     dask_client,
     source_of,
+    with_option_groups,
 )
 
 app = Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -55,7 +47,9 @@ def _root(
 
 
 @app.command()
+@with_option_groups
 def classify(
+    *,
     paths: Annotated[list[Path] | None, Argument(metavar="FILE...", help="One job's files, or a store.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the job's row as one JSON object.")] = False,
     html: Html = None,
@@ -63,36 +57,23 @@ def classify(
     attempt: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job.")] = None,
     jobs: JobFiles = None,
     job_columns: JobColumns = None,
-    prometheus: Server = None,
-    since: FetchSince = None,
-    until: FetchUntil = None,
-    selector: Selector = None,
-    method: Method = "default",
-    site: Site = None,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
-    column_map: Map = None,
+    server: ServerFlags,
+    settings: SettingsFlags,
+    reading: ReadFlags,
 ) -> None:
     """Say what one job did, what is wrong with it, and what to try."""
     from gputelemetry.report.export import row_as_json
 
-    if not paths and not prometheus:
+    if not paths and not server.prometheus:
         raise gt.TelemetryError("there is nothing to classify.", "Give a job's files, a store, or --prometheus URL.")
     profile = gt.classify(
-        source_of(paths, prometheus, since, until, selector, tz),
+        source_of(paths, server, reading.tz),
         job=job,
         attempt=attempt,
         jobs=jobs or None,
         job_columns=job_columns,
-        method=method,
-        site=site,
-        tz=tz,
-        interval=interval,
-        gpus=gpus,
-        columns=columns,
-        column_map=column_map,
+        **vars(settings),
+        **vars(reading),
     )
     if html:
         profile.save(html)
@@ -100,39 +81,34 @@ def classify(
 
 
 @app.command()
+@with_option_groups
 def inspect(
+    *,
     paths: Annotated[list[Path], Argument(metavar="FILE...", help="Files, folders or patterns.")],
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, with an object for each file.")] = False,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
-    column_map: Map = None,
+    reading: ReadFlags,
     job_columns: JobColumns = None,
 ) -> None:
     """Say what a file holds, what of it is set aside, and which metrics it can give."""
     from gputelemetry.api.inspection import inspect_files
-    from gputelemetry.readers.context import ReadOptions
+    from gputelemetry.readers.options import ReadOptions
     from gputelemetry.report import inspected
 
-    found = inspect_files(paths, ReadOptions(tz, interval, gpus, columns, column_map), job_columns)
+    found = inspect_files(paths, ReadOptions(**vars(reading)), job_columns)
     print(inspected.as_json(found) if as_json else "\n\n".join(map(inspected.as_text, found)))
 
 
 @app.command()
+@with_option_groups
 def compare(
+    *,
     runs: Annotated[list[Path], Argument(metavar="A B", help="Two traces or stores; or one store, with --job twice.")],
     job: Annotated[list[str] | None, Option(metavar="ID", help="Which job of each. Give it twice.")] = None,
     attempt: Annotated[list[int] | None, Option(metavar="N", help="Which attempt of each. Give it twice.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print both jobs' rows as a JSON list.")] = False,
     html: Html = None,
-    method: Method = "default",
-    site: Site = None,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
-    column_map: Map = None,
+    settings: SettingsFlags,
+    reading: ReadFlags,
 ) -> None:
     """Show two runs side by side."""
     from gputelemetry.report import export
@@ -141,18 +117,7 @@ def compare(
     if max(map(len, choices)) != 2:
         raise gt.TelemetryError("compare takes two runs.", "Give two traces, or a store and --job twice.")
     a, b = (
-        gt.classify(
-            path,
-            job=which,
-            attempt=number,
-            method=method,
-            site=site,
-            tz=tz,
-            interval=interval,
-            gpus=gpus,
-            columns=columns,
-            column_map=column_map,
-        )
+        gt.classify(path, job=which, attempt=number, **vars(settings), **vars(reading))
         for path, which, number in ([given[at] for given in choices] for at in (0, -1))
     )
     comparison = gt.compare(a, b)
@@ -162,20 +127,15 @@ def compare(
 
 
 @app.command()
+@with_option_groups
 def ingest(
+    *,
     store: Annotated[Path, Option(metavar="DIR", help="The store to make or add to.")],
     paths: Annotated[list[Path] | None, Argument(metavar="PATH...", help="Files, folders or patterns.")] = None,
     jobs: JobFiles = None,
     job_columns: JobColumns = None,
-    prometheus: Server = None,
-    since: FetchSince = None,
-    until: FetchUntil = None,
-    selector: Selector = None,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
-    column_map: Map = None,
+    server: ServerFlags,
+    reading: ReadFlags,
     wait: Annotated[float, Option(metavar="S", help="Seconds to wait for another writer.")] = 0,
     scheduler: Scheduler = None,
 ) -> None:
@@ -186,15 +146,11 @@ def ingest(
         warnings.catch_warnings(action="ignore", category=gt.TelemetryWarning),
     ):
         result = gt.ingest(
-            source_of(paths, prometheus, since, until, selector, tz),
+            source_of(paths, server, reading.tz),
             store,
             jobs=jobs or None,
             job_columns=job_columns,
-            tz=tz,
-            interval=interval,
-            gpus=gpus,
-            columns=columns,
-            column_map=column_map,
+            **vars(reading),
             wait=wait,
             executor=client,
         )
@@ -204,18 +160,14 @@ def ingest(
 
 
 @app.command()
+@with_option_groups
 def characterize(
+    *,
     source: Annotated[Path, Argument(metavar="STORE_OR_FOLDER", help="A store, or a folder with a trace per job.")],
     output: Output = None,
-    since: Since = None,
-    until: Until = None,
-    method: Method = "default",
-    site: Site = None,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
-    column_map: Map = None,
+    period: PeriodFlags,
+    settings: SettingsFlags,
+    reading: ReadFlags,
     scheduler: Scheduler = None,
 ) -> None:
     """Make the job table, a row per job. Without -o, print an overview."""
@@ -226,19 +178,7 @@ def characterize(
     if output:
         check_destination(output)
     with dask_client(scheduler) as client:
-        table = gt.characterize(
-            source,
-            since=since,
-            until=until,
-            method=method,
-            site=site,
-            tz=tz,
-            interval=interval,
-            gpus=gpus,
-            columns=columns,
-            column_map=column_map,
-            executor=client,
-        )
+        table = gt.characterize(source, **vars(period), **vars(settings), **vars(reading), executor=client)
     if output:
         write_table(table, output)
         tell(f"{counted(table.height, 'job')} written to {output}")
@@ -248,20 +188,16 @@ def characterize(
 
 
 @app.command()
+@with_option_groups
 def report(
+    *,
     source: Annotated[Path, Argument(metavar="STORE_OR_TABLE", help="A store, a folder of traces, or a job table.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Write .html, or the figures as .json.")],
     min_duration: Annotated[float, Option(metavar="S", help="Leave shorter jobs out of the analyses.")] = 180,
     anonymize: Annotated[bool, Option("--anonymize", help="Replace users, accounts and job names.")] = False,
-    since: Since = None,
-    until: Until = None,
-    method: Method = "default",
-    site: Site = None,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
-    column_map: Map = None,
+    period: PeriodFlags,
+    settings: SettingsFlags,
+    reading: ReadFlags,
     scheduler: Scheduler = None,
 ) -> None:
     """Report where a machine's GPU-hours went, and whom to talk to."""
@@ -271,20 +207,8 @@ def report(
     table: Any = source
     if not source.is_file():
         with dask_client(scheduler) as client:
-            table = gt.characterize(
-                source,
-                since=since,
-                until=until,
-                method=method,
-                site=site,
-                tz=tz,
-                interval=interval,
-                gpus=gpus,
-                columns=columns,
-                column_map=column_map,
-                executor=client,
-            )
-    elif since or until or site or method != "default":
+            table = gt.characterize(source, **vars(period), **vars(settings), **vars(reading), executor=client)
+    elif period.since or period.until or settings != SettingsFlags():
         cure = "Give those to characterize, or report on the store."
         raise gt.TelemetryError("--since, --until, --method and --site cannot change a finished table.", cure, source)
     study = gt.study(table, min_duration=min_duration, anonymize=anonymize)

@@ -1,7 +1,10 @@
-"""Options that several commands share."""
+"""Options that several commands share, alone or in groups."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,20 +12,6 @@ from typer import Option
 
 from gputelemetry.core.errors import TelemetryError, quoted
 
-Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="Zone of times that have no offset.")]
-Interval = Annotated[
-    float | None, Option("--interval", metavar="S", help="Seconds between samples, for a log without times.")
-]
-Gpus = Annotated[int | None, Option("--gpus", metavar="N", help="GPUs in a sweep, for a log without an index.")]
-Columns = Annotated[
-    str | None, Option("--columns", metavar="A,B,...", help="Column names, for a log without a header.")
-]
-Map = Annotated[
-    list[str] | None,
-    Option("--map", metavar="NAME=COUNTER[:UNIT]", help="What a header that we do not know means. Can be repeated."),
-]
-Method = Annotated[str, Option("--method", metavar="NAME", help="default, or paper.")]
-Site = Annotated[Path | None, Option("--site", metavar="FILE", help="TOML file that overrides thresholds.")]
 JobFiles = Annotated[
     list[Path] | None,
     Option("--jobs", metavar="FILE", help="Job records: sacct, a table or a prolog log. Can be repeated."),
@@ -31,42 +20,92 @@ JobColumns = Annotated[
     str | None, Option("--job-columns", metavar="A,B,...", help="Field names, for job records without a header.")
 ]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")]
-Since = Annotated[str | None, Option("--since", metavar="TIME", help="Leave out jobs that had ended by then.")]
-Until = Annotated[str | None, Option("--until", metavar="TIME", help="Leave out jobs that start from then on.")]
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
 ]
-Server = Annotated[
-    str | None,
-    Option(
-        "--prometheus", metavar="URL", help="Fetch from this server. A token goes in $GPUTELEMETRY_PROMETHEUS_TOKEN."
-    ),
-]
-FetchSince = Annotated[str | None, Option("--since", metavar="TIME", help="Fetch from then on: a date, or now-2h.")]
-FetchUntil = Annotated[str | None, Option("--until", metavar="TIME", help="Fetch up to then. By default, now.")]
-Selector = Annotated[
-    str | None, Option("--selector", metavar="MATCHERS", help="Fetch only some series, as in 'cluster=\"a\"'.")
-]
 
 
-def source_of(
-    paths: list[Path] | None,
-    server: str | None,
-    since: str | None,
-    until: str | None,
-    selector: str | None,
-    tz: str | None,
-) -> Any:
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of options as one argument. Typer sees its fields, in that argument's place."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    options = [
+        option.replace(kind=option.KEYWORD_ONLY)
+        for name, each in own.items()
+        for option in (inspect.signature(groups[name]).parameters.values() if name in groups else [each])
+    ]
+    vars(run)["__signature__"] = inspect.Signature(options)
+    run.__annotations__ = {option.name: option.annotation for option in options}
+    return run
+
+
+@dataclass
+class LogFlags:
+    """What a log leaves out. In this group and the next three, `vars()` gives the library's keywords."""
+
+    tz: Annotated[str | None, Option(metavar="ZONE", help="Zone of times that have no offset.")] = None
+    interval: Annotated[float | None, Option(metavar="S", help="Seconds between samples, for a log without times.")] = (
+        None
+    )
+    gpus: Annotated[int | None, Option(metavar="N", help="GPUs in a sweep, for a log without an index.")] = None
+    columns: Annotated[str | None, Option(metavar="A,B,...", help="Column names, for a log without a header.")] = None
+
+
+@dataclass
+class ReadFlags(LogFlags):
+    column_map: Annotated[
+        list[str] | None,
+        Option(
+            "--map", metavar="NAME=COUNTER[:UNIT]", help="What a header that we do not know means. Can be repeated."
+        ),
+    ] = None
+
+
+@dataclass
+class SettingsFlags:
+    method: Annotated[str, Option(metavar="NAME", help="default, or paper.")] = "default"
+    site: Annotated[Path | None, Option(metavar="FILE", help="TOML file that overrides thresholds.")] = None
+
+
+@dataclass
+class PeriodFlags:
+    since: Annotated[str | None, Option(metavar="TIME", help="Leave out jobs that had ended by then.")] = None
+    until: Annotated[str | None, Option(metavar="TIME", help="Leave out jobs that start from then on.")] = None
+
+
+@dataclass
+class ServerFlags:
+    """A Prometheus to read instead of files."""
+
+    prometheus: Annotated[
+        str | None,
+        Option(metavar="URL", help="Fetch from this server. A token goes in $GPUTELEMETRY_PROMETHEUS_TOKEN."),
+    ] = None
+    since: Annotated[str | None, Option(metavar="TIME", help="Fetch from then on: a date, or now-2h.")] = None
+    until: Annotated[str | None, Option(metavar="TIME", help="Fetch up to then. By default, now.")] = None
+    selector: Annotated[
+        str | None, Option(metavar="MATCHERS", help="Fetch only some series, as in 'cluster=\"a\"'.")
+    ] = None
+
+
+def source_of(paths: list[Path] | None, server: ServerFlags, tz: str | None) -> Any:
     """What the library is to read: the paths, or the server."""
-    if server is None:
-        if since or until or selector:
+    if server.prometheus is None:
+        if server.since or server.until or server.selector:
             raise TelemetryError("--since, --until and --selector only go with --prometheus.", "Leave them out.")
         return paths[0] if paths and len(paths) == 1 else paths or []
     if paths:
         raise TelemetryError("there are both files and --prometheus.", "Give one at a time.")
     from gputelemetry.readers.prometheus.server import Prometheus
 
-    return Prometheus(server, since=since, until=until, selector=selector, tz=tz)
+    return Prometheus(server.prometheus, since=server.since, until=server.until, selector=server.selector, tz=tz)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import gputelemetry as gt
-from gputelemetry.cli.options import Columns, Gpus, Interval, Output, Zone
+from gputelemetry.cli.options import LogFlags, Output, with_option_groups
 from gputelemetry.core.errors import quoted
 
 app = Typer(
@@ -27,25 +27,22 @@ Activations = Annotated[int | None, Option(metavar="N", help="Values that its la
 
 
 @app.command()
+@with_option_groups
 def epochs(
+    *,
     steps: Steps,
     trace: Annotated[list[Path] | None, Argument(metavar="[TRACE...]", help="Power samples of the same run.")] = None,
     offset: Annotated[float | None, Option(metavar="S", help="How long before the first step the trace began.")] = None,
     as_json: Json = False,
     output: Output = None,
     plot: Plot = None,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
+    reading: LogFlags,
 ) -> None:
     """Show time, stall share and energy per epoch."""
     from gputelemetry.report.export import as_json as table_as_json
 
     _check(output, plot)
-    table = gt.training.epochs(
-        steps, trace or None, offset_s=offset, tz=tz, interval=interval, gpus=gpus, columns=columns
-    )
+    table = gt.training.epochs(steps, trace or None, offset_s=offset, **vars(reading))
     _write(table, output)
     if as_json:
         print(table_as_json(table), end="")
@@ -202,7 +199,9 @@ def fit_memory(
 
 
 @app.command()
+@with_option_groups
 def collocate(
+    *,
     paths: Annotated[list[Path], Argument(metavar="FILE...", help="A trace for each job; or a job table or store.")],
     gpu: Gpu = None,
     margin_mib: Annotated[float, Option(metavar="MIB", help="What must stay free beside two peaks.")] = 2048,
@@ -211,22 +210,12 @@ def collocate(
     as_json: Json = False,
     output: Output = None,
     plot: Plot = None,
-    tz: Zone = None,
-    interval: Interval = None,
-    gpus: Gpus = None,
-    columns: Columns = None,
+    reading: LogFlags,
 ) -> None:
     """Screen jobs for pairs that could share a GPU. It is not a forecast."""
     _check(output, plot)
     screen = gt.training.collocate(
-        paths,
-        gpu=_capacity(gpu),
-        margin_mib=margin_mib,
-        max_activity=max_activity,
-        tz=tz,
-        interval=interval,
-        gpus=gpus,
-        columns=columns,
+        paths, gpu=_capacity(gpu), margin_mib=margin_mib, max_activity=max_activity, **vars(reading)
     )
     pairs = screen.pairs if all_pairs else screen.plan
     _write(pairs, output)

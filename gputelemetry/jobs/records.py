@@ -16,9 +16,9 @@ from gputelemetry.jobs.formats.nersc import side_file_of
 from gputelemetry.jobs.gpu_log import unmatched, with_gpu_ids
 from gputelemetry.jobs.runs import each_run_once
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
-from gputelemetry.readers.context import check_zone
 from gputelemetry.readers.frames import is_frame
 from gputelemetry.readers.inputs import Paths, find_files
+from gputelemetry.readers.options import check_zone
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
 

@@ -3,55 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import polars as pl
 
-from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError, place, quoted
 from gputelemetry.core.tally import Tally
-from gputelemetry.readers.headers import ColumnMap, Headers, map_key, match_headers
-from gputelemetry.readers.mapping import GivenMap, parse_map
+from gputelemetry.readers.headers import Headers, map_key, match_headers
+from gputelemetry.readers.options import ReadOptions
 
 _MOST_LISTED = 40
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """What the user tells us because the file does not."""
-
-    tz: str | None = None
-    interval: float | None = None
-    gpus: int | None = None
-    columns: str | Sequence[str] | None = None
-    column_map: GivenMap | None = None
-
-    def __post_init__(self) -> None:
-        check_zone(self.tz)
-        _ = self.mapped  # so that a wrong --map is refused before any file is opened
-        if self.interval is not None and not 1e-6 <= self.interval <= 86_400:
-            raise TelemetryError(f"--interval is {self.interval}.", "Give seconds, above 0 and up to a day.")
-        if self.gpus is not None and not 1 <= self.gpus <= limits.GPUS_PER_NODE:
-            raise TelemetryError(f"--gpus is {self.gpus}.", f"Give a count from 1 to {limits.GPUS_PER_NODE}.")
-
-    @cached_property
-    def mapped(self) -> ColumnMap:
-        return parse_map(self.column_map)
-
-    @property
-    def column_names(self) -> list[str]:
-        names = self.columns.split(",") if isinstance(self.columns, str) else self.columns or []
-        return [name.strip() for name in names]
-
-
-def check_zone(tz: str | None) -> None:
-    try:
-        if tz is not None:
-            ZoneInfo(tz)
-    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
-        cure = "Give an IANA name, such as UTC or America/Los_Angeles."
-        raise TelemetryError(f"there is no time zone {quoted(tz)}.", cure) from error
 
 
 class Clock(Enum):

@@ -8,8 +8,9 @@ import polars as pl
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError, quoted
 from gputelemetry.files.source import Source
 from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, smi_dmon, tegrastats, text_table
-from gputelemetry.readers.context import ReadContext, ReadOptions
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.readers.series import api_json, exposition
 

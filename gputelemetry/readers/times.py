@@ -12,7 +12,8 @@ from gputelemetry.core import limits
 from gputelemetry.core.counters import TIME_UNITS
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.readers.cells import with_decimal_point
-from gputelemetry.readers.context import Clock, ReadContext, check_zone
+from gputelemetry.readers.context import Clock, ReadContext
+from gputelemetry.readers.options import check_zone
 
 _EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # between 2000 and 2100, a number's size tells its unit
 _DAY = 86_400 * 10**6

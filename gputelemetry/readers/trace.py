@@ -8,9 +8,10 @@ import polars as pl
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
-from gputelemetry.readers.context import Clock, ReadContext, ReadOptions
+from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.samples.consolidate import consolidate
 
 

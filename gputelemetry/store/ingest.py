@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import polars as pl
 
@@ -19,9 +19,8 @@ from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.records import Jobs, faults, job_files, merge_records, records_given
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.readers.context import ReadOptions
 from gputelemetry.readers.inputs import Input, PathLike, find_inputs
-from gputelemetry.readers.mapping import GivenMap
+from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import no_samples
 from gputelemetry.store import ledger
@@ -34,21 +33,18 @@ from gputelemetry.store.transaction import Transaction, transaction
 COMMIT_EVERY_S = 20.0
 
 
+@shows_read_options(before="slice_seconds")
 def ingest(
     paths: Any,
     store: PathLike | Store,
     *,
     jobs: Jobs | None = None,
     job_columns: str | Sequence[str] | None = None,
-    tz: str | None = None,
-    interval: float | None = None,
-    gpus: int | None = None,
-    columns: str | Sequence[str] | None = None,
-    column_map: GivenMap | None = None,
     slice_seconds: int = 3600,
     wait: float = 0,
     executor: Any = None,
     progress: bool | None = None,
+    **keywords: Unpack[ReadKeywords],
 ) -> Store:
     """Add samples and job records to a store, making it if need be. Of files, either all lands or none.
 
@@ -58,13 +54,9 @@ def ingest(
     Args:
         paths: Files, folders or patterns; a frame or an iterable of frames; or a `Prometheus`. Empty for only `jobs`.
         store: The store's folder.
-        jobs: Job records in any form that `read_jobs` takes. They can also come in a later ingest.
+        jobs: Job records in any form that `read_jobs` takes. `tz` applies to them too. They can come later.
         job_columns: The names of the fields, for job records without a header.
-        tz: The zone of times that have no offset, in job records and samples alike.
-        interval: Seconds between samples, for a log without times.
-        gpus: GPUs in each sweep, for a log without an index.
-        columns: The names of the columns, for a log without a header.
-        column_map: What headers that we do not know mean, as in {"Load": "gpu_util:%"}.
+        **keywords: The reading options.
         slice_seconds: How much time each file of a new store holds. Results do not depend on it.
         wait: Seconds to wait for another writer to finish before giving up.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
@@ -73,10 +65,10 @@ def ingest(
     if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
         raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
     root = store.path if isinstance(store, Store) else Path(store).expanduser().absolute()
-    options = ReadOptions(tz, interval, gpus, columns, column_map)
+    options = ReadOptions.given_to(ingest, keywords)
     tally = Tally(_input="hour" if isinstance(paths, Prometheus) else "file")
     inputs, side_files = apart_from_side_files(find_inputs(paths, exclude=[root, *job_files(jobs)]))
-    records = records_given(jobs, side_files, tz, job_columns, tally)
+    records = records_given(jobs, side_files, options.tz, job_columns, tally)
 
     with progress_bar(progress) as show:
         land = partial(_land, partial(transaction, root, slice_seconds * SECOND, wait), options, tally, executor)

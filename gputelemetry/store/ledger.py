@@ -10,8 +10,9 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.readers.context import Bookmark, ReadOptions
+from gputelemetry.readers.context import Bookmark
 from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
 
 SCHEMA = pl.Schema(

@@ -9,9 +9,10 @@ from typing import Any
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.executors import Progress, workers
 from gputelemetry.core.tally import Tally
-from gputelemetry.readers.context import Clock, ReadOptions
+from gputelemetry.readers.context import Clock
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.store import ledger
 from gputelemetry.store.manifest import SliceEntry

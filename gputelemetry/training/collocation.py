@@ -1,9 +1,8 @@
 """Which jobs could share a GPU, going by what each did alone. It is a screen, not a forecast."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import polars as pl
@@ -12,6 +11,7 @@ from gputelemetry.core.arrays import Bools, Floats, Ints
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure
+from gputelemetry.readers.options import LogKeywords, ReadOptions, shows_read_options
 from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.memory_fit import capacity_of
@@ -24,16 +24,14 @@ _MOST_LISTED = 2000
 _SUMMED = ("hbm_peak_mib", "activity", "sm_active", "sm_occupancy", "dram_active")
 
 
+@shows_read_options()
 def collocate(
     jobs: Any,
     *,
     gpu: float | str | None = None,
     margin_mib: float = RESERVE_MIB,
     max_activity: float = 1.0,
-    tz: str | None = None,
-    interval: float | None = None,
-    gpus: int | None = None,
-    columns: str | Sequence[str] | None = None,
+    **keywords: Unpack[LogKeywords],
 ) -> "Collocation":
     """Screen one-GPU jobs for pairs that could share a GPU. Measure a pair before you rely on it.
 
@@ -43,10 +41,7 @@ def collocate(
         gpu: The memory to share, in MiB or as a model's name. By default, that of the jobs' own GPUs.
         margin_mib: What must stay free beside the two peaks.
         max_activity: The most that the two activities may add up to.
-        tz: The zone of times that have no offset, for traces.
-        interval: Seconds between samples, for traces without times.
-        gpus: GPUs in each sweep, for traces without an index.
-        columns: The names of the columns, for traces without a header.
+        **keywords: The reading options.
 
     >>> solo = {"job_id": ["a", "b", "c"], "activity_mean": [0.3, 0.9, 0.4], "hbm_peak_mib": 5000, "gpu_hours": 8}
     >>> collocate(solo, gpu=16384).plan.select("job_a", "job_b", "gpu_hours_saved").rows()
@@ -54,9 +49,10 @@ def collocate(
     """
     from gputelemetry.training.solo_jobs import solo_jobs
 
+    options = ReadOptions.given_to(collocate, keywords)
     margin_mib = checks.number("margin_mib", margin_mib)
     max_activity = checks.number("max_activity", max_activity, most=2)
-    table = solo_jobs(jobs, {"tz": tz, "interval": interval, "gpus": gpus, "columns": columns})
+    table = solo_jobs(jobs, asdict(options))
     if gpu is not None:
         table = table.with_columns(hbm_capacity_mib=capacity_of(gpu))
     reason = (

@@ -1,8 +1,7 @@
 """Time, stall share and energy per epoch, from a step log and a trace."""
 
-from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import polars as pl
@@ -10,6 +9,7 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, TIME, conform
 from gputelemetry.core.tally import counted
+from gputelemetry.readers.options import LogKeywords, ReadOptions, shows_read_options
 from gputelemetry.training import checks
 from gputelemetry.training.recorder import steps_of
 from gputelemetry.training.span_energy import energy_steps, power_between
@@ -26,15 +26,13 @@ EPOCHS = pl.Schema(
 _LEAST_COVERAGE = 0.8
 
 
+@shows_read_options()
 def epochs(
     steps: Any,
     trace: Any = None,
     *,
     offset_s: float | None = None,
-    tz: str | None = None,
-    interval: float | None = None,
-    gpus: int | None = None,
-    columns: str | Sequence[str] | None = None,
+    **keywords: Unpack[LogKeywords],
 ) -> pl.DataFrame:
     """Make a row for each epoch. Without a trace, `energy_j`, `power_w` and `coverage` are null.
 
@@ -42,14 +40,12 @@ def epochs(
         steps: A `StepRecorder`, or its log or frame.
         trace: Whatever `gputelemetry.read` takes. Energy is summed over all of its GPUs.
         offset_s: How long before the first step the trace began. It replaces the trace's own clock.
-        tz: The zone of the trace's times, if they have no offset.
-        interval: Seconds between samples, for a trace without times.
-        gpus: GPUs in each sweep, for a trace without an index.
-        columns: The names of the columns, for a trace without a header.
+        **keywords: The reading options.
 
     >>> epochs({"wait_s": [1, 0], "compute_s": [1, 2]}).select("time_s", "stall_share").row(0)
     (4.0, 0.25)
     """
+    options = ReadOptions.given_to(epochs, keywords)
     start_s, step_s = pl.col("start_s"), pl.col("wait_s") + pl.col("compute_s")
     # Counting from the epoch's start keeps the digits that seconds since 1970 would round away.
     time_s = (start_s - start_s.min() + step_s).max().fill_null(step_s.sum())
@@ -61,21 +57,21 @@ def epochs(
         .with_columns(stall_share=(pl.col("wait_s") / step_s).fill_nan(None))
     )
     if trace is not None:
-        table = _with_energy(table, _lined_up(trace, table, offset_s, (tz, interval, gpus, columns)))
+        table = _with_energy(table, _lined_up(trace, table, offset_s, options))
     return conform(table, EPOCHS)
 
 
-def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: tuple[Any, ...]) -> pl.DataFrame:
+def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: ReadOptions) -> pl.DataFrame:
     """The trace's samples, on the clock of the steps."""
     from gputelemetry.core.tally import Tally
-    from gputelemetry.readers.context import Clock, ReadOptions
+    from gputelemetry.readers.context import Clock
     from gputelemetry.readers.inputs import find_inputs
     from gputelemetry.readers.trace import read_trace
 
     if table["start_s"].has_nulls():
         cause = "the step log has no column start_s, so it cannot be lined up with a trace."
         raise TelemetryError(cause, "Add each step's start in seconds since 1970, as record does.")
-    trace = read_trace(find_inputs(given), ReadOptions(*options), Tally())
+    trace = read_trace(find_inputs(given), options, Tally())
     for message in trace.tally.notes + trace.tally.losses():
         warn(message)
     if offset_s is None and trace.clock is not Clock.RELATIVE:
