@@ -44,9 +44,9 @@ _HOMES = {
     "Collector": "collect.collector",
     "phases": "api.phases",
     "Comparison": "api.comparison",
-    "FleetStudy": "insight.study",
+    "FleetStudy": "api.study",
     "compare": "api.comparison",
-    "study": "insight.study",
+    "study": "api.study",
     "JobProfile": "api.profile",
     "Prometheus": "readers.prometheus.server",
     "Settings": "core.settings",
@@ -65,9 +65,9 @@ if TYPE_CHECKING:
     from gputelemetry.api.phases import phases
     from gputelemetry.api.profile import JobProfile
     from gputelemetry.api.read import read
+    from gputelemetry.api.study import FleetStudy, study
     from gputelemetry.collect.collector import Collector
     from gputelemetry.core.settings import Settings
-    from gputelemetry.insight.study import FleetStudy, study
     from gputelemetry.jobs.records import read_jobs
     from gputelemetry.readers.prometheus.server import Prometheus
     from gputelemetry.store.ingest import ingest

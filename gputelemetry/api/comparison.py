@@ -8,7 +8,9 @@ import polars as pl
 
 from gputelemetry.api.analysis import classify
 from gputelemetry.api.profile import JobProfile
-from gputelemetry.core.text import figure, percent, printable
+from gputelemetry.core.text import figure, percent
+from gputelemetry.report.export import check_destination, write_text
+from gputelemetry.report.terminal import in_columns
 
 _MEASURES = {
     "duration_s": "Duration (s)",
@@ -37,18 +39,13 @@ class Comparison:
         self.table = table.with_columns(ratio=pl.when(pl.col("a") > 0).then(pl.col("b") / pl.col("a")))
 
     def __repr__(self) -> str:
-        rows = [tuple(map(printable, row)) for row in self._rows()]
-        widths = [max(len(row[at]) for row in rows) for at in range(4)]
-        lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
-        return "\n".join([self._summary(), "", *lines])
+        return f"{self._summary()}\n\n{in_columns(self._rows())}"
 
     def _repr_html_(self) -> str:
         return self._page(whole=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained `.html` file."""
-        from gputelemetry.report.export import check_destination, write_text
-
         check_destination(Path(path), (".html",))
         write_text(self._page(whole=True), Path(path))
 

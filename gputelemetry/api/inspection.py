@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 import polars as pl
 
@@ -10,12 +11,13 @@ from gputelemetry.core.hardware import find_model
 from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, PIPES, SECOND
 from gputelemetry.core.tally import Tally
 from gputelemetry.jobs.context import NotJobRecordsError
-from gputelemetry.jobs.records import load_records
+from gputelemetry.jobs.records import load_records, runs_in
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, Paths, find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples
+from gputelemetry.report.inspected import JOB_RECORDS, Inspected
 from gputelemetry.samples.census import take_census
 from gputelemetry.samples.consolidate import consolidate
 
@@ -76,40 +78,73 @@ class Contents:
 _CLOCK_NEEDS = {Clock.ABSOLUTE: None, Clock.ZONELESS: "--tz", Clock.RELATIVE: "clock times"}
 
 
-@dataclass(frozen=True)
-class JobContents:
-    """A file of job records, in the form that a store keeps."""
-
-    name: str
-    records: pl.DataFrame
-    tally: Tally
-
-
-def inspect_files(paths: Paths, options: ReadOptions, job_columns: str | None) -> list[Contents | JobContents]:
+def inspect_files(paths: Paths, options: ReadOptions, job_columns: str | None) -> list[Inspected]:
     """Among several files, one without samples or records is listed with no rows."""
-    inputs, tally = list(find_inputs(paths)), Tally()
-    found: list[Contents | JobContents] = []
+    inputs, tally, found = list(find_inputs(paths)), Tally(), []
     for item in inputs:
-        found.append(contents := Contents(start_reading(item, options)))
+        contents, records = Contents(start_reading(item, options)), None
         try:
             _look_through(item, contents)
         except TelemetryError as error:
-            if isinstance(error, NotTelemetryError) and (jobs := _as_job_records(item, options.tz, job_columns)):
-                found[-1] = jobs
-            else:
+            records = _as_job_records(item, options.tz, job_columns) if isinstance(error, NotTelemetryError) else None
+            if records is None:
                 pass_over(error, item, contents.reading, is_alone=len(inputs) == 1)
+        found.append(records or _described(contents))
         tally.add(contents.reading.tally)
-    if not any(isinstance(contents, JobContents) or contents.rows for contents in found):
+    if not any(file.facts["format"] for file in found):
         raise no_samples(tally)
     return found
 
 
-def _as_job_records(item: Input, tz: str | None, columns: str | None) -> JobContents | None:
-    tally = Tally()
+def _described(contents: Contents) -> Inspected:
+    reading, lacks = contents.reading, contents.lacks()
+    has_clock = contents.rows and reading.clock is not Clock.RELATIVE
+    zone = None if reading.clock is Clock.ZONELESS else UTC
+    start, end = (
+        datetime.fromtimestamp(time / SECOND, UTC).replace(tzinfo=zone).isoformat() if has_clock else None
+        for time in (contents.first, contents.last)
+    )
+    facts = {
+        "file": reading.name,
+        "format": reading.format if contents.rows else None,
+        "nodes": len({node for node, _ in contents.gpus}),
+        "gpus": len(contents.gpus),
+        "gpu_models": sorted(contents.models),
+        "jobs": len(contents.jobs),
+        "rows": contents.rows,
+        "start": start,
+        "end": end,
+        "span_s": (contents.last - contents.first) / SECOND if contents.rows else None,
+        "interval_s": contents.interval and contents.interval / SECOND,
+        "counters": {name: contents.counters[name] for name in COUNTERS if name in contents.counters},
+        "rows_set_aside": dict(reading.tally.rows_set_aside),
+        "cells_set_aside": dict(reading.tally.cells_set_aside),
+        "can_give": [metric for metric, need in lacks.items() if need is None and contents.rows],
+        "cannot_give": {metric: need for metric, need in lacks.items() if need},
+        "notes": reading.tally.notes,
+    }
+    return Inspected(facts, reading.tally.losses(), min(contents.jobs, default=None))
+
+
+def _as_job_records(item: Input, tz: str | None, columns: str | None) -> Inspected | None:
     try:
-        return JobContents(str(item.path), load_records(item.path, tz, tally, columns=columns), tally)
+        records = load_records(item.path, tz, tally := Tally(), columns=columns)
     except NotJobRecordsError:
         return None
+    runs = runs_in(records)
+    start, end = records.select(pl.col("start").min(), pl.coalesce("end", "start").max()).row(0)
+    facts = {
+        "file": str(item.path),
+        "format": JOB_RECORDS,
+        "jobs": runs.height,
+        "running": runs["end"].null_count(),
+        "jobs_with_gpu_ids": records.drop_nulls("gpu_ids")["job_id"].n_unique(),
+        "start": start and start.isoformat(),
+        "end": end and end.isoformat(),
+        "records_set_aside": dict(tally.records_set_aside),
+        "notes": tally.notes,
+    }
+    return Inspected(facts, tally.losses())
 
 
 def _look_through(item: Input, contents: Contents) -> None:

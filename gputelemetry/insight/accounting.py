@@ -8,7 +8,7 @@ from gputelemetry.core.schema import HOUR, HOURS
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, printable
 from gputelemetry.insight.rules import BY_ID
-from gputelemetry.insight.workload import CLASSES, having, totals, with_shares
+from gputelemetry.insight.workload import by_class, having, share_of, totals, with_shares
 
 HOUR_MEANINGS = {
     "busy": "GPUs at work",
@@ -19,6 +19,7 @@ HOUR_MEANINGS = {
     "unused": "GPUs that the job never used",
     "unobserved": "no samples, or none that can be trusted",
 }
+_SUMMARIES = {name: rule.summary for name, rule in BY_ID.items()}
 _DAY = 24 * HOUR
 JOULES_PER_KWH = 3.6e6
 _HARDWARE_FINDINGS = ("dead_counters", "stale_counters", "energy_mismatch", "throttled")
@@ -29,16 +30,13 @@ def kwh() -> pl.Expr:
 
 
 def hours(jobs: pl.DataFrame) -> pl.DataFrame:
-    spent = pl.Series("gpu_hours", [float(jobs[name].sum()) for name in HOURS])
-    parts = [name.removeprefix("hours_") for name in HOURS]
-    table = pl.DataFrame({"part": parts, "meaning": [HOUR_MEANINGS[part] for part in parts], "gpu_hours": spent})
-    return table.with_columns(share=(pl.col("gpu_hours") / pl.col("gpu_hours").sum()).fill_nan(None))
+    spent = [(part, meaning, float(jobs[f"hours_{part}"].sum())) for part, meaning in HOUR_MEANINGS.items()]
+    return pl.DataFrame(spent, ["part", "meaning", "gpu_hours"], orient="row").with_columns(share=share_of("gpu_hours"))
 
 
 def allocation(jobs: pl.DataFrame) -> pl.DataFrame:
-    table = jobs.group_by("bound").agg(*totals(), kwh(), jobs_without_energy=pl.col("energy_j").null_count())
-    table = with_shares(table.sort(pl.col("bound").cast(pl.Enum(CLASSES))))
-    return table.with_columns(kwh_share=(pl.col("kwh") / pl.col("kwh").sum()).fill_nan(None))
+    table = by_class(jobs, kwh(), pl.col("energy_j").null_count().alias("jobs_without_energy"))
+    return table.with_columns(kwh_share=share_of("kwh"))
 
 
 def each_finding(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -50,8 +48,7 @@ def each_finding(jobs: pl.DataFrame) -> pl.DataFrame:
 def findings(jobs: pl.DataFrame) -> pl.DataFrame:
     at_stake = pl.when(pl.col("gpu_hours").count() > 0).then(pl.col("gpu_hours").sum())
     table = each_finding(jobs).group_by("id", "about").agg(at_stake, jobs=pl.len())
-    meaning = pl.col("id").replace({name: rule.summary for name, rule in BY_ID.items()})
-    table = table.select("id", "about", meaning.alias("meaning"), "jobs", "gpu_hours")
+    table = table.select("id", "about", pl.col("id").replace(_SUMMARIES).alias("meaning"), "jobs", "gpu_hours")
     return table.sort("about", "gpu_hours", "jobs", "id", descending=True, nulls_last=True)
 
 
@@ -101,10 +98,9 @@ def _ticket(row: dict[str, Any], who: str) -> str:
         f" that up to {figure(row['recoverable_gpu_hours'])} of them could be put to better use.",
     ]
     for cause in row["causes"]:
-        summary = BY_ID[cause["id"]].summary if cause["id"] in BY_ID else cause["id"]
         others = f", and so did {counted(cause['jobs'] - 1, 'other')}" if cause["jobs"] > 1 else ""
         paragraphs.append(
-            f"One job {summary}{others} ({figure(cause['gpu_hours'])} GPU-hours).\n"
+            f"One job {_SUMMARIES.get(cause['id'], cause['id'])}{others} ({figure(cause['gpu_hours'])} GPU-hours).\n"
             f"  {_example(cause)}\n  To try: {cause['advice']}"
         )
     closing = "This comes from sampled counters. If there is a good reason for it, just tell us."

@@ -70,11 +70,5 @@ def ratio(jobs: pl.DataFrame) -> pl.DataFrame:
     error = np.sqrt(np.square(influence).sum() * units / (units - 1) * (shared.height - 1) / residual_df)
     margin = stats.t.ppf(0.975, min(units, *counts.values()) - 1) * error
     estimate, low, high = np.exp(coefficients[0] + np.array([0, -margin, margin]))
-    row = {
-        "ratio": estimate,
-        "low": low,
-        "high": high,
-        "memory_jobs": counts["memory"],
-        "compute_jobs": counts["compute"],
-    }
+    row = {"ratio": estimate, "low": low, "high": high, **{f"{name}_jobs": count for name, count in counts.items()}}
     return pl.DataFrame([row | {"errors_by": "user" if by_user else "job"}])

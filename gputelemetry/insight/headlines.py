@@ -12,15 +12,9 @@ Tables = Mapping[str, pl.DataFrame]
 
 def headlines(tables: Tables, recoverable_gpu_hours: float, is_lower_bound: bool) -> list[str]:
     """The first five that the data can support."""
-    makers = (
-        _hours(tables, is_lower_bound),
-        _recoverable(tables, recoverable_gpu_hours),
-        _whom(tables),
-        _classes(tables),
-        _energy(tables),
-    )
-    spares = (_memory(tables), _total_energy(tables), _pipes(tables), _coverage(tables))
-    return [sentence for maker in (*makers, *spares) for sentence in maker][:5]
+    first = [*_hours(tables, is_lower_bound), *_recoverable(tables, recoverable_gpu_hours)]
+    others = (_whom, _classes, _energy, _memory, _total_energy, _pipes, _coverage)
+    return [*first, *(sentence for maker in others for sentence in maker(tables))][:5]
 
 
 def _hours(tables: Tables, is_lower_bound: bool) -> Iterator[str]:

@@ -9,9 +9,11 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.schema import FINDING, HOURS, JOB_TABLE, TIME, conform
 
+# A spreadsheet would run text that starts so as a formula. In CSV, an apostrophe goes before it.
+FORMULA_START = r"(\s*[=+\-@]|[\t\r])"
 _NEEDED = ("job_id", "gpus", "gpu_hours", "bound")
 _CURE = "Give what characterize returns, or a file that it wrote."
-_FINDING_AS_TEXT = pl.Struct({**FINDING.to_schema(), "since": pl.String()})
+_AS_JSON = {"finding_details": pl.List(pl.Struct({**FINDING.to_schema(), "since": pl.String()}))}
 
 
 def load_job_table(table: Any) -> pl.DataFrame:
@@ -25,6 +27,8 @@ def load_job_table(table: Any) -> pl.DataFrame:
     except (OSError, pl.exceptions.PolarsError, ValueError, TypeError) as error:
         cause = f"this cannot be read as a job table: {str(error).partition(chr(10))[0]}"
         raise TelemetryError(cause, _CURE, path) from error
+    if jobs.is_empty():
+        raise TelemetryError("the job table is empty.", "Check the store, and --since and --until.")
     return jobs.with_columns(
         pl.col(HOURS).exclude("hours_unobserved").fill_null(0),
         pl.col("hours_unobserved").fill_null(pl.col("gpu_hours")),
@@ -38,16 +42,9 @@ def _read(path: Path) -> pl.DataFrame:
     if path.suffix.lower() == ".json":
         return pl.read_json(path, infer_schema_length=None)
     cells = pl.read_csv(path, infer_schema=False, glob=False)
-    lists = {
-        "pipes": JOB_TABLE["pipes"],
-        "findings": JOB_TABLE["findings"],
-        "finding_details": pl.List(_FINDING_AS_TEXT),
-    }
-    # The apostrophe is the one that `as_csv` puts before a formula.
-    cells = cells.with_columns(pl.all().str.replace(r"^'(\s*[=+\-@]|[\t\r])", "$1"))
-    return cells.with_columns(
-        pl.col(name).str.json_decode(dtype) for name, dtype in lists.items() if name in cells.columns
-    )
+    cells = cells.with_columns(pl.all().str.replace(f"^'{FORMULA_START}", "$1"))
+    lists = {name: dtype for name, dtype in JOB_TABLE.items() if dtype == pl.List and name in cells.columns}
+    return cells.with_columns(pl.col(name).str.json_decode(_AS_JSON.get(name, dtype)) for name, dtype in lists.items())
 
 
 def _from_text(jobs: pl.DataFrame) -> pl.DataFrame:

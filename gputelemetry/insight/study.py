@@ -1,10 +1,8 @@
 """The study of a fleet: every analysis of a job table, or the reason why it cannot be made."""
 
 import math
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -15,6 +13,7 @@ from gputelemetry.insight.headlines import headlines
 from gputelemetry.insight.job_table import load_job_table
 
 Analysis = Callable[[pl.DataFrame], pl.DataFrame]
+MIN_DURATION_S = 180
 
 _OF_ALL_JOBS: dict[str, Analysis] = {
     "hours": accounting.hours,
@@ -42,19 +41,14 @@ _OF_KEPT_JOBS: dict[str, Analysis] = {
 }
 
 
-class FleetStudy:
-    """What a machine's jobs did. Each table of docs/reports.md is an attribute; Jupyter renders the report.
+class Study:
+    """The tables of a fleet. `FleetStudy` describes the attributes, and adds the report."""
 
-    Attributes:
-        jobs: The job table.
-        kept: The jobs that passed the filters, on which the analyses of the workload rest.
-        tables: Every table that could be made, by name.
-        omitted: For each of the others, the reason. Its attribute is an empty frame.
-        headlines: The five things worth knowing.
-    """
-
-    def __init__(self, jobs: pl.DataFrame, min_duration: float) -> None:
-        self.jobs = jobs
+    def __init__(self, table: Any, min_duration: float = MIN_DURATION_S, anonymize: bool = False) -> None:
+        if not (math.isfinite(min_duration) and min_duration >= 0):
+            raise TelemetryError(f"--min-duration is {min_duration}.", "Give seconds, 0 or more.")
+        jobs = load_job_table(table)
+        self.jobs = jobs = _anonymized(jobs) if anonymize else jobs
         self.kept, filters = _filtered(jobs, min_duration)
         self.tables: dict[str, pl.DataFrame] = {"filters": filters}
         self.omitted: dict[str, str] = {}
@@ -71,39 +65,6 @@ class FleetStudy:
 
     def __getattr__(self, name: str) -> pl.DataFrame:
         raise AttributeError(f"a study has no table {name!r}; see its `tables`")
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(self.headlines, 1))
-
-    def _repr_html_(self) -> str:
-        from gputelemetry.report.pages import fleet_page
-
-        return fleet_page(self, whole=False)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as one self-contained `.html` file, or its figures as `.json`."""
-        from gputelemetry.report.export import check_destination, study_as_json, write_text
-        from gputelemetry.report.pages import fleet_page
-
-        check_destination(path := Path(path), (".html", ".json"))
-        is_json = path.suffix.lower() == ".json"
-        write_text(study_as_json(self.headlines, self.tables, self.omitted) if is_json else fleet_page(self), path)
-
-
-def study(table: Any, *, min_duration: float = 180, anonymize: bool = False) -> FleetStudy:
-    """Study a machine's jobs: where the GPU-hours went, whom to talk to, and what the workload is like.
-
-    Args:
-        table: What `characterize` returned, or a file that it wrote.
-        min_duration: Seconds. Shorter jobs stay in the totals and rankings, but not in the analyses of the workload.
-        anonymize: Replace users, accounts and job names with numbers. Job ids stay.
-    """
-    if not (math.isfinite(min_duration) and min_duration >= 0):
-        raise TelemetryError(f"--min-duration is {min_duration}.", "Give seconds, 0 or more.")
-    jobs = load_job_table(table)
-    if jobs.is_empty():
-        raise TelemetryError("the job table is empty.", "Check the store, and --since and --until.")
-    return FleetStudy(_anonymized(jobs) if anonymize else jobs, min_duration)
 
 
 def _filtered(jobs: pl.DataFrame, min_duration: float) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -23,7 +23,7 @@ class CannotTellError(Exception):
 
 def having(jobs: pl.DataFrame, column: str, lacking: str) -> pl.DataFrame:
     if (known := jobs.drop_nulls(column)).is_empty():
-        raise CannotTellError(f"no job has {lacking}" if jobs.height else "no job passed the filters")
+        raise CannotTellError(f"no job has {lacking}")
     return known
 
 
@@ -35,11 +35,12 @@ def totals() -> list[pl.Expr]:
     return [pl.len().alias("jobs"), pl.col("gpu_hours").sum()]
 
 
+def share_of(column: str) -> pl.Expr:
+    return (pl.col(column) / pl.col(column).sum()).fill_nan(None)
+
+
 def with_shares(table: pl.DataFrame) -> pl.DataFrame:
-    return table.with_columns(
-        job_share=pl.col("jobs") / pl.col("jobs").sum(),
-        gpu_hour_share=(pl.col("gpu_hours") / pl.col("gpu_hours").sum()).fill_nan(None),
-    )
+    return table.with_columns(job_share=share_of("jobs"), gpu_hour_share=share_of("gpu_hours"))
 
 
 def sizes(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -55,9 +56,12 @@ def pipes(jobs: pl.DataFrame) -> pl.DataFrame:
     return with_shares(table.sort("jobs", "pipes", descending=[True, False]))
 
 
+def by_class(jobs: pl.DataFrame, *more: pl.Expr) -> pl.DataFrame:
+    return with_shares(jobs.group_by("bound").agg(*totals(), *more).sort(pl.col("bound").cast(pl.Enum(CLASSES))))
+
+
 def classes(jobs: pl.DataFrame) -> pl.DataFrame:
-    table = having(jobs, "bound", "a class").group_by("bound").agg(totals())
-    return with_shares(table.sort(pl.col("bound").cast(pl.Enum(CLASSES))))
+    return by_class(having(jobs, "bound", "a class"))
 
 
 def roofline_points(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -105,8 +109,7 @@ def unused(jobs: pl.DataFrame) -> pl.DataFrame:
         gpus=pl.when(is_small).then(pl.col("gpus").cast(pl.String)).otherwise(pl.lit("over 8")),
         unused_gpus=pl.when(is_small | (count == 0)).then(count.cast(pl.String)).otherwise(pl.lit("some")),
     ).agg(*totals(), pl.col("hours_unused").sum())
-    share = pl.col("jobs") / pl.col("jobs").sum().over("gpus")
-    return table.with_columns(share_of_size=share).sort("order", "unused_gpus").drop("order")
+    return table.with_columns(share_of_size=share_of("jobs").over("gpus")).sort("order", "unused_gpus").drop("order")
 
 
 def memory(jobs: pl.DataFrame) -> pl.DataFrame:

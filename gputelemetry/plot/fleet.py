@@ -11,28 +11,16 @@ from matplotlib.ticker import StrMethodFormatter
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.text import percent
 from gputelemetry.insight import accounting, class_energy, workload
-from gputelemetry.plot.style import (
-    BLUE,
-    CLASS_STYLES,
-    GREEN,
-    HOUR_COLOURS,
-    INK,
-    ORANGE,
-    VERMILION,
-    as_study,
-    axes,
-    legend_above,
-    log_axes,
-    nothing_to_plot,
-    table_of,
-)
+from gputelemetry.plot import style
+from gputelemetry.plot.inputs import as_study, nothing_to_plot, table_of
+from gputelemetry.plot.style import BLUE, GREEN, INK, ORANGE, VERMILION, axes, legend_above
 
 _LINES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, "-."), (VERMILION, ":"))
 
 
 def sizes(fleet: Any, *, ax: Axes | None = None) -> Axes:
     """The share of jobs and of GPU-hours, and the mean activity, by size of job."""
-    table = table_of(as_study(fleet), "sizes")
+    table = table_of(fleet, "sizes")
     ax, at = axes(ax, "GPUs in the job", "Percent"), np.arange(table.height)
     ax.bar(at - 0.2, 100 * table["job_share"], 0.4, color=BLUE, label="share of jobs")
     ax.bar(at + 0.2, 100 * table["gpu_hour_share"], 0.4, color=ORANGE, label="share of GPU-hours")
@@ -44,11 +32,9 @@ def sizes(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 def pipes(fleet: Any, *, ax: Axes | None = None) -> Axes:
     """The commonest combinations of arithmetic pipes."""
-    table = table_of(as_study(fleet), "pipes").head(10)
+    table = table_of(fleet, "pipes").head(10)
     ax = axes(ax, "Share of jobs (%)", "Pipes used")
-    bars = ax.barh(table["pipes"], 100 * table["job_share"], color=BLUE)
-    ax.bar_label(bars, [percent(share) for share in table["job_share"]], padding=3, fontsize="small")
-    ax.invert_yaxis()
+    style.labelled_bars(ax, table["pipes"], 100 * table["job_share"], list(map(percent, table["job_share"])), BLUE)
     ax.margins(x=0.12)
     return ax
 
@@ -91,7 +77,7 @@ def memory(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 def correlations(fleet: Any, *, ax: Axes | None = None) -> Axes:
     """Rank correlations between the jobs' mean counters."""
-    table = table_of(as_study(fleet), "correlations")
+    table = table_of(fleet, "correlations")
     names = [name for name in workload.CORRELATED if name in table["first"] or name in table["second"]]
     grid = np.full((len(names) - 1, len(names) - 1), np.nan)
     ax = axes(ax, "", "", height=5)
@@ -112,51 +98,28 @@ def energy(fleet: Any, *, ax: Axes | None = None) -> Axes:
     """Each job's energy against its GPU-hours, by class."""
     studied = as_study(fleet)
     table_of(studied, "energy_by_size")
-    jobs = class_energy.comparable(studied.kept)
+    jobs = class_energy.comparable(studied.kept).with_columns(kwh=pl.col("energy_j") / accounting.JOULES_PER_KWH)
     ax = axes(ax, "GPU-hours", "Energy (kWh)")
-    for name, (colour, marker) in CLASS_STYLES.items():
-        own, label = jobs.filter(bound=name), f"{name}-bound (n = {jobs.filter(bound=name).height:,})"
-        size = 14 if jobs.height < 2000 else 3
-        ax.scatter(
-            own["gpu_hours"],
-            own["energy_j"] / accounting.JOULES_PER_KWH,
-            s=size,
-            color=colour,
-            marker=marker,
-            alpha=0.5,
-            linewidths=0,
-            label=label,
-            rasterized=True,
-        )
-    log_axes(ax, "xy")
-    legend_above(ax, 2, markerscale=(40 / size) ** 0.5)
+    style.scatter_by_class(ax, jobs, "gpu_hours", "kwh", "{bound}-bound (n = {count:,})", rasterized=True)
     return ax
 
 
 def energy_rates(fleet: Any, *, ax: Axes | None = None) -> Axes:
     """Energy per GPU-hour by class, in bins of GPU-hours: the median, the quartiles, and the number of jobs."""
-    table = table_of(as_study(fleet), "energy_by_size")
+    table = table_of(fleet, "energy_by_size")
     ax = axes(ax, "GPU-hours", "Energy (Wh per GPU-hour)")
-    for is_upper, (name, (colour, marker)) in zip((True, False), CLASS_STYLES.items(), strict=True):
+    for is_upper, (name, (colour, marker)) in zip((True, False), style.CLASS_STYLES.items(), strict=True):
         own = table.filter(bound=name)
         centres = (own["gpu_hours_from"] * 10 ** (0.2 if is_upper else 0.3)).to_numpy()
         low, median, high = (own[f"wh_per_gpu_hour_{part}"].to_numpy() for part in ("p25", "median", "p75"))
-        ax.errorbar(
-            centres,
-            median,
-            [median - low, high - median],
-            color=colour,
-            marker=marker,
-            linewidth=1,
-            capsize=2,
-            label=f"{name}-bound",
-        )
+        spread = [median - low, high - median]
+        ax.errorbar(centres, median, spread, color=colour, marker=marker, linewidth=1, capsize=2, label=f"{name}-bound")
         for centre, edge, count in zip(centres, high if is_upper else low, own["jobs"], strict=True):
             offset = (0, 4 if is_upper else -10)
             ax.annotate(
                 f"{count:,}", (centre, edge), offset, textcoords="offset points", ha="center", fontsize=7, color=colour
             )
-    log_axes(ax, "x")
+    style.log_axes(ax, "x")
     ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
     legend_above(ax, 2)
     return ax
@@ -164,10 +127,10 @@ def energy_rates(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 def daily(fleet: Any, *, ax: Axes | None = None) -> Axes:
     """Where each day's GPU-hours went."""
-    table = table_of(as_study(fleet), "daily")
+    table = table_of(fleet, "daily")
     ax = axes(ax, "Day (UTC)", "GPU-hours")
     days, below = table["day"].to_numpy(), np.zeros(table.height)
-    for part, colour in HOUR_COLOURS.items():
+    for part, colour in style.HOUR_COLOURS.items():
         ax.bar(days, table[f"hours_{part}"], 0.85, bottom=below, color=colour, label=part)
         below += table[f"hours_{part}"].to_numpy()
     ax.set_xticks(days[:: -(-table.height // 6)])

@@ -5,10 +5,10 @@ import polars as pl
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from gputelemetry.api.profile import JobProfile
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.insight.picture import Picture
-from gputelemetry.plot.style import BLUE, GREY, INK, VERMILION, as_label, axes, legend_above, nothing_to_plot
+from gputelemetry.plot.inputs import Job, nothing_to_plot
+from gputelemetry.plot.style import BLUE, GREY, INK, VERMILION, as_label, axes, legend_above
 
 _MOST_NAMED = 16
 _MOST_ROWS = 256
@@ -35,7 +35,7 @@ def _time_axis(picture: Picture) -> tuple[str, float]:
     return f"Time since the job's start ({unit})", picture.bin_s / size
 
 
-def heatmap(job: JobProfile, *, ax: Axes | None = None) -> Axes:
+def heatmap(job: Job, *, ax: Axes | None = None) -> Axes:
     """Each GPU's activity over time, grey where it is unknown. Over 16 GPUs are ranked, the busiest on top."""
     picture = job._picture
     cells = picture.cells.drop_nulls("activity")
@@ -72,7 +72,7 @@ def heatmap_height(gpus: int) -> float:
     return min(1.6 + 0.13 * gpus, 3.7)
 
 
-def timeline(job: JobProfile, what: str = "activity", *, ax: Axes | None = None) -> Axes:
+def timeline(job: Job, what: str = "activity", *, ax: Axes | None = None) -> Axes:
     """ "activity", "power" or "memory" over time: the mean over GPUs, in a band from the lowest to the highest."""
     if what not in _TIMELINES:
         raise TelemetryError(f"there is no timeline of {quoted(what)}.", f"Choose from {', '.join(_TIMELINES)}.")
@@ -89,20 +89,12 @@ def timeline(job: JobProfile, what: str = "activity", *, ax: Axes | None = None)
         grid = np.full((picture.bins, 3), np.nan)
         grid[bins["bin"].to_numpy()] = bins.select("mean", "low", "high").to_numpy()
         ax.stairs(grid[:, 0], edges, baseline=None, color=colour, linestyle=dashes, linewidth=1.3, label=legend)
-        if number == 0 and job.gpus > 1:
+        if number == 0 and job.to_dict()["gpus"] > 1:
             low, high = np.repeat(grid[:, 1:], 2, axis=0).T
-            ax.fill_between(
-                np.repeat(edges, 2)[1:-1],
-                low,
-                high,
-                color=GREY,
-                alpha=0.5,
-                zorder=0,
-                linewidth=0,
-                label="range over GPUs",
-            )
-    if what == "memory" and job.hbm_capacity_mib:
-        ax.axhline(job.hbm_capacity_mib * scale, color=VERMILION, linestyle="--", linewidth=1, label="capacity")
+            steps = np.repeat(edges, 2)[1:-1]
+            ax.fill_between(steps, low, high, color=GREY, alpha=0.5, zorder=0, linewidth=0, label="range over GPUs")
+    if what == "memory" and (capacity := job.to_dict()["hbm_capacity_mib"]):
+        ax.axhline(capacity * scale, color=VERMILION, linestyle="--", linewidth=1, label="capacity")
     ax.set(xlim=(0, edges[-1]), ylim=(0, 103 if what == "activity" else 1.08 * ax.get_ylim()[1]))
     legend_above(ax, 4)
     return ax

@@ -6,20 +6,10 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.text import printable
-from gputelemetry.insight.study import FleetStudy, study
 
-BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, YELLOW = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#56B4E9",
-    "#CC79A7",
-    "#F0E442",
-)
-GREY, INK = "#BBBBBB", "#333333"
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PURPLE, GREY, INK = "#56B4E9", "#CC79A7", "#BBBBBB", "#333333"
 CLASS_STYLES = {"memory": (BLUE, "o"), "compute": (VERMILION, "^")}
 HOUR_COLOURS = {
     "busy": BLUE,
@@ -52,39 +42,28 @@ def log_axes(ax: Axes, which: str) -> None:
 
 
 def legend_above(ax: Axes, columns: int, **options: Any) -> None:
-    ax.legend(
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
-        ncols=columns,
-        frameon=False,
-        fontsize="small",
-        borderaxespad=0.2,
-        columnspacing=1.2,
-        handlelength=1.4,
-        **options,
-    )
+    spacing: dict[str, Any] = {"borderaxespad": 0.2, "columnspacing": 1.2, "handlelength": 1.4, **options}
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, frameon=False, fontsize="small", **spacing)
+
+
+def scatter_by_class(ax: Axes, points: pl.DataFrame, x: str, y: str, label: str, **style: Any) -> None:
+    """Dots on log axes. `label` may hold `{bound}` and `{count}`."""
+    size = 14 if points.height < 2000 else 5
+    for name, (colour, marker) in CLASS_STYLES.items():
+        own = points.filter(bound=name)
+        text = label.format(bound=name, count=own.height)
+        ax.scatter(own[x], own[y], size, colour, marker=marker, alpha=0.5, linewidths=0, label=text, **style)
+    log_axes(ax, "xy")
+    legend_above(ax, 2, markerscale=(40 / size) ** 0.5)
+
+
+def labelled_bars(ax: Axes, names: pl.Series, values: pl.Series, labels: list[str], colour: str | list[str]) -> None:
+    """Horizontal bars, the first on top."""
+    ax.bar_label(ax.barh(names, values, color=colour), labels, padding=3, fontsize="small")
+    ax.invert_yaxis()
 
 
 def as_label(text: str) -> str:
     """Users' text, kept from being typeset as mathematics or from crowding out the plot."""
     text = printable(text)
     return (text if len(text) <= 26 else "..." + text[-23:]).replace("$", r"\$")
-
-
-def as_study(fleet: Any) -> FleetStudy:
-    return fleet if isinstance(fleet, FleetStudy) else study(fleet)
-
-
-def table_of(fleet: FleetStudy, name: str) -> pl.DataFrame:
-    if name in fleet.omitted:
-        raise nothing_to_plot(fleet.omitted[name])
-    return fleet.tables[name]
-
-
-class NothingToPlotError(TelemetryError):
-    """The data lacks what a plot needs. A page then says so in its place."""
-
-
-def nothing_to_plot(reason: str) -> NothingToPlotError:
-    cure = "Collect those counters; for short jobs, plot gt.study(table, min_duration=0)."
-    return NothingToPlotError(f"{reason}.", cure)

@@ -7,6 +7,8 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.insight.job_table import FORMULA_START
+from gputelemetry.insight.study import Study
 
 _SUFFIXES = (".parquet", ".csv", ".json")
 _ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"
@@ -51,9 +53,9 @@ def row_as_json(row: pl.DataFrame) -> str:
     return json.dumps(json.loads(as_json(row))[0], indent=2)
 
 
-def study_as_json(headlines: list[str], tables: dict[str, pl.DataFrame], omitted: dict[str, str]) -> str:
-    rows = {name: json.loads(as_json(table)) for name, table in tables.items()}
-    return json.dumps({"headlines": headlines, **rows, "omitted": omitted}, indent=1) + "\n"
+def study_as_json(study: Study) -> str:
+    rows = {name: json.loads(as_json(table)) for name, table in study.tables.items()}
+    return json.dumps({"headlines": study.headlines, **rows, "omitted": study.omitted}, indent=1) + "\n"
 
 
 def as_csv(table: pl.DataFrame) -> str:
@@ -66,7 +68,7 @@ def as_csv(table: pl.DataFrame) -> str:
 
 def _csv_cells(column: pl.Series) -> pl.Series:
     if column.dtype == pl.String:
-        return column.str.replace(r"^(\s*[=+\-@]|[\t\r])", "'$1")
+        return column.str.replace(f"^{FORMULA_START}", "'$1")
     encoded = column.to_frame("v").to_struct(column.name).struct.json_encode()
     return encoded.str.strip_prefix('{"v":').str.strip_suffix("}").set(column.is_null(), None)
 

@@ -5,7 +5,7 @@ import io
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import polars as pl
@@ -15,56 +15,46 @@ from gputelemetry import plot
 from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.core.version import __version__
 from gputelemetry.insight.headlines import describe_ratio
+from gputelemetry.insight.study import Study
+from gputelemetry.plot.inputs import Job, NothingToPlotError
 from gputelemetry.plot.job import heatmap_height
-from gputelemetry.plot.style import NothingToPlotError
 from gputelemetry.report import verdict
-
-if TYPE_CHECKING:
-    from gputelemetry.api.profile import JobProfile
-    from gputelemetry.insight.study import FleetStudy
 
 _FRACTIONS = ("share", "activity_", "peak_median", "at_most_half", "over_90_percent")
 _WORDS = {"gpu": "GPU", "gpus": "GPUs", "kwh": "kWh", "gib": "(GiB)", "wh": "Wh", "bound": "class", "id": "finding"}
 
 
-def fleet_page(study: "FleetStudy", *, whole: bool = True) -> str:
+def fleet_page(study: Study, *, whole: bool = True) -> str:
     jobs = study.jobs
     first, last = jobs.select(pl.col("start").min(), pl.col("end").max()).row(0)
     clusters = jobs["cluster"].drop_nulls().unique().sort()
     return _render(
         "fleet.html",
         whole,
+        jobs,
         title="GPU report" + (f": {', '.join(clusters.head(3))}" if len(clusters) else ""),
         period=f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC" if first and last else None,
-        is_simulated="simulated" in clusters,
         study=study,
         inferred_jobs=study._inferred_jobs,
         ratio=None if study.energy_ratio.is_empty() else describe_ratio(study.energy_ratio),
     )
 
 
-def job_page(job: "JobProfile", *, whole: bool = True) -> str:
+def job_page(job: Job, *, whole: bool = True) -> str:
     row = job.to_dict()
-    return _render(
-        "job.html",
-        whole,
-        title=verdict.headline(row),
-        is_simulated=job.cluster == "simulated",
-        job=job,
-        facts=verdict.facts(row),
-        findings=verdict.findings(row),
-        heatmap_height=heatmap_height(job.gpus),
-    )
+    words = {"title": verdict.headline(row), "facts": verdict.facts(row), "findings": verdict.findings(row)}
+    return _render("job.html", whole, job.to_frame(), job=job, heatmap_height=heatmap_height(row["gpus"]), **words)
 
 
-def comparison_page(summary: str, rows: list[tuple[str, ...]], a: "JobProfile", b: "JobProfile", *, whole: bool) -> str:
-    is_simulated = "simulated" in (a.cluster, b.cluster)
-    return _render("comparison.html", whole, title=summary, is_simulated=is_simulated, rows=rows, runs={"A": a, "B": b})
+def comparison_page(summary: str, rows: list[tuple[str, ...]], a: Job, b: Job, *, whole: bool) -> str:
+    jobs = pl.concat([a.to_frame(), b.to_frame()], how="diagonal_relaxed")
+    return _render("comparison.html", whole, jobs, title=summary, rows=rows, runs={"A": a, "B": b})
 
 
-def _render(template: str, whole: bool, **values: Any) -> str:
+def _render(template: str, whole: bool, jobs: pl.DataFrame, **values: Any) -> str:
     """Without `whole`, give only the part that a notebook puts in a cell."""
-    return _templates().get_template(template).render(whole=whole, **values)
+    is_simulated = "simulated" in jobs["cluster"]
+    return _templates().get_template(template).render(whole=whole, is_simulated=is_simulated, **values)
 
 
 @cache

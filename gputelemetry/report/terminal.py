@@ -1,5 +1,8 @@
 """Tables for a terminal."""
 
+import io
+from collections.abc import Iterable, Sequence
+
 import polars as pl
 from rich.console import Console
 from rich.table import Table
@@ -9,6 +12,16 @@ from gputelemetry.core.tally import counted
 from gputelemetry.core.text import printable
 
 _LARGEST_JOBS = 15
+_NO_FOLDING = 10_000
+
+
+def in_columns(rows: Iterable[Sequence[str]], *, indent: int = 0, width: int = _NO_FOLDING) -> str:
+    """Plain text in aligned columns, which wrap at `width`."""
+    grid, text = Table.grid(padding=(0, 2)), io.StringIO()
+    for row in rows:
+        grid.add_row(*(Text(printable(cell), overflow="fold") for cell in row))
+    Console(file=text, width=width - indent, force_terminal=False, force_jupyter=False).print(grid)
+    return "\n".join((" " * indent + line).rstrip() for line in text.getvalue().splitlines())
 
 
 def print_table(table: pl.DataFrame) -> None:
@@ -19,7 +32,7 @@ def print_table(table: pl.DataFrame) -> None:
         shown.add_row(*(Text(_cell(value)) for value in row))
     console = Console()
     # A file or a pipe has no width to fold at.
-    (console if console.is_terminal else Console(width=10_000)).print(shown)
+    (console if console.is_terminal else Console(width=_NO_FOLDING)).print(shown)
 
 
 def print_overview(jobs: pl.DataFrame) -> None:

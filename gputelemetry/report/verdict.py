@@ -7,31 +7,23 @@ from gputelemetry.core.schema import DIRECT_ACTIVITY
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.insight.rules import BY_ID
+from gputelemetry.report.terminal import in_columns
 
 Row = dict[str, Any]
 
-_CLASSES = {
-    "compute": "compute-bound",
-    "memory": "memory-bound",
-    "idle": "idle",
-    "unknown": "of unknown class",
-}
+_CLASSES = {"compute": "compute-bound", "memory": "memory-bound", "idle": "idle", "unknown": "of unknown class"}
 _WIDTH = 100
 
 
 def as_text(job: Row) -> str:
-    lines = [*_wrapped(headline(job)), *_wrapped(job["bound_reason"]), ""]
+    lines = [_wrapped(headline(job)), _wrapped(job["bound_reason"]), ""]
     for finding in findings(job):
-        lines += [
-            *_wrapped(finding["title"], "* "),
-            *(part for line in finding["lines"] for part in _wrapped(line, "  ")),
-            "",
-        ]
-    return "\n".join(lines + [f"  {label:<11} {printable(text)}" for label, text in facts(job)])
+        lines += [_wrapped(finding["title"], "* "), *(_wrapped(line, "  ") for line in finding["lines"]), ""]
+    return "\n".join([*lines, in_columns(facts(job), indent=2)])
 
 
-def _wrapped(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(
         printable(text), _WIDTH, initial_indent=indent, subsequent_indent=" " * len(indent), break_on_hyphens=False
     )
 
@@ -43,10 +35,8 @@ def headline(job: Row) -> str:
     advice = [BY_ID[finding["id"]].summary for finding in job["finding_details"] if finding["about"] == "job"]
     if job["bound"] == "idle" and advice:
         return f"{subject} {advice[0]}."
-    if advice:
-        return f"{subject} is {_CLASSES[job['bound']]}. It {' and '.join(advice[:2])}."
-    if job["findings"]:
-        return f"{subject} is {_CLASSES[job['bound']]}. It {BY_ID[job['findings'][0]].summary}."
+    if flagged := advice[:2] or [BY_ID[name].summary for name in job["findings"][:1]]:
+        return f"{subject} is {_CLASSES[job['bound']]}. It {' and '.join(flagged)}."
     return f"{subject} is {_CLASSES[job['bound']]}." + " There is nothing to flag." * _has_direct_counter(job)
 
 
@@ -81,13 +71,8 @@ def facts(job: Row) -> list[tuple[str, str]]:
     known = [("Allocation", _allocation(job))]
     if job["start"]:
         who = "".join(f", {job[name]}" for name in ("user", "account", "state") if job[name])
-        known.append(
-            (
-                "Ran",
-                f"{job['start']:%Y-%m-%d %H:%M:%S} UTC, for"
-                f" {_duration((job['end'] - job['start']).total_seconds())}{who}",
-            )
-        )
+        duration = _duration((job["end"] - job["start"]).total_seconds())
+        known.append(("Ran", f"{job['start']:%Y-%m-%d %H:%M:%S} UTC, for {duration}{who}"))
     if job["attribution"] == "ambiguous":
         return known
     return [

@@ -1,0 +1,47 @@
+"""`study`: a fleet's tables, as an object that Jupyter renders and that saves itself as a report."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from gputelemetry.insight.study import MIN_DURATION_S, Study
+from gputelemetry.report.export import check_destination, study_as_json, write_text
+
+
+class FleetStudy(Study):
+    """What a machine's jobs did. Each of its `tables` is also an attribute; Jupyter renders the report.
+
+    Attributes:
+        jobs: The job table.
+        kept: The jobs that passed the filters, on which the analyses of the workload rest.
+        tables: Every table that could be made, by name.
+        omitted: For each of the others, the reason. Its attribute is an empty frame.
+        headlines: The five things worth knowing.
+    """
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(self.headlines, 1))
+
+    def _repr_html_(self) -> str:
+        return self._page(whole=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one self-contained `.html` file, or its figures as `.json`."""
+        check_destination(path := Path(path), (".html", ".json"))
+        write_text(study_as_json(self) if path.suffix.lower() == ".json" else self._page(whole=True), path)
+
+    def _page(self, *, whole: bool) -> str:
+        from gputelemetry.report.pages import fleet_page  # matplotlib is slow to import
+
+        return fleet_page(self, whole=whole)
+
+
+def study(table: Any, *, min_duration: float = MIN_DURATION_S, anonymize: bool = False) -> FleetStudy:
+    """Study a machine's jobs: where the GPU-hours went, whom to talk to, and what the workload is like.
+
+    Args:
+        table: What `characterize` returned, or a file that it wrote.
+        min_duration: Seconds. Shorter jobs stay in the totals and rankings, but not in the analyses of the workload.
+        anonymize: Replace users, accounts and job names with numbers. Job ids stay.
+    """
+    return FleetStudy(table, min_duration, anonymize)

@@ -1,0 +1,41 @@
+"""What plots take: one job or a fleet."""
+
+from typing import Any, Protocol, TypeGuard
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.insight.picture import Picture
+from gputelemetry.insight.study import Study
+
+
+class Job(Protocol):
+    """What plots and pages need of a `JobProfile`."""
+
+    @property
+    def _picture(self) -> Picture: ...
+    def to_dict(self) -> dict[str, Any]: ...
+    def to_frame(self) -> pl.DataFrame: ...
+
+
+class NothingToPlotError(TelemetryError):
+    """The data lacks what a plot needs. A page then says so in its place."""
+
+
+def nothing_to_plot(reason: str) -> NothingToPlotError:
+    cure = "Collect those counters; for short jobs, plot gt.study(table, min_duration=0)."
+    return NothingToPlotError(f"{reason}.", cure)
+
+
+def is_job(data: object) -> TypeGuard[Job]:
+    return "_picture" in dir(data)  # hasattr would read the job's samples
+
+
+def as_study(fleet: Any) -> Study:
+    return fleet if isinstance(fleet, Study) else Study(fleet)
+
+
+def table_of(fleet: Any, name: str) -> pl.DataFrame:
+    if name in (study := as_study(fleet)).omitted:
+        raise nothing_to_plot(study.omitted[name])
+    return study.tables[name]
