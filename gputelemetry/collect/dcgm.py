@@ -9,26 +9,14 @@ from functools import partial
 
 from gputelemetry.collect.feed import Feed
 from gputelemetry.collect.probe import Note
+from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.errors import quoted
 from gputelemetry.readers.trace_format import Values
 
 _UUID_FIELD = 54
-_COLUMNS = {
-    1001: "gr_active",
-    1002: "sm_active",
-    1003: "sm_occupancy",
-    1004: "tensor_active",
-    1005: "dram_active",
-    1006: "fp64_active",
-    1007: "fp32_active",
-    1008: "fp16_active",
-    1009: "pcie_tx_bytes_s",
-    1010: "pcie_rx_bytes_s",
-    1011: "nvlink_tx_bytes_s",
-    1012: "nvlink_rx_bytes_s",
-}
+_COLUMNS = {counter.dcgm_id: name for name, counter in COUNTERS.items() if counter.dcgm_id}
 # One field that a model lacks fails the whole request. FP64 and NVLink are the usual ones.
-_ATTEMPTS = (tuple(_COLUMNS), (1001, 1002, 1003, 1004, 1005, 1007, 1008), (1004, 1005))
+_ATTEMPTS = (tuple(sorted(_COLUMNS)), (1001, 1002, 1003, 1004, 1005, 1007, 1008), (1004, 1005))
 _PATIENCE_S = 10.0
 _SHORTEST_INTERVAL_S = 0.1
 # Rows of MIG instances start with GPU-I, and their card's row covers them. A long cell is cut, and ends in dots.

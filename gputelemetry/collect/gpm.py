@@ -10,23 +10,11 @@ from typing import Any
 import pynvml
 
 from gputelemetry.collect.cards import Card, answer, gpu_instances
-from gputelemetry.collect.nvml import MIB, Query
-from gputelemetry.readers.trace_format import FRACTIONS, Values
+from gputelemetry.collect.nvml import Query
+from gputelemetry.core.counters import COUNTERS, FRACTIONS, MIB
+from gputelemetry.readers.trace_format import Values
 
-_METRICS = {
-    "gr_active": pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL,
-    "sm_active": pynvml.NVML_GPM_METRIC_SM_UTIL,
-    "sm_occupancy": pynvml.NVML_GPM_METRIC_SM_OCCUPANCY,
-    "tensor_active": pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL,
-    "dram_active": pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL,
-    "fp64_active": pynvml.NVML_GPM_METRIC_FP64_UTIL,
-    "fp32_active": pynvml.NVML_GPM_METRIC_FP32_UTIL,
-    "fp16_active": pynvml.NVML_GPM_METRIC_FP16_UTIL,
-    "pcie_tx_bytes_s": pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC,
-    "pcie_rx_bytes_s": pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC,
-    "nvlink_tx_bytes_s": pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC,
-    "nvlink_rx_bytes_s": pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC,
-}
+_METRICS = {name: getattr(pynvml, f"NVML_GPM_METRIC_{each.gpm}") for name, each in COUNTERS.items() if each.gpm}
 _SHORTEST_SPAN_S = 0.1  # NVML's own limit
 
 

@@ -9,9 +9,11 @@ import pynvml
 
 from gputelemetry.collect.cards import Card, gpu_instances
 from gputelemetry.collect.probe import Note
+from gputelemetry.core.counters import COUNTERS, MIB, NvmlCall
 from gputelemetry.readers.trace_format import Values
 
-MIB = 2**20
+# Energy is a running total, so it is read first: as close to the sample's time as can be.
+_CALLS = {name: COUNTERS[name].nvml for name in ("energy_j", *COUNTERS)}
 _ALL_LINKS = 0xFFFFFFFF
 _FIELDS = {
     "mem_temp_c": pynvml.NVML_FI_DEV_MEMORY_TEMP,
@@ -35,29 +37,18 @@ class NvmlCounters:
     def __init__(self, card: Card, name: str, profiler: Query | None, note: Note) -> None:
         self._card, self._name, self._profiler, self._note = card, name, profiler, note
         self._link_totals: dict[str, tuple[float, int]] = {}
-        ask, handle, die = self._query, card.handle, pynvml.NVML_TEMPERATURE_GPU
-        holders = [[handle]] + ([[each.handle for each in gpu_instances(card)]] if card.instances else [])
+        holders = [[card.handle]] + ([[each.handle for each in gpu_instances(card)]] if card.instances else [])
         # Each subject has its ways of asking, the best first. One that the driver refuses is not tried again.
         self._subjects: dict[str, list[Query]] = {
-            "energy": [ask("energy_j", "TotalEnergyConsumption", scale=1e-3)],
-            "power": [ask("power_w", "PowerUsage", scale=1e-3)],
+            **{_subject(COUNTERS[name].label): self._queries(name, call) for name, call in _CALLS.items() if call},
+            "memory clock": self._queries("mem_clock_mhz", NvmlCall("ClockInfo", "CLOCK_MEM")),
             "utilization": [self._utilization],
             "memory": [partial(_memory, each, form) for each in holders for form in (pynvml.nvmlMemory_v2, None)],
-            "temperature": [ask("gpu_temp_c", "TemperatureV", die), ask("gpu_temp_c", "Temperature", die)],
-            "SM clock": [ask("sm_clock_mhz", "ClockInfo", pynvml.NVML_CLOCK_SM)],
-            "memory clock": [ask("mem_clock_mhz", "ClockInfo", pynvml.NVML_CLOCK_MEM)],
-            "throttle reasons": [
-                ask("throttle_reasons", "CurrentClocksEventReasons"),
-                ask("throttle_reasons", "CurrentClocksThrottleReasons"),
-            ],
             "memory temperature and NVLink": [self._fields],
         }
         self._pcie = {
-            column: [ask(column, "PcieThroughput", way, scale=1024)]
-            for column, way in (
-                ("pcie_tx_bytes_s", pynvml.NVML_PCIE_UTIL_TX_BYTES),
-                ("pcie_rx_bytes_s", pynvml.NVML_PCIE_UTIL_RX_BYTES),
-            )
+            column: self._queries(column, NvmlCall("PcieThroughput", way, scale=1024))
+            for column, way in (("pcie_tx_bytes_s", "PCIE_UTIL_TX_BYTES"), ("pcie_rx_bytes_s", "PCIE_UTIL_RX_BYTES"))
         }
 
     def read(self) -> Values:
@@ -88,9 +79,14 @@ class NvmlCounters:
                 del queries[0]
         return {}
 
-    def _query(self, column: str, function: str, *arguments: int, scale: float = 1) -> Query:
-        call = getattr(pynvml, f"nvmlDeviceGet{function}", _not_in_this_binding)
-        return lambda: {column: call(self._card.handle, *arguments) * scale}
+    def _queries(self, column: str, call: NvmlCall) -> list[Query]:
+        arguments = [getattr(pynvml, f"NVML_{call.argument}")] if call.argument else []
+
+        def ask(name: str) -> Values:
+            function = getattr(pynvml, f"nvmlDeviceGet{name}", _not_in_this_binding)
+            return {column: function(self._card.handle, *arguments) * call.scale}
+
+        return [partial(ask, name) for name in call.functions.split()]
 
     def _utilization(self) -> Values:
         rates = pynvml.nvmlDeviceGetUtilizationRates(self._card.handle)
@@ -112,6 +108,11 @@ class NvmlCounters:
             if now > then and value >= kib_then:
                 values[column] = (value - kib_then) * 1024 / (now - then)
         return values
+
+
+def _subject(label: str) -> str:
+    """A counter's label, for the middle of a sentence."""
+    return label if label[:2].isupper() else label.lower()
 
 
 def _memory(handles: list[Any], version: int | None) -> Values:

@@ -1,8 +1,9 @@
-"""The one table of counter names, units and limits, for every reader.
+"""The one table of counters. Columns, readers, the trace format, Prometheus queries and the collector follow from it.
 
-Names are compared in lower case and without anything but letters and digits.
+The sampling process imports this, so it must not import polars or numpy.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 MIB = 2**20
@@ -27,93 +28,195 @@ RATE = {
 }
 
 
+class NvmlCall(NamedTuple):
+    """`nvmlDeviceGet<function>(handle, NVML_<argument>) * scale`, by the first of `functions` that the driver has."""
+
+    functions: str
+    argument: str | None = None
+    scale: float = 1
+
+
 class Counter(NamedTuple):
-    """`names` gives each spelling the size of its usual unit, or None where only the values can tell."""
+    """All that we know of one counter. Lists of names are separated by spaces."""
 
-    units: dict[str, float]
-    least: float
-    most: float
+    label: str  # for people, as on an axis
+    # Headers that mean it, in lower case, with only letters and digits, and without a unit or DCGM's prefix. Each has
+    # the size of its usual unit, or None where only the values can tell.
     names: dict[str, float | None]
+    unit: str  # of our column, for people; a fraction has none
+    units: dict[str, float]  # those that an input may state
+    least: float  # a reading beyond these two is set aside
+    most: float
+    decimals: int  # in the collector's trace
+    dtype: str = "Float32"  # polars' name for it
+    is_stored: bool = True
+    is_averaged: bool = True  # the job table has its mean
+    exporter: str = ""  # dcgm-exporter's series, after DCGM_: the name up to DCGM 4.5, that since, and the legacy one
+    # Where the collector gets it. Those that take more than one plain call are in collect/nvml.py.
+    nvml: NvmlCall | None = None
+    gpm: str | None = None  # after NVML_GPM_METRIC_
+    dcgm_id: int | None = None
 
 
-def _spelled(names: str, scale: float | None = 1.0) -> dict[str, float | None]:
-    return dict.fromkeys(names.split(), scale)
+def _names(ours: str = "", *, percent: str = "", unsure: str = "") -> dict[str, float | None]:
+    """Spellings that come in our unit, in percent, and in a unit that they do not tell."""
+    return dict.fromkeys(ours.split(), 1.0) | dict.fromkeys(percent.split(), 0.01) | dict.fromkeys(unsure.split())
 
 
-def _fraction(ratios: str = "", percents: str = "", either: str = "") -> Counter:
-    # DCGM's ratios overshoot 1 by a few percent.
-    return Counter(FRACTION, 0, 1.1, _spelled(ratios) | _spelled(percents, 0.01) | _spelled(either, None))
+def _pipe(label: str, abbreviation: str, gpm: str, dcgm_id: int, also: str = "") -> Counter:
+    pipe = label.lower()
+    names = _names(f"{pipe}active pipe{pipe}active {abbreviation}", unsure=f"{pipe} {pipe}util {pipe}activity {also}")
+    exporter = f"FI_PROF_PIPE_{pipe}_ACTIVE FI_PROF_{pipe}_UTIL_RATIO".upper()
+    return _fraction(f"{label} activity", names, exporter=exporter, gpm=gpm, dcgm_id=dcgm_id)
 
 
-def _pipe(pipe: str, abbreviation: str, also: str = "") -> Counter:
-    return _fraction(f"{pipe}active pipe{pipe}active {abbreviation}", either=f"{pipe} {pipe}util {pipe}activity {also}")
+def _rate(label: str, abbreviation: str, gpm: str, dcgm_id: int) -> Counter:
+    link, way = label.lower().split()
+    names, exporter = _names(f"{link}{way} {way}{link} {abbreviation}"), f"FI_PROF_{link}_{way}_BYTES".upper()
+    return Counter(label, names, "B/s", RATE, 0, 1e13, decimals=0, exporter=exporter, gpm=gpm, dcgm_id=dcgm_id)
 
 
-def _memory(names: str) -> Counter:
-    return Counter(MEMORY, 0, 2**21, _spelled(names))
-
-
-def _rate(link: str, way: str, abbreviation: str) -> Counter:
-    return Counter(RATE, 0, 1e13, _spelled(f"{link}{way} {way}{link} {abbreviation}"))
-
+# DCGM's ratios overshoot 1 by a few percent.
+_fraction = partial(Counter, unit="", units=FRACTION, least=0, most=1.1, decimals=4)
+_memory = partial(Counter, unit="MiB", units=MEMORY, least=0, most=2**21, decimals=1)
+_temperature = partial(Counter, unit="°C", units=TEMPERATURE, least=-60, most=200, decimals=1)
+_clock = partial(Counter, unit="MHz", units=FREQUENCY, least=0, most=10_000, decimals=0)
 
 COUNTERS = {
     "gpu_util": _fraction(
-        percents="gpuutilization utilizationgpu gputl",
-        either="gpuutil util utilization utilisation gpuutilisation gpuusage gpuload",
+        "GPU utilization",
+        _names(
+            percent="gpuutilization utilizationgpu gputl",
+            unsure="gpuutil util utilization utilisation gpuutilisation gpuusage gpuload",
+        ),
+        exporter="FI_DEV_GPU_UTIL FI_DEV_GPU_UTIL_RATIO gpu_utilization",
     ),
     "mem_util": _fraction(
-        percents="memcopyutilization memcopyutil utilizationmemory mcutl",
-        either="memutil memutilization memoryutil memoryutilization",
+        "Memory utilization",
+        _names(
+            percent="memcopyutilization memcopyutil utilizationmemory mcutl",
+            unsure="memutil memutilization memoryutil memoryutilization",
+        ),
+        exporter="FI_DEV_MEM_COPY_UTIL mem_copy_utilization",
     ),
-    "gr_active": _fraction("gractive grengineactive gract", either="grengineutil graphicsutil"),
-    "sm_active": _fraction("smactive smact", either="smutil smactivity"),
-    "sm_occupancy": _fraction("smoccupancy smocc", either="occupancy"),
-    "dram_active": _fraction("dramactive drama", either="dram dramutil dramactivity"),
-    "fp64_active": _pipe("fp64", "fp64a"),
-    "fp32_active": _pipe("fp32", "fp32a"),
-    "fp16_active": _pipe("fp16", "fp16a"),
-    "tensor_active": _pipe("tensor", "tenso", also="tensorcoreutilization"),
-    "hbm_used_mib": _memory("hbmused fbused fbusd memused memoryused usedmemory vramused framebuffermemused"),
-    "hbm_total_mib": _memory("hbmtotal fbtotal fbttl memtotal memorytotal totalmemory vramtotal"),
-    # Read only to work out the capacity where no total is given.
-    "hbm_free_mib": _memory("hbmfree fbfree fbfre memfree memoryfree freememory vramfree"),
+    "gr_active": _fraction(
+        "Graphics engine activity",
+        _names("gractive grengineactive gract", unsure="grengineutil graphicsutil"),
+        exporter="FI_PROF_GR_ENGINE_ACTIVE FI_PROF_GR_ENGINE_UTIL_RATIO",
+        gpm="GRAPHICS_UTIL",
+        dcgm_id=1001,
+    ),
+    "sm_active": _fraction(
+        "SM activity",
+        _names("smactive smact", unsure="smutil smactivity"),
+        exporter="FI_PROF_SM_ACTIVE FI_PROF_SM_UTIL_RATIO",
+        gpm="SM_UTIL",
+        dcgm_id=1002,
+    ),
+    "sm_occupancy": _fraction(
+        "SM occupancy",
+        _names("smoccupancy smocc", unsure="occupancy"),
+        exporter="FI_PROF_SM_OCCUPANCY FI_PROF_SM_OCCUPANCY_RATIO",
+        gpm="SM_OCCUPANCY",
+        dcgm_id=1003,
+    ),
+    "dram_active": _fraction(
+        "DRAM activity",
+        _names("dramactive drama", unsure="dram dramutil dramactivity"),
+        exporter="FI_PROF_DRAM_ACTIVE FI_PROF_DRAM_UTIL_RATIO",
+        gpm="DRAM_BW_UTIL",
+        dcgm_id=1005,
+    ),
+    "fp64_active": _pipe("FP64", "fp64a", gpm="FP64_UTIL", dcgm_id=1006),
+    "fp32_active": _pipe("FP32", "fp32a", gpm="FP32_UTIL", dcgm_id=1007),
+    "fp16_active": _pipe("FP16", "fp16a", gpm="FP16_UTIL", dcgm_id=1008),
+    "tensor_active": _pipe("Tensor", "tenso", gpm="ANY_TENSOR_UTIL", dcgm_id=1004, also="tensorcoreutilization"),
+    "hbm_used_mib": _memory(
+        "HBM used",
+        _names("hbmused fbused fbusd memused memoryused usedmemory vramused framebuffermemused"),
+        exporter="FI_DEV_FB_USED fb_used",
+    ),
+    "hbm_total_mib": _memory(
+        "HBM capacity",
+        _names("hbmtotal fbtotal fbttl memtotal memorytotal totalmemory vramtotal"),
+        is_averaged=False,
+        exporter="FI_DEV_FB_TOTAL fb_total",
+    ),
+    "hbm_free_mib": _memory(
+        "HBM free",
+        _names("hbmfree fbfree fbfre memfree memoryfree freememory vramfree"),
+        is_stored=False,  # read only to work out the capacity where no total is given
+        exporter="FI_DEV_FB_FREE fb_free",
+    ),
     "power_w": Counter(
-        POWER,
-        0,
-        3000,
-        _spelled(
+        "Power",
+        _names(
             "power powerusage powerdraw pwr boardpower powerconsumption powerdrawaverage"
             " powerdrawinstant powerusageinstant powinst boardpowerraw"
         ),
+        unit="W",
+        units=POWER,
+        least=0,
+        most=3000,
+        decimals=3,
+        exporter="FI_DEV_POWER_USAGE FI_DEV_BOARD_POWER_WATTS power_usage"
+        " FI_DEV_POWER_USAGE_INSTANT FI_DEV_BOARD_POWER_RAW_WATTS",
+        nvml=NvmlCall("PowerUsage", scale=1e-3),
     ),
-    # The upper limit is DCGM's sentinel of 2**47 mJ, so that it is caught after conversion to joules too.
     "energy_j": Counter(
-        ENERGY,
-        0,
-        1.4e11,
-        _spelled("totalenergyconsumption totec", 1e-3) | _spelled("energy totalenergy", None),
+        "Energy",
+        {"totalenergyconsumption": 1e-3, "totec": 1e-3} | _names(unsure="energy totalenergy"),
+        unit="J",
+        units=ENERGY,
+        least=0,
+        most=1.4e11,  # DCGM's sentinel of 2**47 mJ, so that it is caught after conversion to joules too
+        decimals=3,
+        dtype="Float64",  # cumulative, so too large for 32 bits
+        is_averaged=False,
+        exporter="FI_DEV_TOTAL_ENERGY_CONSUMPTION total_energy_consumption",
+        nvml=NvmlCall("TotalEnergyConsumption", scale=1e-3),
     ),
-    "gpu_temp_c": Counter(TEMPERATURE, -60, 200, _spelled("temp temperature temperaturegpu tmptr gtemp")),
-    # A card without this sensor reports 0.
-    "mem_temp_c": Counter(
-        TEMPERATURE, 0.5, 200, _spelled("memtemp memorytemp memorytemperature temperaturememory mmtmp mtemp")
+    "gpu_temp_c": _temperature(
+        "Temperature",
+        _names("temp temperature temperaturegpu tmptr gtemp"),
+        exporter="FI_DEV_GPU_TEMP FI_DEV_GPU_TEMP_CELSIUS gpu_temp",
+        nvml=NvmlCall("TemperatureV Temperature", "TEMPERATURE_GPU"),
     ),
-    "sm_clock_mhz": Counter(FREQUENCY, 0, 10_000, _spelled("smclock smclocks smclk clockssm clockscurrentsm")),
+    "mem_temp_c": _temperature(
+        "Memory temperature",
+        _names("memtemp memorytemp memorytemperature temperaturememory mmtmp mtemp"),
+        least=0.5,  # a card without this sensor reports 0
+        exporter="FI_DEV_MEMORY_TEMP FI_DEV_MEMORY_TEMP_CELSIUS memory_temp",
+    ),
+    "sm_clock_mhz": _clock(
+        "SM clock",
+        _names("smclock smclocks smclk clockssm clockscurrentsm"),
+        exporter="FI_DEV_SM_CLOCK sm_clock",
+        nvml=NvmlCall("ClockInfo", "CLOCK_SM"),
+    ),
     "throttle_reasons": Counter(
-        {},
-        0,
-        2**24,
-        _spelled(
+        "Throttle reasons",
+        _names(
             "throttlereasons clockthrottlereasons clockseventreasons currentclockthrottlereasons"
             " currentclockseventreasons dvcctr clocksthrottlereasonsactive clockseventreasonsactive"
         ),
+        unit="bit mask",
+        units={},
+        least=0,
+        most=2**24,
+        decimals=0,
+        dtype="Int64",
+        is_averaged=False,
+        exporter="FI_DEV_CLOCK_THROTTLE_REASONS FI_DEV_CLOCKS_EVENT_REASONS",
+        nvml=NvmlCall("CurrentClocksEventReasons CurrentClocksThrottleReasons"),
     ),
-    "nvlink_tx_bytes_s": _rate("nvlink", "tx", "nvltx"),
-    "nvlink_rx_bytes_s": _rate("nvlink", "rx", "nvlrx"),
-    "pcie_tx_bytes_s": _rate("pcie", "tx", "pcitx"),
-    "pcie_rx_bytes_s": _rate("pcie", "rx", "pcirx"),
+    "nvlink_tx_bytes_s": _rate("NVLink TX", "nvltx", gpm="NVLINK_TOTAL_TX_PER_SEC", dcgm_id=1011),
+    "nvlink_rx_bytes_s": _rate("NVLink RX", "nvlrx", gpm="NVLINK_TOTAL_RX_PER_SEC", dcgm_id=1012),
+    "pcie_tx_bytes_s": _rate("PCIe TX", "pcitx", gpm="PCIE_TX_PER_SEC", dcgm_id=1009),
+    "pcie_rx_bytes_s": _rate("PCIe RX", "pcirx", gpm="PCIE_RX_PER_SEC", dcgm_id=1010),
 }
+STORED = {name: counter for name, counter in COUNTERS.items() if counter.is_stored}
+FRACTIONS = tuple(name for name, counter in STORED.items() if counter.units is FRACTION)
 
 # nvidia-smi can also give each throttle reason a column of its own.
 THROTTLE_BITS = {

@@ -6,6 +6,8 @@ categorical. `to_public` converts at the border.
 
 import polars as pl
 
+from gputelemetry.core import counters
+
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
 TIME = pl.Datetime("us", "UTC")
@@ -13,25 +15,17 @@ TIME = pl.Datetime("us", "UTC")
 DIRECT_ACTIVITY = ("gpu_util", "gr_active", "sm_active")
 PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
 ACTIVITY_SOURCES = (*DIRECT_ACTIVITY, *PIPES, "dram_active")
-FRACTIONS = ("gpu_util", "mem_util", "gr_active", "sm_active", "sm_occupancy", "dram_active", *PIPES)
-RATES = ("nvlink_tx_bytes_s", "nvlink_rx_bytes_s", "pcie_tx_bytes_s", "pcie_rx_bytes_s")
+FRACTIONS = counters.FRACTIONS
+RATES = tuple(name for name, counter in counters.STORED.items() if counter.units is counters.RATE)
 
 KEYS = pl.Schema({"time": pl.Int64(), "node": pl.Categorical(), "gpu": pl.Int16()})
-COUNTERS = pl.Schema(
-    {
-        **dict.fromkeys((*FRACTIONS, "hbm_used_mib", "hbm_total_mib", "power_w"), pl.Float32()),
-        "energy_j": pl.Float64(),  # cumulative, so too large for 32 bits
-        **dict.fromkeys(("gpu_temp_c", "mem_temp_c", "sm_clock_mhz"), pl.Float32()),
-        "throttle_reasons": pl.Int64(),
-        **dict.fromkeys(RATES, pl.Float32()),
-    }
-)
+COUNTERS = pl.Schema({name: getattr(pl, counter.dtype)() for name, counter in counters.STORED.items()})
 LABELS = pl.Schema(
     dict.fromkeys(("gpu_model", "gpu_uuid", "job_id", "pci_bus_id", "gpu_minor", "phase"), pl.Categorical())
 )
 SAMPLES = pl.Schema({**KEYS, **COUNTERS, **LABELS})
 
-AVERAGED = tuple(name for name in COUNTERS if name not in ("energy_j", "hbm_total_mib", "throttle_reasons"))
+AVERAGED = tuple(name for name, counter in counters.STORED.items() if counter.is_averaged)
 
 JOB_KEY = pl.Schema({"cluster": pl.String(), "job_id": pl.String(), "attempt": pl.Int32()})
 JOB_FACTS = pl.Schema(

@@ -1,4 +1,4 @@
-"""The collector's own traces. `collect/trace_format.py` defines them."""
+"""The collector's own traces. `trace_format.py` defines them."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from gputelemetry.files.source import Block, Source, count_byte, decode, line_st
 from gputelemetry.readers.context import Bookmark, ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
 from gputelemetry.readers.table import Table
-from gputelemetry.readers.trace_format import DECIMALS, FRACTIONS, SIGNATURE, VERSION, Remark
+from gputelemetry.readers.trace_format import DECIMALS, ONLY_IN_TRACES, SIGNATURE, VERSION, Remark
 
 FORMAT = "the collector's trace"
 
@@ -74,9 +74,9 @@ def _layout(header: str, head: list[str], reading: ReadContext) -> Layout:
 
 def _for_table(name: str) -> str:
     """Say what the format fixes, so that nothing is guessed from the values."""
-    if name.lower() in FRACTIONS:
+    if name.lower() in schema.FRACTIONS:
         return f"{name} [fraction]"
-    return {"time": "time [utc]", "mem_clock_mhz": ""}.get(name.lower(), name)  # samples have no memory clock
+    return {"time": "time [utc]", **dict.fromkeys(ONLY_IN_TRACES, "")}.get(name.lower(), name)
 
 
 def _split(block: Block) -> tuple[list[tuple[int, str]], bytes, Ints]:

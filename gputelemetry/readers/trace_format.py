@@ -11,21 +11,19 @@ from itertools import zip_longest
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from gputelemetry.core.counters import STORED
+
 VERSION = 1
 SIGNATURE = "# gputelemetry trace format"
 
-FRACTIONS = (
-    *("gpu_util", "mem_util", "gr_active", "sm_active", "sm_occupancy", "dram_active"),
-    *("fp64_active", "fp32_active", "fp16_active", "tensor_active"),
+# These keep their places, for scripts that cut columns by number. Any other counter comes after them.
+_FIRST_COUNTERS = (
+    "gpu_util,mem_util,gr_active,sm_active,sm_occupancy,dram_active,fp64_active,fp32_active,fp16_active,tensor_active,"
+    "hbm_used_mib,hbm_total_mib,power_w,energy_j,gpu_temp_c,mem_temp_c,nvlink_tx_bytes_s,nvlink_rx_bytes_s,"
+    "pcie_tx_bytes_s,pcie_rx_bytes_s,throttle_reasons,sm_clock_mhz,mem_clock_mhz"
 )
-DECIMALS = {
-    **dict.fromkeys(FRACTIONS, 4),
-    **dict.fromkeys(("hbm_used_mib", "hbm_total_mib"), 1),
-    **dict.fromkeys(("power_w", "energy_j"), 3),
-    **dict.fromkeys(("gpu_temp_c", "mem_temp_c"), 1),
-    **dict.fromkeys(("nvlink_tx_bytes_s", "nvlink_rx_bytes_s", "pcie_tx_bytes_s", "pcie_rx_bytes_s"), 0),
-    **dict.fromkeys(("throttle_reasons", "sm_clock_mhz", "mem_clock_mhz"), 0),
-}
+DECIMALS = dict.fromkeys(_FIRST_COUNTERS.split(","), 0) | {name: counter.decimals for name, counter in STORED.items()}
+ONLY_IN_TRACES = DECIMALS.keys() - STORED.keys()
 LABELS = ("node", "gpu", "job_id", "gpu_model", "gpu_uuid", "pci_bus_id", "gpu_minor")
 HEADER = ",".join(("time", *LABELS, *DECIMALS))
 

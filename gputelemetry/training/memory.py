@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from gputelemetry.core.counters import MIB
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.training import checks
 
-MIB = 2**20
 RESERVE_MIB = 2048.0  # what CARMA keeps free beyond a job's need
 CONTEXT_MIB = 1024.0  # a round allowance for the CUDA context and its libraries
 # Workspaces and the allocator's cache grow with the tensors. docs/training-memory.md has the coverage.

@@ -9,11 +9,12 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Bools, Floats
+from gputelemetry.core.counters import MIB
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.hardware import find_model
 from gputelemetry.core.tally import counted
 from gputelemetry.training import checks
-from gputelemetry.training.memory import MIB, RESERVE_MIB
+from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.tables import Table
 from gputelemetry.training.utilization import LEAST_RUNS, Neighbours
 

@@ -30,12 +30,7 @@ def series(metric, values, **labels):
 
 
 def test_every_name_that_we_ask_a_server_for_is_read_in_a_known_unit():
-    fields = {
-        "DCGM_FI_DEV": queries.DEVICE_FIELDS,
-        "DCGM_FI_PROF": queries.PROFILING_FIELDS,
-        "dcgm": queries.LEGACY_TAGS,
-    }
-    names = [f"{prefix}_{field}" for prefix, own in fields.items() for field in own.split()]
+    names = [f"DCGM_{field}" for field in queries.FIELDS]
     assert [name for name in names if not (match_header(name) and match_header(name).certain)] == []
 
 
