@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import pynvml
@@ -12,6 +13,7 @@ import pynvml
 from gputelemetry.collect.cards import Card, answer, gpu_instances
 from gputelemetry.collect.nvml import Query
 from gputelemetry.core.counters import COUNTERS, FRACTIONS, MIB
+from gputelemetry.core.mig import Share, share_of_slices, share_that_weighs
 from gputelemetry.readers.trace_format import Values
 
 _METRICS = {name: getattr(pynvml, f"NVML_GPM_METRIC_{each.gpm}") for name, each in COUNTERS.items() if each.gpm}
@@ -27,10 +29,10 @@ def open_gpm(card: Card) -> Query | None:
         if card.instances is None:
             return _Monitor(partial(pynvml.nvmlGpmSampleGet, card.handle)).read
         instances = gpu_instances(card)
-        sizes = [each.slices for each in instances if each.slices and each.gpu_instance is not None]
-        if sizes and len(sizes) == len(instances):
+        shares = [share_of_slices(each.slices, card.model) for each in instances if each.slices]
+        if instances and all(each.slices and each.gpu_instance is not None for each in instances):
             fillers = (partial(pynvml.nvmlGpmMigSampleGet, card.handle, each.gpu_instance) for each in instances)
-            return partial(_weighted_by_size, [_Monitor(fill) for fill in fillers], sizes)
+            return partial(_mean_of_instances, [_Monitor(fill) for fill in fillers], shares)
     return None
 
 
@@ -68,10 +70,11 @@ class _Monitor:
         }
 
 
-def _weighted_by_size(monitors: list[_Monitor], sizes: list[int]) -> Values:
+def _mean_of_instances(monitors: list[_Monitor], shares: list[Share]) -> Values:
+    """Only over those that the driver shows us. The rest of the card may be another job's, so it is not known idle."""
     readings = [monitor.read() for monitor in monitors]
     return {
-        column: sum(reading[column] * size for reading, size in zip(readings, sizes, strict=True)) / sum(sizes)
+        column: fmean((each[column] for each in readings), [getattr(one, share_that_weighs(column)) for one in shares])
         for column in FRACTIONS
         if all(column in reading for reading in readings)
     }

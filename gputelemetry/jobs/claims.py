@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gputelemetry.core import limits
+from gputelemetry.core import limits, mig
 from gputelemetry.core.schema import SECOND
 from gputelemetry.jobs import tres
 from gputelemetry.jobs.gpu_log import by_either_id
@@ -11,7 +11,7 @@ from gputelemetry.samples.census import Census
 
 _SEAT = ("job", "node_id")
 _SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
-_IS_MIG = pl.col("gpu_model").str.contains(tres.MIG_PROFILE).fill_null(False)
+_IS_MIG = pl.col("gpu_model").str.contains(mig.PROFILE).fill_null(False)
 _MIG = "The job held MIG slices, and the samples are of whole cards, which other jobs can use at the same time."
 _CROWDED = (
     "The jobs on its node held more GPUs than there are, and a sample has room for only one job's label."

@@ -2,8 +2,8 @@
 
 import polars as pl
 
+from gputelemetry.core import mig
 from gputelemetry.core.schema import SECOND
-from gputelemetry.jobs.tres import MIG_PROFILE
 
 # A prolog can run before the recorded start, and an epilog runs after the end. Further off, an id was used again.
 _MOST_APART = 15 * 60 * SECOND
@@ -18,7 +18,7 @@ def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
     # Slurm numbers the slices of a card one by one, so on a node that has any, its indices are not the cards'.
     sliced = pl.concat(
         [
-            runs.filter(pl.col("gpu_model").str.contains(MIG_PROFILE))["hosts"].explode(),
+            runs.filter(pl.col("gpu_model").str.contains(mig.PROFILE))["hosts"].explode(),
             found.filter(pl.col("id").str.starts_with("MIG-"))["node"],
         ]
     )

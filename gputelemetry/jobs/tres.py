@@ -2,9 +2,9 @@
 
 import re
 
+from gputelemetry.core.mig import share_of_profile
+
 _GPU_ENTRY = re.compile(r"(?:^|,)\s*gres/gpu(?::([^=,]*))?=([^,]*)", re.IGNORECASE)
-MIG_PROFILE = r"(?i)([1-7])g[._]([0-9]{1,3})gb"
-_A30_PROFILES = {("1", "6"), ("2", "12"), ("4", "24")}
 
 
 def gpus_in(tres: str) -> tuple[int, str | None]:
@@ -27,7 +27,7 @@ def gpus_in(tres: str) -> tuple[int, str | None]:
     total = counts.get("", sum(counts.values()))
     if total >= 10**8:
         raise ValueError("the GPU count in AllocTRES is impossible")
-    if len(kinds) > 1 and any(re.search(MIG_PROFILE, kind) for kind in kinds):
+    if len(kinds) > 1 and any(map(share_of_profile, kinds)):
         return total, ",".join(f"{kind}={counts[kind]}" for kind in kinds)
     return total, kinds[0] if len(kinds) == 1 else None
 
@@ -40,10 +40,8 @@ def share_of_a_card(gpu_model: str) -> float:
     """
     cards, gpus = 0.0, 0
     for kind, _, written in (entry.partition("=") for entry in gpu_model.lower().split(",")):
-        count, share = int(written) if re.fullmatch("[0-9]{1,9}", written) else 1, 1.0
-        if profile := re.search(MIG_PROFILE, kind):
-            share = int(profile[1]) / (4 if profile.groups() in _A30_PROFILES or "rtx" in kind else 7)
-        cards, gpus = cards + count * share, gpus + count
+        count, share = int(written) if re.fullmatch("[0-9]{1,9}", written) else 1, share_of_profile(kind)
+        cards, gpus = cards + count * (share.compute if share else 1), gpus + count
     return cards / max(gpus, 1)
 
 

@@ -2,13 +2,11 @@
 
 import polars as pl
 
-from gputelemetry.core.hardware import find_model
+from gputelemetry.core.mig import Share, share_of_profile, share_that_weighs
 from gputelemetry.core.schema import FRACTIONS, KEYS, LABELS
 from gputelemetry.readers.context import ReadContext
 
 MIG_COLUMNS = ("mig_id", "mig_profile")
-_PROFILE = r"(\d+)g\.(\d+)gb"  # 3g.20gb: three compute slices and 20 GB
-_FOUR_SLICES = r"\bA30\b|RTX.PRO.6000"  # the other cards have seven
 # The driver has no utilization under MIG, whatever it prints; and an instance's capacity is not the card's.
 _NOT_OF_INSTANCES = ("gpu_util", "mem_util", "hbm_total_mib", "hbm_free_mib", "job_id")
 
@@ -33,30 +31,24 @@ def folded(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
     both = both.with_columns(pl.coalesce(name, f"{name}_folded") for name in values if name in wholes.columns)
     reading.tally.rows_merged += rows.height - both.height
     reading.note("MIG instances were folded into their cards, so the figures are each whole card's, not one job's.")
-    if sized["compute_share"].has_nulls():
+    if sized["compute"].has_nulls():
         reading.note("some MIG instances have no size (GPU_I_PROFILE), so their activity was not used.")
     return both.select(cards.columns).cast(cards.schema)
 
 
 def _with_shares(instances: pl.DataFrame) -> pl.DataFrame:
-    has_model = "gpu_model" in instances.columns
-    model = pl.col("gpu_model").cast(pl.String) if has_model else pl.lit("")
-    names = instances.select(model.unique().drop_nulls()).to_series()
-    card_gb = {name: known.hbm_mib / 1024 for name in names if (known := find_model(name))}
-    slices, gb = (pl.col("mig_profile").cast(pl.String).str.extract(_PROFILE, at).cast(pl.Float64) for at in (1, 2))
-    has_four = model.str.contains(_FOUR_SLICES).fill_null(False)
-    # Memory comes in eighths. Unless the card's size tells otherwise, 3 and 7 slices get one eighth more.
-    usual_eighths = pl.when(has_four).then(2 * slices).otherwise(slices + slices.is_in([3.0, 7.0]))
-    eighths = (8 * gb / model.replace_strict(card_gb, default=None, return_dtype=pl.Float64)).round()
-    return instances.with_columns(
-        compute_share=slices / pl.when(has_four).then(4).otherwise(7),
-        memory_share=eighths.fill_null(usual_eighths) / 8,
-    )
+    """Add the fields of each instance's `Share`, which are null if its size is not known."""
+    model = pl.col("gpu_model") if "gpu_model" in instances.columns else pl.lit(None)
+    kinds = instances.select(pl.col("mig_profile").cast(pl.String), model=model.cast(pl.String))
+    known = [(*kind, *share) for kind in kinds.unique().rows() if (share := share_of_profile(*kind))]
+    shares = pl.DataFrame(known, {**kinds.schema, **dict.fromkeys(Share._fields, pl.Float64())}, orient="row")
+    shares = kinds.join(shares, on=kinds.columns, how="left", nulls_equal=True, maintain_order="left")
+    return instances.hstack(shares.select(Share._fields))
 
 
 def _of_card(name: str) -> pl.Expr:
     if name in FRACTIONS:
-        weighted = pl.col(name) * pl.col("memory_share" if name == "dram_active" else "compute_share")
+        weighted = pl.col(name) * pl.col(share_that_weighs(name))
         return pl.when(~weighted.has_nulls()).then(weighted.sum().clip(upper_bound=1))
     if name == "hbm_used_mib":
         return pl.when(~pl.col(name).has_nulls()).then(pl.col(name).sum())
