@@ -14,9 +14,9 @@ from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
+from gputelemetry.samples.spill import Spill
 from gputelemetry.store import ledger
 from gputelemetry.store.manifest import SliceEntry
-from gputelemetry.store.period import Spill
 from gputelemetry.store.sorter import Sorter
 from gputelemetry.store.transaction import Transaction
 

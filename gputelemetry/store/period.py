@@ -1,35 +1,19 @@
 """Merge new rows into the slices of one period."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 
 from gputelemetry.core.tally import Tally
 from gputelemetry.samples.consolidate import consolidate
+from gputelemetry.samples.spill import Spill, between, even_cuts, read_spills
 from gputelemetry.store.manifest import SliceEntry
 from gputelemetry.store.slices import SliceFile, write_slice
 
 SLICE_ROWS = 3_200_000  # a fuller period is cut into several slices
-
-
-@dataclass(frozen=True)
-class Spill:
-    """Rows of one period, somewhere in a staging file."""
-
-    path: Path
-    offset: int
-    size: int
-    rows: int
-
-    def read(self) -> pl.DataFrame:
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            return pl.read_ipc_stream(file.read(self.size))
 
 
 @dataclass
@@ -48,12 +32,13 @@ class Period:
         tally = Tally()
         rows = sum(entry.rows for entry in self.slices) + sum(spill.rows for spill in self.spills)
         rows += sum(map(len, self.batches))
-        cuts = [self.start, self.end] if rows <= SLICE_ROWS else self._cuts(math.ceil(rows / SLICE_ROWS))
+        everything = chain(self._stored(self.start, self.end), self._arrivals(self.start, self.end, keep=True))
+        cuts = even_cuts(everything, rows, SLICE_ROWS, self.start, self.end)
         written, is_changed = [], False
         for start, end in pairwise(cuts):
             frames = list(self._within(start, end, self._stored(start, end)))
             stored_rows = sum(map(len, frames))
-            frames += self._within(start, end, self._arrivals(keep=end < self.end))
+            frames += self._within(start, end, self._arrivals(start, end, keep=end < self.end))
             if any(map(len, frames)):
                 samples = consolidate(frames, tally)
                 is_changed = is_changed or samples.height > stored_rows or not self._is_stored(start, end, samples)
@@ -62,30 +47,20 @@ class Period:
                 del samples
         return self.start, written if is_changed else self.slices, tally
 
-    def _cuts(self, parts: int) -> list[int]:
-        """Cut where the rows are, which may be a few minutes of the period."""
-        frames = chain(self._stored(self.start, self.end), self._arrivals(keep=True))
-        step = max(1, SLICE_ROWS // 3001) | 1
-        times = np.concatenate([frame["time"].gather_every(step).to_numpy().copy() for frame in frames])
-        inner = np.sort(times)[np.arange(1, parts) * len(times) // parts]
-        return sorted({self.start, *inner.tolist(), self.end})
-
     def _stored(self, start: int, end: int) -> Iterator[pl.DataFrame]:
         for entry in self.slices:
             if entry.start < end and entry.end > start:
                 yield from SliceFile(self.root, entry).frames()
 
-    def _arrivals(self, *, keep: bool) -> Iterator[pl.DataFrame]:
+    def _arrivals(self, start: int, end: int, *, keep: bool) -> Iterator[pl.DataFrame]:
         """The new rows. Without `keep` we let go of them, so that sorting can free each column in turn."""
-        yield from (spill.read() for spill in self.spills)
+        yield from read_spills(self.spills, start, end)
         yield from self.batches
         if not keep:
             self.batches = []
 
     def _within(self, start: int, end: int, frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        if (start, end) == (self.start, self.end):
-            return frames
-        return (frame.filter(pl.col("time").is_between(start, end, closed="left")) for frame in frames)
+        return frames if (start, end) == (self.start, self.end) else between(frames, start, end)
 
     def _is_stored(self, start: int, end: int, samples: pl.DataFrame) -> bool:
         return consolidate(list(self._within(start, end, self._stored(start, end))), Tally()).equals(samples)

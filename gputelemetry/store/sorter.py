@@ -14,8 +14,9 @@ import polars as pl
 from gputelemetry.core.arrays import run_ends, run_starts
 from gputelemetry.core.heap import return_freed_memory
 from gputelemetry.core.tally import Tally
-from gputelemetry.store.manifest import STAGING, SliceEntry, unique_suffix
-from gputelemetry.store.period import Period, Spill
+from gputelemetry.samples.spill import Spill, write_spills
+from gputelemetry.store.manifest import STAGING, SliceEntry
+from gputelemetry.store.period import Period
 
 BUFFER_ROWS = 3_200_000
 _WORTH_WRITING_ROWS = 500_000
@@ -67,12 +68,10 @@ class Sorter:
             self.spill()
 
     def spill(self) -> None:
-        path = self._root / STAGING / f"rows-{unique_suffix()}.arrows"
-        with path.open("wb") as file:
-            for start in list(self._waiting):
-                rows, offset = pl.concat(self._take(start), how="diagonal"), file.tell()
-                file.write(rows.write_ipc_stream(None, compression="lz4").getbuffer())
-                self.spills[start].append(Spill(path, offset, file.tell() - offset, rows.height))
+        starts = list(self._waiting)
+        frames = (pl.concat(self._take(start), how="diagonal") for start in starts)
+        for start, spill in zip(starts, write_spills(frames, self._root / STAGING), strict=True):
+            self.spills[start].append(spill)
 
     def unwritten(self) -> list[Period]:
         """The periods that still have rows waiting. Give what their `write` returns to `record`."""

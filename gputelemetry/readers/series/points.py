@@ -1,6 +1,7 @@
 """Gather an input's readings, which come series by series, and give them back as rows, a stretch of time at once."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,9 +18,11 @@ from gputelemetry.readers.series.pivot import pivot
 from gputelemetry.readers.series.repairs import repair_series
 from gputelemetry.readers.series.scrapes import scrape_numbers
 from gputelemetry.readers.times import TimeCells
+from gputelemetry.samples.spill import Spill, between, even_cuts, read_spills, write_spills
 
 POINTS_IN_MEMORY = 4_000_000
-_TIMES_FOR_EACH_CUT = 4000
+_POINTS_PER_SPILL = 2**16  # few, so that a stretch of time is read back with little else
+_ALL_TIME = (-(2**62), 2**62)
 _EXPORTER_INTERVAL_S = 30.0
 
 
@@ -33,7 +36,7 @@ class Points:
         self._cells: dict[int, CounterCells] = {}
         self._waiting: list[pl.DataFrame] = []
         self._folder: TemporaryDirectory[str] | None = None
-        self._spills: list[Path] = []
+        self._spills: list[Spill] = []
         self.is_empty = True
 
     def number(self, labels: Mapping[str, str]) -> int:
@@ -91,10 +94,8 @@ class Points:
     def _spill(self) -> None:
         try:
             self._folder = self._folder or TemporaryDirectory(prefix="gputelemetry-")
-            self._spills.append(Path(self._folder.name) / f"{len(self._spills)}.parquet")
-            pl.concat(self._waiting).sort("time").write_parquet(
-                self._spills[-1], compression="lz4", row_group_size=2**16
-            )
+            in_order = pl.concat(self._waiting).sort("time")
+            self._spills += write_spills(in_order.iter_slices(_POINTS_PER_SPILL), Path(self._folder.name))
         except (OSError, pl.exceptions.PolarsError) as error:
             cause = f"its readings do not fit in memory, and cannot wait in a temporary file: {error}."
             raise self._reading.error(cause, "Set TMPDIR to a folder that has room.") from error
@@ -109,9 +110,9 @@ class Points:
             return
         if self._waiting:
             self._spill()
-        every = max(POINTS_IN_MEMORY // _TIMES_FOR_EACH_CUT, 1)
-        some = pl.concat(pl.read_parquet(path, columns=["time"], glob=False)[::every] for path in self._spills)
-        cuts = some["time"].sort().gather_every(POINTS_IN_MEMORY // every).unique().sort()[1:].to_list()
-        points = pl.scan_parquet(self._spills, glob=False)
-        for start, end in zip([-(2**62), *cuts], [*cuts, 2**62], strict=True):
-            yield points.filter(pl.col("time").is_between(start, end, closed="left")).collect()
+        count = sum(spill.rows for spill in self._spills)
+        cuts = even_cuts(read_spills(self._spills, *_ALL_TIME), count, POINTS_IN_MEMORY, *_ALL_TIME)
+        for start, end in pairwise(cuts):
+            # The first stretch is empty if most points share the earliest time.
+            if parts := list(between(read_spills(self._spills, start, end), start, end)):
+                yield pl.concat(parts, rechunk=True)
