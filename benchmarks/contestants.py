@@ -49,7 +49,7 @@ def duckdb_statement(data: Path) -> Timed:
                 "create view samples as select * exclude (time, job_id), epoch_us(time) // 1000 as t from stored"
             )
             connection.read_parquet(str(data / "allocations.parquet")).create("allocations")
-            return connection.sql((data / "baseline.sql").read_text()).pl()
+            return connection.sql(Path(__file__).with_name("job_table.sql").read_text()).pl()
 
     import polars  # noqa: F401
 

@@ -22,6 +22,8 @@ from gputelemetry.simulate import Machine
 
 PROJECT = Path(__file__).resolve().parents[1]
 MONTH_HOURS = 720
+# Each rival, and how many times faster than it we aim to be.
+RIVALS = {"duckdb_statement": 4, "pandas_loop": 30}
 COMPARED = (
     "activity_mean",
     "unused_gpus",
@@ -34,7 +36,7 @@ COMPARED = (
 Verdicts = list[tuple[str, float, str, float]]
 
 
-def prepare(data: Path, machine: Machine, baseline: Path) -> None:
+def prepare(data: Path, machine: Machine) -> None:
     """Write the dumps and the store, and give the rivals their allocations ready-made."""
     machine.write(data)
     store = gt.ingest(data / "ldms", data / "store", jobs=data / "sacct.txt")
@@ -45,15 +47,13 @@ def prepare(data: Path, machine: Machine, baseline: Path) -> None:
         start_t=pl.col("start").dt.epoch("ms"),
         end_t=pl.min_horizontal(pl.col("end").dt.epoch("ms"), int(last.timestamp() * 1000) + 1),
     ).explode("node").write_parquet(data / "allocations.parquet")
-    if baseline.exists():
-        shutil.copy(baseline, data / "baseline.sql")
     print(f"  {store.summary.rows_kept:,} rows, {store.jobs().height:,} job records", flush=True)
 
 
-def check_agreement(data: Path, rivals: list[str]) -> None:
+def check_agreement(data: Path) -> None:
     ours = contestants.characterize(data)().filter(pl.col("coverage") > 0)
     ours = ours.with_columns(job_id=pl.format("{}#{}", "job_id", "attempt"))
-    for rival in rivals:
+    for rival in RIVALS:
         theirs = pl.DataFrame(getattr(contestants, rival)(data)())
         both = ours.join(theirs, on="job_id", validate="1:1")
         assert both.height == ours.height == theirs.height, f"{rival} has other jobs"
@@ -70,18 +70,17 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in path.rglob("*") if file.is_file()) or path.stat().st_size
 
 
-def against_rivals(data: Path, rivals: list[str], repeats: int) -> Verdicts:
+def against_rivals(data: Path, repeats: int) -> Verdicts:
     times = {
         name: run.seconds
-        for name, run in race(["characterize", "with_findings", "decode_only", *rivals], data, repeats).items()
+        for name, run in race(["characterize", "with_findings", "decode_only", *RIVALS], data, repeats).items()
     }
     writers = ["ingest", "parse_only", "duckdb_copy", "duckdb_copy_zstd"]
     times |= {name: run.seconds for name, run in race(writers, data, repeats).items()}
     sizes = {name: size_of(data / name) for name in ("ldms", "store", "copy-zstd.parquet")}
     print("  " + ", ".join(f"{name} {size / 1e6:,.0f} MB" for name, size in sizes.items()))
-    targets = {"duckdb_statement": 4, "pandas_loop": 30}
     return [
-        *((f"{rival} / characterize", times[rival] / times["characterize"], ">=", targets[rival]) for rival in rivals),
+        *((f"{rival} / characterize", times[rival] / times["characterize"], ">=", RIVALS[rival]) for rival in RIVALS),
         ("characterize / decode_only", times["characterize"] / times["decode_only"], "<=", 2.5),
         ("with_findings / characterize", times["with_findings"] / times["characterize"], "<=", 1.5),
         ("ingest / parse_only", times["ingest"] / times["parse_only"], "<=", 2.5),
@@ -148,28 +147,18 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1792)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scratch", type=Path, help="where to put the data (default: the temporary folder)")
-    parser.add_argument(
-        "--baseline", type=Path, default=PROJECT.parent / "shared/baseline.sql", help="DuckDB's statement"
-    )
     options = parser.parse_args()
 
     packages = ("polars", "pyarrow", "numpy", "duckdb", "pandas")
     print(f"{os.cpu_count()} cores; " + ", ".join(f"{name} {version(name)}" for name in packages))
-    rivals = ["duckdb_statement", "pandas_loop"]
-    if not options.baseline.exists():
-        print(f"Leaving out {rivals.pop(0)}: there is no {options.baseline} (--baseline).")
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         scratch = Path(folder)
         print("Agreement, on clean data", flush=True)
-        prepare(scratch / "clean", Machine(nodes=min(options.nodes, 256), hours=6, faults=False), options.baseline)
-        check_agreement(scratch / "clean", rivals)
+        prepare(scratch / "clean", Machine(nodes=min(options.nodes, 256), hours=6, faults=False))
+        check_agreement(scratch / "clean")
         print("8 hours with gaps, sentinels and resets, and a month's job records", flush=True)
-        prepare(
-            scratch / "timed",
-            Machine(nodes=options.nodes, hours=MONTH_HOURS, sampled_hours=8),
-            options.baseline,
-        )
-        verdicts = against_rivals(scratch / "timed", rivals, options.repeats)
+        prepare(scratch / "timed", Machine(nodes=options.nodes, hours=MONTH_HOURS, sampled_hours=8))
+        verdicts = against_rivals(scratch / "timed", options.repeats)
         shutil.rmtree(scratch / "timed")
         for hours in (80, MONTH_HOURS) if options.month else (80,):
             verdicts += scaling(scratch, options.nodes, hours, min(options.repeats, 3))
