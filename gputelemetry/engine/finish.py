@@ -11,7 +11,8 @@ from gputelemetry.metrics import activity, energy, hours, imbalance, memory, roo
 
 def with_model_facts(gpus: pl.DataFrame) -> pl.DataFrame:
     """Add to each GPU the capacity and power limit of its model, where we know the model."""
-    known = [(name, *model) for name in gpus["gpu_model"].unique() if (model := find_model(name))]
+    names = gpus["gpu_model"].unique()
+    known = [(name, model.hbm_mib, model.power_limit_w) for name in names if (model := find_model(name))]
     schema = pl.Schema({"gpu_model": pl.String, "model_hbm_mib": pl.Float64, "power_limit_w": pl.Float64})
     models = pl.DataFrame(known, schema, orient="row")
     return gpus.drop("node", "node_id").join(models, on="gpu_model", how="left")
