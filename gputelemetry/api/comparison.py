@@ -76,7 +76,13 @@ class Comparison:
 
 
 def compare(a: Any, b: Any, **options: Any) -> Comparison:
-    """Compare two runs. Each is a `JobProfile`, or anything that `classify` takes, with `options` for both."""
+    """Compare two runs. Each is a `JobProfile`, or anything that `classify` takes, with `options` for both.
+
+    >>> slow = pl.DataFrame({"time": range(0, 600, 10), "gpu_util": 0.4})
+    >>> fast = pl.DataFrame({"time": range(0, 300, 10), "gpu_util": 0.8})
+    >>> gt.compare(slow, fast).table.row(by_predicate=pl.col("measure") == "duration_s")
+    ('duration_s', 600.0, 300.0, 0.5)
+    """
     first, second = (run if isinstance(run, JobProfile) else classify(run, **options) for run in (a, b))
     return Comparison(first, second)
 

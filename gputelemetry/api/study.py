@@ -12,7 +12,7 @@ class FleetStudy(Study):
     """What a machine's jobs did. Each of its `tables` is also an attribute; Jupyter renders the report.
 
     Attributes:
-        jobs: The job table.
+        jobs: The job table, with any columns that you added to it.
         kept: The jobs that passed the filters, on which the analyses of the workload rest.
         tables: Every table that could be made, by name.
         omitted: For each of the others, the reason. Its attribute is an empty frame.
@@ -42,6 +42,12 @@ def study(table: Any, *, min_duration: float = MIN_DURATION_S, anonymize: bool =
     Args:
         table: What `characterize` returned, or a file that it wrote.
         min_duration: Seconds. Shorter jobs stay in the totals and rankings, but not in the analyses of the workload.
-        anonymize: Replace users, accounts and job names with numbers. Job ids stay.
+        anonymize: Replace users, accounts and job names with numbers. Job ids and your own columns stay.
+
+    >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")  # a simulated hour
+    >>> fleet = gt.study(gt.characterize(store).with_columns(is_large=pl.col("gpus") > 4))
+    >>> fleet.jobs.height, fleet.kept.columns[-1]
+    (36, 'is_large')
+    >>> fleet.save("report.json")
     """
     return FleetStudy(table, min_duration, anonymize)

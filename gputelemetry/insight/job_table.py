@@ -17,12 +17,16 @@ _AS_JSON = {"finding_details": pl.List(pl.Struct({**FINDING.to_schema(), "since"
 
 
 def load_job_table(table: Any) -> pl.DataFrame:
-    """Columns that are missing are null. Without the `hours_*` columns, all hours count as unobserved."""
+    """Columns that are missing are null, and the user's own come last.
+
+    Without the `hours_*` columns, all hours count as unobserved.
+    """
     path = Path(table) if isinstance(table, str | os.PathLike) else None
     try:
         jobs = _read(path) if path else table.collect() if isinstance(table, pl.LazyFrame) else pl.DataFrame(table)
         if missing := [name for name in _NEEDED if name not in jobs.columns]:
             raise TelemetryError(f"this is not a job table: it has no {', '.join(missing)}.", _CURE, path)
+        own = [column for column in jobs if column.name not in JOB_TABLE]
         jobs = conform(_from_text(jobs), JOB_TABLE)
     except (OSError, pl.exceptions.PolarsError, ValueError, TypeError) as error:
         cause = f"this cannot be read as a job table: {str(error).partition(chr(10))[0]}"
@@ -33,18 +37,25 @@ def load_job_table(table: Any) -> pl.DataFrame:
         pl.col(HOURS).exclude("hours_unobserved").fill_null(0),
         pl.col("hours_unobserved").fill_null(pl.col("gpu_hours")),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
-    )
+    ).hstack(own)
 
 
 def _read(path: Path) -> pl.DataFrame:
     if path.suffix.lower() == ".parquet":
         return pl.read_parquet(path, glob=False)
-    if path.suffix.lower() == ".json":
-        return pl.read_json(path, infer_schema_length=None)
-    cells = pl.read_csv(path, infer_schema=False, glob=False)
-    cells = cells.with_columns(pl.all().str.replace(f"^'{FORMULA_START}", "$1"))
-    lists = {name: dtype for name, dtype in JOB_TABLE.items() if dtype == pl.List and name in cells.columns}
-    return cells.with_columns(pl.col(name).str.json_decode(_AS_JSON.get(name, dtype)) for name, dtype in lists.items())
+    table = pl.read_json(path, infer_schema_length=None) if path.suffix.lower() == ".json" else _read_csv(path)
+    # Text cannot tell the type of an empty column. Of the user's own, that is most often a mean that no job has.
+    empty = [column for column in table if column.name not in JOB_TABLE and not column.count()]
+    return table.with_columns(column.cast(pl.Float64) for column in empty)
+
+
+def _read_csv(path: Path) -> pl.DataFrame:
+    """Our columns are read as text, so that a job id such as 007 stays one. The types of the others are inferred."""
+    ours = [name for name in pl.read_csv(path, n_rows=0, infer_schema=False, glob=False).columns if name in JOB_TABLE]
+    cells = pl.read_csv(path, schema_overrides=dict.fromkeys(ours, pl.String), infer_schema_length=None, glob=False)
+    cells = cells.with_columns(pl.col(pl.String).str.replace(f"^'{FORMULA_START}", "$1"))
+    lists = (name for name in ours if JOB_TABLE[name] == pl.List)
+    return cells.with_columns(pl.col(name).str.json_decode(_AS_JSON.get(name, JOB_TABLE[name])) for name in lists)
 
 
 def _from_text(jobs: pl.DataFrame) -> pl.DataFrame:

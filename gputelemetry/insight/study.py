@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import JOB_TABLE
 from gputelemetry.insight import accounting, class_energy, workload
 from gputelemetry.insight.headlines import headlines
 from gputelemetry.insight.job_table import load_job_table
@@ -55,7 +56,7 @@ class Study:
         for analyses, rows in ((_OF_ALL_JOBS, jobs), (_OF_KEPT_JOBS, self.kept)):
             for name, analysis in analyses.items():
                 try:
-                    self.tables[name] = analysis(rows)
+                    self.tables[name] = analysis(rows.select(JOB_TABLE.names()))  # the user's own may clash
                 except workload.CannotTellError as reason:
                     self.omitted[name] = str(reason) if rows.height else "no job passed the filters (--min-duration)"
         self._inferred_jobs = jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height

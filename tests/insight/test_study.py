@@ -162,3 +162,24 @@ def test_what_is_not_a_job_table(table, simulated):
     ):
         with pytest.raises(gt.TelemetryError, match=message):
             gt.study(given)
+
+
+@pytest.mark.parametrize("suffix", [None, "parquet", "csv", "json"])
+def test_the_users_own_columns_stay_and_change_nothing(suffix, table, tmp_path):
+    row = pl.int_range(pl.len())
+    working_names = ("row", "id", "about", "day", "model", "jobs", "activity", "recoverable_gpu_hours", "capacity_gib")
+    extended = table.with_columns(
+        *(row.alias(name) for name in working_names),
+        hot_mean=pl.when(row > 150).then(-row / 8),
+        hot_max=pl.lit(None, pl.Float64),
+        is_large=pl.col("gpus") > 4,
+        note=pl.lit("=1+1"),
+    )
+    if suffix:
+        write_table(extended, tmp_path / f"jobs.{suffix}")
+    study, plain = gt.study(tmp_path / f"jobs.{suffix}" if suffix else extended), gt.study(table)
+    assert_frame_equal(study.jobs, extended, check_column_order=False)
+    assert_frame_equal(study.kept, study.jobs.filter(pl.col("row").is_in(study.kept["row"].implode())))
+    assert (study.kept.height, study.headlines) == (plain.kept.height, plain.headlines)
+    for name, expected in plain.tables.items():
+        assert_frame_equal(study.tables[name], expected)
