@@ -37,7 +37,7 @@ class NotJobRecordsError(TelemetryError):
 
 
 @dataclass
-class Export:
+class RecordsContext:
     name: str
     tz: str | None
     columns: Sequence[str]
@@ -87,12 +87,12 @@ class Export:
         return self.without(fields, pl.col("problem")).drop("problem")
 
 
-def joined(tables: Sequence[tuple[pl.DataFrame, Export]]) -> tuple[pl.DataFrame, Export]:
+def joined(tables: Sequence[tuple[pl.DataFrame, RecordsContext]]) -> tuple[pl.DataFrame, RecordsContext]:
     """Make one table of many small files. A row's `line` then tells its file too."""
     fields = pl.concat([table for table, _ in tables], how="diagonal", rechunk=True)
     files = np.repeat(np.arange(len(tables)), [table.height for table, _ in tables])
-    export = replace(tables[0][1], later_names=[export.name for _, export in tables[1:]])
-    return fields.with_columns(pl.col("line") + files * _LINES_IN_A_FILE), export
+    context = replace(tables[0][1], later_names=[context.name for _, context in tables[1:]])
+    return fields.with_columns(pl.col("line") + files * _LINES_IN_A_FILE), context
 
 
 def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:

@@ -9,7 +9,7 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.tally import Tally, counted
-from gputelemetry.jobs.context import NO_GPUS, ROUTINE_REASONS, Authority, Export, NotJobRecordsError, joined
+from gputelemetry.jobs.context import NO_GPUS, ROUTINE_REASONS, Authority, NotJobRecordsError, RecordsContext, joined
 from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
 from gputelemetry.jobs.formats.nersc import side_file_of
@@ -60,20 +60,20 @@ def load_records(
     check_zone(tz)
     names = [name.strip() for name in (columns.split(",") if isinstance(columns, str) else columns or [])]
     files, given_frames = _inputs(jobs)
-    tables: list[tuple[pl.DataFrame, Export]] = []
+    tables: list[tuple[pl.DataFrame, RecordsContext]] = []
     for path, in_folder in files.items():
-        export = Export(str(path), tz, names, tally)
+        context = RecordsContext(str(path), tz, names, tally)
         try:
-            tables += [(fields, export) for fields in read_fields(path, export)]
+            tables += [(fields, context) for fields in read_fields(path, context)]
         except NotJobRecordsError as error:
             # The log of a node that has run no job yet is empty.
             if not in_folder and (len(files) == 1 or path.stat().st_size):
                 raise
-            export.note(f"passed over: {error.cause}")
+            context.note(f"passed over: {error.cause}")
     for frame in given_frames:
-        export = Export("data frame", tz, names, tally)
-        tables.append((frames.fields(frame, export), export))
-    records = merge_records([records_of(fields, export) for fields, export in _in_batches(tables)])
+        context = RecordsContext("data frame", tz, names, tally)
+        tables.append((frames.fields(frame, context), context))
+    records = merge_records([records_of(fields, context) for fields, context in _in_batches(tables)])
     _note_gaps(records, list(files), tally)
     return records
 
@@ -89,12 +89,12 @@ def records_given(
     return load_records([*side_files, *([] if jobs is None else _listed(jobs))], tz, tally, columns=columns)
 
 
-def _in_batches(tables: list[tuple[pl.DataFrame, Export]]) -> list[tuple[pl.DataFrame, Export]]:
+def _in_batches(tables: list[tuple[pl.DataFrame, RecordsContext]]) -> list[tuple[pl.DataFrame, RecordsContext]]:
     """Side files and logs come by the thousand, one for each job or node, and are far quicker to read as one."""
-    batches: dict[int | str, list[tuple[pl.DataFrame, Export]]] = {}
-    for number, (fields, export) in enumerate(tables):
-        kind = "side files" if export.authority is Authority.SIDE_FILE else number if "start" in fields else "logs"
-        batches.setdefault(kind, []).append((fields, export))
+    batches: dict[int | str, list[tuple[pl.DataFrame, RecordsContext]]] = {}
+    for number, (fields, context) in enumerate(tables):
+        kind = "side files" if context.authority is Authority.SIDE_FILE else number if "start" in fields else "logs"
+        batches.setdefault(kind, []).append((fields, context))
     return [joined(batch) if batch[1:] else batch[0] for batch in batches.values()]
 
 

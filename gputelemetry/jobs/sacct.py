@@ -9,7 +9,7 @@ from gputelemetry.core.errors import quoted
 from gputelemetry.core.hosts import short_host
 from gputelemetry.core.schema import JOB_RECORDS, TIME, conform
 from gputelemetry.jobs import gpu_ids, hostlist, tres
-from gputelemetry.jobs.context import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, Export, because
+from gputelemetry.jobs.context import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, RecordsContext, because
 from gputelemetry.jobs.formats.headers import GPU_ID_FIELDS
 from gputelemetry.jobs.times import NO_TIME, instants, with_times
 
@@ -33,36 +33,36 @@ _NO_NODES = ("None assigned", "None assi+", "(null)")
 _CUT_STATES = {"OUT_OF_ME": "OUT_OF_MEMORY"}
 
 
-def records_of(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     """The records of the GPU jobs that ran, and rows for the GPUs that they name. The others are counted by reason."""
     has = set(fields.columns)
     fields = fields.with_columns(pl.lit(None, pl.String).alias(name) for name in _FIELDS if name not in has)
     fields = fields.with_columns(pl.col(_FIELDS).replace("", None))
     fields = fields.with_columns(pl.col("start", "end", "time").replace(NO_TIME, None))
-    fields = _with_ids(fields, export, is_slurms="alloctres" in has)
+    fields = _with_ids(fields, context, is_slurms="alloctres" in has)
     if "start" not in has:
-        return _log_entries(fields, export)
+        return _log_entries(fields, context)
 
     is_nowhere = pl.col("nodelist").is_null() & ("nodelist" in has) & pl.coalesce("nnodes", "gpucount").is_null()
     never_ran = pl.col("start").is_null() | pl.col("nodelist").is_in(_NO_NODES) | is_nowhere
-    fields = export.without(fields, because(never_ran, NEVER_RAN), is_fault=False)
-    fields = _with_gpus(_without_cut_cells(fields, export), export, is_slurms="alloctres" in has)
-    fields = _with_hosts(fields, export)
-    fields = export.parsed(fields, "constraints", tres.hbm_requested_mib, pl.Float64()).with_columns(
+    fields = context.without(fields, because(never_ran, NEVER_RAN), is_fault=False)
+    fields = _with_gpus(_without_cut_cells(fields, context), context, is_slurms="alloctres" in has)
+    fields = _with_hosts(fields, context)
+    fields = context.parsed(fields, "constraints", tres.hbm_requested_mib, pl.Float64()).with_columns(
         hbm_requested_mib=pl.coalesce(pl.col("hbmrequestedmib").cast(pl.Float64, strict=False), "value"),
         state=pl.col("state").str.extract(r"^([A-Za-z_]+)").str.to_uppercase().replace(_CUT_STATES),
         start_as_written="start",
         written_end="end",
     )
 
-    fields = with_times(fields, export, has_ends="end" in has)
+    fields = with_times(fields, context, has_ends="end" in has)
     unreadable = pl.col("start").is_null() | (pl.col("end").is_null() & pl.col("written_end").is_not_null())
-    fields = export.without(fields, because(unreadable, "start or end unreadable, or outside 2000-2099"))
-    fields = export.without(fields, because(pl.col("end") < pl.col("start"), "ends before it starts"))
-    export.tally.job_records += fields.height
+    fields = context.without(fields, because(unreadable, "start or end unreadable, or outside 2000-2099"))
+    fields = context.without(fields, because(pl.col("end") < pl.col("start"), "ends before it starts"))
+    context.tally.job_records += fields.height
     if "alloctres" not in has:
-        fields = _with_nodes_gathered(fields, export)
-    authority = Authority.TO_THE_MINUTE if "leeway" in fields.columns else export.authority
+        fields = _with_nodes_gathered(fields, context)
+    authority = Authority.TO_THE_MINUTE if "leeway" in fields.columns else context.authority
     nodes = pl.coalesce(pl.col("hosts").list.len(), _count("nnodes"))
     records = fields.with_columns(
         pl.col("start", "end").cast(TIME),
@@ -74,32 +74,32 @@ def records_of(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
     return pl.concat([conform(records.drop("gpu_ids"), STORED_RECORDS), _as_log(records)])
 
 
-def _with_ids(fields: pl.DataFrame, export: Export, *, is_slurms: bool) -> pl.DataFrame:
+def _with_ids(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool) -> pl.DataFrame:
     if not is_slurms and fields["jobid"].str.contains(r"^\d+[.,]0+$").all():  # numbers that went through a float
         fields = fields.with_columns(pl.col("jobid").str.replace(r"[.,]0+$", ""))
     whole_id = pl.when(~pl.col("jobid").str.ends_with("+")).then("jobid")
     whole_raw_id = pl.when(~pl.col("jobidraw").str.ends_with("+")).then("jobidraw")
     fields = fields.with_columns(job_id=pl.coalesce(whole_id, "jobidraw", "jobid"), job_id_raw=whole_raw_id)
-    fields = export.without(fields, because(pl.col("job_id").is_null(), "no job id"))
+    fields = context.without(fields, because(pl.col("job_id").is_null(), "no job id"))
     is_rounded = pl.col("job_id").str.contains(r"^\d[.,]\d+[eE]\+\d+$")
-    fields = export.without(fields, because(is_rounded, "the job id was rounded, as a spreadsheet does"))
+    fields = context.without(fields, because(is_rounded, "the job id was rounded, as a spreadsheet does"))
     # Other schedulers have ids such as 4711.server.
     is_step = pl.col("job_id").str.contains(r"\." if is_slurms else _STEP_SUFFIX)
-    return export.without(fields, because(is_step, STEP), is_fault=False)
+    return context.without(fields, because(is_step, STEP), is_fault=False)
 
 
-def _without_cut_cells(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+def _without_cut_cells(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     """Without -P, sacct cuts what does not fit. What is left of a list would pass for a shorter one."""
     vital = {"job_id": "JobID", "nodelist": "NodeList", "alloctres": "AllocTRES"}
     cut = pl.coalesce(because(pl.col(name).str.ends_with("+"), field) for name, field in vital.items())
     found = fields.select("line", field=cut)
     if fields.height and not found["field"].null_count():
         cause = f"{found['field'][0]} is cut short, as it is in sacct's fixed-width output."
-        raise export.error(cause, EXPORT_CURE, found["line"][0])
-    fields = export.without(fields, pl.format("{} is cut short; export with sacct -P", cut))
+        raise context.error(cause, EXPORT_CURE, found["line"][0])
+    fields = context.without(fields, pl.format("{} is cut short; export with sacct -P", cut))
     names = fields.filter(pl.any_horizontal(pl.col("user", "account", "partition", "qos").str.ends_with("+")))
     if names.height:
-        export.note("names that end in + were cut short, and may run together. Export with -P.", names["line"][0])
+        context.note("names that end in + were cut short, and may run together. Export with -P.", names["line"][0])
     return fields
 
 
@@ -107,32 +107,32 @@ def _count(name: str) -> pl.Expr:
     return pl.col(name).str.extract(r"(?i)^([0-9]{1,8})(?:[.,]0{1,2})?(?: ?(?:gpu|node)s?)?$").cast(pl.Int32)
 
 
-def _with_gpus(fields: pl.DataFrame, export: Export, *, is_slurms: bool) -> pl.DataFrame:
+def _with_gpus(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool) -> pl.DataFrame:
     def parse(text: str) -> dict[str, Any]:
         return dict(zip(("gpus", "gpu_model"), tres.gpus_in(text), strict=True))
 
-    fields = export.parsed(fields, "alloctres", parse, pl.Struct({"gpus": pl.Int32(), "gpu_model": pl.String()}))
+    fields = context.parsed(fields, "alloctres", parse, pl.Struct({"gpus": pl.Int32(), "gpu_model": pl.String()}))
     unreadable = pl.any_horizontal(
         pl.col(name).is_not_null() & _count(name).is_null() for name in ("gpucount", "gpuspernode")
     )
-    fields = export.without(fields.unnest("value"), because(unreadable, "the GPU count is unreadable")).with_columns(
+    fields = context.without(fields.unnest("value"), because(unreadable, "the GPU count is unreadable")).with_columns(
         gpus=pl.coalesce(_count("gpucount"), "gpus", 0 if is_slurms else None),
         gpu_model=pl.coalesce("gpu_model", "gpumodel"),
     )
     has_none = pl.coalesce("gpus", _count("gpuspernode")) == 0
-    return export.without(fields, because(has_none, NO_GPUS), is_fault=False)
+    return context.without(fields, because(has_none, NO_GPUS), is_fault=False)
 
 
-def _with_hosts(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+def _with_hosts(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     """Add the `hosts`, and the `gpu_ids` on them."""
     names = pl.List(pl.String)
-    fields = export.parsed(fields, "nodelist", _hosts, names).rename({"value": "hosts"})
+    fields = context.parsed(fields, "nodelist", _hosts, names).rename({"value": "hosts"})
     minors = pl.col("minors").str.replace_all(r"(^|[\s,;\[])(\d)", "${1}nvidia$2")
     listed = pl.concat_str(pl.col(GPU_ID_FIELDS).exclude("minors"), minors, separator=" ", ignore_nulls=True)
     named = pl.when(listed != "").then(
         pl.concat_str(pl.col("hosts").list.join(" ").fill_null(""), listed, separator="|")
     )
-    return export.parsed(fields.with_columns(named=named), "named", _gpu_ids, names).rename({"value": "gpu_ids"})
+    return context.parsed(fields.with_columns(named=named), "named", _gpu_ids, names).rename({"value": "gpu_ids"})
 
 
 def _hosts(text: str) -> list[str]:
@@ -149,26 +149,28 @@ def _gpu_ids(hosts_and_ids: str) -> list[str]:
     return gpu_ids.on_hosts(gpu_ids.parse(ids), hosts.split())
 
 
-def _with_nodes_gathered(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+def _with_nodes_gathered(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     """A table can have a row for each node or GPU of a job."""
     run = ("cluster", "job_id", "start")
     is_spread = pl.col("nodelist").n_unique().over(run) > 1
     if (unclear := fields.filter(is_spread, pl.col("gpus").is_not_null())).height:
         cause = f"job {quoted(unclear['job_id'][0])} has a row for each node, so its GPUs could be a node's or all."
-        raise export.error(cause, "Give one row for each job, or call the count gpus_per_node.", unclear["line"][0])
+        raise context.error(cause, "Give one row for each job, or call the count gpus_per_node.", unclear["line"][0])
     if fields.filter(is_spread).is_empty():
         return fields
     hosts = fields.group_by(run).agg(pl.col("hosts").explode().drop_nulls().unique(maintain_order=True))
     return fields.drop("hosts").join(hosts, on=run, nulls_equal=True, maintain_order="left")
 
 
-def _log_entries(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
-    fields = export.without(fields, because(pl.col("nodelist").is_null(), "no node"))
-    fields = export.without(_with_hosts(fields, export), because(pl.col("gpu_ids").is_null(), NO_GPUS), is_fault=False)
-    earliest, latest = instants(fields["time"], fields["line"], export)
+def _log_entries(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
+    fields = context.without(fields, because(pl.col("nodelist").is_null(), "no node"))
+    fields = context.without(
+        _with_hosts(fields, context), because(pl.col("gpu_ids").is_null(), NO_GPUS), is_fault=False
+    )
+    earliest, latest = instants(fields["time"], fields["line"], context)
     unreadable = because(pl.col("time").is_not_null() & pl.col("start").is_null(), "time unreadable")
-    fields = export.without(fields.with_columns(start=earliest, latest=latest), unreadable)
-    export.tally.job_records += fields.height
+    fields = context.without(fields.with_columns(start=earliest, latest=latest), unreadable)
+    context.tally.job_records += fields.height
     # A time in the hour that repeats is as good as none.
     return _as_log(fields.with_columns(start=pl.when(pl.col("start") == pl.col("latest")).then("start").cast(TIME)))
 

@@ -6,7 +6,7 @@ from gputelemetry.core import limits
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import counted
-from gputelemetry.jobs.context import Export
+from gputelemetry.jobs.context import RecordsContext
 from gputelemetry.readers.times import AmbiguousDateError, TimeText, localize
 
 NO_TIME = ("Unknown", "None", "0", "N/A", "NA", "NaT", "NaN", "nan", "null", "NULL", "-", "unknown", "none", "UNKNOWN")
@@ -17,17 +17,17 @@ _RELATIVE = r"^(\d\d:\d\d:\d\d|(Ystday|Tomorr|[A-Z][a-z]{2}|\d+ \w{3}) \d\d:\d\d
 _CURE = "Write times as epoch seconds or YYYY-MM-DD HH:MM:SS; for Slurm, set SLURM_TIME_FORMAT=%s."
 
 
-def with_times(fields: pl.DataFrame, export: Export, *, has_ends: bool) -> pl.DataFrame:
+def with_times(fields: pl.DataFrame, context: RecordsContext, *, has_ends: bool) -> pl.DataFrame:
     """Turn `start` and `end` into instants."""
-    earliest, latest = instants(pl.concat([fields["start"], fields["end"]]), fields["line"], export)
+    earliest, latest = instants(pl.concat([fields["start"], fields["end"]]), fields["line"], context)
     elapsed = fields.select(_elapsed()).to_series()
     if not has_ends and (unread := fields.filter(elapsed.is_null(), pl.col("elapsed").is_not_null())).height:
         cause = f"there is no end, and the elapsed time {quoted(unread['elapsed'][0])} has no unit that we know."
-        raise export.error(cause, "Add [s], [min] or [h] to its header, or write HH:MM:SS.", unread["line"][0])
+        raise context.error(cause, "Add [s], [min] or [h] to its header, or write HH:MM:SS.", unread["line"][0])
 
     start, end = earliest.head(fields.height), earliest.tail(fields.height)
     if not earliest.equals(latest):
-        start, end = _best_fit(earliest, latest, elapsed, fields, export)
+        start, end = _best_fit(earliest, latest, elapsed, fields, context)
     # Slurm can lose the end of a job whose node failed. Without a state, a missing end is a job that still runs.
     has_ended = fields["end"].is_null() & (~fields["state"].is_in(STILL_RUNNING)).fill_null(not has_ends)
     timed = fields.with_columns(start=start, end=(start + elapsed).zip_with(has_ended, end))
@@ -36,7 +36,7 @@ def with_times(fields: pl.DataFrame, export: Export, *, has_ends: bool) -> pl.Da
 
 
 def _best_fit(
-    earliest: pl.Series, latest: pl.Series, elapsed: pl.Series, fields: pl.DataFrame, export: Export
+    earliest: pl.Series, latest: pl.Series, elapsed: pl.Series, fields: pl.DataFrame, context: RecordsContext
 ) -> tuple[pl.Series, pl.Series]:
     """In the hour that repeats, the elapsed time chooses between two instants."""
     starts = [times.head(fields.height) for times in (earliest, latest)]
@@ -51,7 +51,7 @@ def _best_fit(
         start, end = other_start.zip_with(better, start), other_end.zip_with(better, end)
     if ties.any():
         unsure = fields.filter(ties)
-        export.note(
+        context.note(
             f"{counted(unsure.height, 'job')}, such as {unsure['job_id'][0]}, could lie in either pass of the hour"
             " that repeats when daylight saving ends; the first was taken. Export with SLURM_TIME_FORMAT=%s to be"
             " sure.",
@@ -76,7 +76,7 @@ def _misfit(duration: pl.Series, elapsed: pl.Series) -> pl.Series:
     return (duration - elapsed).abs().fill_null(0) + (duration < 0).cast(pl.Int64) * 10**12
 
 
-def instants(text: pl.Series, lines: pl.Series, export: Export) -> tuple[pl.Series, pl.Series]:
+def instants(text: pl.Series, lines: pl.Series, context: RecordsContext) -> tuple[pl.Series, pl.Series]:
     """The earliest and the latest instant that each time can mean. `text` is one or more columns, end to end."""
 
     def line_of(mask: pl.Series) -> int:
@@ -88,19 +88,19 @@ def instants(text: pl.Series, lines: pl.Series, export: Export) -> tuple[pl.Seri
         return _believable(epoch), _believable(epoch)
     if (relative := text.str.contains(_RELATIVE)).any():
         cause = f"the time {quoted(text.filter(relative)[0])} has no date, as in Slurm's relative format."
-        raise export.error(cause, _CURE, line_of(relative))
+        raise context.error(cause, _CURE, line_of(relative))
     try:
         parsed = TimeText().parse(text)
     except AmbiguousDateError as error:
         cause = f"the date in {quoted(error)} could have the day or the month first."
-        raise export.error(cause, _CURE, line_of(text.is_not_null())) from error
+        raise context.error(cause, _CURE, line_of(text.is_not_null())) from error
     stated = epoch.fill_null(parsed["wall"].dt.epoch("us") - parsed["offset"])
     zoneless = parsed["wall"].is_not_null() & stated.is_null()
-    if export.tz is None and zoneless.any():
+    if context.tz is None and zoneless.any():
         cause = f"the time {quoted(text.filter(zoneless)[0])} has no zone, and job records have local times."
-        raise export.error(cause, export.zone_cure, line_of(zoneless))
+        raise context.error(cause, context.zone_cure, line_of(zoneless))
     earliest, latest = (
-        stated.fill_null(localize(parsed["wall"], export.tz or "UTC", which)) for which in ("earliest", "latest")
+        stated.fill_null(localize(parsed["wall"], context.tz or "UTC", which)) for which in ("earliest", "latest")
     )
     return _believable(earliest), _believable(latest)
 

@@ -26,8 +26,8 @@ class CounterCells:
     `is_ours` says that the table is laid out as `read` returns it, where 1.0 is a busy GPU.
     """
 
-    def __init__(self, column: Column, reading: ReadContext, *, is_ours: bool = False) -> None:
-        self._column, self._reading, self._is_ours = column, reading, is_ours
+    def __init__(self, column: Column, context: ReadContext, *, is_ours: bool = False) -> None:
+        self._column, self._context, self._is_ours = column, context, is_ours
         self._counter = COUNTERS[column.meaning]
         self._scale = column.scale if column.certain else None
 
@@ -37,7 +37,7 @@ class CounterCells:
         written_with_decimals, own_scales = cells.dtype.is_float(), None
         if cells.dtype.is_nested() or cells.dtype.is_temporal() or cells.dtype == pl.Object:
             cause = f"the column {quoted(self._column.header)} holds {cells.dtype}, not numbers."
-            raise self._reading.error(cause, "Give one number in each cell, or rename the column.")
+            raise self._context.error(cause, "Give one number in each cell, or rename the column.")
         if not cells.dtype.is_numeric():
             text = cells.cast(pl.String).str.strip_chars()
             written_with_decimals = bool(text.str.contains(r"[.,]").any())
@@ -124,7 +124,7 @@ class CounterCells:
                 raise self._unit_wanted(f"the column {header} could hold percentages or fractions.", "%", "fraction")
             if scale != (self._column.scale or 1.0):
                 unit = "fractions" if scale == 1 else "percentages"
-                self._reading.note(f"{header} was read as {unit}, going by its values.")
+                self._context.note(f"{header} was read as {unit}, going by its values.")
             self._scale = scale
         is_guess = self._scale == 1 and not self._column.certain and self._counter.units is FRACTION
         if is_guess and _percent_or_fraction(numbers.cast(pl.Float64), 1.0, True) != 1:
@@ -134,14 +134,14 @@ class CounterCells:
 
     def _unit_wanted(self, cause: str, one: str, other: str) -> TelemetryError:
         entry = shlex.quote(f"{self._column.header.strip()}={self._column.target}:{one}")
-        return self._reading.error(cause, f"Give it with --map {entry}, or end that in :{other}.")
+        return self._context.error(cause, f"Give it with --map {entry}, or end that in :{other}.")
 
     def _count(self, reason: str, rows: Ints, cells: pl.Series, lines: pl.Series) -> None:
         if count := len(rows):
             first = int(rows[0])
             shown = f"{cells[first]:g}" if cells.dtype.is_float() else cells[first]
             what = f"{self._column.header.strip()} = {quoted(shown)}"
-            self._reading.set_cells_aside(reason, count, lines[first], what)
+            self._context.set_cells_aside(reason, count, lines[first], what)
 
 
 def with_decimal_point(text: pl.Series, decimal_comma: bool) -> pl.Series:

@@ -28,30 +28,30 @@ def sniff(source: Source) -> bool:
     return any(_SIGNATURE.match(line) for line in source.head_lines(10))
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     head = source.head_lines()
-    _take_remarks(list(enumerate(head[:10], 1)), reading, with_remarks=False)
+    _take_remarks(list(enumerate(head[:10], 1)), context, with_remarks=False)
     header_line, header = next(((at, line) for at, line in enumerate(head, 1) if _HEADER.match(line)), (0, ""))
     if not header_line:
         cause = "this trace of the collector's has no header."
         raise NoSamplesError(cause, "If it was edited, put back the line that starts with time,node,gpu.", source.path)
-    if reading.bookmark and reading.bookmark.header and source.is_plain:
-        header, header_line = reading.bookmark.header, 0
-        source.resume_at(reading.bookmark.offset, reading.bookmark.line)
+    if context.bookmark and context.bookmark.header and source.is_plain:
+        header, header_line = context.bookmark.header, 0
+        source.resume_at(context.bookmark.offset, context.bookmark.line)
 
     def find_layout(line: str) -> Layout | None:
-        return _layout(line, head, reading) if _HEADER.match(line) else None
+        return _layout(line, head, context) if _HEADER.match(line) else None
 
-    rows = DelimitedRows(_layout(header, head, reading), find_layout, reading)
+    rows = DelimitedRows(_layout(header, head, context), find_layout, context)
     for block in (after_line(block, header_line) for block in source.blocks()):
         remarks, row_bytes, row_lines = _split(block)
-        _take_remarks(remarks, reading, with_remarks=not block.unfinished)
+        _take_remarks(remarks, context, with_remarks=not block.unfinished)
         if not block.unfinished and (samples := _as_written(row_bytes, row_lines, rows.layout)) is not None:
             yield samples
         else:
             bare = Block(_REMARK_LINE.sub(b"", block.data), block.first_line, block.lines, block.unfinished)
             yield from rows.samples(bare)
-    reading.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
+    context.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
 
 
 def remarks_in(path: Path) -> list[Remark]:
@@ -65,11 +65,11 @@ def remarks_in(path: Path) -> list[Remark]:
     return [remark for line in lines if (remark := Remark.parse(line))]
 
 
-def _layout(header: str, head: list[str], reading: ReadContext) -> Layout:
+def _layout(header: str, head: list[str], context: ReadContext) -> Layout:
     separator = _HEADER.findall(header)[0]
     names = [_for_table(name) for name in split_header(header, separator)]
     has_decimal_commas = separator != "," and any(re.search(r"\d,\d", line) for line in head if "#" not in line)
-    return Layout(header, separator, Table(names, reading), has_decimal_commas)
+    return Layout(header, separator, Table(names, context), has_decimal_commas)
 
 
 def _for_table(name: str) -> str:
@@ -109,14 +109,14 @@ def _as_written(rows: bytes, lines: Ints, layout: Layout) -> pl.DataFrame | None
     return layout.table.samples(cells.rechunk(), pl.Series(lines)) if cells.height == len(lines) else None
 
 
-def _take_remarks(lines: list[tuple[int, str]], reading: ReadContext, *, with_remarks: bool = True) -> None:
+def _take_remarks(lines: list[tuple[int, str]], context: ReadContext, *, with_remarks: bool = True) -> None:
     for number, line in lines:
         if (signature := _SIGNATURE.match(line)) and float(signature[1]) > VERSION:
             cause = f"this trace has format {signature[1][:9]}, and this version of gputelemetry reads up to {VERSION}."
-            raise TelemetryError(cause, "Upgrade gputelemetry to read it.", reading.name, number)
+            raise TelemetryError(cause, "Upgrade gputelemetry to read it.", context.name, number)
         if not with_remarks or not (remark := Remark.parse(line)):
             continue
         if remark.kind == "note":
-            reading.tally.note(f"when it was collected: {remark.text}")  # with no file name, a job's nodes say it once
+            context.tally.note(f"when it was collected: {remark.text}")  # with no file name, a job's nodes say it once
         elif remark.kind == "start" and (interval := re.search(r"\binterval_s=(\d{1,4}(\.\d+)?)\b", remark.text)):
-            reading.default_interval = float(interval[1]) or reading.default_interval
+            context.default_interval = float(interval[1]) or context.default_interval

@@ -24,15 +24,15 @@ def sniff(source: Source) -> bool:
     return any(re.match(_HEADER, line) for line in head) or all(re.match(_ENTITY, line) for line in head[:2])
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    reading.clock = Clock.RELATIVE
-    reading.note_assumed_interval()
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
+    context.clock = Clock.RELATIVE
+    context.note_assumed_interval()
     header = next((line for line in source.head_lines(50) if re.match(_HEADER, line)), None)
     if header is None:
-        if not reading.options.column_names:
+        if not context.options.column_names:
             cause = "this looks like dcgmi dmon output, but it has no header."
             raise NotTelemetryError(cause, "Name its fields with --columns, such as GPUTL,POWER.", source.path, 1)
-        header = " ".join(["#Entity", *reading.options.column_names])
+        header = " ".join(["#Entity", *context.options.column_names])
     sweeps, tables = _Sweeps(), dict[str, Table]()
 
     for block in source.blocks():
@@ -41,13 +41,13 @@ def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
             header=pl.when(is_header).then("text").forward_fill().fill_null(pl.lit(header))
         )
         header = lines["header"][-1] if lines.height else header
-        lines = _card_rows(lines.filter(~pl.col("text").str.contains(_NOT_A_ROW)), block.unfinished, reading)
-        lines = lines.with_columns(time=sweeps.number(lines["gpu"]) * round(reading.interval * SECOND))
+        lines = _card_rows(lines.filter(~pl.col("text").str.contains(_NOT_A_ROW)), block.unfinished, context)
+        lines = lines.with_columns(time=sweeps.number(lines["gpu"]) * round(context.interval * SECOND))
         for (section_header,), section in lines.group_by("header", maintain_order=True):
             fields = section_header.replace("#", " ").split()[1:]
             if section_header not in tables:
-                tables[section_header] = Table(["time [us]", "gpu", *fields], reading, dcgm=True)
-            cells = _cells(section, section_header, fields, block.unfinished, reading)
+                tables[section_header] = Table(["time [us]", "gpu", *fields], context, dcgm=True)
+            cells = _cells(section, section_header, fields, block.unfinished, context)
             if cells.height:
                 yield tables[section_header].samples(cells.drop("line"), cells["line"])
 
@@ -81,7 +81,7 @@ def _printing_order(gpus: list[int]) -> list[int]:
     return as_seen if sweeps(as_seen) < sweeps(rising) else rising
 
 
-def _card_rows(lines: pl.DataFrame, unfinished: bool, reading: ReadContext) -> pl.DataFrame:
+def _card_rows(lines: pl.DataFrame, unfinished: bool, context: ReadContext) -> pl.DataFrame:
     """Keep the rows of whole GPUs. A MIG card's own row already covers its instances."""
     text = pl.col("text")
     reason = (
@@ -92,11 +92,11 @@ def _card_rows(lines: pl.DataFrame, unfinished: bool, reading: ReadContext) -> p
     )
     lines = lines.with_columns(reason=reason)
     for (why,), skipped in lines.drop_nulls("reason").group_by("reason", maintain_order=True):
-        reading.skip_lines(why, skipped.height, skipped["line"][0])
+        context.skip_lines(why, skipped.height, skipped["line"][0])
     return lines.filter(pl.col("reason").is_null()).with_columns(gpu=text.str.extract(r"(\d+)").cast(pl.Int64))
 
 
-def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool, reading: ReadContext) -> pl.DataFrame:
+def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool, context: ReadContext) -> pl.DataFrame:
     text = pl.col("text")
     rows = rows.with_columns(words=text.str.replace(r"^\s*GPU\s+\d+", "").str.extract_all(r"\S+"))
     by_words = pl.col("words").list.len() == len(fields)
@@ -117,7 +117,7 @@ def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool,
         whole = (pl.col("words").list.len() == len(fields)) & text.str.contains(r"(\s|\.\d{3}|N/A)$")
     if (broken := rows.filter(~whole)).height:
         reason = "last line cut short" if unfinished else "wrong number of fields"
-        reading.skip_lines(reason, broken.height, broken["line"][0])
+        context.skip_lines(reason, broken.height, broken["line"][0])
     return rows.filter(whole).select(
         "line",
         "time",

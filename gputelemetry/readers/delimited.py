@@ -68,8 +68,8 @@ def lines_of(block: Block) -> pl.DataFrame:
 class DelimitedRows:
     """Reads blocks under a header that may recur or change. `find_layout` recognizes a header line."""
 
-    def __init__(self, layout: Layout, find_layout: Callable[[str], Layout | None], reading: ReadContext) -> None:
-        self.layout, self._find_layout, self._reading = layout, find_layout, reading
+    def __init__(self, layout: Layout, find_layout: Callable[[str], Layout | None], context: ReadContext) -> None:
+        self.layout, self._find_layout, self._context = layout, find_layout, context
 
     def samples(self, block: Block, *, distrust_last_cell: bool = False) -> Iterator[pl.DataFrame]:
         if not block.lines:
@@ -91,7 +91,7 @@ class DelimitedRows:
         headers = wordy.filter(pl.col("text").is_in([text for text, layout in layouts.items() if layout]))
         lines = lines.join(headers, on="line", how="anti", maintain_order="left")
 
-        self._reading.repeated_headers += headers.height
+        self._context.repeated_headers += headers.height
         for line, text in headers.filter(
             pl.col("text") != pl.col("text").shift(fill_value=self.layout.header)
         ).iter_rows():
@@ -133,7 +133,7 @@ class DelimitedRows:
         if lines.is_empty():
             return
         if layout.table is None:
-            self._reading.skip_lines("under a header without GPU counters", lines.height, lines["line"][0])
+            self._context.skip_lines("under a header without GPU counters", lines.height, lines["line"][0])
             return
         names = layout.table.headers.names
         lines = lines.with_columns(cells=split_cells(lines["text"], layout.separator))
@@ -143,7 +143,7 @@ class DelimitedRows:
         fits = (pl.col("cells").list.len() >= needed) & (surplus == "") & ~pl.col("text").str.contains("\0")
         if (unfit := lines.filter(~fits)).height:
             reason = "last line cut short" if unfinished else "wrong number of fields"
-            self._reading.skip_lines(reason, unfit.height, unfit["line"][0])
+            self._context.skip_lines(reason, unfit.height, unfit["line"][0])
             lines = lines.filter(fits)
         if lines.is_empty():
             return
@@ -153,10 +153,10 @@ class DelimitedRows:
         )
         if unfinished and distrust_last:
             what = f"{names[-1]} = {cells.item(0, cells.width - 1)!r}"
-            self._reading.set_cells_aside("may be cut short by the end of the file", 1, lines["line"][0], what)
+            self._context.set_cells_aside("may be cut short by the end of the file", 1, lines["line"][0], what)
             cells = cells.with_columns(pl.lit(None, pl.String).alias(cells.columns[-1]))
         elif unfinished:
-            self._reading.note("the last line has no line end; if the file was cut, its last value may be too.")
+            self._context.note("the last line has no line end; if the file was cut, its last value may be too.")
         yield layout.table.samples(cells, lines["line"], decimal_comma=layout.decimal_comma)
 
 

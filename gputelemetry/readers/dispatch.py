@@ -27,50 +27,50 @@ def start_reading(item: Input, options: ReadOptions) -> ReadContext:
 
 
 def read_batches(
-    item: Input, reading: ReadContext, on_progress: Callable[[int], None] = lambda position: None
+    item: Input, context: ReadContext, on_progress: Callable[[int], None] = lambda position: None
 ) -> Iterator[pl.DataFrame]:
     """Yield an input's samples, cleaned but in the order and with the repeats that they came in."""
-    is_resumed, found = reading.bookmark is not None, False
+    is_resumed, found = context.bookmark is not None, False
     if isinstance(item.content, Stretch):
-        batches = item.content.read(reading)
+        batches = item.content.read(context)
     else:
-        batches = _read_file(item, reading, on_progress) if item.path else frames.read_frame(item.content, reading)
+        batches = _read_file(item, context, on_progress) if item.path else frames.read_frame(item.content, context)
     for batch in batches:
         if batch.height:
             found = True
             yield batch
     if not found and not is_resumed:
-        if losses := reading.tally.losses():
+        if losses := context.tally.losses():
             cure = "Check that the rows match the header, and that the file is whole."
-            raise NoSamplesError(f"no row could be read: {'; '.join(losses)}.", cure, reading.name)
+            raise NoSamplesError(f"no row could be read: {'; '.join(losses)}.", cure, context.name)
         if isinstance(item.content, Stretch):
             cure = "Check the times, --selector and the job's node names, and that this server scrapes dcgm-exporter."
-            raise NoSamplesError("there are no samples of dcgm-exporter in some of that time.", cure, reading.name)
-        raise NoSamplesError("there is a header, but no samples.", "Check how it was recorded.", reading.name)
-    for name in reading.options.mapped.keys() - reading.headers_seen:
-        reading.tally.note(f"--map names {quoted(name)}, which some input does not have.")
-    reading.tally.files_read += 1
+            raise NoSamplesError("there are no samples of dcgm-exporter in some of that time.", cure, context.name)
+        raise NoSamplesError("there is a header, but no samples.", "Check how it was recorded.", context.name)
+    for name in context.options.mapped.keys() - context.headers_seen:
+        context.tally.note(f"--map names {quoted(name)}, which some input does not have.")
+    context.tally.files_read += 1
 
 
-def _read_file(item: Input, reading: ReadContext, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
+def _read_file(item: Input, context: ReadContext, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
     with Source(item.content) as source:
         if frames.sniff(source):
             reader: ModuleType = frames
         else:
             source.require_text()
             reader = next(reader for reader in _TEXT_READERS if reader.sniff(source))
-        reading.format = reader.FORMAT
-        for batch in reader.read(source, reading):
+        context.format = reader.FORMAT
+        for batch in reader.read(source, context):
             yield batch
             on_progress(source.position)
         if source.cut_short:
-            reading.note("the compressed file is cut short; what came before the cut was read.")
+            context.note("the compressed file is cut short; what came before the cut was read.")
 
 
-def pass_over(error: TelemetryError, item: Input, reading: ReadContext, *, is_alone: bool) -> None:
+def pass_over(error: TelemetryError, item: Input, context: ReadContext, *, is_alone: bool) -> None:
     """Note an input that gave no samples and go on; but raise if the user meant this very file."""
     excusable = isinstance(error, NoSamplesError) or (isinstance(error, NotTelemetryError) and item.in_folder)
     if not excusable or (is_alone and not item.in_folder):
         raise error
-    reading.tally.files_skipped += 1
-    reading.note(f"passed over: {error.cause}")
+    context.tally.files_skipped += 1
+    context.note(f"passed over: {error.cause}")

@@ -18,11 +18,11 @@ def sniff(source: Source) -> bool:
     return source.head.startswith(b"PAR1")
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    tables = Tables(reading)
+    tables = Tables(context)
     content = source.path if source.is_plain else pa.BufferReader(source.read_all(2**31) or b"")
     try:
         with pq.ParquetFile(content) as file:
@@ -34,7 +34,7 @@ def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
                 first_row += cells.height
     except (pa.ArrowException, OSError) as error:
         cause = f"this Parquet file is cut short or damaged ({str(error).strip()})."
-        raise reading.error(cause, "Export or copy the file again.") from error
+        raise context.error(cause, "Export or copy the file again.") from error
     yield from tables.rest()
 
 
@@ -42,8 +42,8 @@ def is_frame(candidate: object) -> bool:
     return isinstance(candidate, pl.DataFrame | pl.LazyFrame) or hasattr(candidate, "__arrow_c_stream__")
 
 
-def read_frame(frame: Any, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    cells, tables = to_polars(frame), Tables(reading)
+def read_frame(frame: Any, context: ReadContext) -> Iterator[pl.DataFrame]:
+    cells, tables = to_polars(frame), Tables(context)
     if cells.height:
         yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
     yield from tables.rest()

@@ -22,58 +22,58 @@ def sniff(source: Source) -> bool:
     return bool(json_head(source))
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     first = decode(json_head(source).partition(b"\n")[0]).strip().rstrip(",")
     is_one_row = first.startswith("{") and first.endswith("}") and not re.search(r'\[\s*\{|"data"\s*:', first)
-    tables = Tables(reading)
-    yield from (_read_lines if is_one_row else _read_documents)(source, tables, reading)
+    tables = Tables(context)
+    yield from (_read_lines if is_one_row else _read_documents)(source, tables, context)
     yield from tables.rest()
 
 
-def _read_documents(source: Source, tables: Tables, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    check_depth(content := read_whole(source, reading), reading)
-    for document in documents(content, reading):
-        for cells in _averages(document, tables, reading) or [_export(document, tables, reading)]:
+def _read_documents(source: Source, tables: Tables, context: ReadContext) -> Iterator[pl.DataFrame]:
+    check_depth(content := read_whole(source, context), context)
+    for document in documents(content, context):
+        for cells in _averages(document, tables, context) or [_export(document, tables, context)]:
             yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
 
 
-def _export(document: Any, tables: Tables, reading: ReadContext) -> pl.DataFrame:
+def _export(document: Any, tables: Tables, context: ReadContext) -> pl.DataFrame:
     envelope: dict[str, Any] = document if isinstance(document, dict) else {"data": document}
     rows: Any = envelope.get("data")
     if rows is None and isinstance(envelope.get("jobs", envelope.get("entries")), list):
-        raise NotTelemetryError("this holds job records, not GPU samples.", "Give it with --jobs.", reading.name)
+        raise NotTelemetryError("this holds job records, not GPU samples.", "Give it with --jobs.", context.name)
     if not _are_rows(rows):
         cure = 'Give an array of rows such as {"timestamp": ..., "gpu_id": 0, ...}, bare or under "data".'
-        raise NotTelemetryError("this JSON is not a list of samples.", cure, reading.name)
+        raise NotTelemetryError("this JSON is not a list of samples.", cure, context.name)
     if not rows:
-        raise NoSamplesError("the list of samples is empty.", "Check the export's job and time.", reading.name)
+        raise NoSamplesError("the list of samples is empty.", "Check the export's job and time.", context.name)
     if isinstance(stated := envelope.get("num_rows"), int) and stated != len(rows):
-        reading.note(f"the export says that it has {stated:,} rows, but it has {len(rows):,}.")
+        context.note(f"the export says that it has {stated:,} rows, but it has {len(rows):,}.")
 
     if isinstance(user := envelope.get("userid"), str):
-        reading.user = user
-    return _labelled(_frame_of(rows, tables), envelope.get("job_id"), reading)
+        context.user = user
+    return _labelled(_frame_of(rows, tables), envelope.get("job_id"), context)
 
 
-def _averages(document: Any, tables: Tables, reading: ReadContext) -> list[pl.DataFrame]:
+def _averages(document: Any, tables: Tables, context: ReadContext) -> list[pl.DataFrame]:
     """NERSC's `{job id: rows}`, in which each row is a mean over the job's GPUs; nothing for any other document."""
     by_job = document.items() if isinstance(document, dict) else []
     if not all(job[:1].isdigit() and _are_rows(rows) for job, rows in by_job):
         return []
-    jobs = {job: _labelled(_frame_of(rows, tables), job, reading) for job, rows in by_job if rows}
-    if all(reading.match(cells.columns).names_gpus for cells in jobs.values()):
+    jobs = {job: _labelled(_frame_of(rows, tables), job, context) for job, rows in by_job if rows}
+    if all(context.match(cells.columns).names_gpus for cells in jobs.values()):
         return list(jobs.values())
-    if reading.options.gpus != 1:
+    if context.options.gpus != 1:
         cause = "each row is a mean over a job's GPUs, so their number, imbalance and total energy cannot be known."
-        raise reading.error(cause, "Give --gpus 1 to read each job as one average GPU.")
-    reading.format = "NERSC export of means"
-    reading.note("each job is read as one average GPU, so its GPU-hours and energy are those of one.")
+        raise context.error(cause, "Give --gpus 1 to read each job as one average GPU.")
+    context.format = "NERSC export of means"
+    context.note("each job is read as one average GPU, so its GPU-hours and energy are those of one.")
     return [cells.with_columns(node=pl.lit(job)) for job, cells in jobs.items()]
 
 
-def _labelled(cells: pl.DataFrame, job: object, reading: ReadContext) -> pl.DataFrame:
+def _labelled(cells: pl.DataFrame, job: object, context: ReadContext) -> pl.DataFrame:
     """Put the job that the document names on rows that name none."""
-    if not isinstance(job, str | int) or "job_id" in reading.match(cells.columns).roles:
+    if not isinstance(job, str | int) or "job_id" in context.match(cells.columns).roles:
         return cells
     return cells.with_columns(job_id=pl.lit(str(job)))
 
@@ -102,27 +102,27 @@ def _column(name: str, cells: list[Any]) -> pl.Series:
     return pl.Series(name, text, dtype=pl.String)
 
 
-def _read_lines(source: Source, tables: Tables, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    reading.default_interval = _LDMS_INTERVAL_S
+def _read_lines(source: Source, tables: Tables, context: ReadContext) -> Iterator[pl.DataFrame]:
+    context.default_interval = _LDMS_INTERVAL_S
     from_ldms = b'"producer"' in source.head or b'"ProducerName"' in source.head
-    if reading.bookmark and from_ldms and source.is_plain:
-        source.resume_at(reading.bookmark.offset, reading.bookmark.line)
+    if context.bookmark and from_ldms and source.is_plain:
+        source.resume_at(context.bookmark.offset, context.bookmark.line)
     known: dict[tuple[str, ...], AnyTable] = {}
     for block in source.blocks():
-        cells, lines = _parse_lines(block, reading)
+        cells, lines = _parse_lines(block, context)
         if cells.is_empty():
             continue
         names = tuple(cells.columns)
         if known and not tables.known_in(names):
-            reading.skip_lines("no GPU counters", len(lines), lines[0])
+            context.skip_lines("no GPU counters", len(lines), lines[0])
             continue
         if names not in known:
             known[names] = tables.under(names, dcgm=from_ldms)
         yield known[names].samples(cells, lines)
-    reading.bookmark = Bookmark(source.offset, source.next_line, None) if from_ldms and source.is_plain else None
+    context.bookmark = Bookmark(source.offset, source.next_line, None) if from_ldms and source.is_plain else None
 
 
-def _parse_lines(block: Block, reading: ReadContext) -> tuple[pl.DataFrame, pl.Series]:
+def _parse_lines(block: Block, context: ReadContext) -> tuple[pl.DataFrame, pl.Series]:
     text = pl.col("text")
     lines = lines_of(block).with_columns(text.str.strip_chars_end(", "))
     # Rows are flat but for a few arrays, so this bounds their depth before any parser meets it.
@@ -138,10 +138,10 @@ def _parse_lines(block: Block, reading: ReadContext) -> tuple[pl.DataFrame, pl.S
             cells = _parse_objects(objects)
         except pl.exceptions.PolarsError as error:
             cause = f"from here on, the lines do not agree on what their keys hold ({error})."
-            raise reading.error(cause, "Give flat rows of numbers and text.", block.first_line) from error
+            raise context.error(cause, "Give flat rows of numbers and text.", block.first_line) from error
     if (broken := lines.join(objects, on="line", how="anti", maintain_order="left")).height:
         reason = "last line cut short" if block.unfinished else "not a flat JSON object"
-        reading.skip_lines(reason, broken.height, broken["line"][0])
+        context.skip_lines(reason, broken.height, broken["line"][0])
     return cells, objects["line"]
 
 

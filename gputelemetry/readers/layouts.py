@@ -23,23 +23,23 @@ class AnyTable(Protocol):
 class Tables:
     """The tables of one input. Those of series give their samples only at the end, through `rest`."""
 
-    def __init__(self, reading: ReadContext) -> None:
-        self._reading = reading
+    def __init__(self, context: ReadContext) -> None:
+        self._context = context
         self._points: Points | None = None
 
     def known_in(self, names: Sequence[str]) -> int:
         """How many of a line's cells are headers that we know; 0 unless they give us something to read."""
-        headers = self._reading.match(names)
+        headers = self._context.match(names)
         readable = len(headers.counters) + len(series_columns(headers)) + headers.is_long
         return readable and readable + len(headers.roles)
 
     def under(self, names: Sequence[str], *, dcgm: bool = False) -> AnyTable:
-        headers = self._reading.match(names[: limits.COLUMNS])
+        headers = self._context.match(names[: limits.COLUMNS])
         if len(names) > limits.COLUMNS or not (headers.is_long or series_columns(headers)):
-            return Table(names, self._reading, dcgm=dcgm)
+            return Table(names, self._context, dcgm=dcgm)
         time = headers.roles.get("time")
-        self._points = self._points or Points(self._reading, time.scale if time else None)
-        return (LongTable if headers.is_long else WideTable)(headers, self._points, self._reading)
+        self._points = self._points or Points(self._context, time.scale if time else None)
+        return (LongTable if headers.is_long else WideTable)(headers, self._points, self._context)
 
     def rest(self) -> Iterator[pl.DataFrame]:
         if self._points:

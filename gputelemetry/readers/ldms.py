@@ -30,20 +30,20 @@ def sniff(source: Source) -> bool:
     return bool(_HEADER.match(first) or _ROW.match(first) or _header_file(source.path))
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    reading.clock, reading.default_interval = Clock.ABSOLUTE, _INTERVAL_S
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
+    context.clock, context.default_interval = Clock.ABSOLUTE, _INTERVAL_S
 
     def find_layout(line: str) -> Layout | None:
-        return _layout(line, reading) if _HEADER.match(line) else None
+        return _layout(line, context) if _HEADER.match(line) else None
 
     header, header_line = source.head_lines(1)[0], 1
     if not _HEADER.match(header):
-        header, header_line = _separate_header(source, reading), 0
-    if reading.bookmark and reading.bookmark.header and source.is_plain:
-        header, header_line = reading.bookmark.header, 0
-        source.resume_at(reading.bookmark.offset, reading.bookmark.line)
-    rows = DelimitedRows(_layout(header, reading), find_layout, reading)
-    if rows.layout.table is None and source.head.count(b"#") <= 1 and not reading.bookmark:
+        header, header_line = _separate_header(source, context), 0
+    if context.bookmark and context.bookmark.header and source.is_plain:
+        header, header_line = context.bookmark.header, 0
+        source.resume_at(context.bookmark.offset, context.bookmark.line)
+    rows = DelimitedRows(_layout(header, context), find_layout, context)
+    if rows.layout.table is None and source.head.count(b"#") <= 1 and not context.bookmark:
         cause = "this LDMS dump has no GPU counters."
         raise NotTelemetryError(cause, "Give the files of the dcgm_sampler's schema.", source.path)
 
@@ -52,7 +52,7 @@ def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
         is_suspect = block.unfinished and _may_be_cut(block.data, lines_above)
         yield from rows.samples(after_line(block, header_line), distrust_last_cell=is_suspect)
         lines_above = block.data[-8192:]
-    reading.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
+    context.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
 
 
 def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
@@ -62,21 +62,21 @@ def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
     return len(line.rstrip().rpartition(b",")[2]) < longest
 
 
-def _layout(header: str, reading: ReadContext) -> Layout:
+def _layout(header: str, context: ReadContext) -> Layout:
     # With a decomposition, LDMS can write a comma after the # that the rows lack.
     names = split_header(header.removeprefix("#").removeprefix(","), ",")
-    is_about_gpus = reading.match(names, dcgm=True).names_gpus
-    return Layout(header, ",", Table(names, reading, dcgm=True) if is_about_gpus else None)
+    is_about_gpus = context.match(names, dcgm=True).names_gpus
+    return Layout(header, ",", Table(names, context, dcgm=True) if is_about_gpus else None)
 
 
-def _separate_header(source: Source, reading: ReadContext) -> str:
-    if names := reading.options.column_names:
+def _separate_header(source: Source, context: ReadContext) -> str:
+    if names := context.options.column_names:
         return ",".join(names)
     if path := _header_file(source.path):
         with Source(path) as header:
             return header.head_lines(1)[0]
     cure = "Put its .HEADER file in the same folder, or name the columns with --columns."
-    raise reading.error("this looks like an LDMS dump, but it has no header.", cure, 1)
+    raise context.error("this looks like an LDMS dump, but it has no header.", cure, 1)
 
 
 def _header_file(path: Path) -> Path | None:

@@ -49,7 +49,7 @@ def has_own_names(names: Sequence[str]) -> bool:
     return "gpu" in keys and bool(keys & {"sm", "pwr", "gtemp", "fb", "pclk", "rxpci", "mmaact", "smutil"})
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     head = source.head_lines(50)
     number = next(number for number, line in enumerate(head, 1) if _is_header(line))
 
@@ -57,11 +57,11 @@ def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
         if not _is_header(line):
             return None
         separator = _separator(line)
-        return Layout(line, separator, table(_names(line), reading))
+        return Layout(line, separator, table(_names(line), context))
 
     first = find_layout(head[number - 1])
     assert first is not None
-    rows = DelimitedRows(first, find_layout, reading)
+    rows = DelimitedRows(first, find_layout, context)
     is_padded = head[min(number + 1, len(head) - 1)].rstrip("\r").endswith(" ")
     for block in source.blocks():
         # Where dmon pads its last cell, a value with no blank after it was cut.
@@ -70,12 +70,12 @@ def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
         yield from rows.samples(after_line(without_units, number), distrust_last_cell=is_suspect)
 
 
-def table(names: Sequence[str], reading: ReadContext) -> Table:
-    reading.format = FORMAT
+def table(names: Sequence[str], context: ReadContext) -> Table:
+    context.format = FORMAT
     keys = [map_key(name) for name in names]
-    kept = reading.options.mapped.keys() | {key for key, better in _GPM_RATHER_THAN.items() if better in keys}
+    kept = context.options.mapped.keys() | {key for key, better in _GPM_RATHER_THAN.items() if better in keys}
     renamed = [name if key in kept else _NAMES.get(key, name) for name, key in zip(names, keys, strict=True)]
-    return Table([f"{name} (20 ms)" if name in _GPM_RATHER_THAN else name for name in renamed], reading)
+    return Table([f"{name} (20 ms)" if name in _GPM_RATHER_THAN else name for name in renamed], context)
 
 
 def _separator(header: str) -> str:

@@ -11,27 +11,27 @@ from gputelemetry.readers.context import Clock, ReadContext
 _MOST_GPUS_INFERRED = 16
 
 
-def timed_by_sweep(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
+def timed_by_sweep(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     """Give each GPU's rows times one interval apart, going on from the file's earlier rows."""
-    reading.clock = Clock.RELATIVE
-    reading.note_assumed_interval()
+    context.clock = Clock.RELATIVE
+    context.note_assumed_interval()
     keys = ["node", "gpu", "instance"]
     rows = rows.with_columns(
         instance=pl.col("mig_id").cast(pl.String).fill_null("") if "mig_id" in rows else pl.lit("")
     )
-    before = rows.select(*keys, sweeps=pl.lit(0, pl.Int64)).clear() if reading.sweeps is None else reading.sweeps
+    before = rows.select(*keys, sweeps=pl.lit(0, pl.Int64)).clear() if context.sweeps is None else context.sweeps
     earlier = rows.join(before, on=keys, how="left", maintain_order="left")["sweeps"]
     rows = rows.with_columns(sweeps=pl.int_range(1, pl.len() + 1).over(keys) + earlier.fill_null(0))
-    reading.sweeps = pl.concat([before, rows.select(before.columns)]).group_by(keys).agg(pl.max("sweeps"))
-    step = round(reading.interval * SECOND)
+    context.sweeps = pl.concat([before, rows.select(before.columns)]).group_by(keys).agg(pl.max("sweeps"))
+    step = round(context.interval * SECOND)
     return rows.with_columns(time=(pl.col("sweeps") - 1) * step).drop("sweeps", "instance")
 
 
 class SweepSplitter:
     """Deals each node's rows out to its GPUs in turn, block after block."""
 
-    def __init__(self, reading: ReadContext) -> None:
-        self._reading, self._per_sweep = reading, reading.options.gpus
+    def __init__(self, context: ReadContext) -> None:
+        self._context, self._per_sweep = context, context.options.gpus
         self._next_gpu: dict[str, int] = {}
 
     @property
@@ -46,7 +46,7 @@ class SweepSplitter:
             self._per_sweep = self._count_gpus(parts)
         elif parts and not self._next_gpu and (self._per_sweep or 1) % ((period := _period(parts[0])) or 1):
             cause = f"--gpus is {self._per_sweep}, but the model names repeat every {period} rows."
-            raise self._reading.error(cause, "Count every GPU that the log has, a display card too.")
+            raise self._context.error(cause, "Count every GPU that the log has, a display card too.")
         gpus = np.full(rows.height, -1, np.int16)
         for part in parts:
             gpus[part["index"].to_numpy()] = self._deal_node(part, self._per_sweep or 1)
@@ -64,7 +64,7 @@ class SweepSplitter:
         return gpus
 
     def _refuse_lost_rows(self) -> None:
-        if place := self._reading.tally.examples.get("wrong number of fields"):
+        if place := self._context.tally.examples.get("wrong number of fields"):
             cause = "this line is damaged, and neither an index nor times say which GPU the rows after it are from."
             path, _, line = place.rpartition(":")
             raise TelemetryError(cause, "Mend the line, or delete its whole sweep.", path, int(line))
@@ -73,14 +73,14 @@ class SweepSplitter:
         counts = {rows_per_sweep(_times(rows)) if "time" in rows else 1 if rows.height == 1 else None for rows in nodes}
         count = counts.pop() if len(counts) == 1 else None
         if count is None and len(nodes) == 1:
-            count = _rows_per_header(nodes[0]["line"].to_numpy(), self._reading.repeated_headers)
+            count = _rows_per_header(nodes[0]["line"].to_numpy(), self._context.repeated_headers)
         period = _period(nodes[0])
         if count is None or count % (period or count + 1):
             cause = "no column says which GPU a row is from, and the times do not settle how many there are."
             hint = f" The model names repeat every {period} rows." if (period or 0) > 1 else ""
-            raise self._reading.error(cause, f"Give --gpus N, the number of rows in each sweep of a node.{hint}")
+            raise self._context.error(cause, f"Give --gpus N, the number of rows in each sweep of a node.{hint}")
         if count > 1:
-            self._reading.note(f"there is no GPU column; the rows come in sweeps of {count} GPUs.")
+            self._context.note(f"there is no GPU column; the rows come in sweeps of {count} GPUs.")
         return count
 
 

@@ -27,39 +27,39 @@ _BOOKKEEPING = re.compile(r"app_id|component_id|.*\.userdata|index|__index_level
 class Table:
     """Reads the rows that stand under one header, block after block."""
 
-    def __init__(self, names: Sequence[str], reading: ReadContext, *, dcgm: bool = False) -> None:
+    def __init__(self, names: Sequence[str], context: ReadContext, *, dcgm: bool = False) -> None:
         if len(names) > limits.COLUMNS:
             cause = f"the table has more than the limit of {limits.COLUMNS:,} columns."
-            raise reading.error(cause, "Give one row for each GPU and moment.")
-        self.headers = reading.match(names, dcgm=dcgm)
+            raise context.error(cause, "Give one row for each GPU and moment.")
+        self.headers = context.match(names, dcgm=dcgm)
         if not self.headers.counters:
             cause = f"none of the columns is a GPU counter that we know: {quoted(', '.join(names), 200)}."
-            raise NotTelemetryError(cause, MAP_CURE, reading.name)
+            raise NotTelemetryError(cause, MAP_CURE, context.name)
         if ignored := [name for name in self.headers.ignored if not _BOOKKEEPING.fullmatch(name)]:
-            reading.note_ignored(ignored)
-        self._reading, self._roles = reading, self.headers.roles
+            context.note_ignored(ignored)
+        self._context, self._roles = context, self.headers.roles
         is_ours = set(KEYS) <= set(names)
         self._counters = [
-            (column, CounterCells(column, reading, is_ours=is_ours and column.header == column.meaning))
+            (column, CounterCells(column, context, is_ours=is_ours and column.header == column.meaning))
             for column in self.headers.counters
         ]
-        self._numbers, self._splitter = GpuNumbers(), SweepSplitter(reading)
+        self._numbers, self._splitter = GpuNumbers(), SweepSplitter(context)
         self._index_is_gpu: bool | None = None
 
         from_nersc = any(name.startswith("nersc_ldms_") or name == "gpu_power" for name in names)
         from_nersc &= {"timestamp", "hostname", "gpu_id"} <= set(names)
         if from_nersc:
-            reading.format, reading.default_interval = "NERSC export", _NERSC_INTERVAL_S
+            context.format, context.default_interval = "NERSC export", _NERSC_INTERVAL_S
         elif any(_FROM_NVIDIA_SMI.match(name) for name in names):
-            reading.format = "nvidia-smi --query-gpu"
+            context.format = "nvidia-smi --query-gpu"
         self._times = None
         if time := self._roles.get("time"):
-            self._times = TimeCells(reading, time.scale, "UTC" if from_nersc or time.certain else None)
+            self._times = TimeCells(context, time.scale, "UTC" if from_nersc or time.certain else None)
 
     def samples(self, cells: pl.DataFrame, lines: pl.Series, *, decimal_comma: bool = False) -> pl.DataFrame:
         """Convert `cells`, whose columns stand in the order of the header. `lines` numbers its rows."""
         role = {name: cells.to_series(column.position) for name, column in self._roles.items()}
-        self._reading.tally.rows_read += cells.height
+        self._context.tally.rows_read += cells.height
         rows = pl.DataFrame([self._nodes(role, cells.height), lines.alias("line")])
         if self._times:
             rows = rows.with_columns(self._read_times(self._times, role, lines, decimal_comma))
@@ -75,7 +75,7 @@ class Table:
         else:
             rows = self._identified(rows.with_columns(gpu=pl.lit(0, pl.Int16)))
             kept = lines.is_in(rows["line"].implode())
-            self._reading.tally.rows_read += rows.height * (len(groups) - 1)
+            self._context.tally.rows_read += rows.height * (len(groups) - 1)
             rows = pl.concat(
                 [
                     rows.with_columns(*(column.filter(kept) for column in values.values()), gpu=pl.lit(gpu, pl.Int16))
@@ -84,15 +84,15 @@ class Table:
                 how="diagonal",
             )
         if not self._times:
-            rows = timed_by_sweep(rows, self._reading)
-        return with_capacity(folded(rows.drop("line"), self._reading))
+            rows = timed_by_sweep(rows, self._context)
+        return with_capacity(folded(rows.drop("line"), self._context))
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
         if "node" in role:
             return labels(role["node"], "node")
         if "instance" in role:  # LDMS writes nid001234/gpu_2, and Prometheus nid001234:9400
             return labels(role["instance"].cast(pl.String).str.extract(r"^([^/:]+)"), "node")
-        return pl.repeat(self._reading.node, rows, dtype=pl.Categorical, eager=True).alias("node")
+        return pl.repeat(self._context.node, rows, dtype=pl.Categorical, eager=True).alias("node")
 
     def _read_times(
         self, reader: TimeCells, role: dict[str, pl.Series], lines: pl.Series, decimal_comma: bool
@@ -127,7 +127,7 @@ class Table:
             rows = rows.drop_nulls("time")  # counted by `TimeCells`, which knows the reason
         for name, reason in (("node", "no host name"), ("gpu", _NO_GPU[self._splitter.is_in_use])):
             if count := rows[name].null_count():
-                self._reading.set_rows_aside(reason, count, rows["line"].filter(rows[name].is_null())[0])
+                self._context.set_rows_aside(reason, count, rows["line"].filter(rows[name].is_null())[0])
                 rows = rows.drop_nulls(name)
         return rows
 

@@ -24,35 +24,35 @@ def sniff(source: Source) -> bool:
     return any(re.search(rf"{START}\s+\(lfb ", line) for line in source.head_lines(50))
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     # A line's time depends on its neighbours, so all are taken together. As numbers, a week of them is some 50 MB.
-    lines = pl.concat(_parsed(lines_of(block), block.unfinished, reading) for block in source.blocks())
+    lines = pl.concat(_parsed(lines_of(block), block.unfinished, context) for block in source.blocks())
     rows = lines.with_columns(pl.col("date", "is_utc").forward_fill(), run=pl.col("date").is_not_null().cum_sum())
     rows = rows.filter(pl.col("hbm_total_mib").is_not_null())
     if rows.is_empty():
         return
-    reading.tally.note(BOARD_NOTE)
+    context.tally.note(BOARD_NOTE)
     if not rows["power_w"].count():
-        reading.note("there is no power rail that we know; on some boards tegrastats prints them only under sudo.")
+        context.note("there is no power rail that we know; on some boards tegrastats prints them only under sudo.")
     elif count := rows["power_w"].null_count():
         first = rows.filter(pl.col("power_w").is_null())["line"][0]
-        reading.set_cells_aside("power rail missing or unreadable", count, first, "power")
+        context.set_cells_aside("power rail missing or unreadable", count, first, "power")
 
     counters = [name for name in (*COUNTERS, "power_w") if rows[name].count()]
-    times = _times(rows, reading)
+    times = _times(rows, context)
     cells = rows.select(*times, pl.lit(0).alias("gpu"), *counters)
     names = [f"{name} [fraction]" if name.endswith("_util") else name for name in cells.columns]
-    samples = Table(names, reading).samples(cells, rows["line"])
+    samples = Table(names, context).samples(cells, rows["line"])
     yield _spread_within_seconds(samples) if rows["stamp"].str.contains(_WHOLE_SECONDS).any() else samples
 
 
-def _parsed(lines: pl.DataFrame, unfinished: bool, reading: ReadContext) -> pl.DataFrame:
+def _parsed(lines: pl.DataFrame, unfinished: bool, context: ReadContext) -> pl.DataFrame:
     text = pl.col("text")
     # Two of them writing to one file can run their lines together.
     is_sample, is_date = text.str.count_matches(START) == 1, text.str.contains(_DATE_LINE)
     if (others := lines.filter(~is_sample & ~is_date)).height:
         reason = "last line cut short" if unfinished else "not a line of tegrastats"
-        reading.skip_lines(reason, others.height, others["line"][0])
+        context.skip_lines(reason, others.height, others["line"][0])
 
     def number(pattern: str) -> pl.Expr:
         return text.str.extract(pattern).cast(pl.Float64, strict=False)
@@ -72,14 +72,14 @@ def _parsed(lines: pl.DataFrame, unfinished: bool, reading: ReadContext) -> pl.D
     )
 
 
-def _times(rows: pl.DataFrame, reading: ReadContext) -> list[pl.Expr]:
+def _times(rows: pl.DataFrame, context: ReadContext) -> list[pl.Expr]:
     """The time column, if there is anything to make one from."""
     if rows["stamp"].count() >= rows.height / 2:
         return [pl.col("stamp").alias("time")]
     if rows["date"].null_count():
         return []
-    reading.note_assumed_interval()
-    step = pl.duration(microseconds=pl.int_range(pl.len()).over("run") * round(reading.interval * SECOND))
+    context.note_assumed_interval()
+    step = pl.duration(microseconds=pl.int_range(pl.len()).over("run") * round(context.interval * SECOND))
     time = (pl.col("date") + step).alias("time")
     return [time.dt.replace_time_zone("UTC") if rows["is_utc"].all() else time]  # other zones' letters are ambiguous
 

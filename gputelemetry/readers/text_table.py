@@ -22,13 +22,13 @@ def sniff(source: Source) -> bool:
     return True
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    head, tables = source.head_lines(), Tables(reading)
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
+    head, tables = source.head_lines(), Tables(context)
     header_line, separator = _find_header(head, tables)
     if header_line:
         header = head[header_line - 1]
         names = split_header(header, separator)
-    elif names := reading.options.column_names:
+    elif names := context.options.column_names:
         header = ""
         separator = max(_SEPARATORS, key=lambda mark: sum(len(split_header(row, mark)) == len(names) for row in head))
     else:
@@ -40,8 +40,8 @@ def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
         return Layout(line, separator, tables.under(names), decimal_comma) if _score(names, tables) else None
 
     is_dmon = not header_line and smi_dmon.has_own_names(names)
-    table = smi_dmon.table(names, reading) if is_dmon else tables.under(names)
-    rows = DelimitedRows(Layout(header, separator, table, decimal_comma), find_layout, reading)
+    table = smi_dmon.table(names, context) if is_dmon else tables.under(names)
+    rows = DelimitedRows(Layout(header, separator, table, decimal_comma), find_layout, context)
     for block in source.blocks():
         yield from rows.samples(after_line(block, header_line))
     yield from tables.rest()

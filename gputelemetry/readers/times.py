@@ -110,9 +110,9 @@ def _are_spreadsheet_days(numbers: pl.Series) -> bool:
 class TimeCells:
     """Reads the time column of one file. `zone` is the zone that its format prescribes, if any."""
 
-    def __init__(self, reading: ReadContext, unit: float | None, zone: str | None) -> None:
-        self._reading, self._relative_unit = reading, unit or 1e6
-        self._zone = zone or reading.options.tz
+    def __init__(self, context: ReadContext, unit: float | None, zone: str | None) -> None:
+        self._context, self._relative_unit = context, unit or 1e6
+        self._zone = zone or context.options.tz
         self._epoch_unit: float | None = None
         self._text = TimeText()
         self._days_passed, self._last_time_of_day = 0, 0
@@ -120,18 +120,18 @@ class TimeCells:
     def values(self, cells: pl.Series, lines: pl.Series, *, decimal_comma: bool = False) -> pl.Series:
         """The times, with null where there is none that can be believed. Those rows are counted here."""
         times = self._parse(cells, lines, decimal_comma).alias("time")
-        if self._reading.clock is Clock.RELATIVE:
+        if self._context.clock is Clock.RELATIVE:
             believable, reason = times.abs() < limits.EARLIEST_US, "time out of range"
         else:
             believable = (times >= limits.EARLIEST_US) & (times < limits.LATEST_US)
             reason = "time before 2000 or after 2099"
         if times.null_count():
             reason_unread = "time missing, unreadable, or ambiguous under daylight saving"
-            self._reading.set_rows_aside(reason_unread, times.null_count(), lines.filter(times.is_null())[0])
+            self._context.set_rows_aside(reason_unread, times.null_count(), lines.filter(times.is_null())[0])
         if believable.all():
             return times
         stray = lines.filter(~believable)
-        self._reading.set_rows_aside(reason, len(stray), stray[0])
+        self._context.set_rows_aside(reason, len(stray), stray[0])
         return times.set(~believable, None)
 
     def _parse(self, cells: pl.Series, lines: pl.Series, decimal_comma: bool) -> pl.Series:
@@ -144,7 +144,7 @@ class TimeCells:
         if cells.dtype.is_numeric():
             return self._from_numbers(cells)
         if cells.dtype.is_nested() or cells.dtype == pl.Object:
-            raise self._reading.error(f"the time column holds {cells.dtype}.", "Give one time in each cell.")
+            raise self._context.error(f"the time column holds {cells.dtype}.", "Give one time in each cell.")
 
         text = cells.cast(pl.String).str.strip_chars()
         plain = with_decimal_point(text, decimal_comma).str.replace_all(r"(\d)[ ,'\u{a0}\u{202f}]", "$1")
@@ -166,19 +166,19 @@ class TimeCells:
             parsed = self._text.parse(spellings).with_columns(text=spellings)
         except AmbiguousDateError as error:
             cause = f"the date in {quoted(error)} could have the day or the month first."
-            raise self._reading.error(cause, "Write dates as YYYY-MM-DD.", lines[0]) from error
+            raise self._context.error(cause, "Write dates as YYYY-MM-DD.", lines[0]) from error
         parsed = text.to_frame("text").join(parsed, on="text", how="left", maintain_order="left")
         return self._from_wall_clock(parsed["wall"], parsed["offset"])
 
     def _from_numbers(self, numbers: pl.Series) -> pl.Series:
-        if self._epoch_unit is None and self._reading.clock is not Clock.RELATIVE:
+        if self._epoch_unit is None and self._context.clock is not Clock.RELATIVE:
             spans = {unit: (limits.EARLIEST_US / unit, limits.LATEST_US / unit) for unit in _EPOCH_UNITS}
             votes = {unit: numbers.cast(pl.Float64).is_between(*span).sum() for unit, span in spans.items()}
             if any(votes.values()):
                 self._epoch_unit = max(votes, key=votes.__getitem__)
             elif _are_spreadsheet_days(numbers):
                 cause = f"times such as {numbers.drop_nulls()[0]} look like a spreadsheet's count of days."
-                raise self._reading.error(cause, "Format the column as YYYY-MM-DD hh:mm:ss, and save it again.")
+                raise self._context.error(cause, "Format the column as YYYY-MM-DD hh:mm:ss, and save it again.")
         scaled = numbers.cast(pl.Float64).to_numpy().clip(-1e30, 1e30) * (self._epoch_unit or self._relative_unit)
         times = pl.Series(np.rint(scaled.clip(-(2.0**62), 2.0**62))).cast(pl.Int64, strict=False)
         return self._settle(times, Clock.ABSOLUTE if self._epoch_unit else Clock.RELATIVE)
@@ -196,14 +196,14 @@ class TimeCells:
         if stated is not None and stated.count() == wall.count():
             return self._settle(stated, Clock.ABSOLUTE)
         if stated is not None and stated.count() and not self._zone:
-            raise self._reading.error("some times have an offset and some have none.", "Give --tz for those.")
+            raise self._context.error("some times have an offset and some have none.", "Give --tz for those.")
         local = localize(wall, self._zone or "UTC")
         times = local if stated is None else stated.fill_null(local)
         return self._settle(times, Clock.ABSOLUTE if self._zone else Clock.ZONELESS)
 
     def _settle(self, times: pl.Series, clock: Clock) -> pl.Series:
         """Let the first block that has times decide what kind of clock the file has."""
-        if self._reading.clock is None and times.count():
+        if self._context.clock is None and times.count():
             # Times that all lie near 1970 were counted from a start, as in a frame that `read` returned.
-            self._reading.clock = clock if (times >= limits.EARLIEST_US).any() else Clock.RELATIVE
+            self._context.clock = clock if (times >= limits.EARLIEST_US).any() else Clock.RELATIVE
         return times

@@ -12,7 +12,7 @@ import polars as pl
 from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import EXPORT_CURE, Export, NotJobRecordsError
+from gputelemetry.jobs.context import EXPORT_CURE, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.lines import Lines
 from gputelemetry.jobs.formats.unescaped import CellJoiner
@@ -44,8 +44,8 @@ def sniff(source: Source) -> bool:
     return True
 
 
-def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
-    first = _first_section(source.head_lines(50), export)
+def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
+    first = _first_section(source.head_lines(50), context)
     lines, section = Lines(source), first
     sections = {(first.separator, *first.names): first}
     unread = ((number, text) for number, text in lines if number > (first.line or 0))
@@ -63,14 +63,14 @@ def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
             ahead += islice(unread, _MOST_LINES_IN_A_RECORD - len(ahead))
             cells = _continued(text, cells, ahead, section)
         if len(cells) < width:
-            lines.set_aside(export, "too few fields", number)
+            lines.set_aside(context, "too few fields", number)
         else:
             (section.rows if len(cells) == width else section.crowded)[number] = cells
             if number == lines.unfinished and width - 1 in map(section.positions.get, _SPOILT_BY_A_CUT):
-                lines.note_if_unfinished(export, number)
-    _check_columns_fit(first, export)
+                lines.note_if_unfinished(context, number)
+    _check_columns_fit(first, context)
     for section in sections.values():
-        yield _fields(section, export)
+        yield _fields(section, context)
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -107,16 +107,16 @@ def _section_at(text: str, line: int) -> _Section | None:
     return _Section(names, separator, line)
 
 
-def _first_section(head: list[str], export: Export) -> _Section:
+def _first_section(head: list[str], context: RecordsContext) -> _Section:
     found = [section for number, text in enumerate(head, 1) if (section := _section_at(text, number))]
     has_rows_above = found and any(re.search(r"\d.*\|.*\|.*\|", text) for text in head[: (found[0].line or 1) - 1])
-    if found and not (has_rows_above and export.columns):
+    if found and not (has_rows_above and context.columns):
         if has_rows_above:
-            raise _no_header(head, export)
+            raise _no_header(head, context)
         return next((section for section in found if len(section.positions) > 2), found[0])
-    if not export.columns:
-        raise _no_header(head, export)
-    names, rows = list(export.columns), [text for text in head if text.strip()]
+    if not context.columns:
+        raise _no_header(head, context)
+    names, rows = list(context.columns), [text for text in head if text.strip()]
     if not headers.names_jobs(names):
         cause = f"--job-columns is {quoted(','.join(names))}, which has no JobID among other fields."
         raise TelemetryError(cause, "Give the list that followed sacct's -o.")
@@ -133,19 +133,19 @@ def _first_section(head: list[str], export: Export) -> _Section:
     return _Section(names, separator, None)
 
 
-def _no_header(head: list[str], export: Export) -> NotJobRecordsError:
+def _no_header(head: list[str], context: RecordsContext) -> NotJobRecordsError:
     number, first = next(((number, text) for number, text in enumerate(head, 1) if text.strip()), (1, ""))
     cure = f"If it has no header, name its fields with --job-columns, as they followed sacct's -o. {EXPORT_CURE}"
-    return NotJobRecordsError(f"no header names a job id; the file starts {quoted(first)}.", cure, export.name, number)
+    return NotJobRecordsError(f"no header names a job id; the file starts {quoted(first)}.", cure, context.name, number)
 
 
-def _check_columns_fit(section: _Section, export: Export) -> None:
+def _check_columns_fit(section: _Section, context: RecordsContext) -> None:
     """Names that the user gave are the likelier mistake, if no row fits them."""
     if section.line is None and not section.rows:
         joiner = CellJoiner(section.names, section.separator, [])
         if not any(joiner.rejoined(cells) for cells in islice(section.crowded.values(), 100)):
-            cause = f"no line has the {len(export.columns)} fields that --job-columns names."
-            raise export.error(cause, "Name every field, in order, as they followed sacct's -o.", 1)
+            cause = f"no line has the {len(context.columns)} fields that --job-columns names."
+            raise context.error(cause, "Name every field, in order, as they followed sacct's -o.", 1)
 
 
 def _continued(text: str, cells: list[str], ahead: deque[tuple[int, str]], section: _Section) -> list[str]:
@@ -165,7 +165,7 @@ def _continued(text: str, cells: list[str], ahead: deque[tuple[int, str]], secti
     return cells
 
 
-def _fields(section: _Section, export: Export) -> pl.DataFrame:
+def _fields(section: _Section, context: RecordsContext) -> pl.DataFrame:
     rows = section.rows
     if section.crowded:
         joiner = CellJoiner(section.names, section.separator, rows.values())
@@ -173,7 +173,7 @@ def _fields(section: _Section, export: Export) -> pl.DataFrame:
             if mended := joiner.rejoined(cells):
                 rows[line] = mended
             else:
-                export.set_aside("too many fields, and no way to tell which belong together", line)
+                context.set_aside("too many fields, and no way to tell which belong together", line)
         rows = dict(sorted(rows.items()))
     columns = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in section.positions.values()}
-    return headers.as_fields(section.names, columns, pl.Series(list(rows), dtype=pl.Int64), export, section.line)
+    return headers.as_fields(section.names, columns, pl.Series(list(rows), dtype=pl.Int64), context, section.line)

@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.files.source import Source, decode
-from gputelemetry.jobs.context import Authority, Export, NotJobRecordsError, fields_of
+from gputelemetry.jobs.context import Authority, NotJobRecordsError, RecordsContext, fields_of
 from gputelemetry.jobs.formats import headers, nersc, slurm_json
 from gputelemetry.jobs.formats.json_values import text_of
 
@@ -20,22 +20,22 @@ def sniff(source: Source) -> bool:
     return bool(re.match(rb'\s*(\{\s*["}]|\[\s*[\[\]{])', source.head))
 
 
-def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
-    jobs = [job for document in _documents(source, export) for job in _jobs_in(document, export)]
+def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
+    jobs = [job for document in _documents(source, context) for job in _jobs_in(document, context)]
     if any(map(slurm_json.is_job, jobs)):
-        yield slurm_json.fields(jobs, export)
+        yield slurm_json.fields(jobs, context)
     elif jobs and all(map(nersc.is_side_document, jobs)):
-        export.authority = Authority.SIDE_FILE
+        context.authority = Authority.SIDE_FILE
         yield nersc.side_fields(jobs)
     elif jobs:
-        yield _table(jobs, export)
+        yield _table(jobs, context)
 
 
-def _documents(source: Source, export: Export) -> Iterator[Any]:
+def _documents(source: Source, context: RecordsContext) -> Iterator[Any]:
     content = source.read_all(limits.JSON_DOCUMENT_BYTES)
     if content is None:
         cause = f"this JSON is larger than the limit of {limits.JSON_DOCUMENT_BYTES // 2**20} MiB."
-        raise export.error(cause, "Export shorter periods and give them all, or use sacct -P, which has no limit.")
+        raise context.error(cause, "Export shorter periods and give them all, or use sacct -P, which has no limit.")
     text, at = decode(content), 0
     del content
     decoder = json.JSONDecoder(object_hook=slurm_json.without_bulk, strict=False)
@@ -45,27 +45,27 @@ def _documents(source: Source, export: Export) -> Iterator[Any]:
         except json.JSONDecodeError as error:
             is_cut = error.pos >= len(text.rstrip()) - 8 or error.msg.startswith("Unterminated")
             cause = "the JSON is cut short." if is_cut else f"not valid JSON: {error.msg.lower()}."
-            raise export.error(cause, "Export or copy the file again.", error.lineno) from error
+            raise context.error(cause, "Export or copy the file again.", error.lineno) from error
         except (ValueError, RecursionError) as error:
             cause = "this JSON is nested too deep, or has an endless number."
-            raise export.error(cause, "Check that this is the right file.") from error
+            raise context.error(cause, "Check that this is the right file.") from error
         yield document
 
 
-def _jobs_in(document: Any, export: Export) -> list[dict[str, Any]]:
+def _jobs_in(document: Any, context: RecordsContext) -> list[dict[str, Any]]:
     jobs = document
     if isinstance(document, dict):
-        slurm_json.note_errors(document, export)
+        slurm_json.note_errors(document, context)
         jobs = document.get("jobs", document.get("data", [document]))
     if not isinstance(jobs, list) or not all(isinstance(job, dict) for job in jobs):
         cure = 'Give the output of sacct --json, or an array of rows such as {"job_id": 7, "start": ...}.'
-        raise NotJobRecordsError("this JSON is not a list of jobs.", cure, export.name)
+        raise NotJobRecordsError("this JSON is not a list of jobs.", cure, context.name)
     return jobs
 
 
-def _table(jobs: list[dict[str, Any]], export: Export) -> pl.DataFrame:
+def _table(jobs: list[dict[str, Any]], context: RecordsContext) -> pl.DataFrame:
     names = list(dict.fromkeys(name for job in jobs for name in job))[: limits.COLUMNS]
     known = headers.positions(names).values()
     rows = {number: {str(at): text_of(job.get(names[at])) for at in known} for number, job in enumerate(jobs, 1)}
     cells = fields_of(rows)
-    return headers.as_fields(names, {at: cells[str(at)] for at in known}, cells["line"], export, None)
+    return headers.as_fields(names, {at: cells[str(at)] for at in known}, cells["line"], context, None)

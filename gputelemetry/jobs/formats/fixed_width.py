@@ -9,7 +9,7 @@ from typing import TypeAlias
 import polars as pl
 
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import Export
+from gputelemetry.jobs.context import RecordsContext
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.lines import Lines
 
@@ -25,7 +25,7 @@ def sniff(source: Source) -> bool:
     )
 
 
-def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     lines = Lines(source)
     sections: dict[tuple[str, ...], dict[int, list[str]]] = defaultdict(dict)
     header_lines: dict[tuple[str, ...], int] = {}
@@ -38,13 +38,13 @@ def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
         elif not spans or _RULE.fullmatch(text):
             continue
         elif (cells := _cells(text, spans)) is None or (number == lines.unfinished and _is_cut(text, spans)):
-            lines.set_aside(export, "the cells do not line up with the header", number)
+            lines.set_aside(context, "the cells do not line up with the header", number)
         elif tuple(cells) != names:
             sections[names][number] = cells
     for names, line in header_lines.items():
         rows = sections[names]
         columns = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in range(len(names))}
-        yield headers.as_fields(names, columns, pl.Series(list(rows), dtype=pl.Int64), export, line)
+        yield headers.as_fields(names, columns, pl.Series(list(rows), dtype=pl.Int64), context, line)
 
 
 def _spans(rule: str) -> _Spans:

@@ -6,14 +6,14 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import Export
+from gputelemetry.jobs.context import RecordsContext
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.json_values import text_of
 
 _MOST_BYTES = 2**31
 
 
-def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -26,14 +26,14 @@ def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
             frame = pl.DataFrame(file.read(known) if headers.names_jobs(names) else file.schema_arrow.empty_table())
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = f"this Parquet file is cut short or damaged ({str(error).strip()})."
-        raise export.error(cause, "Export or copy the file again.") from error
-    yield fields(frame, export)
+        raise context.error(cause, "Export or copy the file again.") from error
+    yield fields(frame, context)
 
 
-def fields(given: Any, export: Export) -> pl.DataFrame:
+def fields(given: Any, context: RecordsContext) -> pl.DataFrame:
     frame = _to_polars(given)
-    cells = {at: _as_text(frame[:, at], export) for at in headers.positions(frame.columns).values()}
-    return headers.as_fields(frame.columns, cells, pl.int_range(1, frame.height + 1, eager=True), export, None)
+    cells = {at: _as_text(frame[:, at], context) for at in headers.positions(frame.columns).values()}
+    return headers.as_fields(frame.columns, cells, pl.int_range(1, frame.height + 1, eager=True), context, None)
 
 
 def _to_polars(frame: Any) -> pl.DataFrame:
@@ -53,7 +53,7 @@ def _object_as_text(value: Any) -> str | None:
     return text_of(list(value) if isinstance(value, tuple | set) else value)
 
 
-def _as_text(column: pl.Series, export: Export) -> pl.Series:
+def _as_text(column: pl.Series, context: RecordsContext) -> pl.Series:
     dtype = column.dtype
     if isinstance(dtype, pl.Datetime):
         return column.dt.epoch("us").cast(pl.String) if dtype.time_zone else column.cast(pl.String)
@@ -69,4 +69,4 @@ def _as_text(column: pl.Series, export: Export) -> pl.Series:
             return column.cast(pl.String)
     except pl.exceptions.PolarsError:
         pass
-    raise export.error(f"the column {column.name} holds {dtype}.", "Give text, numbers, times or lists of them.")
+    raise context.error(f"the column {column.name} holds {dtype}.", "Give text, numbers, times or lists of them.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.jobs.context import EXPORT_CURE, Export, NotJobRecordsError
+from gputelemetry.jobs.context import EXPORT_CURE, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import nersc
 
 # Where a table has two spellings of one field, the earlier in this list is read.
@@ -90,7 +90,11 @@ def names_jobs(headers: Sequence[str]) -> int:
 
 
 def as_fields(
-    headers: Sequence[str], cells: Mapping[int, pl.Series], lines: pl.Series, export: Export, header_line: int | None
+    headers: Sequence[str],
+    cells: Mapping[int, pl.Series],
+    lines: pl.Series,
+    context: RecordsContext,
+    header_line: int | None,
 ) -> pl.DataFrame:
     """Give columns of text, which come by their `positions`, the names and the meanings of sacct's fields."""
     columns = [_with_unit(cells[at], headers[at]).alias(field) for field, at in positions(headers).items()]
@@ -98,18 +102,18 @@ def as_fields(
     has = set(fields.columns)
     if not has & {"jobid", "jobidraw"}:
         cause = f"no column holds a job id; there are {quoted(', '.join(headers), 200)}."
-        raise NotJobRecordsError(cause, "Call that column job_id.", export.name, header_line)
+        raise NotJobRecordsError(cause, "Call that column job_id.", context.name, header_line)
     is_log = not has & {"end", "elapsed", "elapsedraw", "alloctres"}
     if "nodes" in has:
         is_count = fields["nodes"].str.contains(r"^(\d+([.,]0*)?)?$").all()
         fields = _taken_as(fields, "nodes", "nnodes" if is_count else "nodelist")
     if "gpus" in has:
-        fields = _taken_as(fields, "gpus", "gpuids" if _holds_ids(fields, is_log, export) else "gpucount")
+        fields = _taken_as(fields, "gpus", "gpuids" if _holds_ids(fields, is_log, context) else "gpucount")
     if is_log and set(GPU_ID_FIELDS) & set(fields.columns) and "nodelist" in fields.columns:
         return _taken_as(fields, "start", "time") if "start" in has else fields
     if nersc.is_iris(fields):
-        return nersc.with_perlmutter_gpus(fields, export)
-    _require_fields(set(fields.columns), headers, export, header_line)
+        return nersc.with_perlmutter_gpus(fields, context)
+    _require_fields(set(fields.columns), headers, context, header_line)
     return fields.drop("time", strict=False)
 
 
@@ -126,7 +130,7 @@ def _taken_as(fields: pl.DataFrame, name: str, meaning: str) -> pl.DataFrame:
     return fields.drop(name) if meaning in fields.columns else fields.rename({name: meaning})
 
 
-def _holds_ids(fields: pl.DataFrame, is_log: bool, export: Export) -> bool:
+def _holds_ids(fields: pl.DataFrame, is_log: bool, context: RecordsContext) -> bool:
     """Whether a column `gpus` says which, and not how many. A log has no line for a job with none."""
     gpus = fields["gpus"]
     if gpus.str.contains(r"\d[,; ] ?[1-9]|^\d+-\d+$|^\[|GPU-|MIG-|nvidia\d|:\d\d\.\d").any():
@@ -134,11 +138,11 @@ def _holds_ids(fields: pl.DataFrame, is_log: bool, export: Export) -> bool:
     is_unclear = is_log and "start" not in fields.columns and not set(GPU_ID_FIELDS) & set(fields.columns)
     if is_unclear and gpus.count() and not (gpus == "0").any():
         cause = f"gpus is {quoted(gpus.drop_nulls()[0])}, which could be a count or an index."
-        raise export.error(cause, "If these are indices, call the field gpu_ids.", fields["line"][0])
+        raise context.error(cause, "If these are indices, call the field gpu_ids.", fields["line"][0])
     return is_unclear
 
 
-def _require_fields(has: set[str], headers: Sequence[str], export: Export, line: int | None) -> None:
+def _require_fields(has: set[str], headers: Sequence[str], context: RecordsContext, line: int | None) -> None:
     needed = {"Start": {"start"}, "End": {"end", "elapsed", "elapsedraw"}}
     counts = {"alloctres", "gpucount", "gpuspernode", *GPU_ID_FIELDS}
     if {"JobID", "JobIDRaw"} & set(headers) and not has & (counts - {"alloctres"}):
@@ -151,4 +155,4 @@ def _require_fields(has: set[str], headers: Sequence[str], export: Export, line:
             f"Give columns such as job_id, start, end, nodelist and gpus; these are {quoted(', '.join(headers), 200)}."
         )
     if missing := [name for name, fields in needed.items() if not fields & has]:
-        raise NotJobRecordsError(f"the job records have no {' or '.join(missing)}.", cure, export.name, line)
+        raise NotJobRecordsError(f"the job records have no {' or '.join(missing)}.", cure, context.name, line)

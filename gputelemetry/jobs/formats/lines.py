@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from gputelemetry.files.source import COLOUR_CODE, Source, decode
-from gputelemetry.jobs.context import Export
+from gputelemetry.jobs.context import RecordsContext
 
 
 class Lines:
@@ -24,9 +24,9 @@ class Lines:
                 if line.strip(" \t\r\x1a"):
                     yield number, line
 
-    def set_aside(self, export: Export, reason: str, line: int) -> None:
-        export.set_aside("last line cut short" if line == self.unfinished else reason, line)
+    def set_aside(self, context: RecordsContext, reason: str, line: int) -> None:
+        context.set_aside("last line cut short" if line == self.unfinished else reason, line)
 
-    def note_if_unfinished(self, export: Export, line: int) -> None:
+    def note_if_unfinished(self, context: RecordsContext, line: int) -> None:
         if line == self.unfinished:
-            export.note("the last line has no line end. It was kept, but its last field may be cut short.", line)
+            context.note("the last line has no line end. It was kept, but its last field may be cut short.", line)

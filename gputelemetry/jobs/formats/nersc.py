@@ -8,7 +8,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import Export, fields_of
+from gputelemetry.jobs.context import RecordsContext, fields_of
 from gputelemetry.jobs.formats.json_values import items, member, text_of
 
 _GPUS_PER_NODE = 4
@@ -23,9 +23,9 @@ def is_iris(fields: pl.DataFrame) -> bool:
     return has >= {"cpusused", "nnodes", "qos", "start", "end"} and not has & {"alloctres", "gpucount"}
 
 
-def with_perlmutter_gpus(fields: pl.DataFrame, export: Export) -> pl.DataFrame:
+def with_perlmutter_gpus(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     """Iris counts no GPUs. A job under a GPU QOS has whole nodes, or if it shares one, a GPU for every 32 CPUs."""
-    export.zone_cure = "Iris shows Pacific time: give --tz America/Los_Angeles."
+    context.zone_cure = "Iris shows Pacific time: give --tz America/Los_Angeles."
     nodes, cpus = (pl.col(name).str.replace(r"[.,]0?$", "").cast(pl.Int32, strict=False) for name in _IRIS_COUNTS)
     qos = pl.col("qos").str.to_lowercase()
     share = (cpus / _CPUS_PER_GPU).ceil().cast(pl.Int64)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import Export, fields_of
+from gputelemetry.jobs.context import RecordsContext, fields_of
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.lines import Lines
 
@@ -22,20 +22,20 @@ def sniff(source: Source) -> bool:
     return bool(named) and named >= sum("=" in text or "|" in text for text in head) / 2
 
 
-def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
+def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     lines, rows = Lines(source), {}
     for number, text in lines:
         row = _row(text)
         if row.keys() >= {"jobid", "nodelist"} and row.keys() & _GPU_FIELDS:
             rows[number] = row
-            lines.note_if_unfinished(export, number)
+            lines.note_if_unfinished(context, number)
         elif row or rows:
-            lines.set_aside(export, "a line of the log lacks the job, the node or the GPUs", number)
+            lines.set_aside(context, "a line of the log lacks the job, the node or the GPUs", number)
     if not rows:
         cause = "no line of this log has a job, a node and GPUs."
-        raise export.error(cause, "Write lines such as: time=1767225600 job=7 node=n1 gpu_ids=0,2", 1)
+        raise context.error(cause, "Write lines such as: time=1767225600 job=7 node=n1 gpu_ids=0,2", 1)
     cells = fields_of(rows)
-    yield headers.as_fields(cells.columns[:-1], dict(enumerate(cells)), cells["line"], export, None)
+    yield headers.as_fields(cells.columns[:-1], dict(enumerate(cells)), cells["line"], context, None)
 
 
 def _row(text: str) -> dict[str, str]:

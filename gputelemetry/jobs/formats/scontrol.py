@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import Authority, Export, fields_of
+from gputelemetry.jobs.context import Authority, RecordsContext, fields_of
 from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
 from gputelemetry.jobs.formats.lines import Lines
 
@@ -31,14 +31,14 @@ def sniff(source: Source) -> bool:
     return any(_START.match(line) for line in source.head_lines(2000))
 
 
-def read(source: Source, export: Export) -> Iterator[pl.DataFrame]:
-    export.authority = Authority.CONTROLLER
+def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
+    context.authority = Authority.CONTROLLER
     rows = {}
     for line, text in _records(Lines(source)):
         try:
             rows[line] = _row(text)
         except ValueError as error:
-            export.set_aside(str(error), line)
+            context.set_aside(str(error), line)
     yield fields_of(rows)
 
 

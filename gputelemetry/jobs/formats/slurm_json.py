@@ -6,7 +6,7 @@ import polars as pl
 
 from gputelemetry.core.errors import quoted
 from gputelemetry.jobs import hostlist
-from gputelemetry.jobs.context import STEP, Authority, Export, fields_of
+from gputelemetry.jobs.context import STEP, Authority, RecordsContext, fields_of
 from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
 from gputelemetry.jobs.formats.json_values import items, member, text_of
 
@@ -42,22 +42,22 @@ def is_job(job: dict[str, Any]) -> bool:
     return _is_from_sacct(job) or ("job_state" in job and bool(job.keys() & {"gres_detail", "tres_alloc_str"}))
 
 
-def note_errors(document: dict[str, Any], export: Export) -> None:
+def note_errors(document: dict[str, Any], context: RecordsContext) -> None:
     for error in items(document.get("errors"))[:1]:
         words = text_of(member(error, "description") or member(error, "error") or error)
-        export.note(f"Slurm reported an error, so jobs may be missing: {quoted(words, 200)}.")
+        context.note(f"Slurm reported an error, so jobs may be missing: {quoted(words, 200)}.")
 
 
-def fields(jobs: list[dict[str, Any]], export: Export) -> pl.DataFrame:
+def fields(jobs: list[dict[str, Any]], context: RecordsContext) -> pl.DataFrame:
     if not any(map(_is_from_sacct, jobs)):
-        export.authority = Authority.CONTROLLER
+        context.authority = Authority.CONTROLLER
     rows = {}
     for number, job in enumerate(jobs, 1):
         try:
             rows[number] = _from_sacct(job) if _is_from_sacct(job) else _from_controller(job)
         except ValueError as error:
-            export.set_aside(str(error), number)
-    export.set_aside(STEP, None, sum(steps for job in jobs if type(steps := job.get("steps")) is int and steps > 0))
+            context.set_aside(str(error), number)
+    context.set_aside(STEP, None, sum(steps for job in jobs if type(steps := job.get("steps")) is int and steps > 0))
     return fields_of(rows)
 
 

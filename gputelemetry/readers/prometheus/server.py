@@ -118,7 +118,7 @@ class Stretch:
         host_labels = [label for label in host_labels if re.fullmatch(r"[A-Za-z_]\w*", label) and label != NAME]
         with closing(Client(self.server._address)) as client:
             for selector in selectors(self.server._selector, self.server._hosts, options.mapped, host_labels):
-                for readings in self._chunks(client, selector, partial(readings_in, points=points, reading=reading)):
+                for readings in self._chunks(client, selector, partial(readings_in, points=points, context=reading)):
                     points.add(readings)
         yield from points.samples()
 

@@ -26,60 +26,60 @@ def sniff(source: Source) -> bool:
     return bool(_SIGN.search(json_head(source)))
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    points = Points(reading)
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
+    points = Points(context)
     first = json_head(source).partition(b"\n")[0]
     if first.startswith(b"{") and b'"metric"' in first and b'"result' not in first:
-        reading.format = "VictoriaMetrics export"
-        _read_lines(source, points, reading)
+        context.format = "VictoriaMetrics export"
+        _read_lines(source, points, context)
     else:
-        points.add(readings_in(read_whole(source, reading), points, reading))
-    if points.is_empty and not reading.tally.rows_read:
+        points.add(readings_in(read_whole(source, context), points, context))
+    if points.is_empty and not context.tally.rows_read:
         raise NoSamplesError("the query found no series.", "Check its metric names, labels and time.", source.path)
     yield from points.samples()
 
 
-def readings_in(content: bytes, points: Points, reading: ReadContext) -> pl.DataFrame:
+def readings_in(content: bytes, points: Points, context: ReadContext) -> pl.DataFrame:
     """The readings of one answer, or of several appended, as `points` takes them."""
     batch = _Batch()
     skeleton = batch.lift_arrays(content)
-    check_depth(skeleton, reading)
-    found = [entry for document in documents(skeleton, reading) for entry in _entries(document, reading)]
+    check_depth(skeleton, context)
+    found = [entry for document in documents(skeleton, context) for entry in _entries(document, context)]
     for number, entry in enumerate(found, 1):
         if not batch.add(entry, number, points):
-            reading.skip_lines("not a series of numbers", 1, number)
+            context.skip_lines("not a series of numbers", 1, number)
     return batch.frame()
 
 
-def _entries(document: Any, reading: ReadContext) -> Iterator[Any]:
+def _entries(document: Any, context: ReadContext) -> Iterator[Any]:
     """The series in an answer, or in any part of one that jq or promtool left."""
     if isinstance(document, list):
         for part in document:
-            yield from _entries(part, reading)
+            yield from _entries(part, context)
     elif not isinstance(document, dict) or "metric" in document:
         yield document
     elif document.get("status") == "error":
         cause = f"this is Prometheus's error, not its data: {quoted(document.get('error'), 200)}."
-        raise reading.error(cause, "Run the query again over a shorter time, or fetch with ingest --prometheus URL.")
+        raise context.error(cause, "Run the query again over a shorter time, or fetch with ingest --prometheus URL.")
     else:
         for key in ("warnings", "infos"):
             for warning in warnings if isinstance(warnings := document.get(key), list) else []:
-                reading.note(f"Prometheus says: {quoted(warning, 200)}")
-        yield from _entries(document.get("data", document.get("result")), reading)
+                context.note(f"Prometheus says: {quoted(warning, 200)}")
+        yield from _entries(document.get("data", document.get("result")), context)
 
 
-def _read_lines(source: Source, points: Points, reading: ReadContext) -> None:
+def _read_lines(source: Source, points: Points, context: ReadContext) -> None:
     try:
         for block in source.blocks():
             batch = _Batch()
             for number, line in enumerate(batch.lift_arrays(block.data).split(b"\n"), block.first_line):
                 if line.strip(b" \t\r,\xef\xbb\xbf") and not batch.add(_loaded(line), number, points):
-                    reading.skip_lines("last line cut short" if block.unfinished else "not a series", 1, number)
+                    context.skip_lines("last line cut short" if block.unfinished else "not a series", 1, number)
             points.add(batch.frame())
     except TelemetryError as error:
         if "longer than the limit" not in error.cause:
             raise
-        raise reading.error(error.cause, "Export again with max_rows_per_line=100000.", error.line) from error
+        raise context.error(error.cause, "Export again with max_rows_per_line=100000.", error.line) from error
 
 
 def _loaded(line: bytes) -> Any:

@@ -22,10 +22,10 @@ _SCRAPER_LABELS = ("job", "instance", "replica", "prometheus", "prometheus_repli
 class Catalogue:
     """Numbers series as they turn up. `counters` lists the metrics that we use, and `counter_of` each series'."""
 
-    def __init__(self, reading: ReadContext) -> None:
+    def __init__(self, context: ReadContext) -> None:
         self.counters: list[Column] = []
         self.counter_of: list[int] = []
-        self._reading = reading
+        self._context = context
         self._counter_numbers: dict[str, int] = {}
         self._roles: dict[tuple[str, ...], dict[str, str]] = {}
         self._numbers: dict[tuple[object, ...], int] = {}
@@ -37,7 +37,7 @@ class Catalogue:
             return UNUSED
         keys = tuple(key for key, value in labelled.items() if value and key != NAME)
         if keys not in self._roles:
-            self._roles[keys] = {role: column.header for role, column in self._reading.match(keys).roles.items()}
+            self._roles[keys] = {role: column.header for role, column in self._context.match(keys).roles.items()}
         known = {role: labelled[key] for role, key in self._roles[keys].items()}
         if labelled.get("device", "").startswith("nvidia"):
             known.setdefault("gpu_minor", labelled["device"])
@@ -49,7 +49,7 @@ class Catalogue:
 
     def _counter(self, name: str) -> int:
         if name not in self._counter_numbers:
-            matched = [column for column in self._reading.match([name]).counters if column.gpu is None]
+            matched = [column for column in self._context.match([name]).counters if column.gpu is None]
             self._counter_numbers[name] = len(self.counters) if matched else UNUSED
             self.counters += matched
         return self._counter_numbers[name]
@@ -71,12 +71,12 @@ class Catalogue:
         unused = [name for name, number in self._counter_numbers.items() if number == UNUSED]
         if not self.counters and unused == [_UNNAMED]:
             cause = "the series have no metric name, as after a PromQL function or under a legend."
-            raise self._reading.error(cause, "Say which counter they are, as in --map value=gpu_util:%.")
+            raise self._context.error(cause, "Say which counter they are, as in --map value=gpu_util:%.")
         if not self.counters:
             cause = f"none of the metrics is a GPU counter that we know: {quoted(', '.join(unused), 200)}."
-            raise NotTelemetryError(cause, MAP_CURE, self._reading.name)
+            raise NotTelemetryError(cause, MAP_CURE, self._context.name)
         if unused:
-            self._reading.note_ignored(unused, "metrics")
+            self._context.note_ignored(unused, "metrics")
 
     def _nodes(self, series: pl.DataFrame) -> pl.Series:
         """A series without a host has that of its UUID, so that one GPU under two label sets stays one."""
@@ -86,13 +86,13 @@ class Catalogue:
         )
         shared = series.drop_nulls("gpu_uuid").filter(hosts.n_unique().over("gpu_uuid") > 1)
         if shared.height:
-            self._reading.note(
+            self._context.note(
                 f"{shared['gpu_uuid'][0]} appears on several hosts, and counts as a GPU of each. If the host label"
                 " names a pod, choose another with --map LABEL=node."
             )
         scraped = labels(series["instance"].str.extract(r"^(?:\w+://)?(\[.*\]|[^/:]+)").str.strip_chars("[]"), "node")
         return series.select(
-            pl.coalesce("node", of_uuid.cast(pl.Categorical), scraped, pl.lit(self._reading.node, pl.Categorical))
+            pl.coalesce("node", of_uuid.cast(pl.Categorical), scraped, pl.lit(self._context.node, pl.Categorical))
         ).to_series()
 
     def _gpus(self, series: pl.DataFrame) -> pl.Series:
@@ -104,8 +104,8 @@ class Catalogue:
         for name in ("gpu_uuid", "pci_bus_id", "gpu"):
             if series[name].count():
                 return GpuNumbers().by_id(series["node"], series[name])
-        if self._reading.options.gpus != 1:
+        if self._context.options.gpus != 1:
             cause = "no label says which GPU a reading is from, so it may be a sum or mean of several."
             cure = "Keep the gpu label in the query, or name yours with --map LABEL=gpu. For one GPU, give --gpus 1."
-            raise self._reading.error(cause, cure)
+            raise self._context.error(cause, cure)
         return gpus.fill_null(0)

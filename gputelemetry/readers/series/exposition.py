@@ -23,8 +23,8 @@ def sniff(source: Source) -> bool:
     return not has_table_header and any(_SIGN.match(line.lstrip()) for line in head)
 
 
-def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
-    points, numbers = Points(reading), dict[str, int | None]()
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
+    points, numbers = Points(context), dict[str, int | None]()
     has_times: bool | None = None
     for block in source.blocks():
         lines = _split(block)
@@ -38,12 +38,12 @@ def read(source: Source, reading: ReadContext) -> Iterator[pl.DataFrame]:
         is_sample = pl.col("series").is_not_null() & pl.col("words").is_between(1, 2)
         if (broken := lines.filter(~is_sample)).height:
             reason = "last line cut short" if block.unfinished else "not a metric's line"
-            reading.skip_lines(reason, broken.height, broken["line"][0])
+            context.skip_lines(reason, broken.height, broken["line"][0])
         lines = lines.filter(is_sample, pl.col("series") >= 0)
         if has_times is None and lines.height:
             has_times = lines["time"].count() > lines.height / 2
         if block.unfinished and lines.height and not has_times:
-            reading.note("the last line has no line end; if the file was cut, its last value may be too.")
+            context.note("the last line has no line end; if the file was cut, its last value may be too.")
         points.add(lines if has_times else lines.drop("time"))
     yield from points.samples()
 

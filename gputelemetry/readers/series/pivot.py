@@ -12,11 +12,11 @@ from gputelemetry.readers.headers import Column
 from gputelemetry.readers.mig import MIG_COLUMNS
 
 
-def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column], reading: ReadContext) -> pl.DataFrame:
+def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column], context: ReadContext) -> pl.DataFrame:
     """The rows are sorted by `entity` and `time`. Of conflicting values the larger is kept, as everywhere."""
     moments, moment = np.unique(points["time"].to_numpy(), return_inverse=True)
     keys, row = np.unique(points["entity"].to_numpy().astype(np.int64) * len(moments) + moment, return_inverse=True)
-    reading.tally.rows_merged += points.height - len(keys)
+    context.tally.rows_merged += points.height - len(keys)
     number, value = points["series"].to_numpy(), points["value"].to_numpy()
 
     # A counter can have two names, as before and after an upgrade of DCGM. Those of one rank share a column.
@@ -27,7 +27,7 @@ def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column]
     cells[cell] = value
     if len(differing := np.flatnonzero((cells[cell] != value) & ~np.isnan(value))):
         np.fmax.at(cells, cell[differing], value[differing])
-        reading.tally.conflicts += len(np.unique(cell[value < cells[cell]]))
+        context.tally.conflicts += len(np.unique(cell[value < cells[cell]]))
     values: dict[str, pl.Series] = {}
     for (_, name), own in zip(columns, cells.reshape(len(columns), -1), strict=True):
         readings = pl.Series(name, own, nan_to_null=True).cast(schema.COUNTERS.get(name, pl.Float32))
@@ -36,7 +36,7 @@ def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column]
     labels = [name for name in (*schema.LABELS, *MIG_COLUMNS) if series[name].count()]
     described = series[_best_described(series, labels, number, row), ["entity", "scraper", "node", "gpu", *labels]]
     if "job_id" in labels and (series["job_id"][number] != described["job_id"][row]).any():
-        reading.note("some GPUs carry the labels of several jobs at once; each sample keeps one of them.")
+        context.note("some GPUs carry the labels of several jobs at once; each sample keeps one of them.")
     return described.with_columns(*values.values(), time=moments[keys % len(moments)])
 
 

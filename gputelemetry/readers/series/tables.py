@@ -19,13 +19,13 @@ _GRAFANA_FILE = re.compile(r"(.+?)-data-(as-\w+-)?\d{4}-\d\d-\d\d")
 class LongTable:
     """Hands its rows to `points`, and so has none of its own to give."""
 
-    def __init__(self, headers: Headers, points: Points, reading: ReadContext) -> None:
-        self.headers, self._points, self._reading = headers, points, reading
-        reading.format = "table of one reading a row"
+    def __init__(self, headers: Headers, points: Points, context: ReadContext) -> None:
+        self.headers, self._points, self._context = headers, points, context
+        context.format = "table of one reading a row"
         readings = [column.position for role, column in headers.roles.items() if role in ("time", "date", "value")]
         self._labels = [at for at, name in enumerate(headers.names) if at not in readings and _is_label(name, headers)]
         if ignored := [name for name in headers.ignored if not _is_label(name, headers)]:
-            reading.note_ignored(ignored)
+            context.note_ignored(ignored)
 
     def samples(self, cells: pl.DataFrame, lines: pl.Series, *, decimal_comma: bool = False) -> pl.DataFrame:
         labels = pl.DataFrame([cells.to_series(at).cast(pl.String).alias(str(at)) for at in self._labels])
@@ -43,7 +43,7 @@ class LongTable:
             own.pop(self.headers.roles[role].position, "") if role in self.headers.roles else ""
             for role in ("metric", "unit", "labels")
         )
-        labels = (parse_labels(more) or {}) | _series_of(metric, self._reading)
+        labels = (parse_labels(more) or {}) | _series_of(metric, self._context)
         if unit and match_header(with_unit := f"{labels.get(NAME)} [{unit}]"):
             labels[NAME] = with_unit
         return labels | {self.headers.names[at]: cell for at, cell in own.items()}
@@ -52,18 +52,18 @@ class LongTable:
 class WideTable:
     """Hands its columns to `points`, and so has no rows of its own to give."""
 
-    def __init__(self, headers: Headers, points: Points, reading: ReadContext) -> None:
+    def __init__(self, headers: Headers, points: Points, context: ReadContext) -> None:
         self._positions = series_columns(headers)
         self.headers, self._points = Headers(headers.names, {"time": headers.roles["time"]}), points
-        reading.format = "Grafana CSV"
+        context.format = "Grafana CSV"
         names = [headers.names[at] for at in self._positions]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             cure = "Set the panel's legend to '{{Hostname}} GPU {{gpu}}', or to Verbose, and export again."
-            raise reading.error(f"several columns are called {quoted(twice)}, and nothing tells them apart.", cure)
+            raise context.error(f"several columns are called {quoted(twice)}, and nothing tells them apart.", cure)
         if ignored := [name for name in self.headers.ignored if name not in set(names)]:
-            reading.note_ignored(ignored)
-        self._numbers = [points.number(_series_of(name, reading)) for name in names]
+            context.note_ignored(ignored)
+        self._numbers = [points.number(_series_of(name, context)) for name in names]
 
     def samples(self, cells: pl.DataFrame, lines: pl.Series, *, decimal_comma: bool = False) -> pl.DataFrame:
         rows = pl.DataFrame([*_times(cells, self.headers), lines.alias("line")])
@@ -92,17 +92,17 @@ def _is_label(name: str, headers: Headers) -> bool:
     return name in ("job", "device", "replica") or (bool(name.strip()) and name not in headers.ignored)
 
 
-def _series_of(text: str, reading: ReadContext) -> dict[str, str]:
+def _series_of(text: str, context: ReadContext) -> dict[str, str]:
     labels = parse_legend(text) or parse_series(text) or {NAME: text}
     if labels.get(NAME, "Value") != "Value":
         return labels
     labels.pop(NAME, None)
     # Grafana leaves the metric to the panel's title, which it puts in the file's name.
-    if (panel := _GRAFANA_FILE.match(PurePath(reading.name).name)) and "value" not in reading.options.mapped:
+    if (panel := _GRAFANA_FILE.match(PurePath(context.name).name)) and "value" not in context.options.mapped:
         labels[NAME] = panel[1]
-        reading.note(f"the columns name no metric, so it is taken from the file's name: {quoted(panel[1])}.")
+        context.note(f"the columns name no metric, so it is taken from the file's name: {quoted(panel[1])}.")
         # One host's panels are saved as a file each, and must not become as many hosts.
-        reading.node = "grafana"
+        context.node = "grafana"
     return labels
 
 
