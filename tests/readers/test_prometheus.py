@@ -29,13 +29,13 @@ TOKEN = "s3cret-t0ken"
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(client, "RETRY_AFTER_S", (0, 0, 0))
+    monkeypatch.setattr(client, "RETRY", client.RETRY.new(backoff_factor=0))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv(client.TOKEN_VARIABLE, raising=False)
 
 
 @contextmanager
-def prometheus(data, *flags):
+def running_server(data, *flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     config = write(data.parent / "prometheus.yml", "scrape_configs: []")
@@ -71,14 +71,14 @@ def site(prometheus, tmp_path_factory):
     subprocess.run(backfill, check=True, capture_output=True)
     shutil.copytree(folder / "data", folder / "copy")
     records = write(folder / "sacct.txt", machine.sacct())
-    with prometheus(folder / "data") as url:
+    with running_server(folder / "data") as url:
         store = gt.ingest(samples, folder / "store", jobs=records)
         yield SimpleNamespace(url=url, folder=folder, records=records, store=store, samples=all_samples(store))
 
 
 @contextmanager
 def proxy(upstream, interfere):
-    """`interfere` gets the request's number and headers. It returns a status and body, "hang up", or None."""
+    """Given a request's number and headers, `interfere` returns a status, body and headers; "hang up"; or None."""
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -92,6 +92,8 @@ def proxy(upstream, interfere):
                 reply = answer.status_code, answer.content
             with suppress(ConnectionError):
                 self.send_response(reply[0])
+                for header in reply[2:]:
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(reply[1])
 
@@ -132,11 +134,11 @@ def test_a_selector_narrows_and_a_long_one_is_posted(site):
 
 
 def test_chunks_shrink_to_the_servers_limit(site):
-    with prometheus(site.folder / "copy", "--query.max-samples=2000") as url:
+    with running_server(site.folder / "copy", "--query.max-samples=2000") as url:
         samples = gt.read(gt.Prometheus(url, since=RANGE["since"], until="2026-03-01T00:30:00Z"))
     assert samples.height == site.samples.filter(pl.col("time") < pl.col("time").min() + pl.duration(minutes=30)).height
     with (
-        prometheus(site.folder / "copy", "--query.max-samples=5") as url,
+        running_server(site.folder / "copy", "--query.max-samples=5") as url,
         pytest.raises(gt.TelemetryError, match="--selector"),
     ):
         gt.read(gt.Prometheus(url, **RANGE))
@@ -149,6 +151,18 @@ def test_passing_errors_are_waited_out(site, tmp_path):
         store = gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
     assert_frame_equal(all_samples(store), site.samples)
     assert all(path.startswith("/api/v1/query?") for path in asked)
+
+
+def test_five_tries_wait_longer_and_longer_or_as_the_server_asks(monkeypatch):
+    waits, asks = [], {2: "7", 3: "86400", 4: "soon"}
+    monkeypatch.setattr(client, "RETRY", client.RETRY.new(backoff_factor=2))
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=waits.append))
+    with (
+        proxy(None, lambda number, _: (429, b"slow down", ("Retry-After", asks.get(number, "1")))) as (url, asked),
+        pytest.raises(gt.TelemetryError, match="answered 429: 'slow down'"),
+    ):
+        gt.read(gt.Prometheus(url, **RANGE))
+    assert (len(asked), waits) == (5, [1, 7, 60, 16])
 
 
 def test_a_failed_fetch_goes_on_where_it_stopped(site, tmp_path):

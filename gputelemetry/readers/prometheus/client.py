@@ -3,11 +3,14 @@
 import json
 import os
 import re
-import time
 from base64 import b64encode
 from collections.abc import Callable
 from typing import TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote
+
+import requests
+from urllib3 import BaseHTTPResponse, Retry
+from urllib3.exceptions import InvalidHeader, MaxRetryError
 
 from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError, quoted
@@ -15,10 +18,10 @@ from gputelemetry.core.errors import TelemetryError, quoted
 T = TypeVar("T")
 
 TOKEN_VARIABLE = "GPUTELEMETRY_PROMETHEUS_TOKEN"
-RETRY_AFTER_S = (0.5, 2.0, 6.0, 15.0)
+# Five tries over about 25 s.
+RETRY = Retry(4, backoff_factor=1.75, status_forcelist=(408, 429, 500, 502, 503), retry_after_max=60)
 _TIMEOUTS_S = (10, 150)  # to connect, and to answer: Prometheus itself gives up after 120 s
 _LONGEST_GET = 2000
-_PASSING = (408, 429, 500, 502, 503)
 _TOO_MUCH = re.compile(r"(?i)too many samples|exceed|limit|timed? ?out|timeout|too large|maxSamples")
 
 
@@ -29,28 +32,14 @@ class TooMuchError(TelemetryError):
 class _PassingError(TelemetryError):
     """The same question may be answered in a moment."""
 
-    wait_s = 0.0
-
-
-def public_url(url: str) -> str:
-    """The server's base address, without a password or anything else that may be secret."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or "@" in parts.path + parts.query + parts.fragment:
-        raise TelemetryError("--prometheus is not an HTTP address.", "Give one such as http://monitor:9090.")
-    path = re.sub(r"(/api/v1(/query(_range)?)?|/graph|/query)?/*$", "", parts.path)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+    response: BaseHTTPResponse | None = None  # which may say how long to wait
 
 
 class Client:
-    def __init__(self, url: str) -> None:
-        import requests
+    """A session with the server at `url`. Only `login`, the address as it was given, may hold a password."""
 
-        self.url = public_url(url)
-        login = urlsplit(url if "://" in url else f"http://{url}")
+    def __init__(self, url: str, login: SplitResult) -> None:
+        self._url = url
         self._secrets: list[str] = []
         self._session = requests.Session()
         if token := os.environ.get(TOKEN_VARIABLE, "").strip().removeprefix("Bearer "):
@@ -63,10 +52,8 @@ class Client:
             self._secrets += filter(None, [unquote(login.password or "")])
 
     def _authorize(self, scheme: str, secret: str) -> None:
-        from requests import PreparedRequest
-
         # As `auth`, requests drops it on a redirect to another host, and ~/.netrc cannot replace it.
-        def sign(request: PreparedRequest) -> PreparedRequest:
+        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
             request.headers["Authorization"] = f"{scheme} {secret}"
             return request
 
@@ -78,63 +65,66 @@ class Client:
 
     def query(self, expression: str, at_s: int, parse: Callable[[bytes], T]) -> T:
         """What `parse` makes of the JSON answer to an instant query. It raises for one that was cut short."""
-        waits = iter(RETRY_AFTER_S)
+        # Not mounted on the session: only an answer's body tells that it was cut, or that a 503 asks for less.
+        retry = RETRY
         while True:
             try:
-                answer = self._ask({"query": expression, "time": str(at_s)})
-                try:
-                    return parse(answer)
-                except TelemetryError as error:
-                    raise _PassingError(error.cause, "Check the network, then run this again.") from None
+                return self._ask({"query": expression, "time": str(at_s)}, parse)
             except _PassingError as error:
-                if (wait_s := next(waits, None)) is None:
-                    raise TelemetryError(error.cause, error.cure, self.url) from None
-                time.sleep(max(wait_s, error.wait_s))
+                try:
+                    retry = retry.increment()
+                    retry.sleep(error.response)
+                except InvalidHeader:  # an unreadable Retry-After
+                    retry.sleep()
+                except MaxRetryError:
+                    raise TelemetryError(error.cause, error.cure, self._url) from None
 
-    def _ask(self, form: dict[str, str]) -> bytes:
-        import requests
-
+    def _ask(self, form: dict[str, str], parse: Callable[[bytes], T]) -> T:
         is_short = len(form["query"]) <= _LONGEST_GET
         method, params, data = ("GET", form, None) if is_short else ("POST", None, form)
         try:
             with self._session.request(
-                method, f"{self.url}/api/v1/query", params=params, data=data, timeout=_TIMEOUTS_S, stream=True
+                method, f"{self._url}/api/v1/query", params=params, data=data, timeout=_TIMEOUTS_S, stream=True
             ) as response:
                 body = bytearray()
                 for piece in response.iter_content(2**20):
                     body += piece
                     if len(body) > limits.JSON_DOCUMENT_BYTES:
-                        raise TooMuchError("the answer is too large")
+                        raise TooMuchError("the answer is too large.")
         except requests.exceptions.SSLError as error:
             cure = "Point REQUESTS_CA_BUNDLE at your site's certificates, or check that the server speaks https."
-            raise TelemetryError(f"no secure connection: {self._reason(error)}.", cure, self.url) from None
+            raise TelemetryError(f"no secure connection: {self._reason(error)}.", cure, self._url) from None
         except requests.ReadTimeout:
-            raise TooMuchError("the answer takes too long") from None
+            raise TooMuchError("the answer takes too long.") from None
         except requests.RequestException as error:
             cure = "Check the address and that the server is up, then run this again."
             raise _PassingError(f"no answer: {self._reason(error)}.", cure) from None
         content = self._scrubbed(bytes(body))
-        if response.status_code == 200 and re.search(rb'"status"\s*:\s*"success"', content):
-            return content
-        raise self._refusal(response.status_code, content, response.headers.get("Retry-After", ""))
+        if response.status_code != 200 or not re.search(rb'"status"\s*:\s*"success"', content):
+            raise self._refusal(response.raw, content)
+        try:
+            return parse(content)
+        except TelemetryError as error:
+            raise _PassingError(error.cause, "Check the network, then run this again.") from None
 
-    def _refusal(self, status: int, content: bytes, retry_after: str) -> TelemetryError:
+    def _refusal(self, response: BaseHTTPResponse, content: bytes) -> TelemetryError:
         try:
             said = str(json.loads(content)["error"])
         except (ValueError, KeyError, TypeError, RecursionError):
             said = " ".join(re.sub(r"<[^<>]*>", " ", content[:2000].decode(errors="replace")).split())
+        status = response.status
         cause = f"the server answered {status}: {quoted(said, 200)}."
         if status in (401, 403):
-            return TelemetryError(cause, f"Put a token that it accepts in {TOKEN_VARIABLE}.", self.url)
+            return TelemetryError(cause, f"Put a token that it accepts in {TOKEN_VARIABLE}.", self._url)
         if status in (413, 504) or (status in (400, 422, 503) and _TOO_MUCH.search(said)):
-            return TooMuchError(cause.rstrip("."))
-        if status in _PASSING:
+            return TooMuchError(cause)
+        if status in RETRY.status_forcelist:
             error = _PassingError(cause, "Run this again when it has recovered.")
-            error.wait_s = min(int(retry_after), 60) if re.fullmatch(r"[0-9]{1,6}", retry_after) else 0
+            error.response = response
             return error
         if status in (400, 422):
-            return TelemetryError(cause, 'Check --selector, which takes matchers such as cluster="a".', self.url)
-        return TelemetryError(cause, "Give the address under which /api/v1/query answers.", self.url)
+            return TelemetryError(cause, 'Check --selector, which takes matchers such as cluster="a".', self._url)
+        return TelemetryError(cause, "Give the address under which /api/v1/query answers.", self._url)
 
     def _scrubbed(self, content: bytes) -> bytes:
         """A proxy may quote our request in its error or warning."""

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from itertools import pairwise
+from urllib.parse import SplitResult, urlsplit
 
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.readers.context import Clock, ReadContext
-from gputelemetry.readers.prometheus.client import Client, TooMuchError, public_url
 from gputelemetry.readers.prometheus.queries import selectors
 from gputelemetry.readers.series.api_json import readings_in
 from gputelemetry.readers.series.labels import NAME
@@ -27,6 +27,7 @@ _FIRST_CHUNK_S = 300
 _FEW_READINGS = 1_000_000
 _SETTLED_AFTER_S = 900  # remote writes can arrive this late
 _LONGEST_RANGE_S = 5 * 366 * 86_400
+_ASK_LESS = "Fetch fewer nodes at once with --selector, or raise the server's --query.max-samples."
 _MATCHERS = re.compile(r'(\s*[A-Za-z_]\w*\s*(=~|!~|!=|=)\s*("([^"\\]|\\.)*+"|\'([^\'\\]|\\.)*+\')\s*(,|$))*+')
 
 
@@ -52,7 +53,7 @@ class Prometheus:
         selector: str | None = None,
         tz: str | None = None,
     ) -> None:
-        self._address, self._url = url, public_url(url)
+        self._login, self._url = _split_address(url)
         self._since = None if since is None else parse_instant(since, tz, "--since") // SECOND
         self._until = None if until is None else -(-parse_instant(until, tz, "--until") // SECOND)
         self._selector = (selector or "").strip().removeprefix("{").removesuffix("}").strip(", ")
@@ -81,12 +82,12 @@ class Prometheus:
             cause = f"cannot fetch from {_spelled(since)} until {_spelled(until)}."
             raise TelemetryError(cause, "Give a --since before --until and before now, and at most five years.")
         cuts = [since, *range(since - since % _STRETCH_S + _STRETCH_S, until, _STRETCH_S), until]
-        pace = _Pace()
-        return [Stretch(self, start, end, pace, end <= now - _SETTLED_AFTER_S) for start, end in pairwise(cuts)]
+        size = _ChunkSize()
+        return [Stretch(self, start, end, size, end <= now - _SETTLED_AFTER_S) for start, end in pairwise(cuts)]
 
 
 @dataclass
-class _Pace:
+class _ChunkSize:
     """How much time to ask for at once: more while answers are small, and never again as much as was refused."""
 
     chunk_s: int = _FIRST_CHUNK_S
@@ -100,7 +101,7 @@ class Stretch:
     server: Prometheus
     start: int
     end: int
-    pace: _Pace
+    size: _ChunkSize
     settled: bool
 
     def __str__(self) -> str:
@@ -110,36 +111,52 @@ class Stretch:
     def identity(self) -> str:
         return f"{self.server._url} {self.server._selector} {self.start} {self.end}"
 
-    def read(self, reading: ReadContext) -> Iterator[pl.DataFrame]:
+    def read(self, context: ReadContext) -> Iterator[pl.DataFrame]:
         """Fetch the stored samples themselves. `query_range` would repeat each for five minutes after it."""
-        reading.format, reading.clock = "Prometheus", Clock.ABSOLUTE
-        points, options = Points(reading), reading.options
+        context.format, context.clock = "Prometheus", Clock.ABSOLUTE
+        points, options = Points(context), context.options
         host_labels = [column.header for column in options.mapped.values() if column and column.meaning == "node"]
         host_labels = [label for label in host_labels if re.fullmatch(r"[A-Za-z_]\w*", label) and label != NAME]
-        with closing(Client(self.server._address)) as client:
-            for selector in selectors(self.server._selector, self.server._hosts, options.mapped, host_labels):
-                for readings in self._chunks(client, selector, partial(readings_in, points=points, context=reading)):
-                    points.add(readings)
+        wanted = selectors(self.server._selector, self.server._hosts, options.mapped, host_labels)
+        for readings in self._chunks(wanted, partial(readings_in, points=points, context=context)):
+            points.add(readings)
         yield from points.samples()
 
-    def _chunks(self, client: Client, selector: str, parse: Callable[[bytes], pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        start, pace = self.start, self.pace
-        while start < self.end:
-            end = min(start + pace.chunk_s, self.end)
-            try:
-                # One second more, because Prometheus 3 leaves out a range's first moment.
-                readings = client.query(f"{selector}[{end - start + 1}s]", end, parse)
-            except TooMuchError as error:
-                if end - start == 1:
-                    cure = "Fetch fewer nodes at once with --selector, or raise the server's --query.max-samples."
-                    raise TelemetryError(f"even for one second, {error.cause}.", cure, str(self)) from None
-                pace.chunk_s = pace.most_s = (end - start) // 2
-                continue
-            seconds = pl.col("time").cast(pl.Float64, strict=False)
-            yield readings.filter(seconds.is_between(start, end, closed="left").fill_null(True))
-            if readings.height < _FEW_READINGS:
-                pace.chunk_s = min(2 * pace.chunk_s, pace.most_s)
-            start = end
+    def _chunks(self, wanted: list[str], parse: Callable[[bytes], pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        """Each selector's readings, in as few queries as the server will answer."""
+        from gputelemetry.readers.prometheus.client import Client, TooMuchError  # requests is slow to import
+
+        size, seconds = self.size, pl.col("time").cast(pl.Float64, strict=False)
+        with closing(Client(self.server._url, self.server._login)) as client:
+            for selector in wanted:
+                start = self.start
+                while start < self.end:
+                    end = min(start + size.chunk_s, self.end)
+                    try:
+                        # One second more, because Prometheus 3 leaves out a range's first moment.
+                        readings = client.query(f"{selector}[{end - start + 1}s]", end, parse)
+                    except TooMuchError as error:
+                        if end - start == 1:
+                            raise TelemetryError(f"even for one second, {error.cause}", _ASK_LESS, str(self)) from None
+                        size.chunk_s = size.most_s = (end - start) // 2
+                        continue
+                    yield readings.filter(seconds.is_between(start, end, closed="left").fill_null(True))
+                    if readings.height < _FEW_READINGS:
+                        size.chunk_s = min(2 * size.chunk_s, size.most_s)
+                    start = end
+
+
+def _split_address(url: str) -> tuple[SplitResult, str]:
+    """The parts of an address; and the server's base address, without a password or anything else that is secret."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or "@" in parts.path + parts.query + parts.fragment:
+        raise TelemetryError("--prometheus is not an HTTP address.", "Give one such as http://monitor:9090.")
+    path = re.sub(r"(/api/v1(/query(_range)?)?|/graph|/query)?/*$", "", parts.path)
+    return parts, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
 
 
 def _spelled(seconds: int) -> str:
