@@ -20,7 +20,7 @@ import training_data as data
 import gputelemetry as gt
 from gputelemetry import training
 from gputelemetry.report.terminal import print_table
-from gputelemetry.training.sweep import climb
+from gputelemetry.training.sweep import try_counts
 
 _RTX_3090_MIB = 24_576
 
@@ -98,7 +98,7 @@ def workers(real: Path) -> Iterator[Figure]:
         choice = training.choose_workers(sweep, throughput="images_per_second").workers
         chosen[choice] += 1
         cores = sweep["logical_cpus"][0]
-        replayed[climb(lambda count, rates=rates: (rates[count], None), sorted(rates), cores, 0.05).workers] += 1
+        replayed[try_counts(lambda count, rates=rates: (rates[count], None), sorted(rates), cores, 0.05).workers] += 1
         shares.append(np.array([rates[choice], rates[max(rates)]]) / max(rates.values()))
     for count, target in ((4, "21"), (8, "34")):
         yield Figure(f"choice is {count} workers", chosen[count], len(shares) * (count == 8), target, "sweeps")

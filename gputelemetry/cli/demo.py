@@ -1,4 +1,4 @@
-"""The whole road on simulated data, showing the command for each step."""
+"""Every step from dumps to a report, on simulated data, each with its command."""
 
 import shlex
 import shutil

@@ -121,11 +121,11 @@ def sweep(
     if Path(source).is_file() or ":" not in source:
         result = gt.training.choose_workers(source, throughput=throughput, tolerance=tolerance)
     else:
-        ladder = None if counts is None else _whole_numbers(counts, "--counts")
+        to_try = None if counts is None else _whole_numbers(counts, "--counts")
         with redirect_stdout(sys.stderr):  # whatever the user's code prints is not our result
             made = find_function(source)()
             loader, step = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-            result = gt.training.sweep_workers(loader, step, counts=ladder, seconds=seconds, tolerance=tolerance)
+            result = gt.training.sweep_workers(loader, step, counts=to_try, seconds=seconds, tolerance=tolerance)
     _write(result.trials, output)
     if as_json:
         _print_json({"workers": result.workers, "trials": result.trials.to_dicts()})

@@ -48,7 +48,7 @@ class Card:
     instances: tuple[Instance, ...] | None = None
 
 
-def answer(call: Callable[..., Any], *arguments: object) -> Any:
+def call_or_none(call: Callable[..., Any], *arguments: object) -> Any:
     """The result of an NVML call, or None if it fails."""
     try:
         return call(*arguments)
@@ -77,29 +77,29 @@ def find_cards(note: Note) -> tuple[list[Card], int]:
 
 
 def _card(handle: Any, index: int) -> Card:
-    pci, mig_mode = answer(pynvml.nvmlDeviceGetPciInfo, handle), answer(pynvml.nvmlDeviceGetMigMode, handle)
+    pci, mig_mode = call_or_none(pynvml.nvmlDeviceGetPciInfo, handle), call_or_none(pynvml.nvmlDeviceGetMigMode, handle)
     return Card(
         handle,
         index,
-        model=answer(pynvml.nvmlDeviceGetName, handle),
-        uuid=answer(pynvml.nvmlDeviceGetUUID, handle),
+        model=call_or_none(pynvml.nvmlDeviceGetName, handle),
+        uuid=call_or_none(pynvml.nvmlDeviceGetUUID, handle),
         bus_id=pci.busId if pci else None,
-        minor=answer(pynvml.nvmlDeviceGetMinorNumber, handle),
+        minor=call_or_none(pynvml.nvmlDeviceGetMinorNumber, handle),
         instances=_instances(handle) if mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE else None,
     )
 
 
 def _instances(card: Any) -> tuple[Instance, ...]:
-    slots = range(answer(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
+    slots = range(call_or_none(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
     return tuple(
         Instance(
             handle,
-            uuid=answer(pynvml.nvmlDeviceGetUUID, handle),
-            gpu_instance=answer(pynvml.nvmlDeviceGetGpuInstanceId, handle),
-            slices=getattr(answer(pynvml.nvmlDeviceGetAttributes, handle), "gpuInstanceSliceCount", None),
+            uuid=call_or_none(pynvml.nvmlDeviceGetUUID, handle),
+            gpu_instance=call_or_none(pynvml.nvmlDeviceGetGpuInstanceId, handle),
+            slices=getattr(call_or_none(pynvml.nvmlDeviceGetAttributes, handle), "gpuInstanceSliceCount", None),
         )
         for slot in slots
-        if (handle := answer(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)) is not None
+        if (handle := call_or_none(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)) is not None
     )
 
 

@@ -17,7 +17,7 @@ _UUID_FIELD = 54
 _COLUMNS = {counter.dcgm_id: name for name, counter in COUNTERS.items() if counter.dcgm_id}
 # One field that a model lacks fails the whole request. FP64 and NVLink are the usual ones.
 _ATTEMPTS = (tuple(sorted(_COLUMNS)), (1001, 1002, 1003, 1004, 1005, 1007, 1008), (1004, 1005))
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _SHORTEST_INTERVAL_S = 0.1
 # Rows of MIG instances start with GPU-I, and their card's row covers them. A long cell is cut, and ends in dots.
 _CARD_ROW = re.compile(r"\s*GPU\s+(\d+)\s+(GPU-[0-9a-fA-F-]{8,36})\.*(.*)")
@@ -28,7 +28,7 @@ def open_dcgm(uuids: Collection[str], interval: float, note: Note) -> Feed | str
     """A feed of these GPUs' activity by UUID, or the reason why there is none."""
     if not shutil.which("dcgmi"):
         return "dcgmi is not installed"
-    deadline, interval = time.monotonic() + _PATIENCE_S, max(interval, _SHORTEST_INTERVAL_S)
+    deadline, interval = time.monotonic() + _TIMEOUT_S, max(interval, _SHORTEST_INTERVAL_S)
     # Watching the other GPUs as well would lock their jobs' profilers out.
     entities = _entities(uuids)
     if isinstance(entities, str):
@@ -51,7 +51,7 @@ def _entities(uuids: Collection[str]) -> list[str] | str:
     command = ["dcgmi", "dmon", "-e", str(_UUID_FIELD), "-c", "1"]
     try:
         listing = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_PATIENCE_S
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_TIMEOUT_S
         )
     except subprocess.TimeoutExpired:
         return "it did not answer in time"

@@ -34,16 +34,16 @@ class Feed:
         self._latest: dict[str, tuple[float, Values]] = {}
         self._child: subprocess.Popen[str] | None = None
         self._has_answered, self._is_closed = threading.Event(), threading.Event()
-        self._complaint = "it printed nothing"
+        self._failure = "it printed nothing"
         threading.Thread(target=self._keep_running, daemon=True).start()
 
-    def failure(self, patience_s: float) -> str | None:
+    def failure(self, timeout_s: float) -> str | None:
         """Wait for the first reading. If none comes, end the tool and say why."""
-        has_answered = self._has_answered.wait(patience_s)
+        has_answered = self._has_answered.wait(timeout_s)
         if self._latest:
             return None
         self.close()
-        return self._complaint if has_answered else "it gave no reading in time"
+        return self._failure if has_answered else "it gave no reading in time"
 
     def latest(self, gpu: str) -> Values:
         """Nothing once it is stale: a tool that hangs must not pass for a steady GPU."""
@@ -81,7 +81,7 @@ class Feed:
                 errors="replace",
             )
         except OSError as error:
-            self._complaint = f"it cannot be run: {error.strerror}"
+            self._failure = f"it cannot be run: {error.strerror}"
             return False
         seen = set[str]()
         with child:
@@ -92,5 +92,5 @@ class Feed:
                     seen.add(gpu)
                     self._has_answered.set()
                 elif line.strip():
-                    self._complaint = f"it said {quoted(line.strip(), 200)}"
+                    self._failure = f"it said {quoted(line.strip(), 200)}"
         return bool(seen)

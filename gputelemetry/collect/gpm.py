@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from gputelemetry.collect.cards import Card, answer, gpu_instances
+from gputelemetry.collect.cards import Card, call_or_none, gpu_instances
 from gputelemetry.collect.nvml import Query
 from gputelemetry.core.counters import COUNTERS, FRACTIONS, MIB
 from gputelemetry.core.mig import Share, share_of_slices, share_that_weighs
@@ -22,7 +22,7 @@ _SHORTEST_SPAN_S = 0.1  # NVML's own limit
 
 def open_gpm(card: Card) -> Query | None:
     """A reader of the card's activity since it was last read; None if GPM does not work on it."""
-    support = answer(pynvml.nvmlGpmQueryDeviceSupport, card.handle)
+    support = call_or_none(pynvml.nvmlGpmQueryDeviceSupport, card.handle)
     if not support or not support.isSupportedDevice:
         return None
     with suppress(pynvml.NVMLError):
@@ -61,7 +61,7 @@ class _Monitor:
         has_pair = self._older_at is not None
         self._request.sample1, self._request.sample2 = self._older, self._newer
         self._older, self._newer, self._older_at = self._newer, self._older, time.monotonic()
-        if not has_pair or answer(pynvml.nvmlGpmMetricsGet, self._request) is None:
+        if not has_pair or call_or_none(pynvml.nvmlGpmMetricsGet, self._request) is None:
             return {}
         return {
             column: value * (0.01 if column in FRACTIONS else MIB)

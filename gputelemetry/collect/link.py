@@ -17,8 +17,8 @@ from gputelemetry.collect.probe import Note
 from gputelemetry.collect.request import Request
 from gputelemetry.core.errors import TelemetryError
 
-_START_PATIENCE_S = 60.0  # without persistence mode, the driver takes seconds for each GPU
-_STOP_PATIENCE_S = 10.0
+_START_TIMEOUT_S = 60.0  # without persistence mode, the driver takes seconds for each GPU
+_STOP_TIMEOUT_S = 10.0
 
 
 def own_module(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
@@ -37,7 +37,7 @@ class SamplerLink:
         self.path: Path | None = None
         self.has_failed = False
         self._note, self._owner = note, os.getpid()
-        self._is_ready = self._has_said_all = self._is_deaf = self._is_closed = False
+        self._is_ready = self._has_final_message = self._is_hung = self._is_closed = False
         self._refusal: TelemetryError | None = None
         command, environment = own_module("gputelemetry.collect.sampler", json.dumps(asdict(request)), str(self._owner))
         (its_input, self._outbox), (our_input, its_output) = os.pipe(), os.pipe()
@@ -55,34 +55,34 @@ class SamplerLink:
             os.close(its_input)
             os.close(its_output)
         try:
-            self._listen_until(lambda: self._is_ready, _START_PATIENCE_S)
+            self._listen_until(lambda: self._is_ready, _START_TIMEOUT_S)
         finally:
             if not self._is_ready:
                 self._close()
         if self._refusal:
             raise self._refusal
 
-    def listen(self, patience_s: float = 0) -> None:
+    def listen(self, timeout_s: float = 0) -> None:
         """Pass on what the sampler has said."""
         if os.getpid() != self._owner:
             return
-        for message in self.inbox.receive(patience_s):
+        for message in self.inbox.receive(timeout_s):
             match message:
                 case {"note": text}:
                     self._note(text)
                 case {"ready": None}:
-                    self._is_ready = self._has_said_all = True
+                    self._is_ready = self._has_final_message = True
                 case {"ready": path}:
                     self._is_ready, self.path = True, Path(path)
                 case {"refused": arguments}:
-                    self._has_said_all, self._refusal = True, TelemetryError(*arguments)
+                    self._has_final_message, self._refusal = True, TelemetryError(*arguments)
                 case {"failed": reason}:
                     self._fail(reason)
                 case {"lost": 0}:
-                    self._has_said_all = True
+                    self._has_final_message = True
                 case {"lost": lines}:
                     self._fail(f"{lines:,} lines could not be written")
-        if not self.inbox.is_open and not self._has_said_all:
+        if not self.inbox.is_open and not self._has_final_message:
             self._fail("its sampling process died")
 
     def mark(self, name: str) -> bool:
@@ -90,30 +90,30 @@ class SamplerLink:
         now = time.monotonic()
         if self._is_closed or not self.inbox.is_open:
             return False
-        self._is_deaf = not is_ready(self._outbox, select.POLLOUT, 0 if self._is_deaf else _STOP_PATIENCE_S)
+        self._is_hung = not is_ready(self._outbox, select.POLLOUT, 0 if self._is_hung else _STOP_TIMEOUT_S)
         return send(self._outbox, mark=name, at=now)
 
     def stop(self) -> None:
         if self._is_closed or os.getpid() != self._owner:  # a fork, such as a DataLoader's worker, is only a guest
             return
         try:
-            if self.inbox.is_open and is_ready(self._outbox, select.POLLOUT, _STOP_PATIENCE_S):
+            if self.inbox.is_open and is_ready(self._outbox, select.POLLOUT, _STOP_TIMEOUT_S):
                 send(self._outbox, stop=True)
-            self._listen_until(lambda: False, _STOP_PATIENCE_S)
+            self._listen_until(lambda: False, _STOP_TIMEOUT_S)
         finally:
             self._close()
 
-    def _listen_until(self, is_done: Callable[[], bool], patience_s: float) -> None:
-        deadline = time.monotonic() + patience_s
+    def _listen_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
         while self.inbox.is_open and not is_done():
             if time.monotonic() > deadline:
-                if not self._has_said_all:
-                    self._fail(f"its sampling process did not answer for {patience_s:g} s")
+                if not self._has_final_message:
+                    self._fail(f"its sampling process did not answer for {timeout_s:g} s")
                 return
             self.listen(deadline - time.monotonic())
 
     def _fail(self, reason: str) -> None:
-        self.has_failed = self._has_said_all = True
+        self.has_failed = self._has_final_message = True
         kept = f"What it wrote is in {self.path}." if self.path else "There is no trace."
         self._note(f"the collector failed ({reason}). {kept}")
 

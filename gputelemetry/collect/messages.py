@@ -23,9 +23,9 @@ class Inbox:
         self.descriptor, self.is_open = descriptor, True
         self._unfinished = b""
 
-    def receive(self, patience_s: float) -> list[Message]:
+    def receive(self, timeout_s: float) -> list[Message]:
         """What has arrived, after waiting that long for anything."""
-        if not self.is_open or not is_ready(self.descriptor, select.POLLIN, patience_s):
+        if not self.is_open or not is_ready(self.descriptor, select.POLLIN, timeout_s):
             return []
         data = os.read(self.descriptor, 2**16)
         self.is_open = bool(data)
@@ -38,8 +38,8 @@ class Inbox:
         return messages
 
 
-def is_ready(descriptor: int, event: int, patience_s: float) -> bool:
+def is_ready(descriptor: int, event: int, timeout_s: float) -> bool:
     """Not `select`, which fails in a process with over 1,024 open files, as a training job can be."""
     poller = select.poll()
     poller.register(descriptor, event)
-    return bool(poller.poll(1000 * max(patience_s, 0)))
+    return bool(poller.poll(1000 * max(timeout_s, 0)))

@@ -27,7 +27,7 @@ from gputelemetry.core.version import __version__
 from gputelemetry.readers.trace_format import Remark, label_cells, row
 
 _MOST_NOTES = 100  # so that they fit in the pipe even if the owner never looks
-_DRIVER_PATIENCE_S = 3.0
+_DRIVER_TIMEOUT_S = 3.0
 _tell_owner = partial(send, 1)
 
 
@@ -59,12 +59,12 @@ class Sampler:
             for thread in threads:
                 thread.start()
             for _ in threads:
-                self._first_samples.acquire(timeout=max(origin + _DRIVER_PATIENCE_S - time.monotonic(), 0))
+                self._first_samples.acquire(timeout=max(origin + _DRIVER_TIMEOUT_S - time.monotonic(), 0))
             _tell_owner(ready=str(trace.path))
 
-            self._obey_owner(trace, until=origin + (request.duration or math.inf))
+            self._handle_messages(trace, until=origin + (request.duration or math.inf))
             self._is_stopped.set()
-            deadline = time.monotonic() + _DRIVER_PATIENCE_S
+            deadline = time.monotonic() + _DRIVER_TIMEOUT_S
             for probe, thread in zip(probes, threads, strict=True):
                 thread.join(deadline - time.monotonic())
                 if thread.is_alive():
@@ -94,7 +94,7 @@ class Sampler:
             if number == 0:
                 self._first_samples.release()
 
-    def _obey_owner(self, trace: TraceFile, until: float) -> None:
+    def _handle_messages(self, trace: TraceFile, until: float) -> None:
         inbox = Inbox(0)
         # If the owner is killed, its forks may keep the pipe open; but we get another parent.
         while inbox.is_open and os.getppid() == self._owner and (left := until - time.monotonic()) > 0:

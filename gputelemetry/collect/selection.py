@@ -39,7 +39,7 @@ def by_node_index(
     return dict(zip(indices, cards, strict=True))
 
 
-def the_jobs(cards: dict[int, Card], environment: Environment, note: Note) -> dict[int, Card]:
+def cards_of_job(cards: dict[int, Card], environment: Environment, note: Note) -> dict[int, Card]:
     """The cards that CUDA would show the job."""
     listed = environment.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
@@ -64,10 +64,10 @@ def the_jobs(cards: dict[int, Card], environment: Environment, note: Note) -> di
     return dict(sorted(chosen.items()))
 
 
-def claim(index: int, folder: str, node: str, cleanup: ExitStack) -> bool:
+def is_first_to_record(index: int, folder: str, node: str, cleanup: ExitStack) -> bool:
     """Whether we are the first task of our Slurm step to record this GPU into this folder.
 
-    The claim is a name in Linux's abstract socket namespace, on which nothing listens. Unlike a lock file, it needs
+    The first takes a name in Linux's abstract socket namespace, on which nothing listens. Unlike a lock file, it needs
     nothing of a shared file system, and goes when the process does.
     """
     step = [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_LOCALID")]

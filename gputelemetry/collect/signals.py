@@ -8,7 +8,7 @@ from contextlib import suppress
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 RELAYED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
-_WITNESS_PATIENCE_S = 0.2
+_WITNESS_TIMEOUT_S = 0.2
 
 
 class Signals:
@@ -58,7 +58,7 @@ class Relay:
         if not self._witness:
             return False
         try:
-            code = self._witness.wait(_WITNESS_PATIENCE_S)
+            code = self._witness.wait(_WITNESS_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             return False
         self.close()

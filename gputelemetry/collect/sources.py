@@ -7,13 +7,13 @@ from functools import partial
 
 import pynvml
 
-from gputelemetry.collect.cards import Card, answer, find_cards
+from gputelemetry.collect.cards import Card, call_or_none, find_cards
 from gputelemetry.collect.dcgm import open_dcgm
 from gputelemetry.collect.gpm import open_gpm
 from gputelemetry.collect.nvml import NvmlCounters, Query
 from gputelemetry.collect.probe import Note, Probe
 from gputelemetry.collect.request import Request
-from gputelemetry.collect.selection import by_node_index, claim, the_jobs
+from gputelemetry.collect.selection import by_node_index, cards_of_job, is_first_to_record
 from gputelemetry.collect.tegra import open_tegra
 from gputelemetry.core.errors import TelemetryError
 
@@ -24,9 +24,9 @@ def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> 
         return [open_tegra(request.interval, note, cleanup)]
     cards = by_node_index(*find_cards(note), os.environ)
     if not request.all_gpus:
-        cards = the_jobs(cards, os.environ, note)
+        cards = cards_of_job(cards, os.environ, note)
     if request.once_per_step:
-        cards = {index: card for index, card in cards.items() if claim(index, request.path, node, cleanup)}
+        cards = {index: card for index, card in cards.items() if is_first_to_record(index, request.path, node, cleanup)}
     if any(card.instances is not None for card in cards.values()):
         note("MIG is on. A row is a whole card: its power is counted once, and includes other jobs on that card.")
 
@@ -46,7 +46,7 @@ def _nvml_sees_utilization() -> bool:
         cards, _ = find_cards(lambda note: None)
     except TelemetryError:
         return False
-    return any(answer(pynvml.nvmlDeviceGetUtilizationRates, card.handle) for card in cards)
+    return any(call_or_none(pynvml.nvmlDeviceGetUtilizationRates, card.handle) for card in cards)
 
 
 def _profilers(cards: dict[int, Card], interval: float, note: Note, cleanup: ExitStack) -> dict[int, tuple[str, Query]]:
@@ -66,9 +66,9 @@ def _profilers(cards: dict[int, Card], interval: float, note: Note, cleanup: Exi
 
 
 def _facts(card: Card) -> dict[str, object]:
-    limit_mw = answer(pynvml.nvmlDeviceGetEnforcedPowerLimit, card.handle)
+    limit_mw = call_or_none(pynvml.nvmlDeviceGetEnforcedPowerLimit, card.handle)
     return {
         "power_limit_w": limit_mw and round(limit_mw / 1000),
         "mig_instances": None if card.instances is None else len(card.instances),
-        "driver": answer(pynvml.nvmlSystemGetDriverVersion),
+        "driver": call_or_none(pynvml.nvmlSystemGetDriverVersion),
     }

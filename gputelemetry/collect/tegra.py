@@ -10,14 +10,14 @@ from gputelemetry.core.errors import TelemetryError
 from gputelemetry.readers import tegra_line
 from gputelemetry.readers.trace_format import Values
 
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _THE_GPU = "board"
 
 
 def open_tegra(interval: float, note: Note, cleanup: ExitStack) -> Probe:
     interval = min(interval, 1.0)  # its first line takes an interval to come, and the user's command waits for that
     feed = Feed(["tegrastats", "--interval", str(round(1000 * interval))], interval, _reading, note)
-    if failure := feed.failure(_PATIENCE_S):
+    if failure := feed.failure(_TIMEOUT_S):
         raise TelemetryError(f"tegrastats does not work ({failure}).", "Check that it runs by itself, without sudo.")
     cleanup.callback(feed.close)
     note(tegra_line.BOARD_NOTE)

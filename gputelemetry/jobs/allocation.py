@@ -70,6 +70,7 @@ class Allocation:
 
 
 def from_records(records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
+    """Each record is a job. One whose GPUs cannot be told is `ambiguous`, and holds none."""
     nodes, gpus = _numbered(census, default_interval)
     jobs, claims = claims_of(records, nodes, census, default_interval)
     jobs = jobs.with_columns(attribution=pl.when("is_exact").then(pl.lit("exact")).otherwise(pl.lit("ambiguous")))
@@ -124,6 +125,7 @@ def as_one_job(job_id: str, census: Census, default_interval: int) -> Allocation
 
 
 def series() -> pl.Expr:
+    """One number for each GPU of the machine."""
     return (pl.col("node_id") * limits.GPUS_PER_NODE + pl.col("gpu")).alias("series")
 
 

@@ -9,11 +9,11 @@ from gputelemetry.jobs.gpu_log import by_either_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus
 from gputelemetry.samples.census import Census
 
-_SEAT = ("job", "node_id")
+_JOB_NODE = ("job", "node_id")
 _SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
 _IS_MIG = pl.col("gpu_model").str.contains(mig.PROFILE).fill_null(False)
 _MIG = "The job held MIG slices, and the samples are of whole cards, which other jobs can use at the same time."
-_CROWDED = (
+_OVERBOOKED = (
     "The jobs on its node held more GPUs than there are, and a sample has room for only one job's label."
     " Give a prolog log or scontrol -d output with --jobs."
 )
@@ -27,22 +27,23 @@ def claims_of(
     jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
     if jobs["hosts"].has_nulls():
         jobs = _placed_by_samples(jobs, census)
-    seats = jobs.select("job", node="hosts").explode("node")
+    # A row for each job and each of its nodes.
+    job_nodes = jobs.select("job", node="hosts").explode("node")
     # `nodes` is in the order of its ids, so this is a left join, in half the time.
-    node_ids = seats["node"].cast(pl.Enum(nodes["node"]), strict=False).to_physical()
-    seats = seats.hstack(nodes.drop("node").select(pl.all().gather(node_ids)))
-    per_job = seats.group_by("job").agg(pl.col("interval").max(), known_gpus=_gpus_of_nodes())
+    node_ids = job_nodes["node"].cast(pl.Enum(nodes["node"]), strict=False).to_physical()
+    job_nodes = job_nodes.hstack(nodes.drop("node").select(pl.all().gather(node_ids)))
+    per_job = job_nodes.group_by("job").agg(pl.col("interval").max(), known_gpus=_gpus_of_nodes())
     last_sample = pl.lit(census.gpus["last"].max(), pl.Int64) + pl.col("interval").fill_null(default_interval)
-    jobs = _with_slices(jobs.join(per_job, on="job", how="left", maintain_order="left")).with_columns(
+    jobs = _with_mig_shares(jobs.join(per_job, on="job", how="left", maintain_order="left")).with_columns(
         end=pl.coalesce("end", pl.max_horizontal(last_sample, "start")),
         is_exact=(pl.col("gpus") >= pl.col("known_gpus")).fill_null(True) & pl.col("obstacle").is_null(),
     )
     # Jobs on a node that we have never seen may well have shared it, so they make no claim on it.
-    claims = seats.drop_nulls("node_id").select(*_SEAT, first_gpu=0, end_gpu="node_gpus")
+    claims = job_nodes.drop_nulls("node_id").select(*_JOB_NODE, first_gpu=0, end_gpu="node_gpus")
     if jobs["gpu_ids"].count() or census.labels["is_per_gpu"].any():
-        jobs, claims = _with_named_gpus(jobs, seats, claims, census)
+        jobs, claims = _with_named_gpus(jobs, job_nodes, claims, census)
     if jobs["gpus"].has_nulls():
-        jobs = _with_whole_nodes(jobs, seats)
+        jobs = _with_whole_nodes(jobs, job_nodes)
     exact = jobs.filter("is_exact").select("job", pl.col("start").alias("from"), to="end")
     return jobs, claims.join(exact, on="job", maintain_order="left")
 
@@ -57,13 +58,13 @@ def _among(jobs: pl.DataFrame) -> pl.Expr:
     return pl.col("job").is_in(jobs["job"].implode())
 
 
-def _barred(jobs: pl.DataFrame, which: pl.Expr, obstacle: str) -> pl.DataFrame:
+def _made_ambiguous(jobs: pl.DataFrame, which: pl.Expr, obstacle: str) -> pl.DataFrame:
     return jobs.with_columns(
         is_exact=pl.col("is_exact") & ~which, obstacle=pl.when(which).then(pl.lit(obstacle)).otherwise("obstacle")
     )
 
 
-def _with_slices(jobs: pl.DataFrame) -> pl.DataFrame:
+def _with_mig_shares(jobs: pl.DataFrame) -> pl.DataFrame:
     """Add how many `cards` each of a job's GPUs is. A slice's UUID does not tell its size."""
     models = jobs.select(pl.col("gpu_model").unique()).filter(_IS_MIG)["gpu_model"]
     shares = {model: tres.share_of_a_card(model) for model in models}
@@ -81,16 +82,16 @@ def _with_slices(jobs: pl.DataFrame) -> pl.DataFrame:
 
 def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
     """A record without nodes gets those that carry its label, or those of samples that cover only its time."""
-    homeless = jobs.filter(pl.col("hosts").is_null()).select(
+    without_hosts = jobs.filter(pl.col("hosts").is_null()).select(
         "job", "job_id", "job_id_raw", "nodes", "start", until=pl.col("end") + pl.col("leeway").fill_null(0)
     )
     first, last, start, until = (pl.col(name) for name in ("first", "last", "start", "until"))
     if census.labels.height:
-        spans = by_either_id(homeless).join(census.labels, on="job_id")
+        spans = by_either_id(without_hosts).join(census.labels, on="job_id")
         spans = spans.filter(last >= start, (first <= until).fill_null(True))
     else:
         whole = census.gpus.select(first.min(), last.max(), node=pl.col("node").unique().implode())
-        spans = homeless.join(whole, how="cross").filter(first >= start - _SLACK, last <= until + _SLACK)
+        spans = without_hosts.join(whole, how="cross").filter(first >= start - _SLACK, last <= until + _SLACK)
         spans = spans.filter(pl.col("node").list.len() == pl.col("nodes"))
         spans = spans.filter(pl.len() == 1).explode("node")
     found = spans.group_by("job").agg(last.max(), found=pl.col("node").unique().sort())
@@ -109,12 +110,12 @@ def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
 
 
 def _with_named_gpus(
-    jobs: pl.DataFrame, seats: pl.DataFrame, claims: pl.DataFrame, census: Census
+    jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame, census: Census
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Names settle a job if, with the whole of any nodes that lack them, they add up to its count."""
     candidates = jobs.filter(pl.col("obstacle").is_null())
     named = named_gpus(candidates, candidates.filter(~pl.col("is_exact") | pl.col("gpus").is_null()), census)
-    unnamed = seats.filter(_among(named)).join(named, on=["job", "node"], how="anti")
+    unnamed = job_nodes.filter(_among(named)).join(named, on=["job", "node"], how="anti")
     rest, needed = pl.col("gpus") - pl.col("named"), pl.col("needed")
     settled = (
         named.group_by("job")
@@ -124,28 +125,32 @@ def _with_named_gpus(
         .with_columns(pl.col("gpus").fill_null(pl.when(needed.is_null()).then("named")))
         .filter((rest == 0) | ((rest > 0) & (rest >= needed)))
     )
-    named = named.filter(_among(settled)).join(seats.drop_nulls("node_id"), on=["job", "node"])
+    named = named.filter(_among(settled)).join(job_nodes.drop_nulls("node_id"), on=["job", "node"])
     # Most jobs name all of a node, and a claim on a whole node is far cheaper than one for each GPU.
-    is_whole = ((pl.col("gpu") < pl.col("node_gpus")).sum() == pl.col("node_gpus").first()).over(_SEAT)
+    is_whole = ((pl.col("gpu") < pl.col("node_gpus")).sum() == pl.col("node_gpus").first()).over(_JOB_NODE)
     parts = named.filter(~is_whole)
-    given_up = pl.concat([parts.select(_SEAT), unnamed.filter(_among(settled.filter(rest == 0))).select(_SEAT)])
-    parts = parts.drop_nulls("gpu").select(*_SEAT, first_gpu="gpu", end_gpu=pl.col("gpu") + 1).unique()
-    claims = pl.concat([claims.join(given_up, on=_SEAT, how="anti"), parts.sort(*_SEAT, "first_gpu")])
+    not_whole = pl.concat(
+        [parts.select(_JOB_NODE), unnamed.filter(_among(settled.filter(rest == 0))).select(_JOB_NODE)]
+    )
+    parts = parts.drop_nulls("gpu").select(*_JOB_NODE, first_gpu="gpu", end_gpu=pl.col("gpu") + 1).unique()
+    claims = pl.concat([claims.join(not_whole, on=_JOB_NODE, how="anti"), parts.sort(*_JOB_NODE, "first_gpu")])
 
     jobs = jobs.update(settled.select("job", "gpus", is_exact=True), on="job", maintain_order="left")
     if (labelled := settled.filter("by_label")).height:
-        jobs = _barred(jobs, _among(_in_a_crowd(labelled, jobs, seats, claims)), _CROWDED)
+        jobs = _made_ambiguous(jobs, _among(_on_overbooked_nodes(labelled, jobs, job_nodes, claims)), _OVERBOOKED)
     return jobs, claims
 
 
-def _in_a_crowd(labelled: pl.DataFrame, jobs: pl.DataFrame, seats: pl.DataFrame, claims: pl.DataFrame) -> pl.DataFrame:
+def _on_overbooked_nodes(
+    labelled: pl.DataFrame, jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame
+) -> pl.DataFrame:
     """The labelled jobs under whose label another may hide, because its node has no room for it elsewhere."""
-    held = claims.group_by(_SEAT).agg(held=(pl.col("end_gpu") - pl.col("first_gpu")).sum())
+    held = claims.group_by(_JOB_NODE).agg(held=(pl.col("end_gpu") - pl.col("first_gpu")).sum())
     at_least = (pl.col("gpus") * pl.col("cards") / pl.col("nodes")).fill_null(0)
-    stays = (
-        seats.drop_nulls("node_id")
+    job_spans = (
+        job_nodes.drop_nulls("node_id")
         .join(jobs.select("job", "start", "end", "is_exact", at_least=at_least), on="job")
-        .join(held, on=_SEAT, how="left")
+        .join(held, on=_JOB_NODE, how="left")
         .with_columns(
             load=pl.when("is_exact").then(pl.col("held").fill_null(0)).otherwise("at_least"),
             unplaced=(~pl.col("is_exact")).cast(pl.Int32),
@@ -153,27 +158,29 @@ def _in_a_crowd(labelled: pl.DataFrame, jobs: pl.DataFrame, seats: pl.DataFrame,
         .filter(pl.col("end") > pl.col("start"))
     )
     changes = pl.concat(
-        stays.select("node_id", "node_gpus", pl.col("load", "unplaced") * sign, time=time, sign=sign)
+        job_spans.select("node_id", "node_gpus", pl.col("load", "unplaced") * sign, time=time, sign=sign)
         for time, sign in (("start", 1), ("end", -1))
     )
-    crowds = (
+    excess = (
         changes.sort("time", "sign")
         .with_columns(pl.col("load", "unplaced").cum_sum().over("node_id"))
         .filter(pl.col("sign") > 0, pl.col("unplaced") > 0, pl.col("load") > pl.col("node_gpus") + 1e-6)
         .select("node_id", "time")
     )
     return (
-        stays.filter(_among(labelled))
+        job_spans.filter(_among(labelled))
         .sort("start")
-        .join_asof(crowds, left_on="start", right_on="time", by="node_id", strategy="forward", check_sortedness=False)
+        .join_asof(excess, left_on="start", right_on="time", by="node_id", strategy="forward", check_sortedness=False)
         .filter(pl.col("time") < pl.col("end"))
     )
 
 
-def _with_whole_nodes(jobs: pl.DataFrame, seats: pl.DataFrame) -> pl.DataFrame:
+def _with_whole_nodes(jobs: pl.DataFrame, job_nodes: pl.DataFrame) -> pl.DataFrame:
     """A job whose record counts no GPUs has all those of its nodes, unless another job ran there too."""
     start, end = pl.col("start"), pl.col("end")
-    has_company = (start + _SLACK < end.cum_max().shift()) | (start.shift(-1) + _SLACK < end)
-    stays = seats.drop_nulls("node_id").join(jobs.select("job", "start", "end"), on="job").sort("start")
-    jobs = _barred(jobs, pl.col("gpus").is_null() & _among(stays.filter(has_company.over("node_id"))), _UNCOUNTED)
+    is_shared = (start + _SLACK < end.cum_max().shift()) | (start.shift(-1) + _SLACK < end)
+    job_spans = job_nodes.drop_nulls("node_id").join(jobs.select("job", "start", "end"), on="job").sort("start")
+    jobs = _made_ambiguous(
+        jobs, pl.col("gpus").is_null() & _among(job_spans.filter(is_shared.over("node_id"))), _UNCOUNTED
+    )
     return jobs.with_columns(pl.col("gpus").fill_null(pl.when("is_exact").then("known_gpus")))

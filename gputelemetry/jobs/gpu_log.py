@@ -16,13 +16,13 @@ def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
         return runs
     found = _matched(runs, log)
     # Slurm numbers the slices of a card one by one, so on a node that has any, its indices are not the cards'.
-    sliced = pl.concat(
+    mig_nodes = pl.concat(
         [
             runs.filter(pl.col("gpu_model").str.contains(mig.PROFILE))["hosts"].explode(),
             found.filter(pl.col("id").str.starts_with("MIG-"))["node"],
         ]
     )
-    is_misleading = pl.col("node").is_in(sliced.drop_nulls().implode()) & pl.col("id").str.contains(r"^\d+$")
+    is_misleading = pl.col("node").is_in(mig_nodes.drop_nulls().implode()) & pl.col("id").str.contains(r"^\d+$")
     ids = (
         found.filter(~is_misleading)
         .unique(["run", "node", "id"])
@@ -53,7 +53,7 @@ def node_and_id(gpu_ids: str) -> pl.Expr:
 def _matched(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
     """A row for each `run`, `node` and `id`, with the `job_id` that the log used."""
     entries = by_either_id(log.with_row_index("entry").select("entry", "job_id", "job_id_raw", "cluster", "start"))
-    seats = by_either_id(runs.with_row_index("run").select("run", "job_id", "job_id_raw", "cluster", "start", "end"))
+    run_ids = by_either_id(runs.with_row_index("run").select("run", "job_id", "job_id_raw", "cluster", "start", "end"))
     ids = log.with_row_index("entry").select("entry", "job_id", "gpu_ids").explode("gpu_ids")
     ids = ids.select("entry", "job_id", node_and_id("gpu_ids"))
     hosts = runs.with_row_index("run").select("run", node="hosts").explode("node")
@@ -61,7 +61,7 @@ def _matched(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
     moment, start, end = (pl.col(name).cast(pl.Int64) for name in ("start_logged", "start", "end"))
     apart = pl.when(moment.is_not_null()).then(pl.max_horizontal(start - moment, moment - end + 1, 0))
     pairs = (
-        seats.join(entries, on="job_id", suffix="_logged")
+        run_ids.join(entries, on="job_id", suffix="_logged")
         .filter((pl.col("cluster") == pl.col("cluster_logged")).fill_null(True))
         .select("entry", "run", "start", apart=apart)
         .filter(pl.col("apart").fill_null(0) <= _MOST_APART)

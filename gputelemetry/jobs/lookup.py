@@ -53,8 +53,8 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
 
     if (record := find_record(records, job, attempt)).height:
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
-        rivals = records.filter(meanwhile(record))
-        allocation = from_records(rivals, _census_for(rivals, dataset), dataset.default_interval)
+        concurrent = records.filter(meanwhile(record))
+        allocation = from_records(concurrent, _census_for(concurrent, dataset), dataset.default_interval)
         return allocation.only(pl.all_horizontal(pl.col(key).eq_missing(record[key][0]) for key in JOB_KEY))
 
     labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True), dataset.default_interval)

@@ -7,8 +7,8 @@ import polars as pl
 from gputelemetry.jobs.gpu_log import by_either_id, node_and_id
 from gputelemetry.samples.census import Census
 
-_SEAT = ("job", "node")
-_MEANWHILE = (pl.col("first") < pl.col("end")).fill_null(True) & (pl.col("last") >= pl.col("start"))
+_JOB_NODE = ("job", "node")
+_DURING_JOB = (pl.col("first") < pl.col("end")).fill_null(True) & (pl.col("last") >= pl.col("start"))
 
 
 class Evidence(IntEnum):
@@ -28,10 +28,10 @@ def named_gpus(jobs: pl.DataFrame, unsure: pl.DataFrame, census: Census) -> pl.D
     """
     by_id, by_label = _by_id(jobs.drop_nulls("gpu_ids"), census.identities), _by_label(unsure, census.labels)
     # A label can be hidden under another job's, and then the indices tell more.
-    counts = [found.group_by(*_SEAT, "evidence").len() for found in (by_label, by_id)]
-    incomplete = counts[0].join(counts[1], on=_SEAT).filter(pl.col("len") != pl.col("len_right"))
-    found = pl.concat([by_id, by_label.join(incomplete, on=_SEAT, how="anti")])
-    return found.filter(pl.col("evidence") == pl.col("evidence").min().over(_SEAT))
+    counts = [found.group_by(*_JOB_NODE, "evidence").len() for found in (by_label, by_id)]
+    incomplete = counts[0].join(counts[1], on=_JOB_NODE).filter(pl.col("len") != pl.col("len_right"))
+    found = pl.concat([by_id, by_label.join(incomplete, on=_JOB_NODE, how="anti")])
+    return found.filter(pl.col("evidence") == pl.col("evidence").min().over(_JOB_NODE))
 
 
 def _evidence_of(name: pl.Expr) -> pl.Expr:
@@ -53,14 +53,14 @@ def _by_id(jobs: pl.DataFrame, identities: pl.DataFrame) -> pl.DataFrame:
     ids = ids.with_columns(_evidence_of(name), index=name.cast(pl.Int32, strict=False))
     # A card can be replaced or get another index, so only what the samples said during the job counts.
     seen = (
-        ids.select(_SEAT)
+        ids.select(_JOB_NODE)
         .unique()
         .join(jobs.select("job", "start", "end"), on="job")
         .join(identities.with_columns(_evidence_of(name)), on="node")
-        .filter(_MEANWHILE)
+        .filter(_DURING_JOB)
         .sort("first")
-        .unique([*_SEAT, "id"], keep="last")
-        .select(*_SEAT, "id", pl.col("gpu").cast(pl.Int32), kind="evidence")
+        .unique([*_JOB_NODE, "id"], keep="last")
+        .select(*_JOB_NODE, "id", pl.col("gpu").cast(pl.Int32), kind="evidence")
     )
     # Slurm's index counts device files, so it is looked up among the minor numbers if the samples have them.
     is_index = pl.col("evidence") == int(Evidence.INDEX)
@@ -68,8 +68,8 @@ def _by_id(jobs: pl.DataFrame, identities: pl.DataFrame) -> pl.DataFrame:
         id=pl.when(is_index).then("nvidia" + name).otherwise(name),
         kind=pl.when(is_index).then(int(Evidence.MINOR)).otherwise("evidence"),
     )
-    kinds, columns = (*_SEAT, "kind"), (*_SEAT, "evidence", "gpu")
-    looked_up = ids.join(seen, on=kinds, how="semi").join(seen, on=[*_SEAT, "id"], how="left")
+    kinds, columns = (*_JOB_NODE, "kind"), (*_JOB_NODE, "evidence", "gpu")
+    looked_up = ids.join(seen, on=kinds, how="semi").join(seen, on=[*_JOB_NODE, "id"], how="left")
     counted = ids.filter(is_index).join(seen, on=kinds, how="anti").with_columns(gpu="index")
     return pl.concat([looked_up.select(columns), counted.select(columns)])
 
@@ -77,13 +77,13 @@ def _by_id(jobs: pl.DataFrame, identities: pl.DataFrame) -> pl.DataFrame:
 def _by_label(jobs: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
     """Only the record's own time counts, so a label that outlives its job is cut at the job's end."""
     runs = by_either_id(jobs.select("job", "job_id", "job_id_raw", "start", "end"))
-    seats = jobs.select("job", node="hosts").explode("node")
+    job_nodes = jobs.select("job", node="hosts").explode("node")
     return (
         (labels if labels["is_per_gpu"].any() else labels.clear())
         .join(runs, on="job_id")
-        .filter(_MEANWHILE)
-        .join(seats, on=_SEAT, how="semi")
-        .filter(pl.col("is_per_gpu").any().over(_SEAT))
-        .select(*_SEAT, evidence=int(Evidence.LABEL), gpu=pl.col("gpu").cast(pl.Int32))
+        .filter(_DURING_JOB)
+        .join(job_nodes, on=_JOB_NODE, how="semi")
+        .filter(pl.col("is_per_gpu").any().over(_JOB_NODE))
+        .select(*_JOB_NODE, evidence=int(Evidence.LABEL), gpu=pl.col("gpu").cast(pl.Int32))
         .unique()
     )

@@ -9,7 +9,7 @@ from gputelemetry.samples.census import WORK_STEP
 
 _QUARTER_HOUR = HOUR // 4  # every time zone's offset is a multiple of it
 _FURTHEST = 16 * HOUR
-_LEAST_STRAY_STEPS = 6
+_LEAST_STEPS_OUTSIDE = 6
 _MOST_STEPS = 20_000
 _SECONDS_PER_NODE = 2**34  # more than there are until 2100, so that one number sorts by node and time
 
@@ -31,11 +31,11 @@ def offset_from_work(jobs: pl.DataFrame, work: pl.DataFrame) -> int:
     if work.is_empty():
         return 0
     nodes = work.select(pl.col("node").unique().sort()).with_columns(base=pl.int_range(pl.len()) * _SECONDS_PER_NODE)
-    seats = jobs.select("start", "end", node="hosts").explode("node").join(nodes, on="node")
-    if seats.is_empty():
+    job_nodes = jobs.select("start", "end", node="hosts").explode("node").join(nodes, on="node")
+    if job_nodes.is_empty():
         return 0
     base, start, end = pl.col("base"), pl.col("start"), pl.col("end")
-    held = seats.sort("base", "start").select(
+    held = job_nodes.sort("base", "start").select(
         start=base + start // SECOND, end=(base + (end // SECOND).fill_null(_SECONDS_PER_NODE - 1)).cum_max()
     )
     steps = (
@@ -45,7 +45,7 @@ def offset_from_work(jobs: pl.DataFrame, work: pl.DataFrame) -> int:
         .explode("time")
     )
     # The samples may well go on before or after the export, and then only its middle can be judged.
-    first, last = seats.select(start.min(), last=start.max()).row(0)
+    first, last = job_nodes.select(start.min(), last=start.max()).row(0)
     middle = steps.filter(pl.col("time").is_between(first + _FURTHEST, last - _FURTHEST))
     for judged in (steps, middle):
         keys = judged.gather_every(judged.height // _MOST_STEPS + 1).select(base + pl.col("time") // SECOND)
@@ -55,16 +55,16 @@ def offset_from_work(jobs: pl.DataFrame, work: pl.DataFrame) -> int:
 
 
 def _best_shift(starts: Ints, ends: Ints, steps: Ints) -> int:
-    def stray(shift: int) -> int:
+    def steps_outside_jobs(shift: int) -> int:
         moved = steps + shift // SECOND
         last_begun = np.searchsorted(starts, moved + WORK_STEP // SECOND) - 1
         return int(((last_begun < 0) | (ends[last_begun] <= moved)).sum())
 
-    if (unshifted := stray(0)) < _LEAST_STRAY_STEPS:
+    if (unshifted := steps_outside_jobs(0)) < _LEAST_STEPS_OUTSIDE:
         return 0
     shifts = np.arange(-_FURTHEST, _FURTHEST + 1, _QUARTER_HOUR)
-    strays = np.array([stray(shift) for shift in shifts.tolist()])
-    if strays.min() > unshifted / 10:
+    outside = np.array([steps_outside_jobs(shift) for shift in shifts.tolist()])
+    if outside.min() > unshifted / 10:
         return 0
-    best = shifts[strays == strays.min()]
+    best = shifts[outside == outside.min()]
     return int(min(best, key=lambda shift: (shift % HOUR != 0, abs(shift - np.median(best)))))

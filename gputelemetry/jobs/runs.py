@@ -22,7 +22,7 @@ def each_run_once(rows: pl.DataFrame) -> pl.DataFrame:
         rows = _with_ids_alike(rows)
     is_alone = ~rows["job_id"].is_duplicated()
     if not is_alone.all():
-        rows = pl.concat([rows.filter(is_alone), _fused(_without_rezoned(rows.filter(~is_alone)))])
+        rows = pl.concat([rows.filter(is_alone), _merged_by_run(_without_rezoned(rows.filter(~is_alone)))])
     return rows.sort("start", *_JOB).with_columns(attempt=pl.int_range(1, pl.len() + 1, dtype=pl.Int32).over(_JOB))
 
 
@@ -50,11 +50,11 @@ def _without_rezoned(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.filter(is_newest | (pl.col("start") == pl.col("start").sort_by("export").last().over(spelling)))
 
 
-def _fused(rows: pl.DataFrame) -> pl.DataFrame:
+def _merged_by_run(rows: pl.DataFrame) -> pl.DataFrame:
     # Two runs of one job cannot overlap, so records that do are of one run.
     start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
-    reach = pl.max_horizontal(pl.coalesce(end, start + _SAME_START) + pl.col("leeway").fill_null(0), start + 1)
-    is_first = (start >= reach.cum_max().shift()).over(_JOB).fill_null(True)
+    latest_end = pl.max_horizontal(pl.coalesce(end, start + _SAME_START) + pl.col("leeway").fill_null(0), start + 1)
+    is_first = (start >= latest_end.cum_max().shift()).over(_JOB).fill_null(True)
     rows = rows.with_row_index("row").sort(*_JOB, "start").with_columns(run=is_first.cum_sum())
     rows = rows.sort("run", pl.col("end").is_not_null(), "authority", "export", "row")
     return (

@@ -17,19 +17,21 @@ from gputelemetry.samples.consolidate import label_runs
 WORK_STEP = 300 * SECOND
 _WORKS_ABOVE = 0.05
 
+# A sample is "timed" if it counts for its node's interval: one with an activity, or any on a node without.
+# The columns of a GPU's first and last such sample have these names in stores of format 1.
+_FIRST_TIMED, _LAST_TIMED = "first_beat", "last_beat"
 _GPU = {"node": pl.String, "gpu": pl.Int16}
 _SPAN = {"first": pl.Int64, "last": pl.Int64}
 _LABEL = ("job_id", "node", "gpu")
 SCHEMAS = {
-    # A "beat" is a sample that counts for the interval: one with an activity, or any on a node without.
     "gpus": pl.Schema(
         {
             **_GPU,
             **_SPAN,
             "gpu_model": pl.String,
             "has_activity": pl.Boolean,
-            "first_beat": pl.Int64,
-            "last_beat": pl.Int64,
+            _FIRST_TIMED: pl.Int64,
+            _LAST_TIMED: pl.Int64,
             "has_own_labels": pl.Boolean,  # whether any of its labels `is_per_gpu`
         }
     ),
@@ -44,6 +46,8 @@ SCHEMAS = {
 
 @dataclass(frozen=True)
 class Census:
+    """The tables of `SCHEMAS`."""
+
     gpus: pl.DataFrame
     spacings: pl.DataFrame
     labels: pl.DataFrame
@@ -84,7 +88,7 @@ def take_census(samples: pl.DataFrame) -> Census:
     )
     if not gpus["has_activity"].all():
         active = active | np.repeat(~gpus["has_activity"].to_numpy(), ends - starts)
-    gpus, spacings = _beats(gpus, time, starts, active)
+    gpus, spacings = _with_spacings(gpus, time, starts, active)
     labels = _labels(samples, starts, gpus, active) if "job_id" in samples.columns else SCHEMAS["labels"].to_frame()
     own = labels.group_by("node", "gpu").agg(has_own_labels=pl.col("is_per_gpu").any())
     gpus = gpus.join(own, on=["node", "gpu"], how="left", maintain_order="left")
@@ -96,19 +100,19 @@ def take_census(samples: pl.DataFrame) -> Census:
 def merge_censuses(parts: Sequence[Census]) -> Census:
     """Merge the censuses of slices that are given in time order."""
     gpus = pl.concat(part.gpus for part in parts)
-    counts = pl.col("has_activity") == pl.col("has_activity").any().over("node")
-    gpus = gpus.with_columns(pl.when(counts).then(pl.col("first_beat", "last_beat")))
+    is_timed = pl.col("has_activity") == pl.col("has_activity").any().over("node")
+    gpus = gpus.with_columns(pl.when(is_timed).then(pl.col(_FIRST_TIMED, _LAST_TIMED)))
     borders = (
-        gpus.drop_nulls("first_beat")
-        .with_columns(spacing=pl.col("first_beat") - pl.col("last_beat").shift().over("node", "gpu"))
+        gpus.drop_nulls(_FIRST_TIMED)
+        .with_columns(spacing=pl.col(_FIRST_TIMED) - pl.col(_LAST_TIMED).shift().over("node", "gpu"))
         .drop_nulls("spacing")
     )
     borders = borders.with_columns(spacing=_two_digits(borders["spacing"].to_numpy()), count=1)
     gpus = (
         gpus.group_by("node", "gpu")
         .agg(
-            pl.col("first", "first_beat").min(),
-            pl.col("last", "last_beat").max(),
+            pl.col("first", _FIRST_TIMED).min(),
+            pl.col("last", _LAST_TIMED).max(),
             pl.col("gpu_model").last(ignore_nulls=True),
             pl.col("has_activity", "has_own_labels").any(),
         )
@@ -147,15 +151,16 @@ def _last_known_rows(column: pl.Series, starts: Ints, ends: Ints) -> Ints:
     return np.maximum(np.maximum.reduceat(known_rows, starts), starts)
 
 
-def _beats(gpus: pl.DataFrame, time: Ints, starts: Ints, is_beat: Bools) -> tuple[pl.DataFrame, pl.DataFrame]:
-    if not is_beat.all():
-        counts = np.add.reduceat(is_beat, starts, dtype=np.int64)
-        time, starts = time[is_beat], np.cumsum(counts) - counts
+def _with_spacings(gpus: pl.DataFrame, time: Ints, starts: Ints, is_timed: Bools) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The GPUs with their first and last timed sample, and how often each spacing occurs between such samples."""
+    if not is_timed.all():
+        counts = np.add.reduceat(is_timed, starts, dtype=np.int64)
+        time, starts = time[is_timed], np.cumsum(counts) - counts
     ends = run_ends(starts, len(time))
-    has_beats = pl.Series(ends > starts)
+    has_timed = pl.Series(ends > starts)
     gpus = gpus.with_columns(
-        first_beat=pl.when(has_beats).then(pl.Series(time.take(starts, mode="clip"))),
-        last_beat=pl.when(has_beats).then(pl.Series(time[ends - 1])),
+        pl.when(has_timed).then(pl.Series(time.take(starts, mode="clip"))).alias(_FIRST_TIMED),
+        pl.when(has_timed).then(pl.Series(time[ends - 1])).alias(_LAST_TIMED),
     )
 
     spacing = np.empty_like(time)
@@ -218,7 +223,7 @@ def _identities(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
     return _widest_spans(pl.concat([SCHEMAS["identities"].to_frame(), *spans]))
 
 
-def _labels(samples: pl.DataFrame, series_starts: Ints, gpus: pl.DataFrame, is_beat: Bools) -> pl.DataFrame:
+def _labels(samples: pl.DataFrame, series_starts: Ints, gpus: pl.DataFrame, is_timed: Bools) -> pl.DataFrame:
     """A label `is_per_gpu` if it is shown not to be the whole node's, as LDMS's is.
 
     That it is on only some GPUs shows nothing, since the others may be silent. Either another GPU has a sample of
@@ -236,8 +241,8 @@ def _labels(samples: pl.DataFrame, series_starts: Ints, gpus: pl.DataFrame, is_b
         .filter(pl.col("in_turn") | (pl.col("labelled") < pl.col("len")))
     )
     if partial.height:
-        is_near = np.repeat(gpus["node"].is_in(partial["node"].implode()), np.diff(series_starts, append=len(is_beat)))
-        rows = samples.select("time", *_LABEL).filter(is_near & is_beat)
+        is_near = np.repeat(gpus["node"].is_in(partial["node"].implode()), np.diff(series_starts, append=len(is_timed)))
+        rows = samples.select("time", *_LABEL).filter(is_near & is_timed)
         proofs.append(rows.filter(pl.col("job_id").n_unique().over("node", "time") > 1).select(_LABEL))
     if not proofs:
         return spans.with_columns(is_per_gpu=False)
@@ -247,6 +252,7 @@ def _labels(samples: pl.DataFrame, series_starts: Ints, gpus: pl.DataFrame, is_b
 
 
 def _work(samples: pl.DataFrame) -> pl.DataFrame:
+    """When each node worked, in steps of `WORK_STEP`."""
     works = pl.any_horizontal(False, *(pl.col(name) > _WORKS_ABOVE for name in DIRECT_ACTIVITY if name in samples))
     rows = samples.select("node", step=pl.col("time") // WORK_STEP).filter(samples.with_columns(works=works)["works"])
     if rows.is_empty():
@@ -257,6 +263,7 @@ def _work(samples: pl.DataFrame) -> pl.DataFrame:
 
 
 def _joined_up(work: pl.DataFrame) -> pl.DataFrame:
+    """Merge a node's stretches of work that touch."""
     follows = (pl.col("first") <= pl.col("last").cum_max().shift() + WORK_STEP).over("node").fill_null(False)
     stretches = work.sort("node", "first").group_by("node", (~follows).cum_sum().alias("stretch"), maintain_order=True)
     return stretches.agg(pl.col("first").min(), pl.col("last").max()).drop("stretch")
@@ -267,6 +274,7 @@ def _sum_counts(spacings: pl.DataFrame) -> pl.DataFrame:
 
 
 def _widest_spans(spans: pl.DataFrame) -> pl.DataFrame:
+    """One span for each label or id on each GPU, which are the first three columns."""
     return spans.group_by(spans.columns[:3], maintain_order=True).agg(
         pl.col("first").min(), pl.col("last").max(), pl.col("^is_per_gpu$").any()
     )

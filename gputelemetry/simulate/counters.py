@@ -7,7 +7,7 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array, Floats
 from gputelemetry.core.schema import PIPES
-from gputelemetry.simulate.faults import blank_readings, draw_deliveries, reset_counters, strike
+from gputelemetry.simulate.faults import apply_fault, blank_readings, draw_deliveries, reset_counters
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, large_nodes
 from gputelemetry.simulate.workload import IDLE_POWER_W
 
@@ -47,7 +47,7 @@ def blocks(runs: list[Run], nodes: int, span_s: int, seed: int, faults: bool) ->
         steps = np.rint(columns["power_usage"] * (1000 * INTERVAL_S)).astype(np.int64)
         delivered = draw_deliveries(rng, len(seconds), nodes) if faults else np.ones((len(seconds), gpus), bool)
         for run in active:
-            strike(run, seconds, columns, steps, delivered)
+            apply_fault(run, seconds, columns, steps, delivered)
         counter = energy_mj + np.cumsum(steps, axis=0) - steps
         if faults:
             reset_counters(rng, counter)
@@ -76,8 +76,8 @@ def _plan(runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Ar
     label = np.zeros((len(seconds), gpus // GPUS_PER_NODE), np.int32)
     for number, run in enumerate(runs, 1):
         during = slice(*np.searchsorted(seconds, [run.start, run.end]))
-        rhythm = run.workload.rhythm(seconds[during] - run.start, run.end - run.start)
-        activity[during, run.gpus] = rhythm[:, None] * run.workload.levels
+        time_profile = run.workload.time_profile(seconds[during] - run.start, run.end - run.start)
+        activity[during, run.gpus] = time_profile[:, None] * run.workload.levels
         owner[during, run.gpus] = number
         label[during, run.nodes] = run.raw_id
     return activity, owner, np.repeat(label, GPUS_PER_NODE, axis=1)
@@ -104,7 +104,8 @@ def _counters(
         used[during, run.gpus[run.workload.levels > 0]] = hbm_used_mib(run, capacity[run.gpus[0]])
     usable = capacity - np.where(capacity == 81920, _RESERVED_MIB[81920], _RESERVED_MIB[40960])
     nvlink = by_run([load.nvlink_bytes_s for load in loads]) * activity
-    warmth = (24 + np.arange(len(capacity)) // GPUS_PER_NODE * 7 % 5).astype(np.float32)  # nodes differ in cooling
+    # Nodes differ in cooling.
+    base_temp_c = (24 + np.arange(len(capacity)) // GPUS_PER_NODE * 7 % 5).astype(np.float32)
     # 0x1 only says that the GPU is idle, and a busy one brushes its power cap (0x4) now and then.
     reasons = (planted == 0) + 4 * (power > 345) * (rng.random(power.shape, np.float32) < 0.2)
     pipe_activity = noisy(activity)
@@ -116,7 +117,7 @@ def _counters(
         "fb_used": used,
         "fb_free": usable - used,
         "power_usage": np.rint(power * 1000).astype(np.float64) / 1000,
-        "gpu_temp": np.rint(noisy(warmth + 0.13 * power)).astype(np.int64),
+        "gpu_temp": np.rint(noisy(base_temp_c + 0.13 * power)).astype(np.int64),
         "current_clock_throttle_reasons": reasons,
         "nvlink_tx_bytes": noisy(nvlink, 0.3).astype(np.int64),
         "nvlink_rx_bytes": noisy(nvlink, 0.3).astype(np.int64),

@@ -13,7 +13,7 @@ _PROFILING = ("sm_active", "dram_active", *PIPES)
 _HUNG_POWER_W = 75
 
 
-def strike(run: Run, seconds: Array, columns: dict[str, Array], energy_steps: Array, delivered: Array) -> None:
+def apply_fault(run: Run, seconds: Array, columns: dict[str, Array], energy_steps: Array, delivered: Array) -> None:
     """Apply a run's fault, if it has one."""
     if (fault := run.workload.fault) is None:
         return
@@ -42,32 +42,32 @@ def strike(run: Run, seconds: Array, columns: dict[str, Array], energy_steps: Ar
         energy_steps[on_one] = energy_steps[on_one] * fault.factor
 
 
-def _spots(rng: np.random.Generator, sweeps: int, places: int, rate: float) -> Iterator[tuple[int, int]]:
+def _random_cells(rng: np.random.Generator, sweeps: int, places: int, rate: float) -> Iterator[tuple[int, int]]:
     count = rng.poisson(rate * sweeps * places)
     return zip(rng.integers(0, sweeps, count).tolist(), rng.integers(0, places, count).tolist(), strict=True)
 
 
 def reset_counters(rng: np.random.Generator, counter: Array) -> None:
     """The driver reloads, and the energy counter starts again from zero."""
-    for sweep, gpu in sorted(_spots(rng, len(counter), counter.shape[1], rate=1e-4)):
+    for sweep, gpu in sorted(_random_cells(rng, len(counter), counter.shape[1], rate=1e-4)):
         counter[sweep:, gpu] -= counter[sweep, gpu]
 
 
 def blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
     sweeps, gpus = columns["sm_active"].shape
     # A profiler pauses DCGM's own profiling for a while.
-    for sweep, gpu in _spots(rng, sweeps, gpus, rate=3e-4):
+    for sweep, gpu in _random_cells(rng, sweeps, gpus, rate=3e-4):
         for name in _PROFILING:
             columns[name][sweep : sweep + 4, gpu] = _BLANK_DOUBLE
     for name in ("gpu_utilization", "power_usage", "total_energy_consumption", "gpu_temp"):
         blank = _BLANK_DOUBLE if columns[name].dtype.kind == "f" else _BLANK_INTEGER
-        for spot in _spots(rng, sweeps, gpus, rate=2e-4):
-            columns[name][spot] = blank
+        for cell in _random_cells(rng, sweeps, gpus, rate=2e-4):
+            columns[name][cell] = blank
 
 
 def draw_deliveries(rng: np.random.Generator, sweeps: int, nodes: int) -> Array:
     """A node misses a sweep now and then, and sometimes several in a row."""
     arrived = rng.random((sweeps, nodes)) > 0.002
-    for sweep, node in _spots(rng, sweeps, nodes, rate=2e-4):
+    for sweep, node in _random_cells(rng, sweeps, nodes, rate=2e-4):
         arrived[sweep : sweep + rng.integers(3, 9), node] = False
     return np.repeat(arrived, GPUS_PER_NODE, axis=1)

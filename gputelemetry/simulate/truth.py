@@ -46,10 +46,10 @@ def _row(run: Run, capacity_mib: int) -> dict[str, Any]:
     if load.fault:  # its counters do not follow its plan
         return row
 
-    rhythm = load.rhythm(np.arange(-run.start % INTERVAL_S, duration_s, INTERVAL_S), duration_s)
-    activity = rhythm.mean() * load.levels.mean()
+    time_profile = load.time_profile(np.arange(-run.start % INTERVAL_S, duration_s, INTERVAL_S), duration_s)
+    activity = time_profile.mean() * load.levels.mean()
     row |= {"activity_mean": activity, "energy_wh_per_gpu_hour": IDLE_POWER_W + load.watts * activity}
     if load.kind != "idle":
         row["spatial_imbalance"] = 1 - load.levels.mean() / load.levels.max()
-        row["temporal_imbalance"] = 1 - rhythm.mean() / rhythm.max()
+        row["temporal_imbalance"] = 1 - time_profile.mean() / time_profile.max()
     return row

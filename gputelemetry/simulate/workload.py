@@ -45,7 +45,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Workload:
-    """A GPU's activity is its `level` times the job's `rhythm`; its other counters follow its activity."""
+    """A GPU's activity is its `level` times the job's `time_profile`; its other counters follow its activity."""
 
     kind: str
     levels: Floats
@@ -53,7 +53,7 @@ class Workload:
     tail_s: float
     period_s: float
     duty: float
-    lull: float
+    quiet_level: float
     pipes: tuple[float, ...]
     dram: float
     watts: float
@@ -63,10 +63,10 @@ class Workload:
     problems: frozenset[str]
     fault: Fault | None
 
-    def rhythm(self, since_start_s: Floats | Ints, duration_s: float) -> Floats:
-        """0 during start-up and the tail; between them 1, or `lull` in the quiet part of each period."""
+    def time_profile(self, since_start_s: Floats | Ints, duration_s: float) -> Floats:
+        """0 during start-up and the tail; between them 1, or `quiet_level` in the quiet part of each period."""
         running = since_start_s - self.start_up_s
-        phase = np.where(running % self.period_s < self.duty * self.period_s, 1.0, self.lull)
+        phase = np.where(running % self.period_s < self.duty * self.period_s, 1.0, self.quiet_level)
         return np.where((running >= 0) & (since_start_s < duration_s - self.tail_s), phase, 0.0)
 
 
@@ -78,7 +78,7 @@ def draw_workload(rng: np.random.Generator, gpus: int, duration_s: float, troubl
         kind = "memory"
     is_free = fault is None and kind != "idle"
     levels, uneven = _draw_levels(rng, gpus, is_free and duration_s >= 300)
-    pace, unsteady = _draw_pace(rng, duration_s, is_free)
+    timing, unsteady = _draw_timing(rng, duration_s, is_free)
 
     roof = rng.uniform(0.2, 0.45 if fault and fault.id == "partial_counters" else 0.85)
     if kind == "latency":
@@ -91,7 +91,7 @@ def draw_workload(rng: np.random.Generator, gpus: int, duration_s: float, troubl
     return Workload(
         kind=kind,
         levels=levels * (kind != "idle"),
-        **pace,
+        **timing,
         pipes=tuple(pipe * share for share in mix),
         dram=dram,
         watts=_WATTS_WHEN_BUSY[kind] * rng.uniform(0.3, 1.5),
@@ -119,30 +119,30 @@ def _draw_levels(rng: np.random.Generator, gpus: int, may_be_uneven: bool) -> tu
     return levels, set()
 
 
-def _draw_pace(rng: np.random.Generator, duration_s: float, may_waste: bool) -> tuple[dict[str, Any], set[str]]:
+def _draw_timing(rng: np.random.Generator, duration_s: float, may_waste: bool) -> tuple[dict[str, Any], set[str]]:
     problems = set()
-    pace = {
+    timing = {
         "start_up_s": min(rng.uniform(5, 200), duration_s / 12),
         "tail_s": min(rng.uniform(0, 100), duration_s / 20),
     }
     if may_waste and duration_s >= 1200:
         for problem, name in (("slow_start", "start_up_s"), ("idle_tail", "tail_s")):
             if rng.random() < 0.07:
-                pace[name] = max(duration_s * rng.uniform(0.13, 0.33), 400)
+                timing[name] = max(duration_s * rng.uniform(0.13, 0.33), 400)
                 problems.add(problem)
-    working_s, draw = duration_s - sum(pace.values()), rng.random()
+    working_s, draw = duration_s - sum(timing.values()), rng.random()
     if may_waste and working_s >= 600 and draw < 0.18:
         cycle = {
             "period_s": rng.uniform(45, min(400, working_s / 6)),
             "duty": rng.uniform(0.25, 0.6),
-            "lull": rng.uniform(0.05, 0.1),
+            "quiet_level": rng.uniform(0.05, 0.1),
         }
-        return pace | cycle, problems | {"bursty"}
+        return timing | cycle, problems | {"bursty"}
     # Half of the others pause for checkpoints.
-    return pace | {
+    return timing | {
         "period_s": rng.uniform(600, 1800),
         "duty": rng.uniform(0.9, 0.98) if draw < 0.6 else 1.0,
-        "lull": 0.0,
+        "quiet_level": 0.0,
     }, problems
 
 

@@ -66,7 +66,7 @@ class Loader:
         hashes = (ledger.key_of(item, self.options) or "" for item in items)
         return Loader(self.options, {key: self.known[key] for key in hashes if key in self.known}, self.is_alone)
 
-    def absorb(self, other: "Loader") -> None:
+    def add(self, other: "Loader") -> None:
         self.tally.add(other.tally)
         self.entries += other.entries
         self.default_interval = max(self.default_interval, other.default_interval)
@@ -91,7 +91,7 @@ def load(
                 partial(_spill, group, loader.for_files(group), change.root, before.slice_length) for group in groups
             )
             for group, (remote, spills) in zip(groups, pool.in_order(tasks), strict=True):
-                loader.absorb(remote)
+                loader.add(remote)
                 for start, parts in spills.items():
                     sorter.spills[start] += parts
                 done += sum(map(_size, group))

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The files that one manifest names, as a `Dataset`."""
+
     root: Path
     manifest: Manifest
 

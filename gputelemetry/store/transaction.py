@@ -32,6 +32,8 @@ _CENSUSES_PER_MERGE = 48
 
 
 class Transaction:
+    """The right to commit a new state on top of `before`. Only `transaction` gives it."""
+
     def __init__(self, root: Path, before: Manifest) -> None:
         self.root, self.before = root, before
 

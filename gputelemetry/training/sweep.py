@@ -94,13 +94,13 @@ def sweep_workers(
     make_loader, cores = _loader_maker(loader), usable_cores()
     if counts is None:
         counts = [0, cores, *(2**power for power in range((4 * cores).bit_length()))]
-    ladder = sorted({checks.count("a count of workers", count, least=0) for count in counts})
-    if len(ladder) < 2:
+    counts = sorted({checks.count("a count of workers", count, least=0) for count in counts})
+    if len(counts) < 2:
         raise TelemetryError("a sweep needs at least two counts of workers.", "Give more, or leave counts out.")
-    return climb(lambda workers: _measure(make_loader(workers), step, workers, seconds), ladder, cores, tolerance)
+    return try_counts(lambda workers: _measure(make_loader(workers), step, workers, seconds), counts, cores, tolerance)
 
 
-def climb(
+def try_counts(
     measure: Callable[[int], tuple[float, float | None]], counts: list[int], cores: int, tolerance: float
 ) -> WorkerSweep:
     """Try the counts in order. `measure` gives a count's throughput and stall share."""
@@ -111,8 +111,8 @@ def climb(
         misses = misses + 1 if best >= (1 - tolerance) * throughput else 0
         best = max(best, throughput)
         # One miss is forgiven while cores are spare: a single worker often only moves the loading elsewhere.
-        is_spent = misses >= (1 if workers >= max(cores, 2) else 2)
-        if is_spent or _is_hidden(stall_share, tolerance):
+        has_stopped_gaining = misses >= (1 if workers >= max(cores, 2) else 2)
+        if has_stopped_gaining or _is_hidden(stall_share, tolerance):
             break
     return _choose(pl.DataFrame(trials, schema=TRIALS, orient="row"), tolerance)
 
@@ -134,13 +134,13 @@ def _loader_maker(loader: Any) -> Callable[[int], Iterable[Any]]:
 
 def _with_workers(loader: Any, workers: int) -> Any:
     """A copy keeps a subclass and every option, which calling the constructor again would not."""
-    twin = copy.copy(loader)
+    copied = copy.copy(loader)
     changes: dict[str, Any] = {"num_workers": workers, "prefetch_factor": loader.prefetch_factor or 2}
     if not workers:
         changes |= {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
     # DataLoader guards some attributes against assignment. `_iterator` holds the original's persistent workers.
-    vars(twin).update(changes, _iterator=None)
-    return twin
+    vars(copied).update(changes, _iterator=None)
+    return copied
 
 
 def _measure(loader: Any, step: Callable[[Any], object] | None, workers: int, seconds: float) -> tuple[float, float]:
@@ -150,7 +150,7 @@ def _measure(loader: Any, step: Callable[[Any], object] | None, workers: int, se
     per_round = max(workers, 1)
     warm_up_rounds = 1 + (getattr(loader, "prefetch_factor", None) or 2)
     least_rounds = max(math.ceil(_LEAST_STEPS / per_round), 3)
-    with closing(_without_end(loader, workers)) as batches:
+    with closing(_endless_batches(loader, workers)) as batches:
 
         def run_round() -> float:
             wait_s = 0.0
@@ -173,7 +173,7 @@ def _measure(loader: Any, step: Callable[[Any], object] | None, workers: int, se
     return len(waits_s) * per_round / elapsed_s, sum(waits_s) / elapsed_s
 
 
-def _without_end(loader: Any, workers: int) -> Generator[Any, None, None]:
+def _endless_batches(loader: Any, workers: int) -> Generator[Any, None, None]:
     """Epoch after epoch. Starting workers again is then part of the measure, as it would be of the training."""
     while True:
         is_empty = True

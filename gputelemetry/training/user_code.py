@@ -13,22 +13,22 @@ from gputelemetry.training.memory import require_torch
 
 def find_function(target: str) -> Callable[[], Any]:
     """Load `train.py:name` or `package.module:name`. A file is imported by name, so that spawned workers can too."""
-    home, _, name = target.rpartition(":")
-    if not home or not name.isidentifier():
+    location, _, name = target.rpartition(":")
+    if not location or not name.isidentifier():
         raise TelemetryError(f"{quoted(target)} does not name a function.", "Write it as train.py:make.")
-    path = Path(home).expanduser().absolute() if home.endswith(".py") else None
+    path = Path(location).expanduser().absolute() if location.endswith(".py") else None
     if path and not path.is_file():
-        raise TelemetryError("no such file.", "Check the path.", home)
+        raise TelemetryError("no such file.", "Check the path.", location)
     sys.path.insert(0, str(path.parent if path else Path.cwd()))
     try:
-        module = importlib.import_module(path.stem if path else home)
+        module = importlib.import_module(path.stem if path else location)
     except ImportError as error:
         cure = "Install what it needs, and keep dots out of a file's name."
-        raise TelemetryError(f"cannot be imported: {error}.", cure, home) from error
+        raise TelemetryError(f"cannot be imported: {error}.", cure, location) from error
     if path and Path(module.__file__ or "").resolve() != path.resolve():
-        raise TelemetryError("a module that is already loaded has this name.", "Rename the file.", home)
+        raise TelemetryError("a module that is already loaded has this name.", "Rename the file.", location)
     if not callable(function := getattr(module, name, None)):
-        raise TelemetryError(f"there is no function {quoted(name)}.", "Check the name after the colon.", home)
+        raise TelemetryError(f"there is no function {quoted(name)}.", "Check the name after the colon.", location)
     return function  # type: ignore[no-any-return]
 
 

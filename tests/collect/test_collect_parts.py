@@ -10,7 +10,7 @@ import gputelemetry as gt
 from gputelemetry.collect import trace_file
 from gputelemetry.collect.cards import Card, Instance
 from gputelemetry.collect.schedule import Schedule
-from gputelemetry.collect.selection import by_node_index, the_jobs
+from gputelemetry.collect.selection import by_node_index, cards_of_job
 from gputelemetry.readers.trace_format import Remark, label_cells, row
 
 
@@ -80,18 +80,18 @@ def test_without_sysfs_it_comes_from_slurm_or_the_device_files(tmp_path, minors,
 def test_the_jobs_gpus(environment, expected):
     node = dict(enumerate(cards(4, 5, 6), 4))
     node[7] = Card(None, 3, "a", "GPU-7abc-def", None, 7, (Instance(None, "MIG-77", 1, 3),))
-    assert list(the_jobs(node, environment, lambda note: None)) == expected
+    assert list(cards_of_job(node, environment, lambda note: None)) == expected
 
 
 @pytest.mark.parametrize("listed", ["", "-1", "NoDevFiles", "9", "GPU-"])
 def test_a_job_without_gpus_is_told_so(listed):
     with pytest.raises(gt.TelemetryError, match="names none of the 2"):
-        the_jobs(dict(enumerate(cards(0, 1))), {"CUDA_VISIBLE_DEVICES": listed}, print)
+        cards_of_job(dict(enumerate(cards(0, 1))), {"CUDA_VISIBLE_DEVICES": listed}, print)
 
 
 def test_indices_among_different_models_come_with_a_warning():
     notes = []
-    the_jobs(dict(enumerate(cards(0, 1, models="ab"))), {"CUDA_VISIBLE_DEVICES": "0"}, notes.append)
+    cards_of_job(dict(enumerate(cards(0, 1, models="ab"))), {"CUDA_VISIBLE_DEVICES": "0"}, notes.append)
     assert "CUDA_DEVICE_ORDER" in notes[0]
 
 

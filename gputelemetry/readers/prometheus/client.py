@@ -1,4 +1,4 @@
-"""Ask Prometheus's query API: wait out passing errors, and keep secrets out of every message."""
+"""Ask Prometheus's query API: wait out transient errors, and keep secrets out of every message."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class TooMuchError(TelemetryError):
     """The server would answer a smaller question."""
 
 
-class _PassingError(TelemetryError):
+class _TransientError(TelemetryError):
     """The same question may be answered in a moment."""
 
     response: BaseHTTPResponse | None = None  # which may say how long to wait
@@ -70,7 +70,7 @@ class Client:
         while True:
             try:
                 return self._ask({"query": expression, "time": str(at_s)}, parse)
-            except _PassingError as error:
+            except _TransientError as error:
                 try:
                     retry = retry.increment()
                     retry.sleep(error.response)
@@ -98,14 +98,14 @@ class Client:
             raise TooMuchError("the answer takes too long.") from None
         except requests.RequestException as error:
             cure = "Check the address and that the server is up, then run this again."
-            raise _PassingError(f"no answer: {self._reason(error)}.", cure) from None
+            raise _TransientError(f"no answer: {self._reason(error)}.", cure) from None
         content = self._scrubbed(bytes(body))
         if response.status_code != 200 or not re.search(rb'"status"\s*:\s*"success"', content):
             raise self._refusal(response.raw, content)
         try:
             return parse(content)
         except TelemetryError as error:
-            raise _PassingError(error.cause, "Check the network, then run this again.") from None
+            raise _TransientError(error.cause, "Check the network, then run this again.") from None
 
     def _refusal(self, response: BaseHTTPResponse, content: bytes) -> TelemetryError:
         try:
@@ -119,7 +119,7 @@ class Client:
         if status in (413, 504) or (status in (400, 422, 503) and _TOO_MUCH.search(said)):
             return TooMuchError(cause)
         if status in RETRY.status_forcelist:
-            error = _PassingError(cause, "Run this again when it has recovered.")
+            error = _TransientError(cause, "Run this again when it has recovered.")
             error.response = response
             return error
         if status in (400, 422):
