@@ -34,6 +34,12 @@ class Collector:
         duration: Stop sampling after so many seconds.
         all_gpus: Record every GPU that the driver shows, not only the job's.
         job: The job id for the samples, in place of Slurm's.
+
+    >>> with gt.Collector("trace") as collector:  # doctest: +SKIP
+    ...     collector.mark("train")
+    ...     train()
+    >>> collector.classify()  # doctest: +SKIP
+    >>> collector.phases()  # doctest: +SKIP
     """
 
     def __init__(

@@ -13,7 +13,33 @@ from gputelemetry.core.schema import PIPES
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Thresholds of the job table. docs/metrics.md says where each one enters."""
+    """The thresholds behind the job table. Give one as `method=`, or the same names in a TOML file as `site=`.
+
+    Activity is the share of time in which a GPU worked, from 0 to 1. Where `method="paper"` differs, it is in brackets.
+
+    Attributes:
+        window_s: The shortest window of time over which activity is averaged, to compare GPUs and moments.
+        used_above: The mean activity above which a GPU counts as used [0].
+        window_active_above: The activity above which a window counts for imbalance [0].
+        pipe_used_above: The mean activity above which a pipe is listed in `pipes`.
+        roofline_pipes: The pipes that count as compute for `bound`, `compute_share`, `roof_fraction` and
+            `intensity_ratio`: any of "fp64_active", "fp32_active", "fp16_active" and "tensor_active" [only the first].
+        weigh_by_work: Whether a sample counts for the class by how much work it did. If not, each sample with any
+            work has one vote [False].
+        min_roof_fraction: The `roof_fraction` under which the class is "unknown" [0].
+        idle_power_below_w: The power under which a GPU of unknown model can count as unused.
+        max_power_w: The energy counter is not believed where it rises faster than this.
+        stale_after_s: How long the energy counter may stand still before it is not believed.
+        hbm_capacity_mib: The memory of GPUs whose samples do not give it.
+        findings: Limits and exemptions, by a finding's id, as in {"slow_start": {"min_seconds": 900}} or
+            {"bursty": {"enabled": False}}; or for all advice, as in {"exempt_qos": ["interactive"]}.
+
+    >>> gt.classify("data/sample/one_job.csv").findings
+    ['imbalanced']
+    >>> lenient = gt.Settings(window_s=120, findings={"imbalanced": {"enabled": False}})
+    >>> gt.classify("data/sample/one_job.csv", method=lenient).findings
+    []
+    """
 
     window_s: float = 60.0
     used_above: float = 0.005

@@ -36,6 +36,12 @@ class Machine:
             fault of the hardware or the sampler.
         trouble: Multiplies the number of the jobs that have such a hang or fault, which is about 4%.
         sampled_hours: Stop the samples after this long, while the job records go on.
+
+    >>> machine = Machine(nodes=2, hours=1)
+    >>> machine.write("simulated")
+    >>> store = gt.ingest("simulated/ldms", "store", jobs="simulated/sacct.txt")
+    >>> gt.characterize(store).height == machine.truth().height
+    True
     """
 
     def __init__(

@@ -61,6 +61,12 @@ def ingest(
         wait: Seconds to wait for another writer to finish before giving up.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.
+
+    >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+    >>> store.summary.files_read, store.summary.job_records
+    (1, 36)
+    >>> gt.ingest("data/sample/ldms", "store").summary.files_unchanged
+    1
     """
     if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
         raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")

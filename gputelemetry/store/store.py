@@ -23,6 +23,10 @@ class Store:
     Attributes:
         path: The folder.
         summary: On the store that `ingest` returns, the account of that ingest; otherwise None.
+
+    >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+    >>> gt.characterize(gt.Store("store")).height
+    36
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -39,11 +43,21 @@ class Store:
         return f"<Store {str(self.path)!r}: {rows:,} samples, {size / 1e6:,.1f} MB>"
 
     def jobs(self) -> pl.DataFrame:
-        """The job records, as `read_jobs` gives them."""
+        """The job records, as `read_jobs` gives them.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.jobs().select("job_id", "user", "gpus").row(0)
+        ('40000001', 'user008', 4)
+        """
         return conform(on_whole_state(self.path, Snapshot.records), JOB_RECORDS)
 
     def trace(self, job_id: str | int, *, attempt: int | None = None) -> pl.DataFrame:
-        """One job's samples, as `read` gives them. An array task is found by either of its ids."""
+        """One job's samples, as `read` gives them. An array task is found by either of its ids.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.trace(40000026)["gpu"].unique().to_list()
+        [0, 1, 2, 3]
+        """
 
         def read(snapshot: Snapshot) -> pl.DataFrame:
             return _trace(snapshot, one_job(snapshot, job_id, attempt))
@@ -54,17 +68,31 @@ class Store:
         return samples
 
     def scan(self) -> pl.LazyFrame:
-        """All samples, lazily. The frame stays usable through the next two ingests that change the store."""
+        """All samples, lazily. The frame stays usable through the next two ingests that change the store.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.scan().select(pl.col("node").n_unique()).collect().item()
+        7
+        """
         return on_whole_state(self.path, _scan)
 
     def sql(self, query: str, parameters: Sequence[object] | Mapping[str, object] | None = None) -> pl.DataFrame:
-        """Run DuckDB SQL over the tables `samples` and `jobs`. Pass values as `parameters` for `?` or `$name`."""
+        """Run DuckDB SQL over the tables `samples` and `jobs`. Pass values as `parameters` for `?` or `$name`.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.sql("select count(distinct gpu) from samples where node = ?", ["nid001002"]).item()
+        4
+        """
         return on_whole_state(self.path, lambda snapshot: run_query(snapshot, query, parameters))
 
     def verify(self, *, drop_damaged: bool = False) -> list[str]:
         """Check every file against its checksums, and describe each one that is damaged.
 
         With `drop_damaged`, those files leave the store. Ingesting the dumps again then fills the holes.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.verify()
+        []
         """
         damage = drop_damage(self.path) if drop_damaged else find_damage(Snapshot.latest(self.path))
         return [f"{error.path}: {error.cause}" for error in damage.values()]

@@ -101,6 +101,10 @@ def estimate_module_memory(
         optimizer: "sgd", "momentum", "adagrad", "rmsprop", "adam" or "adamw".
         autocast: Whether the forward pass runs in 16-bit mixed precision.
         context_mib: What a process takes on the GPU before its first tensor.
+
+    >>> layer = torch.nn.Linear(1000, 10)  # doctest: +SKIP
+    >>> estimate_module_memory(layer, (64, 1000)).parameters  # doctest: +SKIP
+    10010
     """
     kept, passing = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
     context_mib = checks.number("context_mib", context_mib)

@@ -180,6 +180,10 @@ class MemoryModel:
         """The largest batch size whose peak and margin fit a GPU, given by its MiB or its name.
 
         For a fit to several models, say which by its `parameters` and `activations`.
+
+        >>> model = fit_memory({"batch_size": [8, 32], "peak_mib": [2000, 5000]})
+        >>> model.largest_batch(7000)
+        28
         """
         capacity_mib, sizes = capacity_of(gpu), {"parameters": parameters, "activations": activations}
         one = self._checked({"batch_size": 1} | {name: size for name, size in sizes.items() if size is not None})

@@ -134,6 +134,10 @@ class PowerModel:
             goal: What to make least.
             max_power_w: A budget for the mean power. Peaks can exceed it.
             among: The settings that the device offers, as `predict` takes them. By default, a grid over the profile.
+
+        >>> model = fit_power({"limit_w": [100, 150, 300], "time_s": [30, 20, 10], "power_w": [100, 150, 300]})
+        >>> model.best("time", max_power_w=200)["limit_w"]
+        200.0
         """
         measure = _GOALS[checks.choice("goal", goal, _GOALS)]
         candidates = (self._evaluate(self._grid()) if among is None else self.predict(among)).drop_nulls()

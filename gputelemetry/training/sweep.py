@@ -87,6 +87,11 @@ def sweep_workers(
         counts: The counts to try. By default 0, 1, 2, 4 and so on, and the usable cores.
         seconds: How long to measure each count, after its warm-up.
         tolerance: How much slower than the best the choice may be, and how much a count must gain to have helped.
+
+    >>> sweep = sweep_workers(lambda workers: range(100), counts=[0, 2], seconds=0.01)
+    >>> sweep.trials.columns
+    ['workers', 'throughput', 'stall_share']
+    >>> sweep_workers(DataLoader(dataset, batch_size=64), train_step).workers  # doctest: +SKIP
     """
     seconds, tolerance = checks.number("seconds", seconds), checks.number("tolerance", tolerance, most=1)
     if step is not None and not callable(step):

@@ -42,6 +42,9 @@ class Prometheus:
         until: The moment after the last. By default, now.
         selector: Label matchers that narrow the series, such as 'cluster="a",Hostname=~"gpu.*"'.
         tz: The zone of `since` and `until` if they have no offset. By default, UTC.
+
+    >>> server = gt.Prometheus("http://monitor:9090", since="now-6h", selector='cluster="a"')
+    >>> samples = gt.read(server)  # doctest: +SKIP
     """
 
     def __init__(
