@@ -16,7 +16,6 @@ DIRECT_ACTIVITY = ("gpu_util", "gr_active", "sm_active")
 PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
 ACTIVITY_SOURCES = (*DIRECT_ACTIVITY, *PIPES, "dram_active")
 FRACTIONS = counters.FRACTIONS
-RATES = tuple(name for name, counter in counters.STORED.items() if counter.units is counters.RATE)
 
 KEYS = pl.Schema({"time": pl.Int64(), "node": pl.Categorical(), "gpu": pl.Int16()})
 COUNTERS = pl.Schema({name: getattr(pl, counter.dtype)() for name, counter in counters.STORED.items()})

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.schema import conform
@@ -35,9 +37,6 @@ def write_table(root: Path, name: str, table: pl.DataFrame) -> str:
 
 def read_table(path: Path, columns: Collection[str] | None = None, rows: pl.Series | None = None) -> pl.DataFrame:
     """Read some or all columns, of all rows or of just the row groups that hold the given ones."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             groups: Iterable[int] = range(file.num_row_groups)
@@ -50,8 +49,6 @@ def read_table(path: Path, columns: Collection[str] | None = None, rows: pl.Seri
 
 
 def to_bytes(table: pl.DataFrame) -> bytes:
-    import pyarrow.parquet as pq
-
     buffer = io.BytesIO()
     pq.write_table(table.to_arrow(), buffer, compression="zstd", write_page_checksum=True, row_group_size=4096)
     return buffer.getvalue()
