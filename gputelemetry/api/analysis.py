@@ -17,15 +17,16 @@ from gputelemetry.core.schema import BRIEF_JOB_TABLE, JOB_TABLE, TIME, conform
 from gputelemetry.core.settings import Settings, choose_settings
 from gputelemetry.core.tally import Tally, counted
 from gputelemetry.engine.run import compute
+from gputelemetry.files.paths import PathLike
+from gputelemetry.files.times import parse_instant
 from gputelemetry.insight.findings import check_findings, with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
 from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.readers.inputs import PathLike, find_inputs
+from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
-from gputelemetry.readers.times import parse_instant
 from gputelemetry.readers.trace import read_trace
 from gputelemetry.store.manifest import is_store
 

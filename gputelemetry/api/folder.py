@@ -9,9 +9,10 @@ from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.executors import Progress, Workers
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
+from gputelemetry.files.paths import PathLike
 from gputelemetry.jobs.records import faults, records_given
 from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.readers.inputs import Input, PathLike, find_inputs
+from gputelemetry.readers.inputs import Input, find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples, read_trace
 

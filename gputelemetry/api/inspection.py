@@ -10,11 +10,12 @@ from gputelemetry.core.errors import NotTelemetryError, TelemetryError
 from gputelemetry.core.hardware import find_model
 from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, PIPES, SECOND
 from gputelemetry.core.tally import Tally
+from gputelemetry.files.paths import Paths
 from gputelemetry.jobs.context import NotJobRecordsError
 from gputelemetry.jobs.records import load_records, runs_in
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
-from gputelemetry.readers.inputs import Input, Paths, find_inputs
+from gputelemetry.readers.inputs import Input, find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples
 from gputelemetry.report.inspected import JOB_RECORDS, Inspected

@@ -12,10 +12,11 @@ from gputelemetry.core.schema import JOB_METRICS, KEYS, SECOND, TIME, conform
 from gputelemetry.core.settings import Settings, choose_settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.engine.run import compute
+from gputelemetry.files.paths import PathLike, Paths
 from gputelemetry.jobs.allocation import from_labels
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.readers.collected import remarks_in
-from gputelemetry.readers.inputs import Input, PathLike, Paths, find_inputs
+from gputelemetry.readers.inputs import Input, find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import Trace, read_trace
 from gputelemetry.samples.consolidate import consolidate

@@ -4,7 +4,7 @@ LINE_BYTES = 4 * 2**20
 COLUMNS = 20_000
 HOSTS_PER_JOB = 200_000
 GPUS_PER_NODE = 1024
-JSON_DEPTH = 64
+JSON_DEPTH = 64  # of a line that polars parses. Python's parser has a limit of its own.
 JSON_DOCUMENT_BYTES = 256 * 2**20
 
 # Clock times outside 2000-2099 come from a node that booted without a clock, or from an overflow.

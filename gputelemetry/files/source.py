@@ -1,16 +1,17 @@
 """A file's bytes as blocks of whole UTF-8 lines, however it was compressed and encoded."""
 
 import codecs
+import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import TracebackType
-from typing import Any
+from typing import Self, cast
 
 import numpy as np
+import polars as pl
+from xopen import xopen
 
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array, Ints
@@ -18,9 +19,14 @@ from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, Telemetr
 from gputelemetry.core.heap import keep_freed_memory
 
 BLOCK_BYTES = 24 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
-COLOUR_CODE = r"\x1b\[[0-9;]*[mK]"  # in a log captured from a terminal
 _HEAD_BYTES = 256 * 2**10
 _CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
+# Colour codes, in a log captured from a terminal; and byte-order marks, in files that were joined with cat.
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|\ufeff")
+
+
+class LineTooLongError(TelemetryError):
+    """A line is past the limit. A format that has a way to write shorter ones gives its own cure."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +38,31 @@ class Block:
     lines: int
     unfinished: bool = False
 
+    def after(self, line: int) -> Self:
+        """The part that comes after a line of the file."""
+        skipped = min(max(line + 1 - self.first_line, 0), self.lines)
+        data = self.data.split(b"\n", skipped)[-1]
+        return replace(self, data=data, first_line=self.first_line + skipped, lines=self.lines - skipped)
+
+    def to_frame(self) -> pl.DataFrame:
+        """The lines that hold more than separators, as `line` number and `text`."""
+        text = pl.Series([decode(self.data)]).str.split("\n").explode().head(self.lines).str.strip_chars("\r")
+        lines = pl.DataFrame({"line": row_numbers(len(text), self.first_line), "text": text})
+        return lines.filter(pl.col("text").str.contains(r'[^\s,;|"\x1a]'))
+
 
 class Source:
     """An open file. It is read once from start to end, so a pipe does as well."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.cut_short = False
+        self.cut_short = False  # whether the compressed data ended too soon
+        self.unfinished_line: int | None = None  # the number of a last line without an end, once it is reached
         self.offset = 0  # of the end of the last whole line handed out
         self.next_line = 1
+        self._encoding: str | None = None  # open for as long as all is ASCII
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._has_bom = self._lone_returns = False
         try:
             self._file = path.open("rb")
         except OSError as error:
@@ -51,12 +73,10 @@ class Source:
             self._file.close()
             raise
 
-    def __enter__(self) -> "Source":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._file.close()
 
     @property
@@ -67,27 +87,28 @@ class Source:
     @property
     def is_plain(self) -> bool:
         """Whether offsets in what we hand out are offsets in the file."""
-        return self._stream is self._file and self._file.seekable() and not self._is_rewritten
-
-    def require_text(self) -> None:
-        start = re.sub(rb"\0{256,}", b"\0", self.head[:4096])  # a hole left by a crash; see `_block`
-        if len(start.translate(None, _CONTROL_BYTES)) < 0.98 * len(start):
-            cure = "Give a text, JSON or Parquet file, plain or compressed with gzip, zstd, bzip2 or xz."
-            if start.startswith(b"PK"):
-                cure = "Unpack the archive, or save the spreadsheet as CSV."
-            raise NotTelemetryError("this is a binary file, not a table of text.", cure, self.path)
+        is_rewritten = self._decoder or self._lone_returns or self._has_bom
+        return self._stream is self._file and self._file.seekable() and not is_rewritten
 
     def head_lines(self, most: int = 200) -> list[str]:
-        return [re.sub(COLOUR_CODE, "", line).rstrip("\r") for line in decode(self.head).split("\n", most)[:most]]
+        return [line.rstrip("\r") for line in decode(self.head).split("\n", most)[:most]]
 
     def resume_at(self, offset: int, line: int) -> None:
         self._file.seek(offset)
         self._unread, self.offset, self.next_line = b"", offset, line
 
-    def read_all(self, most: int) -> bytes | None:
-        """The whole content, or None if there is more than `most` bytes of it."""
+    def read_all(self, most: int, what: str, cure: str) -> bytes:
+        """The whole content, which is refused if it has more than `most` bytes."""
         content = self._unread + self._read(max(most + 1 - len(self._unread), 0))
-        return content if len(content) <= most else None
+        if len(content) > most:
+            raise TelemetryError(f"this {what} is larger than the limit of {most // 2**20:,} MiB.", cure, self.path)
+        return content
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line that is not blank, with its number."""
+        for block in self.blocks():
+            lines = enumerate(decode(block.data).split("\n"), block.first_line)
+            yield from ((number, line.removesuffix("\r")) for number, line in lines if line.strip(" \t\r\x1a"))
 
     def blocks(self) -> Iterator[Block]:
         rest, self._unread = self._unread, b""
@@ -97,14 +118,9 @@ class Source:
             rest = b""
         while True:
             more = self._read(self._to_a_line_end(BLOCK_BYTES) if self.is_plain else BLOCK_BYTES)
-            cut = more.rfind(b"\n") + 1
-            if cut == len(more) and not rest:
-                data = more
-            elif cut:
-                data, rest = b"".join((rest, memoryview(more)[:cut])), more[cut:]
-            else:
-                data, newline, rest = (rest + more).rpartition(b"\n")
-                data += newline
+            data = rest + more
+            cut = data.rfind(b"\n") + 1
+            data, rest = data[:cut], data[cut:]
             if data:
                 self.offset += len(data)
                 yield self._block(data)
@@ -113,6 +129,7 @@ class Source:
             if not more:
                 break
         if rest.strip(b" \t\r\x1a"):
+            self.unfinished_line = self.next_line
             yield Block(rest + b"\n", self.next_line, 1, unfinished=True)
 
     def _to_a_line_end(self, size: int) -> int:
@@ -137,65 +154,100 @@ class Source:
         self.next_line += block.lines
         return block
 
-    def _line_too_long(self, line: int) -> TelemetryError:
+    def _line_too_long(self, line: int) -> LineTooLongError:
         cause = f"this line is longer than the limit of {limits.LINE_BYTES // 2**20} MiB."
-        return TelemetryError(cause, "Check that this is the right file, or delete the line.", self.path, line)
+        return LineTooLongError(cause, "Check that this is the right file, or delete the line.", self.path, line)
 
     def _read_head(self) -> None:
         self._stream = _decompressed(self._file)
-        self._decoder: codecs.IncrementalDecoder | None = None
-        self._lone_returns = False
-        head = self._read(_HEAD_BYTES)
+        head = self._read_bytes(_HEAD_BYTES)
         if len(head) == _HEAD_BYTES and head.count(b"\n") < 3:  # a header can name thousands of series
-            head += self._read(limits.LINE_BYTES)
-        if encoding := _wide_encoding(head):
-            self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-            head = self._decoder.decode(head).encode()
-        if b"\r" in head and b"\n" not in head and not head.startswith(b"PAR1"):
-            self._lone_returns, head = True, head.replace(b"\r", b"\n")
-        self._is_rewritten = bool(self._decoder) or self._lone_returns or head.startswith(codecs.BOM_UTF8)
-        self.head = self._unread = head.removeprefix(codecs.BOM_UTF8)
+            head += self._read_bytes(limits.LINE_BYTES)
+        self.is_parquet, self._has_bom = head.startswith(b"PAR1"), head.startswith(codecs.BOM_UTF8)
+        self._unread = head if self.is_parquet else self._as_utf8(head.removeprefix(codecs.BOM_UTF8))
+        if b"\r" in self._unread and b"\n" not in self._unread and not self.is_parquet:
+            self._lone_returns, self._unread = True, self._unread.replace(b"\r", b"\n")
+        self.head = self._unread[: 2 * len(head)]  # Latin-1 can double in size
         if not self.head.strip():
             cause = "the compressed file is cut short." if self.cut_short else "the file is empty."
             raise NoSamplesError(cause, "Check that whatever writes or copies it has finished.", self.path)
+        start = re.sub(rb"\0{256,}", b"\0", self.head[:4096])  # a hole left by a crash; see `_block`
+        if not self.is_parquet and len(start.translate(None, _CONTROL_BYTES)) < 0.98 * len(start):
+            cure = "Give a text, JSON or Parquet file, plain or compressed with gzip, zstd, bzip2 or xz."
+            if start.startswith(b"PK"):
+                cure = "Unpack the archive, or save the spreadsheet as CSV."
+            raise NotTelemetryError("this is a binary file, not a table of text.", cure, self.path)
 
     def _read(self, size: int) -> bytes:
-        try:
-            data = self._file.read(size) if self._stream is self._file else self._read_compressed(size)
-        except OSError as error:
-            raise TelemetryError(f"cannot be read: {error}.", "Check the disk.", self.path) from error
-        if self._decoder:
-            data = self._decoder.decode(data).encode()
+        data = self._read_bytes(size) if self.is_parquet else self._as_utf8(self._read_bytes(size))
         return data.replace(b"\r", b"\n") if self._lone_returns else data
 
-    def _read_compressed(self, size: int) -> bytes:
-        """Read in small steps, so that a stream that is cut short still gives all that comes before."""
-        import lzma
+    def _as_utf8(self, data: bytes) -> bytes:
+        """The encoding is chosen once, by a block's worth from where the file first has more than ASCII."""
+        if self._encoding is None and (not data.isascii() or _is_wide(data)):
+            data += self._read_bytes(BLOCK_BYTES)
+            self._encoding = _encoding_of(data)
+            if self._encoding != "utf_8":
+                self._decoder = codecs.getincrementaldecoder(self._encoding)(errors="replace")
+        return self._decoder.decode(data).encode() if self._decoder else data
 
-        pieces = []
-        while size > 0 and not self.cut_short:
+    def _read_bytes(self, size: int) -> bytes:
+        if self._stream is self._file:
             try:
-                piece = self._stream.read1(min(size, 2**16))
-            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                if not isinstance(error, EOFError) and "Truncated" not in str(error):
-                    cause = f"the compressed data is damaged ({error})."
-                    raise TelemetryError(cause, "Copy or compress the file again.", self.path) from error
-                self.cut_short, piece = True, b""
-            if not piece:
-                break
-            pieces.append(piece)
-            size -= len(piece)
+                return self._file.read(size)
+            except OSError as error:
+                raise TelemetryError(f"cannot be read: {error}.", "Check the disk.", self.path) from error
+        # In small steps, so that a stream that is cut short still gives all that comes before.
+        pieces = []
+        try:
+            while size > 0 and not self.cut_short and (piece := self._stream.read1(min(size, 2**16))):
+                pieces.append(piece)
+                size -= len(piece)
+        except EOFError:
+            self.cut_short = True
+        except Exception as error:  # each codec has a class of its own
+            cause = f"the compressed data is damaged ({error})."
+            raise TelemetryError(cause, "Copy or compress the file again.", self.path) from error
         return b"".join(pieces)
 
 
+def _decompressed(file: io.BufferedReader) -> io.BufferedIOBase:
+    # Without a name, xopen goes by the content. Browsers unpack a download and still call it .gz.
+    cast(io.FileIO, file.raw).name = ""
+    stream = cast(io.BufferedIOBase, xopen(file, "rb", threads=0))
+    # Its gzip reader and the buffer around its zstd reader read ahead, and lose that part if the stream is cut short.
+    if isinstance(stream, gzip.GzipFile):
+        return gzip.GzipFile(fileobj=file)
+    is_buffered = isinstance(stream, io.BufferedReader) and stream is not file
+    return cast(io.BufferedIOBase, stream.detach()) if is_buffered else stream
+
+
+def _is_wide(data: bytes) -> bool:
+    """Whether there are zeros between the characters, as in UTF-16 and UTF-32."""
+    return b"\0" in data[:64].strip(b"\0")
+
+
+def _encoding_of(data: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    # The data may stop in the middle of a character, which no encoding would fit.
+    if _is_wide(data):
+        whole, candidates = data[: len(data) // 4 * 4], ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+    else:
+        lines = data[: data.rfind(b"\n") + 1]
+        whole, candidates = data if lines.isascii() else lines, ["utf_8", "latin_1"]
+    best = from_bytes(whole, cp_isolation=candidates, threshold=1.0, preemptive_behaviour=False).best()
+    return best.encoding if best else "utf_8"
+
+
 def decode(data: bytes) -> str:
-    """Read UTF-8, or else Latin-1, in which every byte is a character."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        if error.reason == "unexpected end of data":
-            return data[: error.start].decode()
-        return data.decode("latin-1")
+    """The text of bytes that a `Source` handed out, without what an editor would not show."""
+    text = data.decode(errors="replace")
+    return _INVISIBLE.sub("", text) if "\x1b" in text or "\ufeff" in text else text
+
+
+def row_numbers(count: int, first: int = 1) -> pl.Series:
+    return pl.int_range(first, first + count, eager=True).alias("line")
 
 
 def line_starts(data: Array) -> Ints:
@@ -207,38 +259,3 @@ def count_byte(data: bytes, byte: bytes) -> int:
     """`bytes.count`, several times faster; the steps keep the comparison in the cache."""
     values, step = np.frombuffer(data, np.uint8), 2**19
     return sum(int(np.count_nonzero(values[at : at + step] == byte[0])) for at in range(0, len(data), step))
-
-
-def _decompressed(file: io.BufferedReader) -> Any:
-    magic = file.peek(6)[:6]
-    if magic.startswith(b"\x1f\x8b"):
-        import gzip
-
-        return gzip.GzipFile(fileobj=file)
-    if re.match(rb"BZh\d", magic):
-        import bz2
-
-        return bz2.BZ2File(file)
-    if magic.startswith(b"\xfd7zXZ"):
-        import lzma
-
-        return lzma.LZMAFile(file)
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow as pa
-
-        return pa.CompressedInputStream(file, "zstd")
-    return file
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, text, zeros in (
-        ("utf-16-le", head[0:64:2], head[1:64:2]),
-        ("utf-16-be", head[1:64:2], head[0:64:2]),
-    ):
-        if len(text) > 4 and not any(zeros) and all(text):
-            return encoding
-    return None

@@ -1,6 +1,6 @@
 """One file or frame of job records while it is read: what we are told about it, and what we report back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, place
-from gputelemetry.core.tally import Tally
+from gputelemetry.files.context import FileContext
 
 EXPORT_CURE = (
     "Export the records with: SLURM_TIME_FORMAT=%s sacct -a -X -D -P -S FROM -E TO -o JobID,JobIDRaw,Cluster,User,"
@@ -37,37 +37,38 @@ class NotJobRecordsError(TelemetryError):
 
 
 @dataclass
-class RecordsContext:
-    name: str
+class RecordsContext(FileContext):
+    """`tz` and `columns` are the user's, for times without a zone and files without a header."""
+
     tz: str | None
-    columns: Sequence[str]
-    tally: Tally
+    columns: list[str]
     authority: Authority = Authority.ACCOUNTING
     zone_cure: str = "Give the zone that it was written in with --tz, such as --tz UTC or --tz America/Los_Angeles."
     later_names: Sequence[str] = ()  # of the files that were `joined` to this one
 
-    def note(self, note: str, line: int | None = None) -> None:
-        self.tally.note(f"{place(*self._where(line))}: {note}")
-
-    def error(self, cause: str, cure: str, line: int | None = None) -> TelemetryError:
-        return TelemetryError(cause, cure, *self._where(line))
-
-    def set_aside(self, reason: str, line: int | None, count: int = 1) -> None:
-        """Without a line, the reason is routine and no fault."""
-        self.tally.set_aside(self.tally.records_set_aside, reason, count, place(*self._where(line)) if line else None)
-
-    def _where(self, line: int | None) -> tuple[str, int | None]:
+    def where(self, line: int | None) -> tuple[str, int | None]:
         file, line = divmod(line or 0, _LINES_IN_A_FILE)
         return self.later_names[file - 1] if file else self.name, line or None
 
-    def without(self, fields: pl.DataFrame, reason: pl.Expr, *, is_fault: bool = True) -> pl.DataFrame:
-        """Count the rows for which `reason` is not null, and return the others."""
-        reasons = fields.select("line", reason=reason)
-        if not reasons["reason"].count():
-            return fields
-        for (why,), unfit in reasons.drop_nulls("reason").group_by("reason", maintain_order=True):
-            self.set_aside(why, unfit["line"][0] if is_fault else None, unfit.height)
-        return fields.filter(reasons["reason"].is_null())
+    def _count_skipped(self, reason: str, count: int, first_line: int) -> None:
+        example = None if reason in ROUTINE_REASONS else place(*self.where(first_line))
+        self.tally.set_aside(self.tally.records_set_aside, reason, count, example)
+
+    def note_if_unfinished(self, line: int) -> None:
+        if self.is_unfinished(line):
+            self.note("the last line has no line end. It was kept, but its last field may be cut short.", line)
+
+    def converted(
+        self, records: Iterable[tuple[int, Any]], convert: Callable[[Any], Mapping[str, str | None]]
+    ) -> pl.DataFrame:
+        """The fields of numbered records, without those for which `convert` raises a `ValueError` with the reason."""
+        rows = {}
+        for line, record in records:
+            try:
+                rows[line] = convert(record)
+            except ValueError as error:
+                self.skip_lines(str(error), 1, line)
+        return fields_of(rows)
 
     def parsed(self, fields: pl.DataFrame, name: str, parse: Callable[[str], Any], dtype: pl.DataType) -> pl.DataFrame:
         """Add the `value` of a field, and set aside the rows for which `parse` raises a `ValueError`."""
@@ -100,10 +101,6 @@ def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
         return pl.Series(name, values, dtype)
     # polars builds a series for each list, which takes far longer than splitting text.
     return pl.Series(name, [" ".join(words) if words else None for words in values], pl.String).str.split(" ")
-
-
-def because(condition: pl.Expr, reason: str) -> pl.Expr:
-    return pl.when(condition).then(pl.lit(reason))
 
 
 def fields_of(rows: Mapping[int, Mapping[str, str | None]]) -> pl.DataFrame:

@@ -1,6 +1,8 @@
 """Job records from any number of files, with each run of a job once."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,6 +11,10 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.tally import Tally, counted
+from gputelemetry.files.frames import is_frame
+from gputelemetry.files.paths import Paths, find_files
+from gputelemetry.files.spelling import listed_names
+from gputelemetry.files.times import check_zone
 from gputelemetry.jobs.context import NO_GPUS, ROUTINE_REASONS, Authority, NotJobRecordsError, RecordsContext, joined
 from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
@@ -16,9 +22,6 @@ from gputelemetry.jobs.formats.nersc import side_file_of
 from gputelemetry.jobs.gpu_log import unmatched, with_gpu_ids
 from gputelemetry.jobs.runs import each_run_once
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
-from gputelemetry.readers.frames import is_frame
-from gputelemetry.readers.inputs import Paths, find_files
-from gputelemetry.readers.options import check_zone
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
 
@@ -34,6 +37,10 @@ def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str
             prolog logs, tables of jobs, NERSC's Iris export and side files. A job that is in several counts once.
         tz: The zone of times that have no offset.
         columns: The names of the fields, for files without a header: what followed sacct's `-o`.
+
+    >>> jobs = gt.read_jobs("data/sample/sacct.txt", tz="UTC")  # simulated
+    >>> jobs.select("job_id", "nodes", "gpus").row(0)
+    ('40000001', 1, 4)
     """
     tally = Tally()
     records = load_records(paths, tz, tally, columns=columns)
@@ -50,7 +57,8 @@ def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str
 
 def faults(tally: Tally) -> list[str]:
     """What was set aside, except for the records that every export has and nobody misses."""
-    return [line for line in tally.losses() if not line.endswith(ROUTINE_REASONS)]
+    counts = {reason: count for reason, count in tally.records_set_aside.items() if reason not in ROUTINE_REASONS}
+    return replace(tally, records_set_aside=Counter(counts)).losses()
 
 
 def load_records(
@@ -58,11 +66,11 @@ def load_records(
 ) -> pl.DataFrame:
     """Read files and frames into the form that a store keeps."""
     check_zone(tz)
-    names = [name.strip() for name in (columns.split(",") if isinstance(columns, str) else columns or [])]
+    names = listed_names(columns)
     files, given_frames = _inputs(jobs)
     tables: list[tuple[pl.DataFrame, RecordsContext]] = []
     for path, in_folder in files.items():
-        context = RecordsContext(str(path), tz, names, tally)
+        context = RecordsContext(str(path), tz, names, tally=tally)
         try:
             tables += [(fields, context) for fields in read_fields(path, context)]
         except NotJobRecordsError as error:
@@ -71,7 +79,7 @@ def load_records(
                 raise
             context.note(f"passed over: {error.cause}")
     for frame in given_frames:
-        context = RecordsContext("data frame", tz, names, tally)
+        context = RecordsContext("data frame", tz, names, tally=tally)
         tables.append((frames.fields(frame, context), context))
     records = merge_records([records_of(fields, context) for fields, context in _in_batches(tables)])
     _note_gaps(records, list(files), tally)

@@ -8,8 +8,9 @@ import polars as pl
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.hosts import short_host
 from gputelemetry.core.schema import JOB_RECORDS, TIME, conform
+from gputelemetry.files.context import because
 from gputelemetry.jobs import gpu_ids, hostlist, tres
-from gputelemetry.jobs.context import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, RecordsContext, because
+from gputelemetry.jobs.context import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, RecordsContext
 from gputelemetry.jobs.formats.headers import GPU_ID_FIELDS
 from gputelemetry.jobs.times import NO_TIME, instants, with_times
 
@@ -45,7 +46,7 @@ def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
 
     is_nowhere = pl.col("nodelist").is_null() & ("nodelist" in has) & pl.coalesce("nnodes", "gpucount").is_null()
     never_ran = pl.col("start").is_null() | pl.col("nodelist").is_in(_NO_NODES) | is_nowhere
-    fields = context.without(fields, because(never_ran, NEVER_RAN), is_fault=False)
+    fields = context.without(fields, because(never_ran, NEVER_RAN))
     fields = _with_gpus(_without_cut_cells(fields, context), context, is_slurms="alloctres" in has)
     fields = _with_hosts(fields, context)
     fields = context.parsed(fields, "constraints", tres.hbm_requested_mib, pl.Float64()).with_columns(
@@ -85,7 +86,7 @@ def _with_ids(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool)
     fields = context.without(fields, because(is_rounded, "the job id was rounded, as a spreadsheet does"))
     # Other schedulers have ids such as 4711.server.
     is_step = pl.col("job_id").str.contains(r"\." if is_slurms else _STEP_SUFFIX)
-    return context.without(fields, because(is_step, STEP), is_fault=False)
+    return context.without(fields, because(is_step, STEP))
 
 
 def _without_cut_cells(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
@@ -120,7 +121,7 @@ def _with_gpus(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool
         gpu_model=pl.coalesce("gpu_model", "gpumodel"),
     )
     has_none = pl.coalesce("gpus", _count("gpuspernode")) == 0
-    return context.without(fields, because(has_none, NO_GPUS), is_fault=False)
+    return context.without(fields, because(has_none, NO_GPUS))
 
 
 def _with_hosts(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
@@ -164,9 +165,7 @@ def _with_nodes_gathered(fields: pl.DataFrame, context: RecordsContext) -> pl.Da
 
 def _log_entries(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     fields = context.without(fields, because(pl.col("nodelist").is_null(), "no node"))
-    fields = context.without(
-        _with_hosts(fields, context), because(pl.col("gpu_ids").is_null(), NO_GPUS), is_fault=False
-    )
+    fields = context.without(_with_hosts(fields, context), because(pl.col("gpu_ids").is_null(), NO_GPUS))
     earliest, latest = instants(fields["time"], fields["line"], context)
     unreadable = because(pl.col("time").is_not_null() & pl.col("start").is_null(), "time unreadable")
     fields = context.without(fields.with_columns(start=earliest, latest=latest), unreadable)

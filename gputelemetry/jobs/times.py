@@ -2,12 +2,11 @@
 
 import polars as pl
 
-from gputelemetry.core import limits
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import counted
+from gputelemetry.files.times import EPOCH_UNITS, TimeText, is_believable, localize, to_microseconds
 from gputelemetry.jobs.context import RecordsContext
-from gputelemetry.readers.times import AmbiguousDateError, TimeText, localize
 
 NO_TIME = ("Unknown", "None", "0", "N/A", "NA", "NaT", "NaN", "nan", "null", "NULL", "-", "unknown", "none", "UNKNOWN")
 STILL_RUNNING = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED")
@@ -85,16 +84,12 @@ def instants(text: pl.Series, lines: pl.Series, context: RecordsContext) -> tupl
     epoch = _from_epoch(text)
     text = text.set(epoch.is_not_null(), None)
     if not text.count():
-        return _believable(epoch), _believable(epoch)
+        return epoch, epoch
     if (relative := text.str.contains(_RELATIVE)).any():
         cause = f"the time {quoted(text.filter(relative)[0])} has no date, as in Slurm's relative format."
         raise context.error(cause, _CURE, line_of(relative))
-    try:
-        parsed = TimeText().parse(text)
-    except AmbiguousDateError as error:
-        cause = f"the date in {quoted(error)} could have the day or the month first."
-        raise context.error(cause, _CURE, line_of(text.is_not_null())) from error
-    stated = epoch.fill_null(parsed["wall"].dt.epoch("us") - parsed["offset"])
+    parsed = TimeText(context, _CURE).parse(text, line_of(text.is_not_null()))
+    stated = epoch.fill_null(parsed["stated"])
     zoneless = parsed["wall"].is_not_null() & stated.is_null()
     if context.tz is None and zoneless.any():
         cause = f"the time {quoted(text.filter(zoneless)[0])} has no zone, and job records have local times."
@@ -106,17 +101,13 @@ def instants(text: pl.Series, lines: pl.Series, context: RecordsContext) -> tupl
 
 
 def _believable(times: pl.Series) -> pl.Series:
-    return times.set((times < limits.EARLIEST_US) | (times >= limits.LATEST_US), None)
+    return times.set(~is_believable(times), None)
 
 
 def _from_epoch(text: pl.Series) -> pl.Series:
-    """Between 2000 and 2100, the number of digits tells seconds from ms, µs and ns."""
-    seconds = text.cast(pl.Int64, strict=False)
-    if seconds.null_count() == text.null_count() and (seconds.abs() < 10**10).all():
-        return seconds * SECOND
-    parts = text.str.extract_groups(r"^([0-9]{9,10})((?:[0-9]{3}){0,3})(?:[.,]([0-9]*))?$").struct.unnest()
-    fraction = (parts["2"] + parts["3"].fill_null("")).str.pad_end(6, "0").str.head(6)
-    return (parts["1"] + fraction).cast(pl.Int64)
+    """Each time has a unit of its own, since records come from many tools. One that a spreadsheet rounded is null."""
+    numbers = text.str.extract(r"^([0-9]+(?:[.,][0-9]*)?)$").str.replace(",", ".").cast(pl.Float64)
+    return pl.select(pl.coalesce(_believable(to_microseconds(numbers, unit)) for unit in EPOCH_UNITS)).to_series()
 
 
 def _elapsed() -> pl.Expr:

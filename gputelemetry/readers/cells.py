@@ -9,12 +9,10 @@ from gputelemetry.core import schema
 from gputelemetry.core.arrays import Ints
 from gputelemetry.core.counters import COUNTERS, FRACTION
 from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.files.numbers import NOT_AVAILABLE, read_numbers
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Column
 
-_NUMBER_AND_UNIT = r"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s.,][^\d]*)?$"
-_NOT_AVAILABLE = r"(?i)^(\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|undefined|-+|\?|not supported)$"
-_GROUPED_DIGITS = r"^[-+]?[1-9]\d{0,2}(?:[ ,'\u{a0}\u{202f}\u{2019}]\d{3})+(?:\.\d+)?(?:\s*[^\d\s.,][^\d]*)?$"
 _FLAGS = {"active": 1, "not active": 0, "1": 1, "0": 0}
 _INT32_SENTINELS = (2_147_483_632, 2**31)  # the upper end is what float32 rounds them to
 _WIDE_SENTINELS_FROM = 1.4e14  # 2**47, also after rounding to a few digits
@@ -86,31 +84,14 @@ class CounterCells:
 
     def _parse(self, text: pl.Series, lines: pl.Series, decimal_comma: bool) -> tuple[pl.Series, pl.Series | None]:
         """Read numbers as people write them. Also returns the size of each cell's own unit, if any has one."""
-        plain = with_decimal_point(text, decimal_comma)
-        numbers = plain.cast(pl.Float64, strict=False)
-        if numbers.null_count() == text.null_count():
-            return numbers, None
-
-        cell = pl.col("cell")
-        ungrouped = cell.str.replace_all(r"(\d)[ ,'\u{a0}\u{202f}\u{2019}]", "$1")
-        parts = pl.when(cell.str.contains(_GROUPED_DIGITS)).then(ungrouped).otherwise(cell)
-        parts = parts.str.replace("−", "-").str.extract_groups(_NUMBER_AND_UNIT)
-        unit = parts.struct[1].str.to_lowercase().str.replace_all(r"[^a-z%]", "")
-        scale = unit.replace_strict(self._counter.units, default=None, return_dtype=pl.Float64)
-        hexadecimal = cell.str.extract(r"^0[xX]([0-9a-fA-F]+)$").str.to_integer(base=16, strict=False)
-        parsed = plain.to_frame("cell").select(
-            number=pl.coalesce(
-                numbers,
-                pl.when(unit.is_null() | scale.is_not_null()).then(parts.struct[0].cast(pl.Float64, strict=False)),
-                hexadecimal.cast(pl.Float64),
-            ),
-            scale=scale,
-        )
-        unread = parsed["number"].is_null() & (text != "")
-        marked = text.str.contains(_NOT_AVAILABLE)
-        self._count("marked as not available", (unread & marked).arg_true().to_numpy(), text, lines)
-        self._count("not a number", (unread & ~marked).arg_true().to_numpy(), text, lines)
-        return parsed["number"], parsed["scale"] if parsed["scale"].count() else None
+        numbers, scales = read_numbers(text, self._counter.units, decimal_comma=decimal_comma)
+        if numbers.null_count() > text.null_count():
+            hexadecimal = text.str.extract(r"^0[xX]([0-9a-fA-F]+)$").str.to_integer(base=16, strict=False)
+            numbers = numbers.fill_null(hexadecimal.cast(pl.Float64))
+            unread, marked = numbers.is_null() & (text != ""), text.str.contains(NOT_AVAILABLE)
+            self._count("marked as not available", (unread & marked).arg_true().to_numpy(), text, lines)
+            self._count("not a number", (unread & ~marked).arg_true().to_numpy(), text, lines)
+        return numbers, scales
 
     def _find_scale(self, numbers: pl.Series, one_is_whole: bool) -> float:
         header = quoted(self._column.header)
@@ -142,14 +123,6 @@ class CounterCells:
             shown = f"{cells[first]:g}" if cells.dtype.is_float() else cells[first]
             what = f"{self._column.header.strip()} = {quoted(shown)}"
             self._context.set_cells_aside(reason, count, lines[first], what)
-
-
-def with_decimal_point(text: pl.Series, decimal_comma: bool) -> pl.Series:
-    """Rewrite `1.234,5` as `1234.5`, in a file that has decimal commas."""
-    if not decimal_comma:
-        return text
-    grouped = text.str.contains(r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?(\s*[^\d\s.,][^\d]*)?$")
-    return text.str.replace_all(".", "", literal=True).zip_with(grouped, text).str.replace(",", ".")
 
 
 def _percent_or_fraction(numbers: pl.Series, usual: float | None, one_is_whole: bool) -> float | None:

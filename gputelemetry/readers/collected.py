@@ -10,9 +10,10 @@ import polars as pl
 from gputelemetry.core import schema
 from gputelemetry.core.arrays import Ints
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
+from gputelemetry.files.delimited import split_line
 from gputelemetry.files.source import Block, Source, count_byte, decode, line_starts
-from gputelemetry.readers.context import Bookmark, ReadContext
-from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
+from gputelemetry.readers.context import ReadContext
+from gputelemetry.readers.delimited import DelimitedRows, Layout
 from gputelemetry.readers.table import Table
 from gputelemetry.readers.trace_format import DECIMALS, ONLY_IN_TRACES, SIGNATURE, VERSION, Remark
 
@@ -35,15 +36,14 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     if not header_line:
         cause = "this trace of the collector's has no header."
         raise NoSamplesError(cause, "If it was edited, put back the line that starts with time,node,gpu.", source.path)
-    if context.bookmark and context.bookmark.header and source.is_plain:
-        header, header_line = context.bookmark.header, 0
-        source.resume_at(context.bookmark.offset, context.bookmark.line)
+    if resumed := context.resume(source):
+        header, header_line = resumed, 0
 
     def find_layout(line: str) -> Layout | None:
         return _layout(line, head, context) if _HEADER.match(line) else None
 
     rows = DelimitedRows(_layout(header, head, context), find_layout, context)
-    for block in (after_line(block, header_line) for block in source.blocks()):
+    for block in (block.after(header_line) for block in source.blocks()):
         remarks, row_bytes, row_lines = _split(block)
         _take_remarks(remarks, context, with_remarks=not block.unfinished)
         if not block.unfinished and (samples := _as_written(row_bytes, row_lines, rows.layout)) is not None:
@@ -51,7 +51,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         else:
             bare = Block(_REMARK_LINE.sub(b"", block.data), block.first_line, block.lines, block.unfinished)
             yield from rows.samples(bare)
-    context.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
+    context.set_bookmark(source, rows.layout.header)
 
 
 def remarks_in(path: Path) -> list[Remark]:
@@ -67,7 +67,7 @@ def remarks_in(path: Path) -> list[Remark]:
 
 def _layout(header: str, head: list[str], context: ReadContext) -> Layout:
     separator = _HEADER.findall(header)[0]
-    names = [_for_table(name) for name in split_header(header, separator)]
+    names = [_for_table(name) for name in split_line(header, separator)]
     has_decimal_commas = separator != "," and any(re.search(r"\d,\d", line) for line in head if "#" not in line)
     return Layout(header, separator, Table(names, context), has_decimal_commas)
 

@@ -6,8 +6,9 @@ from enum import Enum
 
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError, place, quoted
-from gputelemetry.core.tally import Tally
+from gputelemetry.core.errors import place, quoted
+from gputelemetry.files.context import FileContext
+from gputelemetry.files.source import Source
 from gputelemetry.readers.headers import Headers, map_key, match_headers
 from gputelemetry.readers.options import ReadOptions
 
@@ -30,13 +31,11 @@ class Bookmark:
 
 
 @dataclass
-class ReadContext:
-    """The reading of one input. `node` stands in where the input names no host."""
+class ReadContext(FileContext):
+    """One input of samples while it is read. `node` stands in where the input names no host."""
 
-    name: str
     node: str
     options: ReadOptions
-    tally: Tally = field(default_factory=Tally)
     clock: Clock | None = None
     default_interval: float = 1.0
     user: str | None = None
@@ -44,6 +43,7 @@ class ReadContext:
     format: str = "table"
     headers_seen: set[str] = field(default_factory=set)
     repeated_headers: int = 0
+    first_damaged_line: int | None = None  # with the wrong number of fields
     sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
 
     @property
@@ -55,8 +55,15 @@ class ReadContext:
         self.headers_seen.update(self.options.mapped.keys() & map(map_key, names))
         return match_headers(names, dcgm=dcgm, column_map=self.options.mapped)
 
-    def note(self, note: str) -> None:
-        self.tally.note(f"{self.name}: {note}")
+    def resume(self, source: Source) -> str | None:
+        """Go on where an earlier ingest stopped, if one did. Returns the header that held there."""
+        if not self.bookmark or not source.is_plain:
+            return None
+        source.resume_at(self.bookmark.offset, self.bookmark.line)
+        return self.bookmark.header
+
+    def set_bookmark(self, source: Source, header: str | None) -> None:
+        self.bookmark = Bookmark(source.offset, source.next_line, header) if source.is_plain else None
 
     def note_assumed_interval(self) -> None:
         if self.options.interval is None:
@@ -66,11 +73,7 @@ class ReadContext:
         more = f" and {len(headers) - _MOST_LISTED} more" if len(headers) > _MOST_LISTED else ""
         self.tally.note(f"{kind} not used: {', '.join(quoted(name) for name in headers[:_MOST_LISTED])}{more}.")
 
-    def error(self, cause: str, cure: str, line: int | None = None) -> TelemetryError:
-        return TelemetryError(cause, cure, self.name, line)
-
-    def skip_lines(self, reason: str, count: int, first_line: int) -> None:
-        """Count lines that never became rows."""
+    def _count_skipped(self, reason: str, count: int, first_line: int) -> None:
         self.tally.rows_read += count
         self.set_rows_aside(reason, count, first_line)
 

@@ -8,9 +8,9 @@ import polars as pl
 
 from gputelemetry.core.errors import NotTelemetryError
 from gputelemetry.core.schema import SECOND
+from gputelemetry.files.context import because
 from gputelemetry.files.source import Source
 from gputelemetry.readers.context import Clock, ReadContext
-from gputelemetry.readers.delimited import lines_of
 from gputelemetry.readers.table import Table
 
 FORMAT = "dcgmi dmon"
@@ -37,11 +37,11 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 
     for block in source.blocks():
         is_header = pl.col("text").str.contains(_HEADER) & (not block.unfinished)
-        lines = lines_of(block).with_columns(
+        lines = block.to_frame().with_columns(
             header=pl.when(is_header).then("text").forward_fill().fill_null(pl.lit(header))
         )
         header = lines["header"][-1] if lines.height else header
-        lines = _card_rows(lines.filter(~pl.col("text").str.contains(_NOT_A_ROW)), block.unfinished, context)
+        lines = _card_rows(lines.filter(~pl.col("text").str.contains(_NOT_A_ROW)), context)
         lines = lines.with_columns(time=sweeps.number(lines["gpu"]) * round(context.interval * SECOND))
         for (section_header,), section in lines.group_by("header", maintain_order=True):
             fields = section_header.replace("#", " ").split()[1:]
@@ -81,19 +81,13 @@ def _printing_order(gpus: list[int]) -> list[int]:
     return as_seen if sweeps(as_seen) < sweeps(rising) else rising
 
 
-def _card_rows(lines: pl.DataFrame, unfinished: bool, context: ReadContext) -> pl.DataFrame:
+def _card_rows(lines: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     """Keep the rows of whole GPUs. A MIG card's own row already covers its instances."""
     text = pl.col("text")
-    reason = (
-        pl.when(text.str.contains(r"^\s*(GPU-C?I\s|GPU\s+\d+\s+LINK\s)"))
-        .then(pl.lit("MIG instance or link, which its card's row covers"))
-        .when(~text.str.contains(r"^\s*GPU\s+[0-9]{1,4}\s"))
-        .then(pl.lit("last line cut short" if unfinished else "not a GPU's row"))
-    )
-    lines = lines.with_columns(reason=reason)
-    for (why,), skipped in lines.drop_nulls("reason").group_by("reason", maintain_order=True):
-        context.skip_lines(why, skipped.height, skipped["line"][0])
-    return lines.filter(pl.col("reason").is_null()).with_columns(gpu=text.str.extract(r"(\d+)").cast(pl.Int64))
+    is_part = text.str.contains(r"^\s*(GPU-C?I\s|GPU\s+\d+\s+LINK\s)")
+    lines = context.without(lines, because(is_part, "MIG instance or link, which its card's row covers"))
+    lines = context.without(lines, because(~text.str.contains(r"^\s*GPU\s+[0-9]{1,4}\s"), "not a GPU's row"))
+    return lines.with_columns(gpu=text.str.extract(r"(\d+)").cast(pl.Int64))
 
 
 def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool, context: ReadContext) -> pl.DataFrame:
@@ -115,10 +109,7 @@ def _cells(rows: pl.DataFrame, header: str, fields: list[str], unfinished: bool,
         by_words &= ~by_place
     if unfinished:  # dmon pads every cell, so a last value with no blank after it may be cut
         whole = (pl.col("words").list.len() == len(fields)) & text.str.contains(r"(\s|\.\d{3}|N/A)$")
-    if (broken := rows.filter(~whole)).height:
-        reason = "last line cut short" if unfinished else "wrong number of fields"
-        context.skip_lines(reason, broken.height, broken["line"][0])
-    return rows.filter(whole).select(
+    return context.without(rows, because(~whole, "wrong number of fields")).select(
         "line",
         "time",
         "gpu",

@@ -1,6 +1,5 @@
-"""Split delimited text into cells: at full speed where it is regular, and line by line where it is not."""
+"""Read the rows of delimited text as samples: at full speed where it is regular, and line by line where it is not."""
 
-import csv
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,9 @@ import polars as pl
 
 from gputelemetry.core import schema
 from gputelemetry.core.arrays import union
-from gputelemetry.files.source import COLOUR_CODE, Block, count_byte, decode, line_starts
+from gputelemetry.files.context import because
+from gputelemetry.files.delimited import split_line, split_rows
+from gputelemetry.files.source import Block, count_byte, decode, line_starts, row_numbers
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.layouts import AnyTable
 
@@ -21,7 +22,6 @@ _BARE_NUMBER = re.compile(r"[-+.\deE]*")
 _NUMERIC_ROLES = {"time": pl.Float64(), "value": pl.Float64()} | dict.fromkeys(
     ("gpu", "index", "microseconds"), pl.Int32()
 )
-_QUOTED = r'"(?:[^"]|"")*"'
 
 
 @dataclass
@@ -33,36 +33,6 @@ class Layout:
     table: AnyTable | None
     decimal_comma: bool = False
     types: pl.Schema | None = None
-
-
-def split_header(line: str, separator: str) -> list[str]:
-    """Split one line into names. A space as separator stands for any run of blanks."""
-    line = line.strip("\r\n\ufeff").lstrip("#")
-    if separator == " ":
-        return line.split()
-    try:
-        return [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except (csv.Error, StopIteration):
-        return []
-
-
-def after_line(block: Block, line: int) -> Block:
-    """The part of a block that comes after a line of the file."""
-    skipped = min(max(line + 1 - block.first_line, 0), block.lines)
-    start = 0
-    for _ in range(skipped):
-        start = block.data.index(b"\n", start) + 1
-    return Block(block.data[start:], block.first_line + skipped, block.lines - skipped, block.unfinished)
-
-
-def lines_of(block: Block) -> pl.DataFrame:
-    """A block's lines that are not blank, as `text` and `line` number."""
-    text = pl.Series("text", [decode(block.data)]).str.split("\n").explode().head(block.lines)
-    if b"\x1b" in block.data:
-        text = text.str.replace_all(COLOUR_CODE, "")
-    lines = text.str.strip_chars("\r\ufeff").to_frame().with_row_index("line")
-    lines = lines.with_columns(pl.col("line").cast(pl.Int64) + block.first_line)
-    return lines.filter(pl.col("text").str.contains(r'[^\s,;|"]'))
 
 
 class DelimitedRows:
@@ -83,7 +53,7 @@ class DelimitedRows:
             yield from self._line_by_line(block, distrust_last_cell)
 
     def _line_by_line(self, block: Block, distrust_last_cell: bool) -> Iterator[pl.DataFrame]:
-        lines = lines_of(block)
+        lines = block.to_frame()
         # No cell of a header starts with a digit.
         numeric = rf"""(^|{re.escape(self.layout.separator)})\s*"?[-+]?\.?\d"""
         wordy = lines.filter(~pl.col("text").str.contains(numeric)) if not block.unfinished else lines.clear()
@@ -125,8 +95,7 @@ class DelimitedRows:
             and count_byte(data, layout.separator.encode()) != block.lines * (cells.width - 1)
         ):
             return None
-        lines = pl.int_range(block.first_line, block.first_line + block.lines, eager=True)
-        return layout.table.samples(cells.rechunk(), lines)
+        return layout.table.samples(cells.rechunk(), row_numbers(block.lines, block.first_line))
 
     def _irregular(self, lines: pl.DataFrame, unfinished: bool, distrust_last: bool) -> Iterator[pl.DataFrame]:
         layout = self.layout
@@ -136,21 +105,12 @@ class DelimitedRows:
             self._context.skip_lines("under a header without GPU counters", lines.height, lines["line"][0])
             return
         names = layout.table.headers.names
-        lines = lines.with_columns(cells=split_cells(lines["text"], layout.separator))
-        # Spreadsheets leave out or add empty cells at the end of a line.
-        needed = max(position for position, name in enumerate(names) if name) + 1
-        surplus = pl.col("cells").list.slice(len(names)).list.join("").str.strip_chars()
-        fits = (pl.col("cells").list.len() >= needed) & (surplus == "") & ~pl.col("text").str.contains("\0")
-        if (unfit := lines.filter(~fits)).height:
-            reason = "last line cut short" if unfinished else "wrong number of fields"
-            self._context.skip_lines(reason, unfit.height, unfit["line"][0])
-            lines = lines.filter(fits)
+        cells, fits = split_rows(lines["text"], layout.separator, names)
+        if not unfinished and not fits.all():
+            self._context.first_damaged_line = self._context.first_damaged_line or lines.filter(~fits)["line"][0]
+        lines = self._context.without(lines, because(~fits, "wrong number of fields"))
         if lines.is_empty():
             return
-
-        cells = lines.select(
-            pl.col("cells").list.get(position, null_on_oob=True).alias(str(position)) for position in range(len(names))
-        )
         if unfinished and distrust_last:
             what = f"{names[-1]} = {cells.item(0, cells.width - 1)!r}"
             self._context.set_cells_aside("may be cut short by the end of the file", 1, lines["line"][0], what)
@@ -177,17 +137,6 @@ def _around_odd_lines(block: Block, separator: str) -> list[Block]:
     ]
 
 
-def split_cells(text: pl.Series, separator: str) -> pl.Series:
-    if separator == " ":
-        return text.str.extract_all(r"\S+")
-    if not text.str.contains('"', literal=True).any():
-        return text.str.split(separator)
-    mark = re.escape(separator)
-    fields = (text + separator).str.extract_all(rf" *{_QUOTED} *{mark}|[^{mark}]*{mark}")
-    unquoted = pl.element().str.strip_suffix(separator).str.strip_chars(" ").str.replace(r'^"(.*)"$', "$1")
-    return fields.list.eval(unquoted.str.replace_all('""', '"', literal=True))
-
-
 def _parse(data: bytes, separator: str, types: pl.Schema) -> pl.DataFrame | None:
     quote = '"' if b'"' in data else None
     try:
@@ -203,7 +152,7 @@ def _types(table: AnyTable, separator: str, data: bytes, *, with_integers: bool)
     """
     types: list[pl.DataType] = [pl.String()] * len(table.headers.names)
     first_lines = decode(data[:_PROBE_BYTES]).splitlines()[:20]
-    rows = [row for line in first_lines if len(row := split_header(line, separator)) == len(types)]
+    rows = [row for line in first_lines if len(row := split_line(line, separator)) == len(types)]
 
     def is_numeric(position: int) -> bool:
         return sum(bool(_BARE_NUMBER.fullmatch(row[position])) for row in rows) >= len(rows) / 2

@@ -1,12 +1,10 @@
 """Choose a reader by a file's content, and run it."""
 
 from collections.abc import Callable, Iterator
-from types import ModuleType
 
 import polars as pl
 
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError, quoted
-from gputelemetry.files.source import Source
 from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, smi_dmon, tegrastats, text_table
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.inputs import Input
@@ -53,18 +51,12 @@ def read_batches(
 
 
 def _read_file(item: Input, context: ReadContext, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
-    with Source(item.content) as source:
-        if frames.sniff(source):
-            reader: ModuleType = frames
-        else:
-            source.require_text()
-            reader = next(reader for reader in _TEXT_READERS if reader.sniff(source))
+    with context.open(item.content) as source:
+        reader = frames if source.is_parquet else next(reader for reader in _TEXT_READERS if reader.sniff(source))
         context.format = reader.FORMAT
         for batch in reader.read(source, context):
             yield batch
             on_progress(source.position)
-        if source.cut_short:
-            context.note("the compressed file is cut short; what came before the cut was read.")
 
 
 def pass_over(error: TelemetryError, item: Input, context: ReadContext, *, is_alone: bool) -> None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from gputelemetry.core.counters import COUNTERS, FRACTION, ONE_READING_ROLES, ROLES, THROTTLE_BITS, TIME_UNITS
+from gputelemetry.files.spelling import names_and_units, ranked, words_of
 
 _DCGM_PREFIX = re.compile(r"^(nersc ldms dcgm|dcgm fi dev|dcgm fi prof|dcgm) ")
 _GPU_GROUP = re.compile(r"(?:^| )gpu ?(\d{1,4})(?: |$)")
 _THROTTLE_REASON = re.compile(r"clocks(?:throttle|event)reasons(\w+)")
 _SPELLINGS = {spelling: name for name, counter in COUNTERS.items() for spelling in counter.names}
-_ROLES = {word: (role, rank) for role, words in ROLES.items() for rank, word in enumerate(words.split())}
+_ROLES = ranked(ROLES)
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,7 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
         return None
     if header.strip() == "__name__":
         return Column(position, header, "metric")
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).lower().replace("%", " % ").replace("µ", "u")
-    text = " ".join(re.findall(r"[a-z0-9%]+", spaced.removesuffix(".value")))
-    text, prefixed = _DCGM_PREFIX.subn("", text)
+    text, prefixed = _DCGM_PREFIX.subn("", " ".join(words_of(re.sub(r"(?i)\.value$", "", header))))
     gpu = None
     if group := _GPU_GROUP.search(text):
         gpu, text = int(group[1]), _GPU_GROUP.sub(" ", text, count=1)
@@ -141,9 +140,7 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
     # An unaveraged power aliases with periodic loads, so it only stands in for the usual one.
     second_best = int(bool({"instant", "raw", "powinst"} & set(words)))
 
-    # The last few words may be a unit: "mem used mib", "pcie tx bytes per sec".
-    for cut in range(len(words), max(len(words) - 5, 0), -1):
-        name, unit = "".join(words[:cut]), "".join(words[cut:])
+    for name, unit in names_and_units(words):
         if gpu is None and name in _ROLES:
             role, rank = _ROLES[name]
             if not unit or (role == "time" and (unit in TIME_UNITS or unit in ("utc", "iso", "local"))):

@@ -1,22 +1,19 @@
 """Turn what the user names (files, folders, patterns, frames) into a list of inputs."""
 
-import glob
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.readers import frames, ldms
+from gputelemetry.files.frames import is_frame
+from gputelemetry.files.paths import COMPRESSED, find_files
 from gputelemetry.readers.prometheus.server import Prometheus
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = PathLike | Iterable[PathLike]
-
-_SUFFIXES = re.compile(r"(\.(csv|tsv|txt|log|out|dat|jsonl?|ndjson|parquet|pq))?(\.(gz|zst|bz2|xz))?$", re.I)
+_SUFFIXES = re.compile(rf"(\.(csv|tsv|txt|log|out|dat|jsonl?|ndjson|parquet|pq))?{COMPRESSED}", re.I)
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Input:
 
 def find_inputs(given: Any, *, exclude: Iterable[Path] = ()) -> Iterable[Input]:
     """List files at once, so that a wrong path fails early; but let a stream of frames stay a stream."""
-    if frames.is_frame(given):
+    if is_frame(given):
         return [Input(given, "trace")]
     if isinstance(given, Prometheus):
         return [Input(stretch, "prometheus") for stretch in given._stretches()]
@@ -50,7 +47,7 @@ def find_inputs(given: Any, *, exclude: Iterable[Path] = ()) -> Iterable[Input]:
     first = next(items, None)
     if first is None:
         return []
-    if frames.is_frame(first):
+    if is_frame(first):
         return _frame_inputs(first, items)
     found = find_files([first, *items], exclude=exclude)
     return [Input(path, label, found[path]) for path, label in zip(found, _labels(list(found)), strict=True)]
@@ -61,44 +58,6 @@ def _frame_inputs(first: Any, rest: Iterator[Any]) -> Iterator[Input]:
     del first
     for number, frame in enumerate(rest, 2):
         yield Input(frame, f"trace{number}")
-
-
-def find_files(paths: Paths, *, exclude: Iterable[Path] = ()) -> dict[Path, bool]:
-    """Each file once, and whether it was only found in a folder. `exclude` applies inside folders."""
-    excluded = {path.resolve() for path in exclude}
-    found: dict[Path, tuple[Path, bool]] = {}
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        for path in _matches(given):
-            for file in _walk(path, excluded) if path.is_dir() else [path]:
-                if not ldms.is_companion(file):
-                    found.setdefault(file.resolve(), (file, path.is_dir()))
-    return dict(found.values())
-
-
-def _matches(given: PathLike) -> list[Path]:
-    if not isinstance(given, str | os.PathLike):
-        raise TelemetryError(f"cannot read a {type(given).__name__} among paths.", "Give only paths.")
-    path = Path(given).expanduser()
-    if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, this does not raise for a name too long
-        return [path]
-    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 - the pattern may be absolute
-        return [Path(match) for match in matches]
-    raise TelemetryError("no such file or folder.", "Check the path.", given)
-
-
-def _walk(folder: Path, excluded: set[Path]) -> Iterator[Path]:
-    try:
-        entries = sorted(folder.iterdir())
-    except OSError as error:
-        raise TelemetryError(f"{error.strerror}.", "Check the folder's permissions.", folder) from error
-    excluded.add(folder.resolve())  # so that a link back to it is not followed for ever
-    for entry in entries:
-        if entry.name.startswith(".") or entry.resolve() in excluded:
-            continue
-        if entry.is_dir():
-            yield from _walk(entry, excluded)
-        elif entry.is_file():
-            yield entry
 
 
 def _labels(paths: list[Path]) -> list[str]:

@@ -8,10 +8,10 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError
-from gputelemetry.files.source import Block, Source, decode
-from gputelemetry.readers.context import Bookmark, ReadContext
-from gputelemetry.readers.delimited import lines_of
-from gputelemetry.readers.json_text import check_depth, documents, json_head, read_whole
+from gputelemetry.files.context import because
+from gputelemetry.files.json_text import are_rows, documents, frame_of, json_head, keys_of, read_json
+from gputelemetry.files.source import Block, Source, decode, row_numbers
+from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.layouts import AnyTable, Tables
 
 FORMAT = "JSON rows"
@@ -31,10 +31,9 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 
 
 def _read_documents(source: Source, tables: Tables, context: ReadContext) -> Iterator[pl.DataFrame]:
-    check_depth(content := read_whole(source, context), context)
-    for document in documents(content, context):
+    for document in documents(read_json(source), context.name):
         for cells in _averages(document, tables, context) or [_export(document, tables, context)]:
-            yield tables.under(cells.columns).samples(cells, pl.int_range(1, cells.height + 1, eager=True))
+            yield tables.under(cells.columns).samples(cells, row_numbers(cells.height))
 
 
 def _export(document: Any, tables: Tables, context: ReadContext) -> pl.DataFrame:
@@ -42,7 +41,7 @@ def _export(document: Any, tables: Tables, context: ReadContext) -> pl.DataFrame
     rows: Any = envelope.get("data")
     if rows is None and isinstance(envelope.get("jobs", envelope.get("entries")), list):
         raise NotTelemetryError("this holds job records, not GPU samples.", "Give it with --jobs.", context.name)
-    if not _are_rows(rows):
+    if not are_rows(rows):
         cure = 'Give an array of rows such as {"timestamp": ..., "gpu_id": 0, ...}, bare or under "data".'
         raise NotTelemetryError("this JSON is not a list of samples.", cure, context.name)
     if not rows:
@@ -58,7 +57,7 @@ def _export(document: Any, tables: Tables, context: ReadContext) -> pl.DataFrame
 def _averages(document: Any, tables: Tables, context: ReadContext) -> list[pl.DataFrame]:
     """NERSC's `{job id: rows}`, in which each row is a mean over the job's GPUs; nothing for any other document."""
     by_job = document.items() if isinstance(document, dict) else []
-    if not all(job[:1].isdigit() and _are_rows(rows) for job, rows in by_job):
+    if not all(job[:1].isdigit() and are_rows(rows) for job, rows in by_job):
         return []
     jobs = {job: _labelled(_frame_of(rows, tables), job, context) for job, rows in by_job if rows}
     if all(context.match(cells.columns).names_gpus for cells in jobs.values()):
@@ -78,35 +77,16 @@ def _labelled(cells: pl.DataFrame, job: object, context: ReadContext) -> pl.Data
     return cells.with_columns(job_id=pl.lit(str(job)))
 
 
-def _are_rows(rows: Any) -> bool:
-    return isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
-
-
 def _frame_of(rows: list[dict[str, Any]], tables: Tables) -> pl.DataFrame:
-    names = list(dict.fromkeys(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys))
-    tables.under(names)  # refuses too many or unknown columns before any is built
-    return pl.DataFrame([_column(name, [row.get(name) for row in rows]) for name in names])
-
-
-def _column(name: str, cells: list[Any]) -> pl.Series:
-    """Numbers if all cells are; otherwise text, so that one odd cell is judged alone."""
-    kinds = set(map(type, cells)) - {type(None)}
-    try:
-        if kinds <= {int, float}:
-            return pl.Series(name, cells, dtype=pl.Float64 if float in kinds else pl.Int64)
-        if kinds == {str}:
-            return pl.Series(name, cells, dtype=pl.String)
-    except (TypeError, OverflowError, ValueError):
-        pass
-    text = [cell if cell is None else str(cell).encode(errors="replace").decode() for cell in cells]
-    return pl.Series(name, text, dtype=pl.String)
+    tables.under(keys_of(rows))  # refuses too many or unknown columns before any is built
+    return frame_of(rows)
 
 
 def _read_lines(source: Source, tables: Tables, context: ReadContext) -> Iterator[pl.DataFrame]:
     context.default_interval = _LDMS_INTERVAL_S
     from_ldms = b'"producer"' in source.head or b'"ProducerName"' in source.head
-    if context.bookmark and from_ldms and source.is_plain:
-        source.resume_at(context.bookmark.offset, context.bookmark.line)
+    if from_ldms:
+        context.resume(source)
     known: dict[tuple[str, ...], AnyTable] = {}
     for block in source.blocks():
         cells, lines = _parse_lines(block, context)
@@ -119,12 +99,14 @@ def _read_lines(source: Source, tables: Tables, context: ReadContext) -> Iterato
         if names not in known:
             known[names] = tables.under(names, dcgm=from_ldms)
         yield known[names].samples(cells, lines)
-    context.bookmark = Bookmark(source.offset, source.next_line, None) if from_ldms and source.is_plain else None
+    context.bookmark = None
+    if from_ldms:
+        context.set_bookmark(source, None)
 
 
 def _parse_lines(block: Block, context: ReadContext) -> tuple[pl.DataFrame, pl.Series]:
     text = pl.col("text")
-    lines = lines_of(block).with_columns(text.str.strip_chars_end(", "))
+    lines = block.to_frame().with_columns(text.str.strip_chars_end(", "))
     # Rows are flat but for a few arrays, so this bounds their depth before any parser meets it.
     is_object = text.str.contains(r"^\s*\{.*\}\s*$") & (text.str.count_matches(r"[\[{]") <= limits.JSON_DEPTH)
     objects = lines.filter(is_object)
@@ -139,9 +121,7 @@ def _parse_lines(block: Block, context: ReadContext) -> tuple[pl.DataFrame, pl.S
         except pl.exceptions.PolarsError as error:
             cause = f"from here on, the lines do not agree on what their keys hold ({error})."
             raise context.error(cause, "Give flat rows of numbers and text.", block.first_line) from error
-    if (broken := lines.join(objects, on="line", how="anti", maintain_order="left")).height:
-        reason = "last line cut short" if block.unfinished else "not a flat JSON object"
-        context.skip_lines(reason, broken.height, broken["line"][0])
+    context.without(lines, because(~pl.col("line").is_in(objects["line"].implode()), "not a flat JSON object"))
     return cells, objects["line"]
 
 

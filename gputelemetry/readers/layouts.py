@@ -1,23 +1,17 @@
 """Choose how to read a table by its header: as samples, or as series."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import TypeAlias
 
 import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.headers import Headers
 from gputelemetry.readers.series.points import Points
 from gputelemetry.readers.series.tables import LongTable, WideTable, series_columns
 from gputelemetry.readers.table import Table
 
-
-class AnyTable(Protocol):
-    @property
-    def headers(self) -> Headers: ...
-
-    def samples(self, cells: pl.DataFrame, lines: pl.Series, *, decimal_comma: bool = False) -> pl.DataFrame: ...
+AnyTable: TypeAlias = Table | LongTable | WideTable
 
 
 class Tables:

@@ -7,22 +7,17 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import NotTelemetryError
+from gputelemetry.files.delimited import split_line
+from gputelemetry.files.paths import COMPRESSED
 from gputelemetry.files.source import Source
-from gputelemetry.readers.context import Bookmark, Clock, ReadContext
-from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
+from gputelemetry.readers.context import Clock, ReadContext
+from gputelemetry.readers.delimited import DelimitedRows, Layout
 from gputelemetry.readers.table import Table
 
 FORMAT = "LDMS store_csv"
 _INTERVAL_S = 10.0
 _HEADER = re.compile(r'#(.*,)?"?Time(_msec)?"?,"?Time_usec\b')
 _ROW = re.compile(r"\d{10}\.\d{6},\d{1,6},|\d{13},\d{1,3},")
-_COMPANION = re.compile(r"\.(HEADER|KIND)(\.|$)")
-_COMPRESSED = re.compile(r"\.(gz|zst|bz2|xz)$")
-
-
-def is_companion(path: Path) -> bool:
-    """Whether a file only describes the dump beside it."""
-    return bool(_COMPANION.search(path.name))
 
 
 def sniff(source: Source) -> bool:
@@ -39,9 +34,8 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     header, header_line = source.head_lines(1)[0], 1
     if not _HEADER.match(header):
         header, header_line = _separate_header(source, context), 0
-    if context.bookmark and context.bookmark.header and source.is_plain:
-        header, header_line = context.bookmark.header, 0
-        source.resume_at(context.bookmark.offset, context.bookmark.line)
+    if resumed := context.resume(source):
+        header, header_line = resumed, 0
     rows = DelimitedRows(_layout(header, context), find_layout, context)
     if rows.layout.table is None and source.head.count(b"#") <= 1 and not context.bookmark:
         cause = "this LDMS dump has no GPU counters."
@@ -50,9 +44,9 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     lines_above = b""
     for block in source.blocks():
         is_suspect = block.unfinished and _may_be_cut(block.data, lines_above)
-        yield from rows.samples(after_line(block, header_line), distrust_last_cell=is_suspect)
+        yield from rows.samples(block.after(header_line), distrust_last_cell=is_suspect)
         lines_above = block.data[-8192:]
-    context.bookmark = Bookmark(source.offset, source.next_line, rows.layout.header) if source.is_plain else None
+    context.set_bookmark(source, rows.layout.header)
 
 
 def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
@@ -64,7 +58,7 @@ def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
 
 def _layout(header: str, context: ReadContext) -> Layout:
     # With a decomposition, LDMS can write a comma after the # that the rows lack.
-    names = split_header(header.removeprefix("#").removeprefix(","), ",")
+    names = split_line(header.removeprefix("#").removeprefix(","), ",")
     is_about_gpus = context.match(names, dcgm=True).names_gpus
     return Layout(header, ",", Table(names, context, dcgm=True) if is_about_gpus else None)
 
@@ -81,7 +75,7 @@ def _separate_header(source: Source, context: ReadContext) -> str:
 
 def _header_file(path: Path) -> Path | None:
     """`dcgm` pairs with `dcgm.HEADER`, and after a rollover `dcgm.<epoch>` with `dcgm.HEADER.<epoch>`."""
-    name = _COMPRESSED.sub("", path.name)
+    name = re.sub(COMPRESSED, "", path.name)
     schema, _, epoch = name.rpartition(".")
     names = [f"{name}.HEADER"]
     if epoch.isdigit():

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypedDict, TypeVar, get_args
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from gputelemetry.core import limits
-from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.files.spelling import listed_names
+from gputelemetry.files.times import check_zone
 from gputelemetry.readers.headers import ColumnMap
 from gputelemetry.readers.mapping import GivenMap, parse_map
 
@@ -69,17 +70,7 @@ class ReadOptions:
 
     @property
     def column_names(self) -> list[str]:
-        names = self.columns.split(",") if isinstance(self.columns, str) else self.columns or []
-        return [name.strip() for name in names]
-
-
-def check_zone(tz: str | None) -> None:
-    try:
-        if tz is not None:
-            ZoneInfo(tz)
-    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
-        cure = "Give an IANA name, such as UTC or America/Los_Angeles."
-        raise TelemetryError(f"there is no time zone {quoted(tz)}.", cure) from error
+        return listed_names(self.columns)
 
 
 def shows_read_options(*, before: str | None = None) -> Callable[[_Function], _Function]:

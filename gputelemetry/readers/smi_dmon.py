@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import polars as pl
 
+from gputelemetry.files.delimited import split_line
 from gputelemetry.files.source import Source
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.delimited import DelimitedRows, Layout, after_line, split_header
+from gputelemetry.readers.delimited import DelimitedRows, Layout
 from gputelemetry.readers.headers import map_key
 from gputelemetry.readers.table import Table
 
@@ -67,7 +68,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         # Where dmon pads its last cell, a value with no blank after it was cut.
         is_suspect = block.unfinished and is_padded and not block.data.endswith(b" \n")
         without_units = replace(block, data=_UNITS_LINE.sub(b"", block.data))
-        yield from rows.samples(after_line(without_units, number), distrust_last_cell=is_suspect)
+        yield from rows.samples(without_units.after(number), distrust_last_cell=is_suspect)
 
 
 def table(names: Sequence[str], context: ReadContext) -> Table:
@@ -83,7 +84,7 @@ def _separator(header: str) -> str:
 
 
 def _names(header: str) -> list[str]:
-    return [name.lstrip("# ") for name in split_header(header.strip(), _separator(header))]
+    return [name.lstrip("# ") for name in split_line(header.strip(), _separator(header))]
 
 
 def _is_header(line: str) -> bool:

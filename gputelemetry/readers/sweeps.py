@@ -4,7 +4,6 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Bools, Ints, run_ends, run_starts
-from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.schema import SECOND
 from gputelemetry.readers.context import Clock, ReadContext
 
@@ -64,10 +63,9 @@ class SweepSplitter:
         return gpus
 
     def _refuse_lost_rows(self) -> None:
-        if place := self._context.tally.examples.get("wrong number of fields"):
+        if line := self._context.first_damaged_line:
             cause = "this line is damaged, and neither an index nor times say which GPU the rows after it are from."
-            path, _, line = place.rpartition(":")
-            raise TelemetryError(cause, "Mend the line, or delete its whole sweep.", path, int(line))
+            raise self._context.error(cause, "Mend the line, or delete its whole sweep.", line)
 
     def _count_gpus(self, nodes: list[pl.DataFrame]) -> int:
         counts = {rows_per_sweep(_times(rows)) if "time" in rows else 1 if rows.height == 1 else None for rows in nodes}

@@ -8,6 +8,7 @@ import polars as pl
 from gputelemetry.core import limits
 from gputelemetry.core.errors import NotTelemetryError, quoted
 from gputelemetry.core.schema import KEYS, LABELS, SECOND
+from gputelemetry.files.times import with_dates
 from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.context import ReadContext
@@ -15,7 +16,7 @@ from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS, folded
 from gputelemetry.readers.sweeps import SweepSplitter, timed_by_sweep
-from gputelemetry.readers.times import TimeCells, with_dates
+from gputelemetry.readers.times import TimeCells
 
 _NERSC_INTERVAL_S = 10.0
 _FROM_NVIDIA_SMI = re.compile(r"(utilization|memory|power|clocks|temperature)\.[a-z]")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import polars as pl
 
 from gputelemetry.core.schema import SECOND
+from gputelemetry.files.context import because
 from gputelemetry.files.source import Source
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.delimited import lines_of
 from gputelemetry.readers.table import Table
 from gputelemetry.readers.tegra_line import BOARD_NOTE, COUNTERS, RAIL_SETS, START, rail_pattern
 
@@ -26,7 +26,7 @@ def sniff(source: Source) -> bool:
 
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     # A line's time depends on its neighbours, so all are taken together. As numbers, a week of them is some 50 MB.
-    lines = pl.concat(_parsed(lines_of(block), block.unfinished, context) for block in source.blocks())
+    lines = pl.concat(_parsed(block.to_frame(), context) for block in source.blocks())
     rows = lines.with_columns(pl.col("date", "is_utc").forward_fill(), run=pl.col("date").is_not_null().cum_sum())
     rows = rows.filter(pl.col("hbm_total_mib").is_not_null())
     if rows.is_empty():
@@ -46,13 +46,11 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     yield _spread_within_seconds(samples) if rows["stamp"].str.contains(_WHOLE_SECONDS).any() else samples
 
 
-def _parsed(lines: pl.DataFrame, unfinished: bool, context: ReadContext) -> pl.DataFrame:
+def _parsed(lines: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     text = pl.col("text")
     # Two of them writing to one file can run their lines together.
     is_sample, is_date = text.str.count_matches(START) == 1, text.str.contains(_DATE_LINE)
-    if (others := lines.filter(~is_sample & ~is_date)).height:
-        reason = "last line cut short" if unfinished else "not a line of tegrastats"
-        context.skip_lines(reason, others.height, others["line"][0])
+    lines = context.without(lines, because(~is_sample & ~is_date, "not a line of tegrastats"))
 
     def number(pattern: str) -> pl.Expr:
         return text.str.extract(pattern).cast(pl.Float64, strict=False)
@@ -60,7 +58,7 @@ def _parsed(lines: pl.DataFrame, unfinished: bool, context: ReadContext) -> pl.D
     stamp = text.str.extract(rf"^[\s\[\"]*(\S.*?)[\s\]\",;:|]*{START}").str.replace_all(r"\s+", " ")
     totals = [pl.sum_horizontal((number(rail_pattern(r)) for r in rails), ignore_nulls=False) for rails in RAIL_SETS]
     date = text.str.extract_groups(_DATE_LINE).struct
-    return lines.filter(is_sample | is_date).select(
+    return lines.select(
         "line",
         *((number(pattern) * scale).alias(name) for name, (pattern, scale) in COUNTERS.items()),
         power_w=pl.coalesce(totals) / 1000,

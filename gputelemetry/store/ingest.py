@@ -15,11 +15,12 @@ from gputelemetry.core.executors import Progress, no_progress
 from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
+from gputelemetry.files.paths import PathLike
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.records import Jobs, faults, job_files, merge_records, records_given
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.readers.inputs import Input, PathLike, find_inputs
+from gputelemetry.readers.inputs import Input, find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import no_samples

@@ -9,9 +9,9 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.core.tally import Tally
+from gputelemetry.files.paths import PathLike
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.lookup import one_job
-from gputelemetry.readers.inputs import PathLike
 from gputelemetry.store.snapshot import Snapshot, on_whole_state
 from gputelemetry.store.sql import run_query
 from gputelemetry.store.verify import check_for_other_readers, drop_damage, find_damage

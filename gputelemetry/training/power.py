@@ -10,8 +10,9 @@ import polars as pl
 from gputelemetry.core.arrays import Bools, Floats
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.tally import counted
+from gputelemetry.files.spelling import spelling
 from gputelemetry.training import checks
-from gputelemetry.training.tables import Table, spelling
+from gputelemetry.training.tables import Table
 
 MEASURES = ("time_s", "power_w", "energy_j")
 # What `epochs` measures besides, so that its rows can be a profile as they are.

@@ -9,10 +9,11 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.hardware import find_model
-from gputelemetry.readers.frames import is_frame
-from gputelemetry.readers.inputs import find_files
-from gputelemetry.training.table_files import read_cells
-from gputelemetry.training.tables import Table, spelling
+from gputelemetry.files.frames import is_frame
+from gputelemetry.files.paths import find_files
+from gputelemetry.files.small_table import read_cells
+from gputelemetry.files.spelling import spelling
+from gputelemetry.training.tables import Table
 
 LOADS = ("activity", "sm_active", "sm_occupancy", "dram_active")
 _NEEDED = ("activity_mean", "hbm_peak_mib")

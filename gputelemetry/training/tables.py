@@ -1,6 +1,5 @@
 """Checked columns from a table of the user's own. A bad cell is an error that names its line."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,20 +7,11 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, place, quoted, warn
 from gputelemetry.core.tally import counted
-from gputelemetry.readers.cells import with_decimal_point
-from gputelemetry.training.table_files import read_cells
+from gputelemetry.files.numbers import NOT_AVAILABLE, read_numbers
+from gputelemetry.files.small_table import read_cells
+from gputelemetry.files.spelling import spelling
 
-_UNKNOWN = r"(?i)^(|#?n/?a|\[n/a\]|nan|null|none|-+|\?)$"
-_GROUPED_DIGITS = r"^[1-9]\d{0,2}([ ,'\u{a0}\u{202f}\u{2019}]\d{3})+(\.\d+)?$"
 _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
-
-
-def spelling(name: str) -> str:
-    """
-    >>> spelling("Time (s)"), spelling("GPU util [%]")
-    ('time_s', 'gpu_util')
-    """
-    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
 
 
 class Table:
@@ -60,15 +50,16 @@ class Table:
             raise self.error(cause, "Add or rename the column, in the unit that its name gives.")
 
     def error(self, cause: str, cure: str, row: int | None = None) -> TelemetryError:
-        line = None if row is None else self._cells.lines[row]
-        if line is None or self._cells.is_text:
-            return TelemetryError(cause, cure, self._cells.path, line)
-        return TelemetryError(f"row {line} of {self.what}: {cause}", cure, self._cells.path)
+        if row is not None and self._cells.lines is not None:
+            return TelemetryError(cause, cure, self._cells.path, self._cells.lines[row])
+        return TelemetryError(
+            cause if row is None else f"row {row + 1} of {self.what}: {cause}", cure, self._cells.path
+        )
 
     def text(self, name: str) -> pl.Series:
         """Null where a cell is empty, and throughout if there is no such column."""
         cells = self._column(name).cast(pl.String).str.strip_chars()
-        if self._cells.is_text:
+        if self._cells.lines is not None:
             cells = cells.str.replace(r"^'(\s*[=+\-@])", "$1")  # the apostrophe that `as_csv` puts before a formula
         return cells.replace("", None)
 
@@ -87,7 +78,7 @@ class Table:
         good = (values > 0 if positive else values >= 0) & (values <= most)
         good = (good & (values == values.floor()) if whole else good).fill_null(False)
         if optional and not good.all():
-            good |= self.text(name).str.contains(_UNKNOWN).fill_null(True)
+            good |= self.text(name).str.contains(NOT_AVAILABLE).fill_null(True)
         expected = f"a {'whole ' * whole}number {'above 0' if positive else 'from 0 up'}"
         self._refuse(name, ~good, expected if most == 1e18 else f"{expected} to {most:g}")
         return values.cast(pl.Int64) if whole else values
@@ -136,10 +127,5 @@ class Table:
         cells = self._column(name)
         if cells.dtype.is_numeric():
             return cells.cast(pl.Float64).fill_nan(None)
-        text = with_decimal_point(cells.cast(pl.String).str.strip_chars(), self._cells.decimal_comma)
-        values = text.cast(pl.Float64, strict=False)
-        if values.null_count() > text.null_count():
-            text = text.str.replace(rf"(?i)\s*(%|{re.escape(spelling(name).rpartition('_')[2])})$", "")
-            ungrouped = text.str.replace_all(r"[^\d.]", "").zip_with(text.str.contains(_GROUPED_DIGITS), text)
-            values = ungrouped.cast(pl.Float64, strict=False)
-        return values.fill_nan(None)
+        text, units = cells.cast(pl.String).str.strip_chars(), {"%": 1.0, spelling(name).rpartition("_")[2]: 1.0}
+        return read_numbers(text, units, decimal_comma=self._cells.decimal_comma)[0].fill_nan(None)

@@ -34,7 +34,7 @@ BAD = {
     "only bad rows": (b"time,gpu,power_w\nsoon,0,1\n", "no row could be read"),
     "cut json": (json.dumps(ROWS, indent=1).encode()[:-30], "cut short"),
     "other json": (b'{\n"a": 1}', "not a list of samples"),
-    "deep json": (b"[" * 100_000, "nested deeper"),
+    "deep json": (b"[" * 100_000, "nested too deep"),
     "cut parquet": (parquet_bytes()[:-20], "cut short"),
     "cut gzip": (gzip.compress(DUMP)[:15], "cut short"),
     "damaged gzip": (gzip.compress(DUMP)[:-8] + b"12345678", "damaged"),

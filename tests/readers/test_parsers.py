@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gputelemetry as gt
+from gputelemetry.files.times import parse_instant
 from gputelemetry.readers.series.labels import parse_legend, parse_series
-from gputelemetry.readers.times import parse_instant
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck))
 NUMBERS = ["0", "1", "97", "0.5", "-1", "1e999", "NaN", "1767225600", "9" * 30, "٣"]

@@ -11,10 +11,10 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.files.delimited import Header, find_header, first_line_of, header_given
 from gputelemetry.files.source import Source
 from gputelemetry.jobs.context import EXPORT_CURE, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import headers
-from gputelemetry.jobs.formats.lines import Lines
 from gputelemetry.jobs.formats.unescaped import CellJoiner
 
 _SEPARATOR = re.compile(r"[^\w\s\"'()\[\]]{1,4}|\t")
@@ -28,9 +28,9 @@ _SPOILT_BY_A_CUT = {"jobid", "jobidraw", "nodelist", "nodes", "alloctres", "gpus
 class _Section:
     """The rows under one header, by their line."""
 
-    names: list[str]
+    line: int
     separator: str
-    line: int | None
+    names: list[str]
     rows: dict[int, list[str]] = field(default_factory=dict)
     crowded: dict[int, list[str]] = field(default_factory=dict)
 
@@ -45,10 +45,9 @@ def sniff(source: Source) -> bool:
 
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
-    first = _first_section(source.head_lines(50), context)
-    lines, section = Lines(source), first
-    sections = {(first.separator, *first.names): first}
-    unread = ((number, text) for number, text in lines if number > (first.line or 0))
+    first = _Section(*_first_header(source.head_lines(50), context))
+    section, sections = first, {(first.separator, *first.names): first}
+    unread = ((number, text) for number, text in source.lines() if number > first.line)
     ahead: deque[tuple[int, str]] = deque()
     while line := (ahead.popleft() if ahead else next(unread, None)):
         number, text = line
@@ -56,18 +55,19 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
         if len(cells) != width or not cells[section.id_at][:1].isdigit():
             if not any(map(str.isalnum, text)):
                 continue
-            if other := _section_at(text, number):
-                section = sections.setdefault((other.separator, *other.names), other)
+            if other := find_header([text], _count_fields, _separators):
+                key = (other.separator, *other.names)
+                section = sections.setdefault(key, _Section(number, other.separator, other.names))
                 continue
         if len(cells) < width:
             ahead += islice(unread, _MOST_LINES_IN_A_RECORD - len(ahead))
             cells = _continued(text, cells, ahead, section)
         if len(cells) < width:
-            lines.set_aside(context, "too few fields", number)
+            context.skip_lines("too few fields", 1, number)
         else:
             (section.rows if len(cells) == width else section.crowded)[number] = cells
-            if number == lines.unfinished and width - 1 in map(section.positions.get, _SPOILT_BY_A_CUT):
-                lines.note_if_unfinished(context, number)
+            if context.is_unfinished(number) and width - 1 in map(section.positions.get, _SPOILT_BY_A_CUT):
+                context.note_if_unfinished(number)
     _check_columns_fit(first, context)
     for section in sections.values():
         yield _fields(section, context)
@@ -94,54 +94,35 @@ def _separators(text: str) -> list[str]:
     return sorted(dict.fromkeys([*"|,;\t", *seen, " "]), key=len, reverse=True)
 
 
-def _section_at(text: str, line: int) -> _Section | None:
-    """The section that starts here, if this line is a header."""
-    if not re.search(r"(?i)job|\bid\b", text) or re.search(r"\d{4}|\d:\d\d", text):
-        return None
-    separator = max(_separators(text), key=lambda mark: headers.names_jobs(_split(text, mark)[: limits.COLUMNS]))
-    names = [name.strip() for name in _split(text, separator)]
-    # A title or a job's name can mention jobs and users too.
-    is_prose = separator == " " and headers.names_jobs(names) <= len(names) / 2
-    if len(names) > limits.COLUMNS or is_prose or not headers.names_jobs(names):
-        return None
-    return _Section(names, separator, line)
+def _count_fields(names: list[str]) -> int:
+    """A row can hold words such as job and user too, but a header holds no times."""
+    is_row = len(names) > limits.COLUMNS or re.search(r"\d{4}|\d:\d\d", " ".join(names))
+    return 0 if is_row else headers.names_jobs(names)
 
 
-def _first_section(head: list[str], context: RecordsContext) -> _Section:
-    found = [section for number, text in enumerate(head, 1) if (section := _section_at(text, number))]
-    has_rows_above = found and any(re.search(r"\d.*\|.*\|.*\|", text) for text in head[: (found[0].line or 1) - 1])
-    if found and not (has_rows_above and context.columns):
-        if has_rows_above:
-            raise _no_header(head, context)
-        return next((section for section in found if len(section.positions) > 2), found[0])
+def _first_header(head: list[str], context: RecordsContext) -> Header:
+    found = find_header(head, _count_fields, _separators)
+    if found and not any(re.search(r"\d.*\|.*\|.*\|", text) for text in head[: found.line - 1]):  # no rows above it
+        return found
     if not context.columns:
-        raise _no_header(head, context)
-    names, rows = list(context.columns), [text for text in head if text.strip()]
+        number, first = first_line_of(head)
+        cause = f"no header names a job id; the file starts {quoted(first)}."
+        cure = f"If it has no header, name its fields with --job-columns, as they followed sacct's -o. {EXPORT_CURE}"
+        raise NotJobRecordsError(cause, cure, context.name, number)
+    names, rows = context.columns, [text for text in head if text.strip()]
     if not headers.names_jobs(names):
         cause = f"--job-columns is {quoted(','.join(names))}, which has no JobID among other fields."
         raise TelemetryError(cause, "Give the list that followed sacct's -o.")
-
-    def fit(mark: str) -> tuple[int, int]:
-        widths = [len(_split(text.removesuffix(mark), mark)) for text in rows]
-        full = [len(_split(text, mark)) for text in rows]
-        exact = sum(len(names) in pair for pair in zip(widths, full, strict=True))
-        return exact, sum(width > len(names) for width in full)
-
-    separator = max(_separators("\n".join(rows)[:20_000]), key=fit)
-    if all(text.endswith(separator) and len(_split(text, separator)) > len(names) for text in rows[:-1] or rows):
-        names.append("")  # sacct -p
-    return _Section(names, separator, None)
-
-
-def _no_header(head: list[str], context: RecordsContext) -> NotJobRecordsError:
-    number, first = next(((number, text) for number, text in enumerate(head, 1) if text.strip()), (1, ""))
-    cure = f"If it has no header, name its fields with --job-columns, as they followed sacct's -o. {EXPORT_CURE}"
-    return NotJobRecordsError(f"no header names a job id; the file starts {quoted(first)}.", cure, context.name, number)
+    separator = header_given(names, rows, _separators("\n".join(rows)[:20_000]), _split).separator
+    ends_empty = all(
+        text.endswith(separator) and len(_split(text, separator)) > len(names) for text in rows[:-1] or rows
+    )
+    return Header(0, separator, [*names, ""] if ends_empty else names)  # as under sacct -p
 
 
 def _check_columns_fit(section: _Section, context: RecordsContext) -> None:
     """Names that the user gave are the likelier mistake, if no row fits them."""
-    if section.line is None and not section.rows:
+    if not section.line and not section.rows:
         joiner = CellJoiner(section.names, section.separator, [])
         if not any(joiner.rejoined(cells) for cells in islice(section.crowded.values(), 100)):
             cause = f"no line has the {len(context.columns)} fields that --job-columns names."
@@ -173,7 +154,6 @@ def _fields(section: _Section, context: RecordsContext) -> pl.DataFrame:
             if mended := joiner.rejoined(cells):
                 rows[line] = mended
             else:
-                context.set_aside("too many fields, and no way to tell which belong together", line)
+                context.skip_lines("too many fields, and no way to tell which belong together", 1, line)
         rows = dict(sorted(rows.items()))
-    columns = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in section.positions.values()}
-    return headers.as_fields(section.names, columns, pl.Series(list(rows), dtype=pl.Int64), context, section.line)
+    return headers.rows_as_fields(section.names, rows, context, section.line or None)

@@ -11,7 +11,6 @@ import polars as pl
 from gputelemetry.files.source import Source
 from gputelemetry.jobs.context import RecordsContext
 from gputelemetry.jobs.formats import headers
-from gputelemetry.jobs.formats.lines import Lines
 
 _Spans: TypeAlias = tuple[tuple[int, int], ...]
 
@@ -26,25 +25,22 @@ def sniff(source: Source) -> bool:
 
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
-    lines = Lines(source)
     sections: dict[tuple[str, ...], dict[int, list[str]]] = defaultdict(dict)
     header_lines: dict[tuple[str, ...], int] = {}
     spans: _Spans = ()
     names: tuple[str, ...] = ()
-    for (number, text), (_, following) in pairwise(chain(lines, [(0, "")])):
+    for (number, text), (_, following) in pairwise(chain(source.lines(), [(0, "")])):
         if _RULE.fullmatch(following) and headers.names_jobs(header := _cells(text, _spans(following)) or []):
             spans, names = _spans(following), tuple(header)
             header_lines.setdefault(names, number)
         elif not spans or _RULE.fullmatch(text):
             continue
-        elif (cells := _cells(text, spans)) is None or (number == lines.unfinished and _is_cut(text, spans)):
-            lines.set_aside(context, "the cells do not line up with the header", number)
+        elif (cells := _cells(text, spans)) is None or (context.is_unfinished(number) and _is_cut(text, spans)):
+            context.skip_lines("the cells do not line up with the header", 1, number)
         elif tuple(cells) != names:
             sections[names][number] = cells
     for names, line in header_lines.items():
-        rows = sections[names]
-        columns = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in range(len(names))}
-        yield headers.as_fields(names, columns, pl.Series(list(rows), dtype=pl.Int64), context, line)
+        yield headers.rows_as_fields(names, sections[names], context, line)
 
 
 def _spans(rule: str) -> _Spans:

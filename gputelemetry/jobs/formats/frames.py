@@ -1,49 +1,31 @@
 """Tables of jobs that have typed columns: Parquet files, and polars, pandas or Arrow frames."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import polars as pl
 
-from gputelemetry.files.source import Source
+from gputelemetry.files.frames import is_pandas, open_parquet, to_polars
+from gputelemetry.files.json_text import text_of
+from gputelemetry.files.source import Source, row_numbers
 from gputelemetry.jobs.context import RecordsContext
 from gputelemetry.jobs.formats import headers
-from gputelemetry.jobs.formats.json_values import text_of
-
-_MOST_BYTES = 2**31
 
 
-def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    content = source.path if source.is_plain else pa.BufferReader(source.read_all(_MOST_BYTES) or b"")
-    try:
-        with pq.ParquetFile(content) as file:
-            names = file.schema_arrow.names
-            # It may be a large file of samples, given by mistake.
-            known = [names[at] for at in headers.positions(names).values()]
-            frame = pl.DataFrame(file.read(known) if headers.names_jobs(names) else file.schema_arrow.empty_table())
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        cause = f"this Parquet file is cut short or damaged ({str(error).strip()})."
-        raise context.error(cause, "Export or copy the file again.") from error
-    yield fields(frame, context)
+def read(source: Source, context: RecordsContext) -> pl.DataFrame:
+    with open_parquet(source) as file:
+        names = file.schema_arrow.names
+        # It may be a large file of samples, given by mistake.
+        known = [names[at] for at in headers.positions(names).values()]
+        return fields(file.read(known) if headers.names_jobs(names) else file.schema_arrow.empty_table(), context)
 
 
 def fields(given: Any, context: RecordsContext) -> pl.DataFrame:
-    frame = _to_polars(given)
+    if is_pandas(given):  # a column of objects can mix lists, numbers and text
+        given = given.loc[:, ~given.columns.duplicated()].rename(columns=str)
+        given = given.assign(**{name: given[name].map(_object_as_text) for name in given if given[name].dtype == "O"})
+    frame = to_polars(given)
     cells = {at: _as_text(frame[:, at], context) for at in headers.positions(frame.columns).values()}
-    return headers.as_fields(frame.columns, cells, pl.int_range(1, frame.height + 1, eager=True), context, None)
-
-
-def _to_polars(frame: Any) -> pl.DataFrame:
-    if not hasattr(frame, "reset_index"):
-        return frame.collect() if isinstance(frame, pl.LazyFrame) else pl.DataFrame(frame)
-    # In pandas the id is often the index, and a column of objects can mix lists, numbers and text.
-    frame = frame.reset_index(drop=not set(frame.index.names) - {None, *frame.columns})
-    frame = frame.loc[:, ~frame.columns.duplicated()].rename(columns=str)
-    objects = {name: frame[name].map(_object_as_text) for name, dtype in frame.dtypes.items() if dtype == "object"}
-    return pl.from_pandas(frame.assign(**objects))
+    return headers.as_fields(frame.columns, cells, row_numbers(frame.height), context, None)
 
 
 def _object_as_text(value: Any) -> str | None:

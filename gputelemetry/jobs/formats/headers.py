@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from gputelemetry.core.errors import quoted
+from gputelemetry.files.spelling import names_and_units, ranked, words_of
 from gputelemetry.jobs.context import EXPORT_CURE, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import nersc
 
@@ -43,7 +44,7 @@ _SPELLINGS = {
     "minors": "minors minor gpuminors gpuminor minornumber",
     "cpusused": "cpusused",
 }
-_FIELDS = {word: (field, rank) for field, words in _SPELLINGS.items() for rank, word in enumerate(words.split())}
+_FIELDS = ranked(_SPELLINGS)
 _INSTANT_UNITS = r"utc|gmt|local|iso|(epoch|unix)?(s|secs?|seconds|ms|us|ns)?"
 _UNITS = {
     **dict.fromkeys(("start", "end", "time"), _INSTANT_UNITS),
@@ -53,27 +54,24 @@ _UNITS = {
 GPU_ID_FIELDS = ("gpuids", "uuids", "pcibusids", "minors")
 
 
-class Header(NamedTuple):
+class Match(NamedTuple):
     field: str
     rank: int
     unit: str
 
 
 @lru_cache(maxsize=4096)
-def match(header: str) -> Header | None:
+def match(header: str) -> Match | None:
     """
     >>> match("Start Time (UTC)").field, match("Elapsed secs").unit, match("NodeList%40").field, match("MaxRSS")
     ('start', 'secs', 'nodelist', None)
     """
     if len(header) > 80:
         return None
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"%-?\d+\s*$", "", header))
-    words = re.findall(r"[a-z0-9]+", spaced.lower().replace("µ", "u"))
-    for cut in range(len(words), 0, -1):
-        field, rank = _FIELDS.get("".join(words[:cut]), ("", 0))
-        unit = "".join(words[cut:])
+    for name, unit in names_and_units(words_of(re.sub(r"%-?\d+\s*$|%", " ", header))):  # sacct's %40 is a width
+        field, rank = _FIELDS.get(name, ("", 0))
         if field and (not unit or re.fullmatch(_UNITS.get(field, ""), unit)):
-            return Header(field, rank, unit)
+            return Match(field, rank, unit)
     return None
 
 
@@ -87,6 +85,14 @@ def names_jobs(headers: Sequence[str]) -> int:
     """How many fields the headers name; 0 unless the job id is one of several."""
     found = positions(headers)
     return len(found) if len(found) > 1 and found.keys() & {"jobid", "jobidraw"} else 0
+
+
+def rows_as_fields(
+    headers: Sequence[str], rows: Mapping[int, Any], context: RecordsContext, header_line: int | None
+) -> pl.DataFrame:
+    """`as_fields` for rows, which come by their line."""
+    cells = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in positions(headers).values()}
+    return as_fields(headers, cells, pl.Series(list(rows), dtype=pl.Int64), context, header_line)
 
 
 def as_fields(
@@ -119,7 +125,7 @@ def as_fields(
 
 def _with_unit(cells: pl.Series, header: str) -> pl.Series:
     """Move what the header says about its cells into them."""
-    field, _, unit = match(header) or Header("", 0, "")
+    field, _, unit = match(header) or Match("", 0, "")
     cells = cells.str.strip_chars()
     if unit in ("utc", "gmt"):
         return cells.str.replace(r"(?i)^([^:]*\d:[\d:.,]+( [ap]m)?)$", "${1}Z")

@@ -7,14 +7,15 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.files.json_text import items, member, text_of
+from gputelemetry.files.paths import COMPRESSED
 from gputelemetry.files.source import Source
 from gputelemetry.jobs.context import RecordsContext, fields_of
-from gputelemetry.jobs.formats.json_values import items, member, text_of
 
 _GPUS_PER_NODE = 4
 _CPUS_PER_GPU = 32
 _IRIS_COUNTS = ("nnodes", "cpusused")
-_SIDE_SUFFIX = re.compile(r"\.json(\.(gz|zst|bz2|xz))?$")
+_SIDE_SUFFIX = re.compile(rf"\.json{COMPRESSED}")
 _SIDE_KEYS = (rb'"jobid"\s*:', rb'"entries"\s*:\s*\[')
 
 
@@ -47,7 +48,7 @@ def is_side_file(path: Path) -> bool:
 
 def side_file_of(path: Path) -> Path | None:
     """The side file of a telemetry file: `<jobid>_<user>.json` beside `<jobid>_<user>.pq`."""
-    stem = re.sub(r"\.\w+(\.(gz|zst|bz2|xz))?$", "", path.name)
+    stem = re.sub(rf"\.\w+{COMPRESSED}", "", path.name)
     side = path.parent / f"{stem}.json"
     return side if side != path and is_side_file(side) else None
 

@@ -8,7 +8,6 @@ import polars as pl
 from gputelemetry.files.source import Source
 from gputelemetry.jobs.context import RecordsContext, fields_of
 from gputelemetry.jobs.formats import headers
-from gputelemetry.jobs.formats.lines import Lines
 
 _PAIR = re.compile(r"""(?<![\w/:])(\w++) ?=("[^"]*"|'[^']*'|(?:(?![,;|] ?\w+=)\S)*+)""")
 _LEADING_TIME = re.compile(r"\[?(\d{10,19}(?:\.\d+)?\b|\d[\d/.-]{7,9}[T ]\d\d?:[\d:.,]+ ?(?:Z|UTC|[-+]\d\d:?\d\d)?)")
@@ -23,14 +22,14 @@ def sniff(source: Source) -> bool:
 
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
-    lines, rows = Lines(source), {}
-    for number, text in lines:
+    rows = {}
+    for number, text in source.lines():
         row = _row(text)
         if row.keys() >= {"jobid", "nodelist"} and row.keys() & _GPU_FIELDS:
             rows[number] = row
-            lines.note_if_unfinished(context, number)
+            context.note_if_unfinished(number)
         elif row or rows:
-            lines.set_aside(context, "a line of the log lacks the job, the node or the GPUs", number)
+            context.skip_lines("a line of the log lacks the job, the node or the GPUs", 1, number)
     if not rows:
         cause = "no line of this log has a job, a node and GPUs."
         raise context.error(cause, "Write lines such as: time=1767225600 job=7 node=n1 gpu_ids=0,2", 1)

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import Authority, RecordsContext, fields_of
+from gputelemetry.jobs.context import Authority, RecordsContext
 from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
-from gputelemetry.jobs.formats.lines import Lines
 
 _START = re.compile(r"\s*JobId=\d+ (?:\w+=\S+ )*?(?:Job)?Name=")
 _AFTER_NAME = re.compile(r"\s(?=UserId=\S*\(\d+\))")
@@ -33,18 +32,12 @@ def sniff(source: Source) -> bool:
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     context.authority = Authority.CONTROLLER
-    rows = {}
-    for line, text in _records(Lines(source)):
-        try:
-            rows[line] = _row(text)
-        except ValueError as error:
-            context.set_aside(str(error), line)
-    yield fields_of(rows)
+    yield context.converted(_records(source), _row)
 
 
-def _records(lines: Lines) -> Iterator[tuple[int, str]]:
+def _records(source: Source) -> Iterator[tuple[int, str]]:
     first, record = 0, list[str]()
-    for number, text in lines:
+    for number, text in source.lines():
         if _START.match(text):
             if record:
                 yield first, "\n".join(record)

@@ -5,10 +5,10 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import quoted
+from gputelemetry.files.json_text import items, member, text_of
 from gputelemetry.jobs import hostlist
-from gputelemetry.jobs.context import STEP, Authority, RecordsContext, fields_of
+from gputelemetry.jobs.context import STEP, Authority, RecordsContext
 from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
-from gputelemetry.jobs.formats.json_values import items, member, text_of
 
 _SHARED = {"jobidraw": "job_id", "jobname": "name", "nodelist": "nodes"} | {
     name: name for name in ("cluster", "account", "partition", "qos")
@@ -51,14 +51,10 @@ def note_errors(document: dict[str, Any], context: RecordsContext) -> None:
 def fields(jobs: list[dict[str, Any]], context: RecordsContext) -> pl.DataFrame:
     if not any(map(_is_from_sacct, jobs)):
         context.authority = Authority.CONTROLLER
-    rows = {}
-    for number, job in enumerate(jobs, 1):
-        try:
-            rows[number] = _from_sacct(job) if _is_from_sacct(job) else _from_controller(job)
-        except ValueError as error:
-            context.set_aside(str(error), number)
-    context.set_aside(STEP, None, sum(steps for job in jobs if type(steps := job.get("steps")) is int and steps > 0))
-    return fields_of(rows)
+    context.skip_lines(STEP, sum(steps for job in jobs if type(steps := job.get("steps")) is int and steps > 0), 1)
+    return context.converted(
+        enumerate(jobs, 1), lambda job: (_from_sacct if _is_from_sacct(job) else _from_controller)(job)
+    )
 
 
 def _is_from_sacct(job: dict[str, Any]) -> bool:

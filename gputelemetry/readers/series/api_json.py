@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.errors import NoSamplesError, TelemetryError, quoted
-from gputelemetry.files.source import Source, decode
+from gputelemetry.core.errors import NoSamplesError, quoted
+from gputelemetry.files.json_text import documents, json_head, read_json
+from gputelemetry.files.source import LineTooLongError, Source, decode
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.json_text import check_depth, documents, json_head, read_whole
 from gputelemetry.readers.series.catalogue import UNUSED
 from gputelemetry.readers.series.points import Points
 
@@ -33,7 +33,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         context.format = "VictoriaMetrics export"
         _read_lines(source, points, context)
     else:
-        points.add(readings_in(read_whole(source, context), points, context))
+        points.add(readings_in(read_json(source), points, context))
     if points.is_empty and not context.tally.rows_read:
         raise NoSamplesError("the query found no series.", "Check its metric names, labels and time.", source.path)
     yield from points.samples()
@@ -43,8 +43,7 @@ def readings_in(content: bytes, points: Points, context: ReadContext) -> pl.Data
     """The readings of one answer, or of several appended, as `points` takes them."""
     batch = _Batch()
     skeleton = batch.lift_arrays(content)
-    check_depth(skeleton, context)
-    found = [entry for document in documents(skeleton, context) for entry in _entries(document, context)]
+    found = [entry for document in documents(skeleton, context.name) for entry in _entries(document, context)]
     for number, entry in enumerate(found, 1):
         if not batch.add(entry, number, points):
             context.skip_lines("not a series of numbers", 1, number)
@@ -74,17 +73,15 @@ def _read_lines(source: Source, points: Points, context: ReadContext) -> None:
             batch = _Batch()
             for number, line in enumerate(batch.lift_arrays(block.data).split(b"\n"), block.first_line):
                 if line.strip(b" \t\r,\xef\xbb\xbf") and not batch.add(_loaded(line), number, points):
-                    context.skip_lines("last line cut short" if block.unfinished else "not a series", 1, number)
+                    context.skip_lines("not a series", 1, number)
             points.add(batch.frame())
-    except TelemetryError as error:
-        if "longer than the limit" not in error.cause:
-            raise
+    except LineTooLongError as error:
         raise context.error(error.cause, "Export again with max_rows_per_line=100000.", error.line) from error
 
 
 def _loaded(line: bytes) -> Any:
     try:
-        return json.loads(decode(line).strip("\ufeff\r, "))
+        return json.loads(decode(line).strip("\r, "))
     except (ValueError, RecursionError):
         return None
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from gputelemetry.files.context import because
 from gputelemetry.files.source import Block, Source
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.delimited import lines_of
 from gputelemetry.readers.series.labels import NAME, parse_series
 from gputelemetry.readers.series.points import Points
 
@@ -36,10 +36,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         series = pl.col("series").replace_strict(spellings, [numbers[key] for key in spellings], return_dtype=pl.Int64)
         lines = lines.with_columns(series) if spellings else lines.cast({"series": pl.Int64})
         is_sample = pl.col("series").is_not_null() & pl.col("words").is_between(1, 2)
-        if (broken := lines.filter(~is_sample)).height:
-            reason = "last line cut short" if block.unfinished else "not a metric's line"
-            context.skip_lines(reason, broken.height, broken["line"][0])
-        lines = lines.filter(is_sample, pl.col("series") >= 0)
+        lines = context.without(lines, because(~is_sample, "not a metric's line")).filter(pl.col("series") >= 0)
         if has_times is None and lines.height:
             has_times = lines["time"].count() > lines.height / 2
         if block.unfinished and lines.height and not has_times:
@@ -51,7 +48,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 def _split(block: Block) -> pl.DataFrame:
     """Cut each line that is no comment into its series, value and time."""
     text = pl.col("text")
-    lines = lines_of(block).with_columns(text.str.strip_chars()).filter(~text.str.starts_with("#"))
+    lines = block.to_frame().with_columns(text.str.strip_chars()).filter(~text.str.starts_with("#"))
     if b" # {" in block.data:
         lines = lines.with_columns(text.str.replace(_WITH_EXEMPLAR, "$1"))
     # A label's value can hold anything, but nothing after the labels holds a brace.

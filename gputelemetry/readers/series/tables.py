@@ -6,11 +6,11 @@ from pathlib import PurePath
 import polars as pl
 
 from gputelemetry.core.errors import quoted
+from gputelemetry.files.times import with_dates
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Headers, match_header
 from gputelemetry.readers.series.labels import NAME, parse_labels, parse_legend, parse_series
 from gputelemetry.readers.series.points import Points
-from gputelemetry.readers.times import with_dates
 
 _NO_ROWS = pl.DataFrame()
 _GRAFANA_FILE = re.compile(r"(.+?)-data-(as-\w+-)?\d{4}-\d\d-\d\d")

@@ -1,0 +1,130 @@
+"""Delimited text: find its header and separator, and split its lines into cells."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import polars as pl
+
+SEPARATORS = ",;\t| "  # a space stands for any run of blanks
+_QUOTED = r'"(?:[^"]|"")*"'
+_NUMBER = re.compile(r"[-+]?[\d.]+")
+
+
+class Header(NamedTuple):
+    """`line` is 0 where the names are the user's, and the file has only rows."""
+
+    line: int
+    separator: str
+    names: list[str]
+
+
+def split_line(line: str, separator: str) -> list[str]:
+    """
+    >>> split_line('#time, "a, b" ,c', ","), split_line('"job id"  start', " ")
+    (['time', 'a, b', 'c'], ['job id', 'start'])
+    """
+    line = line.strip("\r\n").lstrip("#")
+    if separator == " ":
+        cells = [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line)]
+    elif len(separator) > 1:
+        cells = [cell.strip('"') for cell in line.split(separator)]
+    else:
+        try:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        except csv.Error:
+            return []
+    return [cell.strip() for cell in cells]
+
+
+def find_header(
+    head: Sequence[str],
+    count_known: Callable[[list[str]], int],
+    separators: Callable[[str], Iterable[str]] = lambda line: SEPARATORS,
+    *,
+    prose_share: float = 0.5,
+) -> Header | None:
+    """The header among a file's first lines. A title can have known words too, so it is the best one above the rows.
+
+    Args:
+        count_known: How many of a line's cells are names that the caller knows.
+        separators: Those to try on a line, the likeliest first.
+        prose_share: Words between blanks are prose, unless more than this share of them is known.
+
+    >>> find_header(["My power log", "", "time;power", "0;1,5"], lambda names: len({"time", "power"} & set(names)))
+    Header(line=3, separator=';', names=['time', 'power'])
+    """
+    best, found = (0, True), None
+    for number, line in enumerate(head[:50], 1):
+        if found and _is_row(line, found):
+            break
+        for separator in separators(line):
+            names = split_line(line, separator)
+            known = 0 if any(map(_NUMBER.fullmatch, names)) else count_known(names)
+            if known <= (len(names) * prose_share if separator == " " else 0):
+                continue
+            rows = [split_line(row, separator) for row in head[number : number + 20] if row.strip()]
+            has_rows = not rows or any(len(row) == len(names) and re.search(r"\d", "".join(row)) for row in rows)
+            # One known name is weak evidence, unless rows of the same shape follow.
+            if (known, has_rows) > best and (known > 1 or has_rows):
+                best, found = (known, has_rows), Header(number, separator, names)
+    return found
+
+
+def _is_row(line: str, header: Header) -> bool:
+    cells = split_line(line, header.separator)
+    return len(cells) > len(header.names) / 2 and any(re.match(r"[-+]?\d", cell) for cell in cells)
+
+
+def header_given(
+    names: list[str],
+    head: Sequence[str],
+    separators: Iterable[str] = SEPARATORS,
+    split: Callable[[str, str], list[str]] = split_line,
+) -> Header:
+    """For a file without a header: the separator that gives most lines as many cells as names, or else more."""
+
+    def fit(separator: str) -> tuple[int, int]:
+        widths = [(len(split(line, separator)), line.endswith(separator)) for line in head]
+        exact = sum(len(names) in (width, width - has_last) for width, has_last in widths)
+        return exact, sum(width > len(names) for width, _ in widths)
+
+    return Header(0, max(separators, key=fit), names)
+
+
+def first_line_of(head: Sequence[str]) -> tuple[int, str]:
+    """The first line that is not blank, and its number, to show what a file without a header holds."""
+    return next(((number, line) for number, line in enumerate(head, 1) if line.strip()), (1, ""))
+
+
+def split_rows(text: pl.Series, separator: str, names: Sequence[str]) -> tuple[pl.DataFrame, pl.Series]:
+    """The cells of the lines that fit the header, with a column for each position; and which lines those are."""
+    cells = _split_cells(text, separator)
+    # Spreadsheets leave out or add empty cells at the end of a line.
+    needed = max((position for position, name in enumerate(names) if name), default=0) + 1
+    surplus = cells.list.slice(len(names)).list.join("").str.strip_chars()
+    fits = (cells.list.len() >= needed) & (surplus == "") & ~text.str.contains("\0")
+    columns = (pl.first().list.get(at, null_on_oob=True).alias(str(at)) for at in range(len(names)))
+    return cells.filter(fits).to_frame().select(columns), fits
+
+
+def _split_cells(text: pl.Series, separator: str) -> pl.Series:
+    if separator == " ":
+        return text.str.extract_all(r"\S+")
+    if not text.str.contains('"', literal=True).any():
+        return text.str.split(separator)
+    mark = re.escape(separator)
+    fields = (text + separator).str.extract_all(rf" *{_QUOTED} *{mark}|[^{mark}]*{mark}")
+    unquoted = pl.element().str.strip_suffix(separator).str.strip_chars(" ").str.replace(r'^"(.*)"$', "$1")
+    return fields.list.eval(unquoted.str.replace_all('""', '"', literal=True))
+
+
+def has_decimal_commas(rows: Sequence[str], separator: str) -> bool:
+    cells = [cell for row in rows for cell in split_line(row, separator)]
+    # 1,234 could be a thousand; 0,812 and 12,5 cannot.
+    certain = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?\s*\D*")
+    if any(certain.fullmatch(cell) for cell in cells):
+        return True
+    has_points = any(re.fullmatch(r"[-+]?[\d,]*\.\d+\s*\D*", cell) for cell in cells)
+    return separator == ";" and not has_points and any(re.fullmatch(r"\d+,\d{3}\s*\D*", cell) for cell in cells)

@@ -1,0 +1,36 @@
+"""Numbers as people write them: with decimal commas, grouped digits and units."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+NOT_AVAILABLE = r"(?i)^(|\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|undefined|-+|\?|not supported)$"
+
+_UNIT = r"[^\d\s.,][^\d]*"
+_GROUP_MARK = r"[ ,'\u{a0}\u{202f}\u{2019}]"
+_NUMBER_AND_UNIT = rf"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*({_UNIT})?$"
+
+
+def read_numbers(
+    text: pl.Series, units: Mapping[str, float], *, decimal_comma: bool = False
+) -> tuple[pl.Series, pl.Series | None]:
+    """Each cell's number, and the size of its own unit if any cell has one. A unit not in `units` gives null.
+
+    >>> numbers, sizes = read_numbers(pl.Series(["1.234,5 mW", "7", "3 kg"]), {"mw": 0.001}, decimal_comma=True)
+    >>> numbers.to_list(), sizes.to_list()
+    ([1234.5, 7.0, None], [0.001, None, None])
+    """
+    if decimal_comma:
+        grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}(\.\d{{3}})+(,\d+)?(\s*{_UNIT})?$")
+        text = text.str.replace_all(".", "", literal=True).zip_with(grouped, text).str.replace(",", ".")
+    numbers = text.cast(pl.Float64, strict=False)
+    if numbers.null_count() == text.null_count():
+        return numbers, None
+
+    grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}})+(\.\d+)?(\s*{_UNIT})?$")
+    text = text.str.replace_all(rf"(\d){_GROUP_MARK}", "$1").zip_with(grouped, text)
+    number, unit = text.str.replace("−", "-").str.extract_groups(_NUMBER_AND_UNIT).struct.unnest()
+    unit = unit.str.to_lowercase().str.replace("µ", "u").str.replace_all(r"[^a-z%]", "")
+    sizes = unit.replace_strict(units, default=None, return_dtype=pl.Float64)
+    number = number.cast(pl.Float64, strict=False).set(unit.is_not_null() & sizes.is_null(), None)
+    return numbers.fill_null(number), sizes if sizes.count() else None

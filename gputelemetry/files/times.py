@@ -1,0 +1,115 @@
+"""Times, however they are spelled, as microseconds since 1970."""
+
+import re
+import time
+from datetime import datetime
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core import limits
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.files.context import FileContext
+
+EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # in microseconds. Between 2000 and 2100, a number's size tells its unit.
+
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
+_DATES = ("%Y-%m-%d", "%Y%m%d", "%d %b %Y", "%d-%b-%Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
+_OFFSET = r"(?i)(:\d\d(?:\.\d+)?(?: [ap]m)?) ?(Z|UTC|GMT|(?:UTC|GMT)?[-+][01][0-9](?::?[0-5][0-9])?)$"
+_YEAR_LAST = r"^(\d{1,2})([-/.])(\d{1,2})[-/.](\d{4}|\d\d)\b"
+
+
+class TimeText:
+    """Parses dates with times of day, remembering between blocks whether the day comes first."""
+
+    def __init__(self, context: FileContext, cure: str) -> None:
+        self._context, self._cure = context, cure
+        self._day_first: bool | None = None
+
+    def parse(self, text: pl.Series, line: int) -> pl.DataFrame:
+        """Give the `wall` clock time, and the instant as `stated` where an offset is written. `line` is for errors."""
+        text = text.str.strip_chars().str.replace(r"(\d)[T_](\d)", "$1 $2").str.replace(r"(:\d\d),(\d)", "$1.$2")
+        zone = text.str.extract(_OFFSET, 2)
+        digits = zone.str.replace_all(r"\D", "").str.pad_end(4, "0")
+        minutes = digits.str.slice(0, 2).cast(pl.Int64) * 60 + digits.str.slice(2, 2).cast(pl.Int64)
+        sign = 1 - 2 * zone.str.contains("-").cast(pl.Int64)
+        text = self._year_first(text.str.replace(_OFFSET, "$1").str.replace_all(r",?\s+", " "), line)
+
+        wall = pl.Series([None] * len(text), dtype=pl.Datetime("us"))
+        unread = text
+        for pattern in (f"{date} {clock}" for date in _DATES for clock in _CLOCKS):
+            if not unread.count():
+                break
+            wall = wall.fill_null(unread.str.to_datetime(pattern, time_unit="us", strict=False))
+            unread = unread.set(wall.is_not_null(), None)
+        return pl.DataFrame({"wall": wall, "stated": wall.dt.epoch("us") - sign * minutes * 60 * 10**6})
+
+    def _year_first(self, text: pl.Series, line: int) -> pl.Series:
+        text = text.str.replace(r"^(\d{4})[/.](\d{1,2})[/.](\d{1,2})", "$1-$2-$3")
+        parts = text.str.extract_groups(_YEAR_LAST).struct.unnest().drop_nulls()
+        if parts.is_empty():
+            return text
+        first, second = parts["1"].cast(pl.Int8, strict=False), parts["3"].cast(pl.Int8, strict=False)
+        day_first = self._day_first
+        if day_first is None:
+            must_be_day_first = (first > 12).any() or (parts["2"] == ".").all()
+            if must_be_day_first != (second > 12).any():
+                day_first = self._day_first = must_be_day_first
+            elif (first != second).any():
+                date = quoted(text.filter(text.str.contains(_YEAR_LAST))[0])
+                raise self._context.error(
+                    f"the date in {date} could have the day or the month first.", self._cure, line
+                )
+        text = text.str.replace(_YEAR_LAST, "$4-$3-$1" if day_first else "$4-$1-$3")
+        return text.str.replace(r"^(\d\d-\d{1,2}-\d{1,2} )", "20$1")
+
+
+def to_microseconds(numbers: pl.Series, unit: float) -> pl.Series:
+    scaled = numbers.cast(pl.Float64).to_numpy().clip(-1e30, 1e30) * unit
+    return pl.Series(np.rint(scaled.clip(-(2.0**62), 2.0**62))).cast(pl.Int64, strict=False)
+
+
+def is_believable(instants: pl.Series) -> pl.Series:
+    return (instants >= limits.EARLIEST_US) & (instants < limits.LATEST_US)
+
+
+def localize(wall: pl.Series, zone: str, ambiguous: str = "null") -> pl.Series:
+    """Read wall clock times in a zone. Those that daylight saving skips are null."""
+    zoned = wall.dt.replace_time_zone(zone, ambiguous=pl.Series([ambiguous]), non_existent="null")
+    return zoned.dt.epoch("us")
+
+
+def with_dates(times: pl.Series, dates: pl.Series) -> pl.Series:
+    """Join times of day to the dates that a column beside them has."""
+    if times.dtype not in (pl.String, pl.Time):
+        return times.alias("time")
+    text = times.cast(pl.String).str.strip_chars()
+    dated = dates.cast(pl.String).str.strip_chars() + " " + text
+    return dated.zip_with(text.str.contains(r"^\d\d?:"), text).alias("time")
+
+
+def parse_instant(given: datetime | str, tz: str | None, option: str) -> int:
+    """Read the value of an option such as --since: ISO 8601, epoch seconds, or `now-2h`."""
+    text = str(given).strip()
+    check_zone(tz)
+    try:
+        if ago := re.fullmatch(r"now(?:-([0-9]{1,6})([smhdw]))?", text):
+            return time.time_ns() // 1000 - int(ago[1] or 0) * _SECONDS_IN[ago[2] or "s"] * 10**6
+        if re.fullmatch(r"\d{9,10}(\.\d*)?", text):
+            return round(float(text) * 10**6)
+        moment = datetime.fromisoformat(text)
+        return round(moment.replace(tzinfo=moment.tzinfo or ZoneInfo(tz or "UTC")).timestamp() * 10**6)
+    except (ValueError, OverflowError) as error:
+        cure = "Give a time such as 2026-03-01, 2026-03-01T08:00+01:00 or now-2h."
+        raise TelemetryError(f"{option} is {quoted(text)}.", cure) from error
+
+
+def check_zone(tz: str | None) -> None:
+    try:
+        if tz is not None:
+            ZoneInfo(tz)
+    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        cure = "Give an IANA name, such as UTC or America/Los_Angeles."
+        raise TelemetryError(f"there is no time zone {quoted(tz)}.", cure) from error
