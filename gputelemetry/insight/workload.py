@@ -65,9 +65,15 @@ def classes(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def roofline_points(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Each classified job's intensity relative to the ridge, and its rate as a fraction of the pipe's peak."""
+    """Each classified job's intensity relative to the ridge, and its rate as a fraction of the pipe's peak.
+
+    The other columns are those from which `flops` makes its estimate.
+    """
     return jobs.filter(pl.col("bound").is_in(CLASSES[:2]), pl.col("intensity_ratio") > 0).select(
-        "bound", "gpu_hours", intensity="intensity_ratio", rate=pl.col("intensity_ratio") * pl.col("dram_active_mean")
+        *("bound", "gpu_hours", "gpu_model", "hbm_capacity_mib"),
+        *(pl.col(f"{name}_mean").alias(name) for name in (*PIPES, "dram_active")),
+        intensity="intensity_ratio",
+        rate=pl.col("intensity_ratio") * pl.col("dram_active_mean"),
     )
 
 

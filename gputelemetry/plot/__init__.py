@@ -2,11 +2,12 @@
 
 `heatmap` and `timeline` take a `JobProfile`; `roofline` and `hours` take that or a fleet; the rest take a fleet.
 A fleet is a `FleetStudy`, or a job table, which is then studied with the default filters.
+In a narrow figure, such as one column of a paper, they use smaller type.
 """
 
-from gputelemetry.plot.fleet import correlations, daily, energy, energy_rates, imbalance, memory, pipes, sizes
+from gputelemetry.plot.fleet import correlations, daily, energy, energy_rates, hours, imbalance, memory, pipes, sizes
 from gputelemetry.plot.job import heatmap, timeline
-from gputelemetry.plot.shared import hours, roofline
+from gputelemetry.plot.roofs import roofline
 
 __all__ = [
     "correlations",

@@ -1,48 +1,83 @@
-"""Plots that serve for one job and for a fleet."""
+"""The roofline of a job's samples or of a fleet's jobs."""
 
 from typing import Any
 
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import NullFormatter
 
-from gputelemetry.core.text import figure, percent
-from gputelemetry.insight import accounting, workload
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.hardware import MODELS
+from gputelemetry.insight import flops, workload
 from gputelemetry.insight.job_table import load_job_table
 from gputelemetry.insight.study import Study
-from gputelemetry.plot.inputs import as_study, is_job, nothing_to_plot
-from gputelemetry.plot.style import HOUR_COLOURS, INK, axes, labelled_bars, log_axes, scatter_by_class
+from gputelemetry.plot.inputs import is_job, nothing_to_plot
+from gputelemetry.plot.layout import axes, colour_bar, legend_above, note_size
+from gputelemetry.plot.style import BLUE, GREEN, INK, ORANGE, PURPLE, log_axes, scatter_by_class
 
 _INTENSITIES, _RATES = (1e-3, 1e3), (1e-4, 1.6)
 _MOST_DOTS = 2000
+_PIPE_STYLES = {
+    "fp64_active": ("FP64", BLUE, "o", "-"),
+    "fp32_active": ("FP32", ORANGE, "s", "--"),
+    "fp16_active": ("FP16", PURPLE, "D", ":"),
+    "tensor_active": ("tensor", GREEN, "^", "-."),
+}
 
 
-def roofline(data: Any, *, ax: Axes | None = None) -> Axes:
-    """A job's samples, or a fleet's jobs, under the roofs. Both axes are relative to the GPU's own peaks.
+def roofline(
+    data: Any, *, absolute: bool = False, model: str | None = None, tensor: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """A job's samples, or a fleet's jobs, under the roofs. Points beyond the axes are drawn at their edge.
 
-    Points beyond the axes are drawn at their edge. Many jobs are drawn as a density.
+    Args:
+        data: What `classify` or `study` returned, or a job table.
+        absolute: Estimate FLOP/byte and TFLOP/s, taking each busy pipe to run at the model's peak. Otherwise both
+            axes are relative to the GPU's own peaks, and many jobs are drawn as a density.
+        model: The GPU's whole name, where the data has none or several. What ran on other GPUs is left out.
+        tensor: The precision of tensor work, which no counter tells: "fp16" (the default; also BF16), "tf32" or "fp64".
+        ax: Where to draw.
+
+    >>> job = gt.classify("data/sample/one_job.csv")
+    >>> gt.plot.roofline(job).figure.savefig("roofline.png")
+    >>> gt.plot.roofline(job, absolute=True, model="A100-SXM4-40GB").get_ylabel()
+    'Estimated rate (TFLOP/s)'
     """
-    if is_job(data):
-        pipe, dram = pl.col("pipe"), pl.col("dram_active")
-        bound = pl.when(pipe > dram).then(pl.lit("compute")).otherwise(pl.lit("memory"))
-        points, noun = data._picture.points.select(bound=bound, intensity=pipe / dram, rate=pipe), "samples"
-    else:
-        jobs = data.kept if isinstance(data, Study) else load_job_table(data)
-        points, noun = workload.roofline_points(jobs), "jobs"
-    if points.is_empty():
-        raise nothing_to_plot(f"no {noun} have both pipe and DRAM activity")
-    points = points.with_columns(pl.col("intensity").clip(*_INTENSITIES), pl.col("rate").clip(*_RATES))
+    if not absolute and (model or tensor):
+        raise TelemetryError("model= and tensor= do not change a relative roofline.", "Add absolute=True.")
+    rows, noun = (data._picture.points, "sample") if is_job(data) else (_job_points(data), "job")
+    if rows.is_empty():
+        raise nothing_to_plot(f"no {noun}s have both pipe and DRAM activity")
+    if not absolute:
+        return _relative(rows, noun, ax)
+    if is_job(data) and not rows["gpu_model"].count():  # the job's record may name the model
+        model_of_record, capacity = data.to_frame().select("gpu_model", "hbm_capacity_mib").row(0)
+        own_capacity = pl.col("hbm_capacity_mib").fill_null(pl.lit(capacity, pl.Float64))
+        rows = rows.with_columns(own_capacity, gpu_model=pl.lit(model_of_record, pl.String))
+    estimate = flops.estimate(rows, noun, model, tensor)
+    if estimate.points.is_empty():
+        raise nothing_to_plot(f"no {noun}s used a pipe whose peak is known")
+    for message in estimate.warnings:
+        warn(message)
+    return _absolute(estimate, ax)
 
+
+def _job_points(fleet: Any) -> pl.DataFrame:
+    return workload.roofline_points(fleet.kept if isinstance(fleet, Study) else load_job_table(fleet))
+
+
+def _relative(points: pl.DataFrame, noun: str, ax: Axes | None) -> Axes:
+    points = points.with_columns(pl.col("intensity").clip(*_INTENSITIES), pl.col("rate").clip(*_RATES))
     ax = axes(ax, "Arithmetic intensity (multiples of the ridge)", "Arithmetic rate (fraction of peak)")
-    if noun == "jobs" and points.height > _MOST_DOTS:
+    if noun == "job" and points.height > _MOST_DOTS:
         _density(ax, points)
     else:
-        scatter_by_class(ax, points, "intensity", "rate", f"{{bound}}-bound {noun}", clip_on=False)
+        scatter_by_class(ax, points, "intensity", "rate", f"{{bound}}-bound {noun}s", clip_on=False)
     ax.plot([_INTENSITIES[0], 1, _INTENSITIES[1]], [_INTENSITIES[0], 1, 1], color=INK, linewidth=1.3)
     ax.axvline(1, color=INK, linewidth=0.7, linestyle=":")
-    ax.text(0.15, 0.2, "bandwidth roof", ha="right", fontsize="small")
-    ax.text(_INTENSITIES[1], 0.85, "arithmetic roof", ha="right", va="top", fontsize="small")
+    ax.text(1.4 * _INTENSITIES[0], 0.85, "bandwidth\nroof", va="top", fontsize=note_size(ax))
+    ax.text(_INTENSITIES[1], 0.85, "arithmetic roof", ha="right", va="top", fontsize=note_size(ax))
     ax.set(xlim=_INTENSITIES, ylim=_RATES)
     return ax
 
@@ -50,19 +85,27 @@ def roofline(data: Any, *, ax: Axes | None = None) -> Axes:
 def _density(ax: Axes, points: pl.DataFrame) -> None:
     scales: dict[str, Any] = {"xscale": "log", "yscale": "log", "extent": np.log10([*_INTENSITIES, *_RATES])}
     cells = ax.hexbin(points["intensity"], points["rate"], gridsize=60, mincnt=1, norm="log", linewidths=0, **scales)
-    bar = ax.figure.colorbar(cells, ax=ax, label="Jobs", pad=0.02, format="{x:,.0f}")
-    bar.ax.yaxis.set_minor_formatter(NullFormatter())
+    colour_bar(ax, cells, "Jobs", format="{x:,.0f}").ax.yaxis.set_minor_formatter(NullFormatter())
     log_axes(ax, "xy")
 
 
-def hours(data: Any, *, ax: Axes | None = None) -> Axes:
-    """Where the GPU-hours of a job or a fleet went."""
-    table = accounting.hours(data.to_frame() if is_job(data) else as_study(data).jobs)
-    ax = axes(ax, "GPU-hours", "", height=2.8)
-    rows = table.select("gpu_hours", pl.col("share").fill_null(0)).rows()
-    labels = [f"{figure(spent)} ({percent(share)})" for spent, share in rows]
-    labelled_bars(ax, table["part"], table["gpu_hours"], labels, [HOUR_COLOURS[part] for part in table["part"]])
-    ax.margins(x=0.28)
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: figure(value)))
-    ax.locator_params(axis="x", nbins=4)
+def _absolute(estimate: flops.Estimate, ax: Axes | None) -> Axes:
+    ax = axes(ax, "Estimated intensity (FLOP/byte)", "Estimated rate (TFLOP/s)", height=4)
+    tb_s, peaks = MODELS[estimate.model].hbm_gb_s / 1000, estimate.roofs.values()
+    intensities, rates = (min(peaks) / tb_s / 1000, 30 * max(peaks) / tb_s), (min(peaks) / 3000, 2 * max(peaks))
+    points = estimate.points.with_columns(pl.col("intensity").clip(*intensities), pl.col("rate").clip(*rates))
+    dots: dict[str, Any] = {"s": 14 if points.height < _MOST_DOTS else 5, "rasterized": points.height >= _MOST_DOTS}
+    for pipe, peak in estimate.roofs.items():
+        (name, colour, marker, dashes), own = _PIPE_STYLES[pipe], points.filter(pipe=pipe)
+        ax.scatter(
+            own["intensity"], own["rate"], color=colour, marker=marker, alpha=0.5, linewidths=0, clip_on=False, **dots
+        )
+        roof: dict[str, Any] = {"linestyle": dashes, "marker": marker, "markersize": 4, "markevery": [0]}
+        ax.plot([peak / tb_s, intensities[1]], [peak, peak], color=colour, label=f"{name}, {peak:g} TFLOP/s", **roof)
+    slope = np.array([intensities[0], max(peaks) / tb_s])
+    ax.plot(slope, slope * tb_s, color=INK, linewidth=1.3, zorder=1.5)
+    ax.text(0.02, 0.97, f"HBM roof,\n{1000 * tb_s:,.0f} GB/s", va="top", fontsize=note_size(ax), transform=ax.transAxes)
+    log_axes(ax, "xy")
+    ax.set(xlim=intensities, ylim=rates)
+    legend_above(ax, title=f"Estimate for {estimate.model}\n{'; '.join(estimate.assumptions)}".strip())
     return ax

@@ -9,7 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.text import figure
-from gputelemetry.plot.style import BLUE, GREEN, GREY, INK, ORANGE, VERMILION, as_label, axes, legend_above
+from gputelemetry.plot.layout import axes, is_narrow, legend_above, note_size, room, wrapped
+from gputelemetry.plot.style import BLUE, GREEN, GREY, INK, ORANGE, VERMILION, as_label
 from gputelemetry.training.collocation import Collocation
 from gputelemetry.training.memory_fit import MemoryModel, capacity_of
 from gputelemetry.training.power import PowerModel
@@ -18,7 +19,6 @@ from gputelemetry.training.tables import Table
 
 __all__ = ["collocation", "epochs", "memory", "power", "workers"]
 
-_MOST_LABELLED = 12
 _MOST_PAIRS = 20
 
 
@@ -28,24 +28,32 @@ def _expect(given: object, kind: type, maker: str) -> None:
 
 
 def epochs(table: Any, *, ax: Axes | None = None) -> Axes:
-    """Each epoch's time computing and waiting, from the table of `training.epochs`. A few also show their energy."""
+    """Each epoch's time computing and waiting, from the table of `training.epochs`. A few also show their energy.
+
+    >>> table = gt.training.epochs({"epoch": [0, 1], "wait_s": [9, 2], "compute_s": [20, 20]})
+    >>> gt.training.plot.epochs(table).figure.savefig("epochs.png")
+    """
     rows = Table(table, "the table of epochs", ("epoch", "compute_s", "wait_s"))
     epoch, compute_s, wait_s = (rows.numbers(name) for name in ("epoch", "compute_s", "wait_s"))
     ax = axes(ax, "Epoch", "Time (s)", height=3)
     ax.bar(epoch, compute_s, color=BLUE, label="computing")
     bars = ax.bar(epoch, wait_s, bottom=compute_s, color=ORANGE, label="waiting for data")
-    if rows.height <= _MOST_LABELLED:
+    if rows.height <= 2 * (room(ax)[0] - 0.5):
         energies = rows.numbers("energy_j", optional=True)
         labels = ["" if j is None else f"{figure(j / 1000)} kJ" if j >= 1000 else f"{figure(j)} J" for j in energies]
-        ax.bar_label(bars, labels, padding=2, fontsize="small")
+        ax.bar_label(bars, labels, padding=2, fontsize=note_size(ax))
     ax.set_ylim(0, 1.12 * (compute_s + wait_s).to_numpy().max() or 1)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    legend_above(ax, 2)
+    legend_above(ax)
     return ax
 
 
 def power(model: PowerModel, *, ax: Axes | None = None) -> Axes:
-    """Energy against time over the profiled range, with the best setting for each."""
+    """Energy against time over the profiled range, with the best setting for each.
+
+    >>> profile = {"limit_w": [100, 150, 300], "time_s": [40, 20, 16], "power_w": [100, 145, 250]}
+    >>> gt.training.plot.power(gt.training.fit_power(profile)).figure.savefig("power.png")
+    """
     _expect(model, PowerModel, "fit_power")
     ax = axes(ax, "Time (s)", "Energy (J)")
     grid = model._evaluate(model._grid()).drop_nulls().sort(model._varied)
@@ -57,15 +65,21 @@ def power(model: PowerModel, *, ax: Axes | None = None) -> Axes:
     for goal, colour, marker in (("energy", GREEN, "D"), ("time", VERMILION, "s")):
         best = model.best(goal)
         setting = ", ".join(f"{as_label(name)} {best[name]:.4g}" for name in model._varied)
-        style: dict[str, Any] = {"markerfacecolor": "none", "markersize": 10, "markeredgewidth": 2}
-        ax.plot(best["time_s"], best["energy_j"], marker, color=colour, label=f"least {goal}: {setting}", **style)
+        label = wrapped(f"least {goal}: {setting}", room(ax)[0] - 1.4, note_size(ax))
+        style: dict[str, Any] = {"markerfacecolor": "none", "markersize": note_size(ax), "markeredgewidth": 1.5}
+        ax.plot(best["time_s"], best["energy_j"], marker, color=colour, label=label, **style)
     ax.margins(0.08)
-    legend_above(ax, 2 if len(model._varied) < 3 else 1, labelspacing=0.8)
+    ax.yaxis.set_major_formatter("{x:,.10g}")  # a factor such as 1e6 would be put where the legend is
+    legend_above(ax)
     return ax
 
 
 def workers(sweep: WorkerSweep, *, ax: Axes | None = None) -> Axes:
-    """Throughput at each count of workers, the band that counts as good enough, and the choice."""
+    """Throughput at each count of workers, the band that counts as good enough, and the choice.
+
+    >>> sweep = gt.training.choose_workers({"workers": [0, 2, 4, 8], "throughput": [100, 180, 290, 300]})
+    >>> gt.training.plot.workers(sweep).figure.savefig("workers.png")
+    """
     _expect(sweep, WorkerSweep, "sweep_workers")
     counts, rates = sweep.trials["workers"].to_list(), sweep.trials["throughput"].to_numpy()
     ax = axes(ax, "Workers", "Throughput (% of the best)", height=3)
@@ -74,14 +88,19 @@ def workers(sweep: WorkerSweep, *, ax: Axes | None = None) -> Axes:
     shares, chosen = 100 * rates / rates.max(), counts.index(sweep.workers)
     ax.plot(shares, "o-", color=BLUE, label="measured")
     ax.plot(chosen, shares[chosen], "D", color=GREEN, markersize=9, label="choice")
-    ax.set_xticks(range(len(counts)), map(str, counts))
+    every = -(-len(counts) // int(4 * room(ax)[0]))
+    ax.set_xticks(range(0, len(counts), every), map(str, counts[::every]))
     ax.set_ylim(0, 108)
-    legend_above(ax, 3)
+    legend_above(ax)
     return ax
 
 
 def memory(model: MemoryModel, *, gpu: float | str | None = None, ax: Axes | None = None) -> Axes:
-    """One model's peak against batch size, to twice the largest run; for several, measured against fitted."""
+    """One model's peak against batch size, to twice the largest run; for several, measured against fitted.
+
+    >>> model = gt.training.fit_memory({"batch_size": [8, 32, 64], "peak_mib": [2000, 5000, 9000]})
+    >>> gt.training.plot.memory(model, gpu="T4").figure.savefig("memory.png")
+    """
     _expect(model, MemoryModel, "fit_memory")
     runs = model.runs.select(model._features)
     if all(runs[name].n_unique() == 1 for name in model._features[1:]):
@@ -101,24 +120,34 @@ def memory(model: MemoryModel, *, gpu: float | str | None = None, ax: Axes | Non
     ax.plot(measured_x, model.runs["peak_mib"] / 1024, "o", color=INK, markersize=size, label="runs")
     if gpu is not None:
         ax.axhline(capacity_of(gpu) / 1024, color=VERMILION, linestyle="--", linewidth=1, label="capacity")
-    legend_above(ax, 4)
+    legend_above(ax)
     return ax
 
 
 def collocation(screen: Collocation, *, ax: Axes | None = None) -> Axes:
-    """The summed activity of the plan's first pairs, which are its longest."""
+    """The summed activity of the plan's first pairs, which are its longest.
+
+    >>> solo = {"job_id": ["a", "b"], "activity_mean": [0.3, 0.4], "hbm_peak_mib": 5000, "gpu_hours": 8}
+    >>> gt.training.plot.collocation(gt.training.collocate(solo, gpu="T4")).figure.savefig("pairs.png")
+    """
     _expect(screen, Collocation, "collocate")
     if screen.plan.is_empty():
         raise TelemetryError("no pair passed the screen, so there is nothing to plot.", "See the reasons in its pairs.")
-    plan, activities = screen.plan.head(_MOST_PAIRS), dict(screen.jobs.select("job", 100 * pl.col("activity")).rows())
-    ax = axes(ax, "Activity alone (%): a screen, not a forecast", "", height=1.5 + 0.25 * plan.height)
+    label, pairs = "Activity alone (%): a screen, not a forecast", min(screen.plan.height, _MOST_PAIRS)
+    ax = axes(ax, label, "", height=1.5 + 0.25 * pairs)
+    plan = screen.plan.head(min(pairs, max(int(7 * (room(ax)[1] - 0.9)), 1)))
+    activities = dict(screen.jobs.select("job", 100 * pl.col("activity")).rows())
     first, second = ([activities[job] for job in plan[side]] for side in ("job_a", "job_b"))
     rows = range(plan.height)
     ax.barh(rows, first, color=BLUE, label="first job")
     ax.barh(rows, second, left=first, color=ORANGE, label="second job")
     ax.axvline(100 * screen._screen.max_activity, color=INK, linestyle="--", linewidth=1, label="limit")
-    names = [f"{as_label(a)} + {as_label(b)}" for a, b in plan.select("job_a", "job_b").rows()]
-    ax.set_yticks(rows, names, fontsize="small")
+    longest = min(int(3 * room(ax)[0]), 26)
+    names = [f"{as_label(a, longest)} + {as_label(b, longest)}" for a, b in plan.select("job_a", "job_b").rows()]
+    ax.set_yticks(rows, names, fontsize=note_size(ax))
     ax.invert_yaxis()
-    legend_above(ax, 3)
+    if is_narrow(ax):  # centred under the bars, it would run past the edge
+        ax.xaxis.label.set(x=1, horizontalalignment="right")
+    title = f"The first {plan.height} of {screen.plan.height:,} pairs" * (plan.height < screen.plan.height)
+    legend_above(ax, title=title, from_right=True)
     return ax

@@ -1,4 +1,4 @@
-"""Plots, pages, comparisons and notebooks."""
+"""Pages, comparisons and notebooks."""
 
 import json
 import re
@@ -6,11 +6,9 @@ from html.parser import HTMLParser
 
 import nbclient
 import nbformat
-import numpy as np
 import polars as pl
 import pytest
 from helpers import PROJECT, REAL, SAMPLE, T0, gpu, needs_real, node, run, together
-from matplotlib.figure import Figure
 
 import gputelemetry as gt
 
@@ -38,26 +36,6 @@ class Page(HTMLParser):
 @pytest.fixture(scope="module")
 def table(simulated):
     return gt.characterize(simulated / "store")
-
-
-@pytest.mark.parametrize("name", gt.plot.__all__)
-def test_each_plot_draws_on_the_given_axes(name, table):
-    ax = Figure().subplots()
-    data = gt.classify(SAMPLE / "one_job.csv") if name in ("heatmap", "timeline") else table
-    assert getattr(gt.plot, name)(data, ax=ax) is ax
-    assert ax.has_data()
-    assert ax.get_xlabel() or name == "correlations"
-
-
-def test_the_heat_map_shows_who_worked_when():
-    job = gt.classify(together(gpu(0, gpu_util=[0.8] * 6 + [0] * 6), gpu(1, count=6, gpu_util=0.2)))
-    grid = gt.plot.heatmap(job, ax=Figure().subplots()).images[0].get_array().filled(np.nan)
-    np.testing.assert_allclose(grid, [[80, 80, 80, 0, 0, 0], [20, 20, 20, np.nan, np.nan, np.nan]], rtol=1e-6)
-
-
-def test_a_plot_without_its_counters_says_so():
-    with pytest.raises(gt.TelemetryError, match="no samples have both pipe and DRAM"):
-        gt.plot.roofline(gt.classify(gpu(count=5, gpu_util=0.5)))
 
 
 @pytest.mark.parametrize("gpus", [1, 4096])

@@ -1,0 +1,186 @@
+"""What the plots show."""
+
+import re
+import warnings
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import REAL, SAMPLE, gpu, needs_real, sacct, together
+from matplotlib.figure import Figure
+from pytest import approx
+
+import gputelemetry as gt
+from gputelemetry.core.schema import COUNTERS, SECOND
+from gputelemetry.insight.picture import picture_of
+
+A100, H100 = "NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3"
+
+
+@pytest.fixture(scope="module")
+def table(simulated):
+    return gt.characterize(simulated / "store")
+
+
+def drawn(plot, *arguments, **options):
+    return plot(*arguments, ax=Figure().subplots(), **options)
+
+
+def lines(ax):
+    return {line.get_label(): line.get_data().values.tolist() for line in ax.patches}
+
+
+def dots(ax):
+    return np.concatenate([np.asarray(own.get_offsets()) for own in ax.collections])
+
+
+def legend(ax):
+    return [text.get_text() for text in (ax.get_legend().get_title(), *ax.get_legend().get_texts())]
+
+
+@pytest.mark.parametrize("name", gt.plot.__all__)
+def test_each_plot_draws_on_the_given_axes(name, table):
+    ax = Figure().subplots()
+    data = gt.classify(SAMPLE / "one_job.csv") if name in ("heatmap", "timeline") else table
+    assert getattr(gt.plot, name)(data, ax=ax) is ax
+    assert ax.has_data()
+    assert ax.get_xlabel() or name == "correlations"
+
+
+def test_the_heat_map_shows_who_worked_when():
+    job = gt.classify(together(gpu(0, gpu_util=[0.8] * 6 + [0] * 6), gpu(1, count=6, gpu_util=0.2)))
+    grid = gt.plot.heatmap(job, ax=Figure().subplots()).images[0].get_array().filled(np.nan)
+    np.testing.assert_allclose(grid, [[80, 80, 80, 0, 0, 0], [20, 20, 20, np.nan, np.nan, np.nan]], rtol=1e-6)
+
+
+def test_a_plot_without_its_counters_says_so():
+    with pytest.raises(gt.TelemetryError, match="no samples have both pipe and DRAM"):
+        gt.plot.roofline(gt.classify(gpu(count=5, gpu_util=0.5)))
+
+
+def test_every_counter_has_a_timeline_and_a_heat_map():
+    job = gt.classify(gpu(count=6, **dict.fromkeys(COUNTERS, 1)).cast({"throttle_reasons": pl.Int64}))
+    for counter in COUNTERS:
+        assert re.fullmatch(r"[^_]+\s\(.+\)", drawn(gt.plot.timeline, job, counter).get_ylabel())
+        assert drawn(gt.plot.heatmap, job, counter).images[0].get_array().count() == 3
+
+
+@pytest.mark.parametrize(
+    ("what", "counter", "reading", "label", "shown"),
+    [
+        ("power", "power_w", 250, "Power per GPU (W)", 250),
+        ("memory", "hbm_used_mib", 2048, "HBM used per GPU (GiB)", 2),
+        ("sm_active", "sm_active", 0.25, "SM activity (%)", 25),
+        ("gpu_temp_c", "gpu_temp_c", -5, "Temperature (°C)", -5),
+        ("pcie_rx_bytes_s", "pcie_rx_bytes_s", 3e6, "PCIe RX per GPU (MB/s)", 3),
+    ],
+)
+def test_values_are_in_the_unit_on_the_axis(what, counter, reading, label, shown):
+    ax = drawn(gt.plot.timeline, gt.classify(gpu(count=6, **{counter: reading})), what=what)
+    assert (ax.get_ylabel(), lines(ax)["mean"]) == (label, approx([shown] * 3))
+    assert ax.get_ylim()[0] <= shown <= ax.get_ylim()[1]
+
+
+def test_energy_counts_from_the_start_across_a_reset():
+    job = gt.classify(gpu(energy_j=[9e9, 9e9 + 1000, 9e9 + 2000, 5, 1005, 2005]))
+    assert lines(drawn(gt.plot.timeline, job, "energy_j"))["mean"] == approx([1, 2, 4])
+
+
+def test_a_picture_is_the_same_in_any_pieces_and_does_not_grow():
+    row = pl.int_range(20_000)
+    samples = pl.select(
+        time=row * SECOND, node=pl.lit("n"), gpu=0, energy_j=row * 100, fp32_active=0.5, dram_active=0.1
+    )
+    whole, pieces = (picture_of(samples.iter_slices(n), 0, 20_000 * SECOND, SECOND, 20_000) for n in (20_000, 250))
+    assert pieces.cells.sort("bin")["energy_j"].to_list() == approx(whole.cells.sort("bin")["energy_j"].to_list())
+    assert pieces.cells["energy_j"].max() == approx(19_999 * 100)
+    assert pieces.cells.height <= 240 and pieces.points.height <= 6000
+
+
+def test_throttle_reasons_are_shares_and_idling_is_none():
+    job = gt.classify(gpu(throttle_reasons=[0x1, 0x1, 0x4, 0, 0x44, 0x20]))
+    shown = lines(drawn(gt.plot.timeline, job, "throttle_reasons"))
+    assert shown == {"throttled": [0, 50, 100], "power cap": [0, 50, 50], "slowdown": [0, 0, 100]}
+
+
+@pytest.mark.parametrize("plot", [gt.plot.timeline, gt.plot.heatmap])
+def test_a_counter_that_is_not_there(plot, table):
+    job = gt.classify(gpu(count=5, gpu_util=0.5, power_w=100))
+    for what, cause in (("heat", "no counter 'heat'"), (["a"], "no counter"), ("gpu_temp_c", "no gpu_temp_c readings")):
+        with pytest.raises(gt.TelemetryError, match=f"{cause}.*\nThis job has activity, gpu_util, power_w"):
+            plot(job, what)
+    with pytest.raises(gt.TelemetryError, match="what classify returns"):
+        plot(table)
+
+
+def job_on(model, **counters):
+    return gt.classify(gpu(count=20, gpu_model=model, gpu_util=1, dram_active=0.25, **counters))
+
+
+def test_the_absolute_roofline_of_a_job_and_of_its_row():
+    job = job_on(A100, fp64_active=0.5, fp32_active=0.1, fp16_active=0, tensor_active=0)
+    tflop_s = 0.5 * 9.7 + 0.1 * 19.5
+    for data in (job, job.to_frame()):
+        ax = drawn(gt.plot.roofline, data, absolute=True)
+        assert dots(ax)[0].tolist() == approx([1000 * tflop_s / (0.25 * 1555), tflop_s])
+        assert legend(ax) == ["Estimate for A100 SXM4 40GB", "FP64, 9.7 TFLOP/s", "FP32, 19.5 TFLOP/s"]
+
+
+@pytest.mark.parametrize(("tensor", "peak"), [(None, 312), ("tf32", 156), ("fp64", 19.5)])
+def test_the_precision_of_tensor_work_is_stated(tensor, peak):
+    ax = drawn(gt.plot.roofline, job_on(A100, tensor_active=0.5), absolute=True, tensor=tensor)
+    assert dots(ax)[0, 1] == approx(peak / 2)
+    assert f"taken as {(tensor or 'fp16').upper()}; FP64, FP32, FP16 not counted" in legend(ax)[0]
+
+
+def test_tensor_work_beside_fp64_is_doubted_until_its_precision_is_given():
+    job = job_on(A100, tensor_active=0.5, fp64_active=0.1)
+    with pytest.warns(gt.TelemetryWarning, match="16 times slower"):
+        drawn(gt.plot.roofline, job, absolute=True)
+    with warnings.catch_warnings(action="error"):
+        drawn(gt.plot.roofline, job, absolute=True, tensor="fp16")
+
+
+def test_a_model_is_never_guessed_and_each_one_offered_works(table):
+    for data, count in ((gt.classify(SAMPLE / "one_job.csv"), 2), (table, 4)):
+        with pytest.raises(gt.TelemetryError, match="not of one GPU model") as caught:
+            gt.plot.roofline(data, absolute=True)
+        offered = re.findall("'(.+?)'", caught.value.cure)
+        assert len(offered) == count
+        assert all(len(dots(drawn(gt.plot.roofline, data, absolute=True, model=model))) for model in offered)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_of_mixed_models_only_the_one_asked_for_is_drawn(is_stored, tmp_path):
+    counters = {"count": 20, "gpu_util": 1, "dram_active": 0.25, "fp64_active": 0.5}
+    source = together(gpu(gpu_model=A100, **counters), gpu(node="n2", gpu_model=H100, **counters))
+    if is_stored:
+        source = gt.ingest(source, tmp_path / "store", jobs=sacct(tmp_path / "jobs", (1, 0, 200, "n[1-2]", 2)))
+    job = gt.classify(source, job=1 if is_stored else None)
+    with pytest.raises(gt.TelemetryError, match="not of one GPU model"):
+        gt.plot.roofline(job, absolute=True)
+    with pytest.warns(gt.TelemetryWarning, match="left out 20 samples"):
+        assert dots(drawn(gt.plot.roofline, job, absolute=True, model=H100))[:, 1].tolist() == approx([33.5 / 2] * 20)
+
+
+@pytest.mark.parametrize(
+    ("model", "capacity", "options", "message"),
+    [
+        ("NVIDIA H100", 81559, {}, "'H100 80GB HBM3', 'H100 PCIE'"),
+        (A100, 4864, {}, "holds for any GPU"),
+        (A100, 40960, {"model": "A101"}, "'A101' are not known"),
+        (A100, 40960, {"model": "T4"}, "cannot be of the T4"),
+        ("Tesla T4", 15360, {"tensor": "fp64"}, "Give tensor= as 'fp16'"),
+        (A100, 40960, {"model": A100, "absolute": False}, "Add absolute=True"),
+    ],
+)
+def test_what_an_absolute_roofline_refuses(model, capacity, options, message):
+    with pytest.raises(gt.TelemetryError, match=message):
+        gt.plot.roofline(job_on(model, fp32_active=0.5, hbm_total_mib=capacity), **{"absolute": True, **options})
+
+
+@needs_real
+def test_a_recorded_h100_needs_no_model():
+    ax = drawn(gt.plot.roofline, gt.classify(REAL / "h100/h100x8_grad_accum.csv.gz"), absolute=True)
+    assert "tensor, 989.4 TFLOP/s" in legend(ax)
+    assert 300 < np.median(dots(ax)[:, 1]) < 700
