@@ -13,7 +13,7 @@ from gputelemetry.core.errors import TelemetryError
 from gputelemetry.files.source import Source, decode
 
 _JSON_START = re.compile(rb'\s*+(?:[^\s{\[][^\n{\[]{0,200}+\n\s*+){0,5}+(?=\{\s*["}]|\[\s*[\[\]{])')
-_BETWEEN_DOCUMENTS = re.compile(r"[\s,\x1a]*")
+_BETWEEN_DOCUMENTS = re.compile(r"[\s,`\x1a]*")  # backticks close a block of Markdown
 
 
 def json_head(source: Source) -> bytes:
@@ -37,8 +37,7 @@ def documents(content: bytes, path: str | Path, object_hook: Callable[..., Any] 
         try:
             document, at = decoder.raw_decode(text, gap.end())
         except json.JSONDecodeError as error:
-            rest = text[error.pos :].rstrip()
-            is_cut = not rest.endswith(("}", "]")) and "`" not in rest  # a backtick closes a block of Markdown
+            is_cut = not text[error.pos :].rstrip().endswith(("}", "]"))
             cause = "the JSON is cut short." if is_cut else f"not valid JSON: {error.msg.lower()}."
             raise TelemetryError(cause, "Export or copy the file again.", path, error.lineno) from error
         except RecursionError as error:

@@ -236,8 +236,10 @@ def _encoding_of(data: bytes) -> str:
     else:
         lines = data[: data.rfind(b"\n") + 1]
         whole, candidates = data if lines.isascii() else lines, ["utf_8", "latin_1"]
-    best = from_bytes(whole, cp_isolation=candidates, threshold=1.0, preemptive_behaviour=False).best()
-    return best.encoding if best else "utf_8"
+    matches = from_bytes(whole, cp_isolation=candidates, threshold=1.0, preemptive_behaviour=False)
+    fitting = [match.encoding for match in matches]
+    # Any bytes fit Latin-1, and the library can rank it above UTF-8 for a few Chinese names. So it comes last.
+    return min(fitting, key=lambda name: name == "latin_1", default="utf_8")
 
 
 def decode(data: bytes) -> str:

@@ -47,6 +47,13 @@ def test_the_first_accent_may_come_late(encoding, end, tmp_path, monkeypatch):
     assert text_in(path) == f"{ASCII_LINES}1,Zürich\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["栗钢份堵栗钢份堵栗", "обучение", "🔥🔥🔥", "±°²³µ×÷" * 9])
+def test_names_in_any_script(encoding, name, tmp_path):
+    text = "JobID|State|JobName\n" + f"40000001|COMPLETED|{name}\n" * 3
+    assert text_in(written(tmp_path / "file", text.encode(encoding))) == text
+
+
 def test_a_file_that_mixes_encodings_is_latin_1(tmp_path):
     content = TEXT.encode() + ASCII_LINES.encode() + TEXT.encode("latin-1")
     assert text_in(written(tmp_path / "file", content)) == content.decode("latin-1")
