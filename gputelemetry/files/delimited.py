@@ -104,7 +104,7 @@ def split_rows(text: pl.Series, separator: str, names: Sequence[str]) -> tuple[p
     # Spreadsheets leave out or add empty cells at the end of a line.
     needed = max((position for position, name in enumerate(names) if name), default=0) + 1
     surplus = cells.list.slice(len(names)).list.join("").str.strip_chars()
-    fits = (cells.list.len() >= needed) & (surplus == "") & ~text.str.contains("\0")
+    fits = ((cells.list.len() >= needed) & (surplus == "")).fill_null(False)
     columns = (pl.first().list.get(at, null_on_oob=True).alias(str(at)) for at in range(len(names)))
     return cells.filter(fits).to_frame().select(columns), fits
 

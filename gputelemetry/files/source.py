@@ -69,6 +69,7 @@ class Source:
             raise TelemetryError(f"{error.strerror}.", "Check the path and its permissions.", path) from error
         try:
             self._read_head()
+            self._check_head()
         except BaseException:
             self._file.close()
             raise
@@ -168,6 +169,8 @@ class Source:
         if b"\r" in self._unread and b"\n" not in self._unread and not self.is_parquet:
             self._lone_returns, self._unread = True, self._unread.replace(b"\r", b"\n")
         self.head = self._unread[: 2 * len(head)]  # Latin-1 can double in size
+
+    def _check_head(self) -> None:
         if not self.head.strip():
             cause = "the compressed file is cut short." if self.cut_short else "the file is empty."
             raise NoSamplesError(cause, "Check that whatever writes or copies it has finished.", self.path)

@@ -105,7 +105,9 @@ class DelimitedRows:
             self._context.skip_lines("under a header without GPU counters", lines.height, lines["line"][0])
             return
         names = layout.table.headers.names
-        cells, fits = split_rows(lines["text"], layout.separator, names)
+        # Zeros are what a crash leaves, and may stand for the end of one line and the start of another.
+        text = lines["text"].set(lines["text"].str.contains("\0"), None)
+        cells, fits = split_rows(text, layout.separator, names)
         if not unfinished and not fits.all():
             self._context.first_damaged_line = self._context.first_damaged_line or lines.filter(~fits)["line"][0]
         lines = self._context.without(lines, because(~fits, "wrong number of fields"))

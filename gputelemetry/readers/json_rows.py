@@ -32,11 +32,11 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 
 def _read_documents(source: Source, tables: Tables, context: ReadContext) -> Iterator[pl.DataFrame]:
     for document in documents(read_json(source), context.name):
-        for cells in _averages(document, tables, context) or [_export(document, tables, context)]:
+        for cells in _averages(document, tables, context) or [_rows_in(document, tables, context)]:
             yield tables.under(cells.columns).samples(cells, row_numbers(cells.height))
 
 
-def _export(document: Any, tables: Tables, context: ReadContext) -> pl.DataFrame:
+def _rows_in(document: Any, tables: Tables, context: ReadContext) -> pl.DataFrame:
     envelope: dict[str, Any] = document if isinstance(document, dict) else {"data": document}
     rows: Any = envelope.get("data")
     if rows is None and isinstance(envelope.get("jobs", envelope.get("entries")), list):

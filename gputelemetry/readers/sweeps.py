@@ -27,7 +27,7 @@ def timed_by_sweep(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
 
 
 class SweepSplitter:
-    """Deals each node's rows out to its GPUs in turn, block after block."""
+    """Gives each node's rows to its GPUs in turn, block after block."""
 
     def __init__(self, context: ReadContext) -> None:
         self._context, self._per_sweep = context, context.options.gpus
@@ -37,7 +37,7 @@ class SweepSplitter:
     def is_in_use(self) -> bool:
         return bool(self._next_gpu)
 
-    def deal(self, rows: pl.DataFrame) -> pl.Series:
+    def gpus_of(self, rows: pl.DataFrame) -> pl.Series:
         """Each row's GPU. It is null in a sweep that lacks a row, because nothing says which row that is."""
         nodes = rows.select("node", "line", pl.col("^(time|gpu_model)$")).with_row_index().drop_nulls("node")
         parts = nodes.partition_by("node")
@@ -48,10 +48,10 @@ class SweepSplitter:
             raise self._context.error(cause, "Count every GPU that the log has, a display card too.")
         gpus = np.full(rows.height, -1, np.int16)
         for part in parts:
-            gpus[part["index"].to_numpy()] = self._deal_node(part, self._per_sweep or 1)
+            gpus[part["index"].to_numpy()] = self._gpus_of_node(part, self._per_sweep or 1)
         return pl.Series("gpu", gpus).replace(-1, None)
 
-    def _deal_node(self, rows: pl.DataFrame, count: int) -> Ints:
+    def _gpus_of_node(self, rows: pl.DataFrame, count: int) -> Ints:
         if count == 1:
             return np.zeros(rows.height, np.int16)
         node = rows["node"][0]
@@ -59,7 +59,7 @@ class SweepSplitter:
         if starts is None:
             self._refuse_lost_rows()
             starts = np.zeros(1, np.intp)
-        gpus, self._next_gpu[node] = _dealt(starts, rows.height, count, self._next_gpu.get(node, 0))
+        gpus, self._next_gpu[node] = _number_rows(starts, rows.height, count, self._next_gpu.get(node, 0))
         return gpus
 
     def _refuse_lost_rows(self) -> None:
@@ -137,7 +137,7 @@ def _burst_starts(times: Ints, count: int) -> Ints | None:
     return np.flatnonzero(np.append(True, gaps > 0.6 * wait))
 
 
-def _dealt(starts: Ints, rows: int, count: int, first_gpu: int) -> tuple[Ints, int]:
+def _number_rows(starts: Ints, rows: int, count: int, first_gpu: int) -> tuple[Ints, int]:
     """Number the rows of each burst, with -1 where rows are lacking. Also returns the GPU that comes next."""
     starts = np.append(-first_gpu, starts[1:])
     is_whole: Bools = (run_ends(starts, rows) - starts) % count == 0

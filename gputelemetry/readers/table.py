@@ -121,7 +121,7 @@ class Table:
         for name in ("gpu_uuid", "pci_bus_id"):
             if name in role and role[name].count():
                 return self._numbers.by_id(rows["node"], role[name])
-        return self._splitter.deal(rows)
+        return self._splitter.gpus_of(rows)
 
     def _identified(self, rows: pl.DataFrame) -> pl.DataFrame:
         if self._times and rows["time"].null_count():
