@@ -1,6 +1,5 @@
 """Delimited text: find its header and separator, and split its lines into cells."""
 
-import csv
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -21,21 +20,19 @@ class Header(NamedTuple):
 
 
 def split_line(line: str, separator: str) -> list[str]:
-    """
+    """One line's cells. A quote that does not enclose a whole cell is part of its text.
+
     >>> split_line('#time, "a, b" ,c', ","), split_line('"job id"  start', " ")
     (['time', 'a, b', 'c'], ['job id', 'start'])
     """
     line = line.strip("\r\n").lstrip("#")
     if separator == " ":
-        cells = [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line)]
-    elif len(separator) > 1:
-        cells = [cell.strip('"') for cell in line.split(separator)]
-    else:
-        try:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        except csv.Error:
-            return []
-    return [cell.strip() for cell in cells]
+        return [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line)]
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(separator)]
+    mark = re.escape(separator)
+    cells = re.findall(rf'(?s) *+"((?:[^"]|"")*+)" *{mark}|(.*?){mark}', line + separator)
+    return [(in_quotes.replace('""', '"') or bare).strip() for in_quotes, bare in cells]
 
 
 def find_header(

@@ -31,3 +31,10 @@ def test_titles_and_separators_change_nothing(kind, separator, title, tmp_path):
 def test_a_line_of_only_separators_can_end_a_job_record(tmp_path):
     path = write(tmp_path / "t", "JobID|Start|End|NodeList|AllocTRES|JobName|", f"7|{T0}|{T0 + 9}|n1|gres/gpu=1|a", "|")
     assert gt.read_jobs(path)["name"].to_list() == ["a"]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_stray_quote_in_the_header_is_part_of_its_name(kind, tmp_path):
+    read, names, rows = TABLES[kind]
+    lines = [",".join(map(str, row)) for row in (['"note', *names], *(["x", *row] for row in rows))]
+    assert read(write(tmp_path / "t.csv", *lines)).height == 2

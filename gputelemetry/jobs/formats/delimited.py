@@ -1,6 +1,5 @@
 """Tables of text: `sacct -P` with any delimiter and with or without its header, and CSV and the like."""
 
-import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.files.delimited import Header, find_header, first_line_of, header_given
+from gputelemetry.files.delimited import Header, find_header, first_line_of, header_given, split_line
 from gputelemetry.files.source import Source
 from gputelemetry.jobs.context import EXPORT_CURE, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import headers
@@ -55,7 +54,7 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
         if len(cells) != width or not cells[section.id_at][:1].isdigit():
             if not any(map(str.isalnum, text)):
                 continue
-            if other := find_header([text], _count_fields, _separators):
+            if other := _header_in([text]):
                 key = (other.separator, *other.names)
                 section = sections.setdefault(key, _Section(number, other.separator, other.names))
                 continue
@@ -76,16 +75,9 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
 def _split(line: str, separator: str) -> list[str]:
     if separator == " ":
         return [word.strip('"') for word in _WORD.findall(line)]
-    if '"' in line:
-        # sacct never quotes, so a quote beside a pipe is part of a name. A spreadsheet quotes, and uses no pipes.
-        if separator in (",", ";", "\t"):
-            try:
-                return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
-            except csv.Error:
-                pass
-        elif line.startswith('"') and line.endswith('"') and f'"{separator}"' in line:
-            return [cell.replace('""', '"') for cell in line[1:-1].split(f'"{separator}"')]
-    return line.split(separator)
+    # sacct never quotes, so a quote beside a pipe is part of a name. A spreadsheet quotes, and uses no pipes.
+    is_quoted = '"' in line if separator in (",", ";", "\t") else line.startswith('"') and line.endswith('"')
+    return split_line(line, separator) if is_quoted else line.split(separator)
 
 
 def _separators(text: str) -> list[str]:
@@ -94,14 +86,16 @@ def _separators(text: str) -> list[str]:
     return sorted(dict.fromkeys([*"|,;\t", *seen, " "]), key=len, reverse=True)
 
 
-def _count_fields(names: list[str]) -> int:
-    """A row can hold words such as job and user too, but a header holds no times."""
-    is_row = len(names) > limits.COLUMNS or re.search(r"\d{4}|\d:\d\d", " ".join(names))
-    return 0 if is_row else headers.names_jobs(names)
+def _header_in(lines: list[str]) -> Header | None:
+    def separators(text: str) -> list[str]:
+        """A row can hold words such as job and user too, but a header holds no times."""
+        return _separators(text) if re.search(r"(?i)job|\bid\b", text) and not re.search(r"\d{4}|\d:\d\d", text) else []
+
+    return find_header(lines, lambda names: len(names) <= limits.COLUMNS and headers.names_jobs(names), separators)
 
 
 def _first_header(head: list[str], context: RecordsContext) -> Header:
-    found = find_header(head, _count_fields, _separators)
+    found = _header_in(head)
     if found and not any(re.search(r"\d.*\|.*\|.*\|", text) for text in head[: found.line - 1]):  # no rows above it
         return found
     if not context.columns:
