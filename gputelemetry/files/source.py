@@ -1,7 +1,6 @@
 """A file's bytes as blocks of whole UTF-8 lines, however it was compressed and encoded."""
 
 import codecs
-import gzip
 import io
 import re
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Self, cast
 
 import numpy as np
 import polars as pl
-from xopen import xopen
 
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array, Ints
@@ -215,6 +213,12 @@ class Source:
 
 
 def _decompressed(file: io.BufferedReader) -> io.BufferedIOBase:
+    if file.peek().isascii():  # which no compressed data is; loading the codecs takes 10 ms
+        return file
+    import gzip
+
+    from xopen import xopen
+
     # Without a name, xopen goes by the content. Browsers unpack a download and still call it .gz.
     cast(io.FileIO, file.raw).name = ""
     stream = cast(io.BufferedIOBase, xopen(file, "rb", threads=0))
