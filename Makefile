@@ -12,6 +12,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 # Apart from `test`, because on most machines this is a download of gigabytes. Without it, some tests skip.
 torch: .venv/installed

@@ -7,6 +7,7 @@ The names in `__all__` are the public interface; the modules behind them may cha
     store    = ingest(paths, folder, jobs=...)   dumps of any size, into Parquet
     table    = characterize(store)               a row per job
     fleet    = study(table)                      where the GPU-hours went, and whom to talk to
+    parts    = metrics.summarize(samples, by)    the same metrics, for any grouping
     with Collector() as live: ...                a trace of this node's GPUs, as they work
     training.record(loader), compare(a, b), plot.roofline(table), ...
 """
@@ -31,6 +32,7 @@ __all__ = [
     "classify",
     "compare",
     "ingest",
+    "metrics",
     "phases",
     "plot",
     "read",
@@ -59,7 +61,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from gputelemetry import plot, training
+    from gputelemetry import metrics, plot, training
     from gputelemetry.api.analysis import characterize, classify
     from gputelemetry.api.comparison import Comparison, compare
     from gputelemetry.api.phases import phases
@@ -75,7 +77,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("plot", "training"):
+        if name in ("metrics", "plot", "training"):
             return import_module(f"gputelemetry.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'gputelemetry' has no attribute {name!r}")

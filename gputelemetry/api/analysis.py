@@ -1,34 +1,41 @@
 """`classify` and `characterize`: one job's verdict and the job table, by the same road."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import polars as pl
 
+from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset, silence_note
 from gputelemetry.api.folder import characterize_folder
-from gputelemetry.api.profile import JobProfile
-from gputelemetry.api.single_job import profile_stored, profile_trace
+from gputelemetry.api.profile import JobAddress, JobProfile, profile_of
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import Progress, Workers, workers
 from gputelemetry.core.progress import progress_bar
-from gputelemetry.core.schema import BRIEF_JOB_TABLE, JOB_TABLE, TIME, conform
+from gputelemetry.core.schema import SAMPLES, TIME
 from gputelemetry.core.settings import Settings, choose_settings
 from gputelemetry.core.tally import Tally, counted
-from gputelemetry.engine.run import compute
+from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.times import parse_instant
-from gputelemetry.insight.findings import check_findings, with_findings
+from gputelemetry.insight.findings import check_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.lookup import all_jobs
+from gputelemetry.jobs.part import Moment, Part
 from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
 from gputelemetry.jobs.side_files import apart_from_side_files
+from gputelemetry.metrics.user_terms import checked_extra
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import read_trace
 from gputelemetry.store.manifest import is_store
+
+_ONE_STORE = "the store has no job records or labels, so all of it is one job (ingest --jobs)."
+_ONE_FRAME = "the frame has no job_id, so all of it is one job."
 
 
 @shows_read_options()
@@ -41,6 +48,9 @@ def classify(
     job_columns: str | Sequence[str] | None = None,
     method: str | Settings = "default",
     site: PathLike | None = None,
+    start: Moment | None = None,
+    end: Moment | None = None,
+    only_gpus: str | int | Iterable[int | str] | None = None,
     **keywords: Unpack[ReadKeywords],
 ) -> JobProfile:
     """Say what one job did. Whatever was set aside or assumed is reported as a `TelemetryWarning`.
@@ -53,14 +63,22 @@ def classify(
         job_columns: The names of the fields, for job records without a header.
         method: "default", "paper", or a `Settings`.
         site: A TOML file that overrides settings.
+        start: Leave out the time before this: a duration since the job's start, such as "60s", or a date and time.
+        end: Leave out the time from this on.
+        only_gpus: Leave out the job's other GPUs: indices as in [0, 1] or "4-7", or "node:index".
         **keywords: The reading options.
+
+    >>> job = gt.classify("data/sample/one_job.csv", start="60s", only_gpus="1-3")  # simulated
+    >>> job.bound, job.gpus, round(job.duration_s), job.findings
+    ('memory', 3, 250, [])
     """
     settings, options = _checked_settings(method, site), ReadOptions.given_to(classify, keywords)
     tally = Tally()
+    found: InMemory | Path
     if is_store(source):
         if jobs is not None:
             raise TelemetryError("a store keeps its own job records.", "Add these to it with ingest --jobs.")
-        profile = profile_stored(Path(source).expanduser().absolute(), job, attempt, settings)
+        found = Path(source).expanduser().absolute()
     else:
         if isinstance(source, Prometheus):
             records = records_given(jobs, [], options.tz, job_columns, tally)
@@ -68,8 +86,8 @@ def classify(
         else:
             inputs, side_files = apart_from_side_files(find_inputs(source, exclude=job_files(jobs)))
             records = records_given(jobs, side_files, options.tz, job_columns, tally)
-        trace = read_trace(inputs, options, tally)
-        profile = profile_trace(trace, records, job, attempt, settings)
+        found = InMemory(read_trace(inputs, options, tally), records)
+    profile = profile_of(JobAddress(found, job, attempt, Part(start, end, only_gpus, options.tz)), Request(settings))
     for message in tally.notes + faults(tally):
         warn(message)
     return profile
@@ -77,13 +95,14 @@ def classify(
 
 @shows_read_options(before="findings")
 def characterize(
-    source: PathLike,
+    source: Any,
     *,
     since: datetime | str | None = None,
     until: datetime | str | None = None,
     method: str | Settings = "default",
     site: PathLike | None = None,
     findings: bool = True,
+    extra: Mapping[str, pl.Expr] | None = None,
     executor: Any = None,
     progress: bool | None = None,
     **keywords: Unpack[ReadKeywords],
@@ -91,15 +110,22 @@ def characterize(
     """Make the job table: a row for each run of a job, with the columns of docs/metrics.md.
 
     Args:
-        source: A store, or a folder with one trace for each job.
+        source: A store; a folder with one trace for each job; or a frame of samples, in which each `job_id` is a job.
         since: Leave out jobs that had ended by then. The others are computed whole. It is in `tz`, or else UTC.
         until: Leave out jobs that started then or later.
         method: "default", "paper", or a `Settings`.
         site: A TOML file that overrides settings.
         **keywords: The reading options.
         findings: Whether to add the findings and the `hours_*` columns, which take longer.
+        extra: Terms of your own, by name: expressions that give a number or a truth value from one sample.
+            Each adds `<name>_mean`, the mean over the job's GPUs of their means, and `<name>_max`.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.
+
+    >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")  # simulated
+    >>> table = gt.characterize(store, extra={"hot": pl.col("gpu_temp_c") > 60})
+    >>> table.columns[-2:]
+    ['hot_mean', 'hot_max']
     """
     settings, options = _checked_settings(method, site), ReadOptions.given_to(characterize, keywords)
     in_range = pl.lit(True)
@@ -108,18 +134,20 @@ def characterize(
     if until is not None:
         in_range &= pl.col("start") < pl.lit(parse_instant(until, options.tz, "--until")).cast(TIME)
 
+    request, tally = Request(settings, findings, extra), Tally()
     with workers(executor) as pool, progress_bar(progress) as show:
+        every_job = partial(_every_job, request, in_range, pool, show)
         if is_store(source):
-            root = Path(source).expanduser().absolute()
-            table, notes = _characterize_store(root, in_range, settings, findings, pool, show)
+            table, notes = on_dataset(Path(source).expanduser().absolute(), every_job)
+        elif is_frame(source):
+            table, notes = every_job(InMemory(read_trace(find_inputs(source), options, tally), None))
         else:
-            table, notes = characterize_folder(source, options, settings, pool, show)
+            request = replace(request, extra=checked_extra(extra, SAMPLES))
+            table, notes = characterize_folder(source, options, request, pool, show)
             table = table.filter(in_range)
-    table = conform(table, JOB_TABLE if findings else BRIEF_JOB_TABLE)
+    notes = [*tally.notes, *faults(tally), *notes]
     if table.is_empty():
         notes.append("no job ran in that range." if since or until else "the store is empty.")
-    if silent := table.filter(pl.col("bound_reason").str.starts_with("There are no samples")).height:
-        notes.append(f"{counted(silent, 'job')} of {table.height:,} had no samples; the rows have no metrics.")
     for message in notes:
         warn(message)
     return table
@@ -142,19 +170,15 @@ def _checked_settings(method: str | Settings, site: PathLike | None) -> Settings
     return settings
 
 
-def _characterize_store(
-    root: Path, in_range: pl.Expr, settings: Settings, findings: bool, pool: Workers, show: Progress
+def _every_job(
+    request: Request, in_range: pl.Expr, pool: Workers, show: Progress, dataset: Dataset
 ) -> tuple[pl.DataFrame, list[str]]:
-    from gputelemetry.store.snapshot import Snapshot, on_whole_state
-
-    def read(state: Snapshot) -> tuple[pl.DataFrame, list[str]]:
-        records, census = state.records(), state.census(labels=True)
-        notes = misalignments(records, census)
-        if records.is_empty() and census.labels.is_empty() and state.slices:
-            notes.append("the store has no job records or labels, so all of it is one job (ingest --jobs).")
-        allocation = all_jobs(state.name, records, census, state.default_interval).only(in_range)
-        del records, census
-        table = compute(state.slices, allocation, settings, pool, show, in_detail=findings)
-        return with_findings(table, settings) if findings else table, notes
-
-    return on_whole_state(root, read)
+    request = replace(request, extra=checked_extra(request.extra, dataset.columns))
+    records, census = dataset.records(), dataset.census(labels=True)
+    notes = misalignments(records, census)
+    if records.is_empty() and census.labels.is_empty() and dataset.slices:
+        notes.append(_ONE_FRAME if isinstance(dataset, InMemory) else _ONE_STORE)
+    allocation = all_jobs(dataset.name, records, census, dataset.default_interval).only(in_range)
+    del records, census
+    table, silent = request.job_table(dataset, allocation, pool, show)
+    return table, notes + silence_note(silent, table.height)

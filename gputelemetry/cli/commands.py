@@ -51,18 +51,27 @@ def _root(
 def classify(
     *,
     paths: Annotated[list[Path] | None, Argument(metavar="FILE...", help="One job's files, or a store.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the job's row as one JSON object.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the row as JSON; with --by, a list.")] = False,
     html: Html = None,
     job: Annotated[str | None, Option(metavar="ID", help="Which job, if there are several.")] = None,
     attempt: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job.")] = None,
     jobs: JobFiles = None,
     job_columns: JobColumns = None,
+    start: Annotated[
+        str | None, Option("--from", metavar="TIME", help="From 60s into the job, say, or a date.")
+    ] = None,
+    end: Annotated[str | None, Option("--to", metavar="TIME", help="Up to that long into the job, or a date.")] = None,
+    only_gpus: Annotated[str | None, Option(metavar="LIST", help="Only these: 0,2 or 4-7, or node:index.")] = None,
+    by: Annotated[
+        list[str] | None,
+        Option(metavar="WHAT", help="Print a table by gpu, node, phase or a duration such as 30s. Can be repeated."),
+    ] = None,
     server: ServerFlags,
     settings: SettingsFlags,
     reading: ReadFlags,
 ) -> None:
     """Say what one job did, what is wrong with it, and what to try."""
-    from gputelemetry.report.export import row_as_json
+    from gputelemetry.report import export
 
     if not paths and not server.prometheus:
         raise gt.TelemetryError("there is nothing to classify.", "Give a job's files, a store, or --prometheus URL.")
@@ -72,12 +81,23 @@ def classify(
         attempt=attempt,
         jobs=jobs or None,
         job_columns=job_columns,
+        start=start,
+        end=end,
+        only_gpus=only_gpus,
         **vars(settings),
         **vars(reading),
     )
+    parts = profile.by([key.strip().lower() for keys in by for key in keys.split(",")]) if by else None
     if html:
         profile.save(html)
-    print(row_as_json(profile.to_frame()) if as_json else profile)
+    if parts is None:
+        print(export.row_as_json(profile.to_frame()) if as_json else profile)
+    elif as_json:
+        sys.stdout.write(export.as_json(parts))
+    else:
+        from gputelemetry.report.parts import print_parts
+
+        print_parts(parts)
 
 
 @app.command()

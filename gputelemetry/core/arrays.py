@@ -35,13 +35,6 @@ def run_ends(starts: Ints, rows: int) -> Ints:
     return np.append(starts[1:], rows)[: len(starts)]
 
 
-def run_sums(values: Array, starts: Ints) -> Floats:
-    """Sum each run in 64 bits: in 32, a long sum of floats is percents off."""
-    # `reduceat` can cast too, but then it keeps other threads waiting.
-    sums: Floats = np.add.reduceat(values.astype(np.float64, copy=False), starts)
-    return sums
-
-
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Join many `range(start, start + length)`.
 

@@ -1,4 +1,4 @@
-"""The columns of samples, of job records and of the job table.
+"""The columns of samples, of job records and of findings.
 
 Inside the package a time is an integer count of microseconds since 1970 in UTC, and repeated text is
 categorical. `to_public` converts at the border.
@@ -48,24 +48,6 @@ JOB_RECORDS = pl.Schema(
         "gpu_ids": pl.List(pl.String),
     }
 )
-JOB_METRICS = pl.Schema(
-    {
-        "gpu_hours": pl.Float64(),
-        "coverage": pl.Float64(),
-        "attribution": pl.String(),
-        "bound": pl.String(),
-        "bound_reason": pl.String(),
-        "activity_mean": pl.Float64(),
-        "unused_gpus": pl.Int32(),
-        **dict.fromkeys(("spatial_imbalance", "temporal_imbalance", "steadiness"), pl.Float64()),
-        **dict.fromkeys(("hbm_peak_mib", "hbm_capacity_mib", "hbm_peak_fraction"), pl.Float64()),
-        **dict.fromkeys(("compute_share", "roof_fraction"), pl.Float64()),
-        "pipes": pl.List(pl.String),
-        "dominant_pipe": pl.String(),
-        **dict.fromkeys(("intensity_ratio", "energy_j", "energy_wh_per_gpu_hour"), pl.Float64()),
-        **{f"{name}_mean": pl.Float64() for name in AVERAGED},
-    }
-)
 HOURS = tuple(f"hours_{part}" for part in ("busy", "imbalance", "stalled", "startup", "tail", "unused", "unobserved"))
 FINDING = pl.Struct(
     {
@@ -76,15 +58,6 @@ FINDING = pl.Struct(
         "gpu_hours": pl.Float64(),
         "evidence": pl.String(),
         "advice": pl.String(),
-    }
-)
-BRIEF_JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **JOB_METRICS})
-JOB_TABLE = pl.Schema(
-    {
-        **BRIEF_JOB_TABLE,
-        **dict.fromkeys(HOURS, pl.Float64()),
-        "findings": pl.List(pl.String),
-        "finding_details": pl.List(FINDING),
     }
 )
 

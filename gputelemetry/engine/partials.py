@@ -1,80 +1,56 @@
-"""Reduce a slice to small partial results, and merge those of consecutive slices."""
+"""Reduce a slice to small partial results, merge those of consecutive slices, and finish the jobs that have ended."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Array
 from gputelemetry.core.heap import keep_freed_memory
-from gputelemetry.core.settings import Settings
+from gputelemetry.engine import steps, windows
 from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.segments import Pieces, Segments
-from gputelemetry.metrics import activity, energy, imbalance, memory, roofline, symptoms
+from gputelemetry.engine.segments import Column, Pieces, Segments
+from gputelemetry.metrics.definitions import folded
+from gputelemetry.metrics.plan import Plan
 
-SUMS = (*activity.SUMS, *roofline.SUMS, *energy.SUMS, *symptoms.SUMS)
-PEAKS = (*activity.PEAKS, *memory.PEAKS, *symptoms.PEAKS)
-PIECES = pl.Schema(
-    {
-        "job": pl.UInt32,
-        **dict.fromkeys(("piece", "series", "window", "first_sample", "last_sample"), pl.Int64),
-        **dict.fromkeys((*SUMS, *PEAKS, *energy.FIRSTS, *energy.LASTS), pl.Float64),
-    }
-)
-_SCHEMAS = (PIECES, imbalance.CELLS, imbalance.WINDOWS, energy.FLATS)
+# All that a plan needs from some samples: "pieces", and "cells <term>", "windows <term>" and "runs <condition>".
+# Every table has a column `job`.
+Partial: TypeAlias = dict[str, pl.DataFrame]
+
+_KEYS = {"job": pl.UInt32, **dict.fromkeys(("piece", "series", "window_us", "first_sample", "last_sample"), pl.Int64)}
 
 
-@dataclass(frozen=True)
-class Partial:
-    """All that the job table needs from some samples."""
-
-    pieces: pl.DataFrame
-    cells: pl.DataFrame
-    windows: pl.DataFrame
-    flats: pl.DataFrame
-
-    @classmethod
-    def empty(cls) -> "Partial":
-        return cls(*(schema.to_frame() for schema in _SCHEMAS))
-
-    def filter(self, condition: pl.Expr) -> "Partial":
-        return Partial(*(table.filter(condition) for table in (self.pieces, self.cells, self.windows, self.flats)))
-
-
-def reduce_slice(
-    read_chunks: Callable[[], Iterable[Chunk]], pieces: Pieces, settings: Settings, in_detail: bool
-) -> Partial:
+def reduce_slice(chunks: Iterable[Chunk], pieces: Pieces, plan: Plan) -> Partial:
     keep_freed_memory()
     # `map` lets go of each chunk before the next is decoded, which then reuses memory that is still in the cache.
-    reduce_chunk = partial(_reduce_chunk, pieces=pieces, settings=settings, in_detail=in_detail)
-    reduced = list(filter(None, map(reduce_chunk, read_chunks())))
-    return Partial(*(_stack([tables[at] for tables in reduced], schema) for at, schema in enumerate(_SCHEMAS)))
-
-
-def _reduce_chunk(chunk: Chunk, pieces: Pieces, settings: Settings, in_detail: bool) -> tuple[dict[str, Array], ...]:
-    segments = Segments(chunk, pieces)
-    if not segments:
-        return ()
-    busy = activity.of(chunk)
-    energy_columns, flats = energy.reduce(chunk, segments, settings)
-    columns = {
-        **segments.piece,
-        "first_sample": chunk.time[segments.first],
-        "last_sample": chunk.time[segments.end - 1],
-        **activity.reduce(chunk, segments, busy),
-        **roofline.reduce(chunk, segments, busy, settings),
-        **memory.reduce(chunk, segments),
-        **energy_columns,
-        **(symptoms.reduce(chunk, segments, busy) if in_detail else {}),
+    reduced = list(map(partial(_reduce_chunk, pieces=pieces, plan=plan), chunks))
+    schemas = {
+        "pieces": pl.Schema(_KEYS | dict.fromkeys((*plan.folds, *steps.FIRSTS, *steps.LASTS), pl.Float64)),
+        **{f"cells {term}": windows.CELLS for term in plan.window_aggregates},
+        **{f"windows {term}": windows.WINDOWS for term in plan.window_aggregates},
+        **{f"runs {condition}": steps.RUNS for condition in plan.runs},
     }
-    return columns, *imbalance.reduce(chunk.time, segments, busy), flats
+    return {name: _stack([part[name] for part in reduced if name in part], schemas[name]) for name in schemas}
+
+
+def _reduce_chunk(chunk: Chunk, pieces: Pieces, plan: Plan) -> dict[str, dict[str, Array]]:
+    time = chunk.samples["time"].to_physical().to_numpy()
+    if not (segments := Segments.of(chunk, time, pieces)):
+        return {}
+    terms = plan.terms_of(chunk.samples)
+    step_folds, runs = steps.reduce(terms, segments, plan)
+    ends = {"first_sample": time[segments.first], "last_sample": time[segments.end - 1]}
+    tables = {"pieces": segments.piece | ends | segments.folds(plan.folds_of(steps=False), terms) | step_folds}
+    for term in plan.window_aggregates:
+        tables[f"cells {term}"], tables[f"windows {term}"] = windows.reduce(time, segments, Column(terms[term]))
+    return tables | {f"runs {condition}": table for condition, table in runs.items()}
 
 
 def _stack(tables: list[dict[str, Array]], schema: pl.Schema) -> pl.DataFrame:
     """Make one frame of chunks' columns. A column that a chunk lacks is null there, and so is a NaN."""
-    if not (tables := [table for table in tables if table]):
+    if not tables:
         return schema.to_frame()
 
     def column(name: str) -> Array:
@@ -84,31 +60,52 @@ def _stack(tables: list[dict[str, Array]], schema: pl.Schema) -> pl.DataFrame:
     return pl.DataFrame([pl.Series(name, column(name), dtype, nan_to_null=True) for name, dtype in schema.items()])
 
 
-def merge(partials: Sequence[Partial], until: int, settings: Settings) -> Partial:
+def merge(partials: Sequence[Partial], until: int, plan: Plan) -> Partial:
     """Merge partials that are in time order and together hold every sample before `until`."""
-    pieces = pl.concat((part.pieces for part in partials), rechunk=True)
-    border_sums, border_flats = energy.across_borders(pieces, settings)
-    has_reading = pl.col("first_time").is_not_null()
-    totals = pieces.group_by("piece").agg(
-        pl.col("job", "series", "window", "first_sample").first(),
-        pl.col("last_sample").last(),
-        pl.col(SUMS).sum(),
-        pl.col(PEAKS).max(),
+    merged = {name: pl.concat((part[name] for part in partials), rechunk=True) for name in partials[0]}
+    borders = steps.across_borders(pieces := merged["pieces"], plan)
+    border_folds = borders.group_by("piece").agg(
+        folded(how, pl.col(term)).alias(name) for name, (how, term) in plan.folds_of(steps=True).items()
+    )
+    totals = (
+        pl.concat([pieces, border_folds], how="diagonal")
+        .group_by("piece")
+        .agg(pl.first("job", "series", "window_us", "first_sample"), pl.max("last_sample"), *_folded_again(plan))
     )
     outermost = (
-        pieces.select("piece", *energy.FIRSTS, *energy.LASTS)
-        .filter(has_reading)
+        pieces.select("piece", *steps.FIRSTS, *steps.LASTS)
+        .drop_nulls("first_time")
         .group_by("piece")
-        .agg(pl.col(energy.FIRSTS).first(), pl.col(energy.LASTS).last())
+        .agg(pl.first(*steps.FIRSTS), pl.last(*steps.LASTS))
     )
-    pieces = (
-        totals.join(outermost, on="piece", how="left")
-        .join(border_sums.group_by("piece").sum(), on="piece", how="left", suffix="_border")
-        .with_columns(pl.col(name) + pl.col(f"{name}_border").fill_null(0) for name in energy.SUMS)
-        .select(PIECES.names())
-    )
+    merged["pieces"] = totals.join(outermost, on="piece", how="left").select(pieces.columns)
+    for term in plan.window_aggregates:
+        cells, is_closed = merged[f"cells {term}"], pl.col("window_end") <= until
+        merged[f"windows {term}"] = pl.concat([merged[f"windows {term}"], windows.close_cells(cells.filter(is_closed))])
+        merged[f"cells {term}"] = cells.filter(~is_closed)
+    for condition in plan.runs:
+        merged[f"runs {condition}"] = steps.joined_runs(merged[f"runs {condition}"], borders.filter(condition))
+    return merged
 
-    cells, is_closed = pl.concat(part.cells for part in partials), pl.col("window") <= until
-    windows = pl.concat([*(part.windows for part in partials), imbalance.close_cells(cells.filter(is_closed))])
-    flats = energy.join_flats(pl.concat([*(part.flats for part in partials), border_flats]))
-    return Partial(pieces, cells.filter(~is_closed), windows, flats)
+
+def _folded_again(plan: Plan) -> list[pl.Expr]:
+    return [getattr(pl.col(name), "sum" if how == "count" else how)() for name, (how, _) in plan.folds.items()]
+
+
+def finish(ended: Partial, gpus: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:
+    """The plan's summary of each job in a merged partial."""
+    per_gpu = (
+        ended["pieces"]
+        .lazy()
+        .with_columns(sampled_us=pl.col("last_sample") - pl.col("first_sample"))
+        .group_by("job", "series")
+        .agg(pl.sum("sampled_us"), pl.max("last_sample"), *_folded_again(plan))
+        .join(gpus.lazy(), on="series", how="left")
+    )
+    for name, least_us in plan.runs.items():
+        per_gpu = per_gpu.join(steps.long_runs(ended[f"runs {name}"], name, least_us), on=["job", "series"], how="left")
+    per_window = {
+        term: windows.whole_windows(ended[f"windows {term}"], ended[f"cells {term}"], timing)
+        for term in plan.window_aggregates
+    }
+    return plan.summaries(per_gpu.sort("job", "series"), per_window)

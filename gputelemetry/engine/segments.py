@@ -1,73 +1,113 @@
 """Attribute samples to jobs without a join: in sorted samples, what a job held is a stretch of rows."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import polars as pl
 
 from gputelemetry.core import limits
-from gputelemetry.core.arrays import Array, Floats, Ints, ranges, run_ends, run_sums, search_within, union
-from gputelemetry.engine.chunk import Chunk, Readings
+from gputelemetry.core.arrays import Array, Ints, ranges, run_ends, search_within
+from gputelemetry.engine.chunk import Chunk
+from gputelemetry.metrics.definitions import Fold
 
 
 @dataclass(frozen=True)
 class Pieces:
     """Stretches of time in which one job held one GPU, sorted by series and time.
 
-    `columns` has `piece`, `job`, `series`, `from`, `to`, and the job's `start` and `window`.
+    `columns` has `piece`, `job`, `series`, `from`, `to`, and the job's `start` and `window_us`.
     """
 
     columns: dict[str, Ints]
     node_ids: dict[str, int]
 
 
-class Segments:
-    """The pieces that have samples in a chunk, each as rows `first` up to but not including `end`."""
+class Column:
+    """A term in the forms that numpy can fold, each made once."""
 
-    def __init__(self, chunk: Chunk, pieces: Pieces) -> None:
-        self.rows = len(chunk.time)
+    def __init__(self, term: pl.Series) -> None:
+        self.term = term
+
+    @cached_property
+    def missing(self) -> Ints:
+        return self.term.is_null().arg_true().to_numpy() if self.term.has_nulls() else np.empty(0, np.uint32)
+
+    @cached_property
+    def values(self) -> Array:
+        """With 0 for null."""
+        return self.filled(0)
+
+    def filled(self, value: float) -> Array:
+        term = self.term if self.term.dtype.is_float() else self.term.cast(pl.Float64)
+        return (term.fill_null(value) if term.has_nulls() else term).to_numpy()
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Stretches of rows in order, each from `first` up to but not including `end`, and the `piece` that each is of."""
+
+    first: Ints
+    end: Ints
+    piece: dict[str, Ints]
+
+    @classmethod
+    def of(cls, chunk: Chunk, time: Ints, pieces: Pieces) -> "Segments":
+        """Those of the pieces that have samples in a chunk."""
         node_ids = np.array([pieces.node_ids.get(node, -1) for node in chunk.node_names])[chunk.nodes]
         series = node_ids * limits.GPUS_PER_NODE + chunk.gpus
         lowest = np.searchsorted(pieces.columns["series"], series)
         counts = np.searchsorted(pieces.columns["series"], series, side="right") - lowest
         piece = ranges(lowest, counts)
         lower, upper = (
-            np.tile(np.repeat(rows, counts), 2) for rows in (chunk.starts, run_ends(chunk.starts, self.rows))
+            np.tile(np.repeat(rows, counts), 2) for rows in (chunk.starts, run_ends(chunk.starts, len(time)))
         )
         times = np.append(pieces.columns["from"][piece], pieces.columns["to"][piece])
-        first, end = search_within(chunk.time, lower, upper, times).reshape(2, -1)
-
-        has_samples = end > first
-        self.first, self.end = first[has_samples], end[has_samples]
-        self.piece = {name: column[piece[has_samples]] for name, column in pieces.columns.items()}
-        # `reduceat` covers every row, so the stretches that belong to no job are reduced too, then dropped.
-        self.cuts = union(chunk.starts[:1], self.first, self.end[self.end < self.rows])
-        self._lengths = self.end - self.first
-        self._owned = np.searchsorted(self.cuts, self.first)
+        first, end = search_within(time, lower, upper, times).reshape(2, -1)
+        found = end > first
+        return cls(first[found], end[found], {name: column[piece[found]] for name, column in pieces.columns.items()})
 
     def __len__(self) -> int:
         return len(self.first)
 
-    def sum(self, values: Array) -> Floats:
-        return run_sums(values, self.cuts)[self._owned]
-
-    def count(self, missing: Ints) -> Ints:
-        """How many rows each segment has besides the sorted rows `missing`."""
-        if not len(missing):
-            return self._lengths
-        return self._lengths - self.count_among(missing)
+    def folds(self, folds: Mapping[str, tuple[Fold, str]], terms: pl.DataFrame) -> dict[str, Array]:
+        """NaN stands for null. The folds of a term that is all null are left out."""
+        results: dict[str, Array] = {}
+        for term in dict.fromkeys(term for _, term in folds.values()):  # one at a time, while it is in the cache
+            if (column := Column(terms[term])).term.count():
+                results |= {name: self._fold(how, column) for name, (how, of) in folds.items() if of == term}
+        return results
 
     def count_among(self, rows: Ints) -> Ints:
         """How many of the sorted `rows` each segment has."""
-        return rows.searchsorted(self.end) - rows.searchsorted(self.first)
+        return np.diff(rows.searchsorted(self._bounds))[::2]
 
-    def max(self, readings: Readings) -> Floats:
-        """The largest of readings that are not negative; NaN where there are none."""
-        # Floats that are not negative have the order of their bits, and integers compare much faster.
-        peaks = np.maximum.reduceat(readings.values.view(np.int32), self.cuts)[self._owned].view(np.float32)
-        return np.where(self.count(readings.missing) > 0, peaks.astype(np.float64), np.nan)
-
-    def spread(self, per_segment: Ints, elsewhere: int) -> Ints:
+    def spread(self, per_segment: Ints, elsewhere: int, rows: int) -> Ints:
         """Repeat each segment's value over its rows."""
-        per_cut = np.full(len(self.cuts), elsewhere)
-        per_cut[self._owned] = per_segment
-        return np.repeat(per_cut, np.diff(self.cuts, append=self.rows))
+        values = np.full(len(self._bounds) + 1, elsewhere)
+        values[1::2] = per_segment
+        return np.repeat(values, np.diff(self._bounds, prepend=0, append=rows))
+
+    @cached_property
+    def _bounds(self) -> Ints:
+        return np.column_stack([self.first, self.end]).ravel()
+
+    def _fold(self, how: Fold, column: Column) -> Array:
+        if how == "count":
+            return self.end - self.first - self.count_among(column.missing)
+        if how == "sum" and column.term.dtype == pl.Boolean:
+            return self.count_among(column.term.arg_true().to_numpy())
+        if how == "sum":
+            # `reduceat` can cast too, but then it keeps other threads waiting.
+            return self._reduce(np.add, column.values.astype(np.float64, copy=False), 0)
+        function, worst = (np.maximum, -np.inf) if how == "max" else (np.minimum, np.inf)
+        extremes = self._reduce(function, column.filled(worst), worst)
+        return np.where(extremes == worst, np.nan, extremes)
+
+    def _reduce(self, function: np.ufunc, values: Array, of_nothing: float) -> Array:
+        """`reduceat` covers the rows between segments too, and those results are dropped."""
+        results = np.full(len(self._bounds), of_nothing, np.float64)
+        inside = self._bounds[self._bounds < len(values)]
+        results[: len(inside)] = function.reduceat(values, inside)
+        return np.where(self.end > self.first, results[::2], of_nothing)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from datetime import datetime
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
@@ -14,7 +14,7 @@ from gputelemetry.files.context import FileContext
 
 EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # in microseconds. Between 2000 and 2100, a number's size tells its unit.
 
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
 _DATES = ("%Y-%m-%d", "%Y%m%d", "%d %b %Y", "%d-%b-%Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
 _OFFSET = r"(?i)(:\d\d(?:\.\d+)?(?: [ap]m)?) ?(Z|UTC|GMT|(?:UTC|GMT)?[-+][01][0-9](?::?[0-5][0-9])?)$"
@@ -90,13 +90,29 @@ def with_dates(times: pl.Series, dates: pl.Series) -> pl.Series:
     return dated.zip_with(text.str.contains(r"^\d\d?:"), text).alias("time")
 
 
+def duration_us(given: object) -> int | None:
+    """Read a length of time; None if it is not one. A bare number is seconds, unless it is large enough to be a date.
+
+    >>> [duration_us(text) for text in ("90", "1.5 min", "1m30s", "0:01:30", "soon")]
+    [90000000, 90000000, 90000000, 90000000, None]
+    """
+    text = str(given.total_seconds() if isinstance(given, timedelta) else given).strip().lower()
+    text = re.sub(r"^(\d+):(\d\d):([\d.]+)$", r"\1h\2m\3s", text)
+    text = re.sub(r"^(\d{1,8}(\.\d+)?)$", r"\1s", text)
+    amount = r"([0-9]{1,8}(?:\.[0-9]+)?) ?(ms|[smhdw])(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?|ays?|eeks?)? ?"
+    if not re.fullmatch(f"(?:{amount}){{1,5}}", text):
+        return None
+    seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(amount, text))
+    return min(round(seconds * 10**6), limits.LATEST_US)
+
+
 def parse_instant(given: datetime | str, tz: str | None, option: str) -> int:
     """Read the value of an option such as --since: ISO 8601, epoch seconds, or `now-2h`."""
     text = str(given).strip()
     check_zone(tz)
     try:
-        if ago := re.fullmatch(r"now(?:-([0-9]{1,6})([smhdw]))?", text):
-            return time.time_ns() // 1000 - int(ago[1] or 0) * _SECONDS_IN[ago[2] or "s"] * 10**6
+        if text.startswith("now") and (ago := duration_us(text.removeprefix("now-").replace("now", "0"))) is not None:
+            return time.time_ns() // 1000 - ago
         if re.fullmatch(r"\d{9,10}(\.\d*)?", text):
             return round(float(text) * 10**6)
         moment = datetime.fromisoformat(text)

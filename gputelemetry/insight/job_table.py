@@ -7,7 +7,8 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.core.schema import FINDING, HOURS, JOB_TABLE, TIME, conform
+from gputelemetry.core.schema import FINDING, HOURS, TIME, conform
+from gputelemetry.metrics.columns import JOB_TABLE
 
 # A spreadsheet would run text that starts so as a formula. In CSV, an apostrophe goes before it.
 FORMULA_START = r"(\s*[=+\-@]|[\t\r])"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from gputelemetry.core.schema import HOUR, PIPES, SECOND
-from gputelemetry.metrics.activity import ratio
+from gputelemetry.metrics.definitions import ratio, whole
 
 Limits = Mapping[str, float]
 col = pl.col
@@ -32,17 +32,12 @@ class Rule:
     gpu_hours: pl.Expr | None = None
 
 
-def _whole(number: pl.Expr) -> pl.Expr:
-    # Rounded twice, so that the last bits of a sum cannot tip 62.5 one way or the other.
-    return number.cast(pl.Float64).round(6).round().cast(pl.Int64, strict=False)
-
-
 def _percent(fraction: pl.Expr) -> pl.Expr:
-    return pl.format("{}%", _whole(100 * fraction))
+    return pl.format("{}%", whole(100 * fraction))
 
 
 def _minutes(microseconds: pl.Expr) -> pl.Expr:
-    return pl.format("{} min", _whole(microseconds / (60 * SECOND)))
+    return pl.format("{} min", whole(microseconds / (60 * SECOND)))
 
 
 def _gib(mib: pl.Expr) -> pl.Expr:
@@ -60,12 +55,11 @@ _MISSING_PIPES = pl.concat_str(
 )
 _SPIN_FROM = col("last_work").cast(pl.Int64) + col("interval")
 _SPIN_TIME = col("last_sample") + col("interval") - _SPIN_FROM
-_SPIN_POWER = ratio(col("spinning_power"), col("spinning_power_count"))
-_ENDS_SPINNING = col("spinning_time") >= 0.45 * _SPIN_TIME * col("used")
-_SPINS_HOT = (_SPIN_POWER >= col("idle_below_w")).fill_null(False)
+_ENDS_SPINNING = col("spinning_us") >= 0.45 * _SPIN_TIME * col("used_gpus")
+_SPINS_HOT = (col("spinning_w") >= col("idle_below_w")).fill_null(False)
 _DIED_MIDWAY = _ENDS_SPINNING & _SPINS_HOT & (_SPIN_TIME >= 600 * SECOND)
 # Only the time that was sampled counts: a gap at the start is not a slow start.
-_STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used")) for name in ("hours_startup", "hours_tail"))
+_STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours_startup", "hours_tail"))
 
 
 def _lasts(time: pl.Expr, limits: Limits) -> pl.Expr:
@@ -74,8 +68,10 @@ def _lasts(time: pl.Expr, limits: Limits) -> pl.Expr:
 
 def is_trusted() -> pl.Expr:
     """The precondition of all advice: direct counters that can be believed, for most of the job."""
-    is_frozen = col("stale_time").fill_null(0) > 0.1 * col("observed_time")
-    is_faulty = (col("doubtful") + col("dead") + col("only_inferred") > 0) | is_frozen | _DIED_MIDWAY.fill_null(False)
+    is_frozen = col("stale_us").fill_null(0) > 0.1 * col("sampled_gpu_us")
+    is_faulty = (
+        (col("doubtful_gpus") + col("dead_gpus") + col("inferred_gpus") > 0) | is_frozen | _DIED_MIDWAY.fill_null(False)
+    )
     return ((col("coverage") >= 0.5) & ~is_faulty).fill_null(False)
 
 
@@ -85,7 +81,7 @@ RULES = (
         summary="never used its GPUs",
         applies=lambda limits: col("bound") == "idle",
         evidence=pl.format(
-            "Mean activity was {} on its {} observed GPU(s).", _percent(col("activity_mean")), col("unused")
+            "Mean activity was {} on its {} observed GPU(s).", _percent(col("activity_mean")), col("unused_gpus")
         ),
         advice="Check that the program is built for GPUs and can see them. If it needs none, run it on CPU nodes.",
         since=_START,
@@ -99,21 +95,21 @@ RULES = (
         evidence=pl.format(
             "For the last {} the GPUs ran kernels nonstop, but with no memory traffic or arithmetic{}.",
             _minutes(_SPIN_TIME),
-            pl.format(", at {} W", _whole(_SPIN_POWER)).fill_null(""),
+            pl.format(", at {} W", whole(col("spinning_w"))).fill_null(""),
         ),
         advice=(
             "Look in the logs at that time for a rank that failed, and set a timeout on collectives so"
             " that the job ends."
         ),
         since=_SPIN_FROM,
-        gpu_hours=pl.min_horizontal(_SPIN_TIME * col("used") / HOUR, _WORKING_HOURS),
+        gpu_hours=pl.min_horizontal(_SPIN_TIME * col("used_gpus") / HOUR, _WORKING_HOURS),
     ),
     Rule(
         id="unused_gpus",
         summary="left GPUs unused",
         limits={"min_gpus": 1},
-        applies=lambda limits: (col("used") > 0) & (col("unused") >= max(limits["min_gpus"], 1)),
-        evidence=pl.format("{} of its {} GPUs did no work.", col("unused"), col("gpus")),
+        applies=lambda limits: (col("used_gpus") > 0) & (col("unused_gpus") >= max(limits["min_gpus"], 1)),
+        evidence=pl.format("{} of its {} GPUs did no work.", col("unused_gpus"), col("gpus")),
         advice="Start one rank for each GPU and bind it (srun --gpus-per-task=1), or ask for fewer GPUs."
         " If this is a trace of a whole shared node, the others may not have been yours.",
         where="unused_at",
@@ -177,7 +173,7 @@ RULES = (
         unless=("probable_hang",),
         evidence=pl.format(
             "The GPUs reach {} activity when they run, but pauses cost {} of that.",
-            _percent(col("running_level") / col("used")),
+            _percent(col("running_level") / col("used_gpus")),
             _percent(_BURSTINESS),
         ),
         advice=(
@@ -205,7 +201,7 @@ RULES = (
         summary="was throttled",
         limits={"min_slowed_share": 0.05, "min_capped_share": 0.5},
         applies=lambda limits: (
-            (col("used") > 0)
+            (col("used_gpus") > 0)
             & (
                 (col("slowed_share") >= limits["min_slowed_share"])
                 | (col("capped_share") >= limits["min_capped_share"])
@@ -228,13 +224,13 @@ RULES = (
             "Report heat or a hardware fault to the centre. A power cap needs nothing from you: heavy work reaches it."
         ),
         where="slowed_at",
-        since=-col("minus_first_throttled").cast(pl.Int64),
+        since=col("slowed_from"),
     ),
     Rule(
         id="hbm_near_full",
         summary="nearly ran out of HBM",
         limits={"min_peak_fraction": 0.95},
-        applies=lambda limits: (col("used") > 0) & (col("hbm_peak_fraction") >= limits["min_peak_fraction"]),
+        applies=lambda limits: (col("used_gpus") > 0) & (col("hbm_peak_fraction") >= limits["min_peak_fraction"]),
         evidence=pl.format(
             "HBM use peaked at {}, {} of capacity.", _gib(col("hbm_peak_mib")), _percent(col("hbm_peak_fraction"))
         ),
@@ -247,7 +243,7 @@ RULES = (
         summary="asked for more HBM than it used",
         limits={"smaller_hbm_mib": 40960, "max_fill": 0.9},
         applies=lambda limits: (
-            (col("used") > 0)
+            (col("used_gpus") > 0)
             & (col("hbm_requested_mib") > limits["smaller_hbm_mib"])
             & (col("hbm_peak_mib") <= limits["max_fill"] * limits["smaller_hbm_mib"])
         ),
@@ -286,27 +282,25 @@ RULES = (
         id="dead_counters",
         about="data",
         summary="has counters that read zero while it drew power",
-        applies=lambda limits: (col("dead") > 0) | _DIED_MIDWAY,
+        applies=lambda limits: (col("dead_gpus") > 0) | _DIED_MIDWAY,
         evidence=pl.format(
             "On {} GPU(s), counters stayed at zero although utilization or power shows work.",
-            pl.when(col("dead") > 0).then("dead").otherwise("used"),
+            pl.when(col("dead_gpus") > 0).then("dead_gpus").otherwise("used_gpus"),
         ),
         advice="Restart DCGM's host engine on those nodes, and check that no profiler holds the counters.",
         where="dead_at",
-        since=pl.when(col("dead") > 0).then(_START).otherwise(_SPIN_FROM),
+        since=pl.when(col("dead_gpus") > 0).then(_START).otherwise(_SPIN_FROM),
     ),
     Rule(
         id="stale_counters",
         about="data",
         summary="has frozen counters",
-        applies=lambda limits: col("stale_time") > 0,
-        evidence=pl.format(
-            "The energy counter stood still under power for {} of GPU time.", _minutes(col("stale_time"))
-        ),
+        applies=lambda limits: col("stale_us") > 0,
+        evidence=pl.format("The energy counter stood still under power for {} of GPU time.", _minutes(col("stale_us"))),
         advice="The sampler is repeating old values. Restart it, and DCGM's host engine, on those nodes.",
         where="stale_at",
         since=col("stale_from"),
-        gpu_hours=col("stale_time") / HOUR,
+        gpu_hours=col("stale_us") / HOUR,
     ),
     Rule(
         id="partial_counters",
@@ -314,18 +308,18 @@ RULES = (
         summary="lacks counters that could change its class",
         limits={"max_dram_active": 0.5},
         applies=lambda limits: (
-            (col("doubtful") > col("dead"))
+            (col("doubtful_gpus") > col("dead_gpus"))
             | (
                 ~_HAS_ALL_PIPES
                 & (col("bound") != "compute")
-                & (col("used") > 0)
-                & (col("roofline_count") > 0)
+                & (col("used_gpus") > 0)
+                & (col("placed_samples") > 0)
                 & (col("dram_active_mean") < limits["max_dram_active"])
             )
         ),
         unless=("dead_counters",),
-        evidence=pl.when(col("doubtful") > col("dead"))
-        .then(pl.format("{} GPU(s) show no work, but have no utilization counter to confirm it.", col("doubtful")))
+        evidence=pl.when(col("doubtful_gpus") > col("dead_gpus"))
+        .then(pl.format("{} GPU(s) show no work, but have no utilization counter to confirm it.", col("doubtful_gpus")))
         .otherwise(
             pl.format(
                 "DRAM activity averaged {}, and an unwatched pipe could have been busier: {}.",

@@ -8,10 +8,10 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.core.schema import JOB_TABLE
 from gputelemetry.insight import accounting, class_energy, workload
 from gputelemetry.insight.headlines import headlines
 from gputelemetry.insight.job_table import load_job_table
+from gputelemetry.metrics.columns import JOB_TABLE
 
 Analysis = Callable[[pl.DataFrame], pl.DataFrame]
 MIN_DURATION_S = 180

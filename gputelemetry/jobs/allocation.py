@@ -55,6 +55,15 @@ class Allocation:
         """The sorted names of the nodes that are held."""
         return self.gpus.join(self.holdings, on="node_id", how="semi")["node"].unique().sort().to_list()
 
+    def holding_of(self, samples: pl.DataFrame) -> pl.Series:
+        """Number the holdings of one job, and give each of its samples' number. It changes after a suspension."""
+        held = self.holdings.join(self.gpus.select("node_id", "node").unique(), on="node_id").with_row_index("holding")
+        held = held.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int16)).explode("gpu").sort("from")
+        rows = samples.select("node", "gpu", pl.col("time").cast(pl.Int64))
+        return rows.join_asof(held, left_on="time", right_on="from", by=["node", "gpu"], check_sortedness=False)[
+            "holding"
+        ]
+
     def own(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """The samples of each frame that are held."""
         nodes = self.gpus.select("node_id", pl.col("node").cast(pl.Categorical)).unique()

@@ -6,7 +6,7 @@ from typing import Protocol
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import JOB_KEY
+from gputelemetry.core.schema import JOB_KEY, SAMPLES, to_public
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
 from gputelemetry.jobs.records import find_record, meanwhile, runs_in
 from gputelemetry.samples.census import Census
@@ -20,6 +20,9 @@ class Dataset(Protocol):
 
     @property
     def default_interval(self) -> int: ...
+
+    @property
+    def columns(self) -> list[str]: ...
 
     def records(self) -> pl.DataFrame: ...
 
@@ -83,3 +86,13 @@ def _census_for(records: pl.DataFrame, dataset: Dataset) -> Census:
     if records["hosts"].has_nulls() or census.gpus["has_own_labels"].any():
         return dataset.census(labels=True)
     return census
+
+
+def samples_of_one(dataset: Dataset, allocation: Allocation) -> pl.DataFrame:
+    """The samples of an allocation's only job, as `read` gives them."""
+    job = allocation.jobs.row(0, named=True)
+    if job["attribution"] == "ambiguous":
+        cause = f"job {quoted(job['job_id'])} held only some of its nodes' GPUs, and its record does not say which."
+        raise TelemetryError(cause, "Look at the whole nodes with read, Store.scan or Store.sql.")
+    frames = [SAMPLES.to_frame().select(dataset.columns), *dataset.samples_of(allocation)]
+    return to_public(pl.concat(frames, how="diagonal")).sort("node", "gpu", "time")

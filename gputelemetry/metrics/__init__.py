@@ -1,5 +1,35 @@
-"""From samples to the job table, in three steps: reduce each slice, merge the partials, finish each job.
+"""The job table's metrics, for samples that you group yourself.
 
-Each subject's module holds its part of all three. A `reduce` function turns a chunk into a few numbers for
-each segment, with numpy; `merge` and the job's formulas are polars expressions over those numbers.
+`summarize(samples, by=...)` gives them all. The others are polars expressions, for `select` and `group_by`:
+
+>>> samples = gt.read("data/sample/one_job.csv")  # simulated
+>>> gpus = samples.group_by("node", "gpu").agg(gt.metrics.activity_mean(), gt.metrics.energy_j())
+>>> gpus.shape
+(4, 4)
+
+An expression takes its group for one job, with any number of GPUs, and counts a counter that the frame lacks as null.
+It sees no sample outside the group, so for parts of a job's time, take the energy from `summarize`.
+Each takes `method=`, which is "default", "paper" or a `Settings`.
 """
+
+from gputelemetry.metrics.activity import activity_mean, sample_activity
+from gputelemetry.metrics.energy import energy_j, energy_wh_per_gpu_hour
+from gputelemetry.metrics.groups import summarize
+from gputelemetry.metrics.imbalance import steadiness, temporal_imbalance
+from gputelemetry.metrics.memory import hbm_peak_mib
+from gputelemetry.metrics.roofline import busiest_pipe, compute_share, intensity_ratio, roof_fraction
+
+__all__ = [
+    "activity_mean",
+    "busiest_pipe",
+    "compute_share",
+    "energy_j",
+    "energy_wh_per_gpu_hour",
+    "hbm_peak_mib",
+    "intensity_ratio",
+    "roof_fraction",
+    "sample_activity",
+    "steadiness",
+    "summarize",
+    "temporal_imbalance",
+]

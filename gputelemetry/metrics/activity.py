@@ -1,114 +1,88 @@
 """How busy each GPU was, and whether it was used at all."""
 
-from dataclasses import dataclass
-from functools import reduce as fold
-
-import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, Ints
-from gputelemetry.core.schema import AVERAGED, DIRECT_ACTIVITY, PIPES
-from gputelemetry.core.settings import Settings
-from gputelemetry.engine.chunk import Chunk, Readings
-from gputelemetry.engine.segments import Segments
-
-SUMS = (*(f"{name}_{part}" for name in ("activity", *AVERAGED) for part in ("sum", "count")), "direct_count")
-PEAKS = ("activity_peak",)
+from gputelemetry.core.schema import DIRECT_ACTIVITY, PIPES
+from gputelemetry.metrics.definitions import Scope, metric, per_job, per_sample
 
 
-@dataclass(frozen=True)
-class Activity(Readings):
-    """`indirect` lists the rows that have none of the three direct counters."""
-
-    indirect: Ints
+@per_sample
+def direct_activity(m: Scope) -> pl.Expr:
+    return pl.coalesce(m[name] for name in DIRECT_ACTIVITY)
 
 
-def largest(counters: list[Readings], rows: int) -> Readings:
-    """The largest known value in each row."""
-    if not counters:
-        return Readings(np.zeros(rows, np.float32), np.arange(rows))
-    missing = counters[0].missing
-    for counter in counters[1:]:
-        missing = missing[counter.is_missing(missing)]
-    return Readings(fold(np.maximum, (counter.values for counter in counters)), missing)
+@per_sample
+def busiest_of_all_pipes(m: Scope) -> pl.Expr:
+    return pl.max_horizontal(m[name] for name in PIPES)
 
 
-def first_known(counters: list[Readings], rows: int) -> Readings:
-    """The first known value in each row."""
-    first = largest(counters[:1], rows)
-    if not len(first.missing) or len(counters) < 2:
-        return first
-    values, missing = first.values.copy(), first.missing
-    for counter in counters[1:]:
-        values[missing] = counter.values[missing]
-        missing = missing[counter.is_missing(missing)]
-    return Readings(values, missing)
+@per_sample
+def sample_activity(m: Scope) -> pl.Expr:
+    """How busy a GPU is in each sample, from 0 to 1.
 
+    The first of `gpu_util`, `gr_active` and `sm_active` that is known. Without one, the largest of the pipes and
+    `dram_active`, which is only a lower bound. Null without any of them.
 
-def of(chunk: Chunk) -> Activity:
-    """Each sample's first known direct counter; failing that, the largest of its pipes and DRAM."""
-    counters = [chunk.counters[name] for name in DIRECT_ACTIVITY if name in chunk.counters]
-    direct = first_known(counters, len(chunk.time))
-    values, missing, indirect = direct.values, direct.missing, direct.missing
-    if not len(indirect):
-        return Activity(values, missing, indirect)
-    values = values.copy()
-    for counter in (chunk.counters[name] for name in (*PIPES, "dram_active") if name in chunk.counters):
-        values[indirect] = np.maximum(values[indirect], counter.values[indirect])
-        missing = missing[counter.is_missing(missing)]
-    return Activity(values, missing, indirect)
-
-
-def reduce(chunk: Chunk, segments: Segments, activity: Activity) -> dict[str, Array]:
-    columns = {"activity_peak": segments.max(activity), "direct_count": segments.count(activity.indirect)}
-    sums: dict[int, Array] = {}  # the activity is usually one of the counters, whose sum then serves for both
-    for name in ("activity", *AVERAGED):
-        if readings := activity if name == "activity" else chunk.counters.get(name):
-            if id(readings.values) not in sums:
-                sums[id(readings.values)] = segments.sum(readings.values)
-            columns[f"{name}_sum"] = sums[id(readings.values)]
-            columns[f"{name}_count"] = segments.count(readings.missing)
-    return columns
-
-
-def per_gpu(settings: Settings) -> list[pl.Expr]:
-    names = ("activity", *AVERAGED)
-    return [
-        *(ratio(pl.col(f"{name}_sum"), pl.col(f"{name}_count")).alias(f"{name}_mean") for name in names),
-        (pl.col("power_limit_w") / 2).fill_null(settings.idle_power_below_w).alias("idle_below_w"),
-    ]
-
-
-def usage(settings: Settings) -> list[pl.Expr]:
-    """Whether a GPU is `used`, `unused` or `doubtful`; all null without activity readings.
-
-    A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one.
+    >>> samples = pl.DataFrame({"gpu_util": [0.9, None, None], "dram_active": [0.2, 0.2, None]})
+    >>> samples.select(gt.metrics.sample_activity()).to_series().to_list()
+    [0.9, 0.2, None]
     """
-    used = pl.col("activity_mean") > settings.used_above
-    believable = (pl.col("direct_count") > 0) & (pl.col("power_w_mean") < pl.col("idle_below_w")).fill_null(True)
-    return [
-        used.alias("used"),
-        pl.when(used.is_not_null()).then(~used & believable).alias("unused"),
-        pl.when(used.is_not_null()).then(~used & ~believable).alias("doubtful"),
-    ]
+    return pl.coalesce(m[direct_activity], pl.max_horizontal(m[busiest_of_all_pipes], m["dram_active"]))
 
 
-def per_job() -> list[pl.Expr]:
-    return [
-        pl.col(f"{name}_mean" for name in ("activity", *AVERAGED)).mean(),
-        pl.col("used", "unused", "doubtful").sum(),
-        pl.col("activity_count").sum(),
-    ]
+@metric()
+def activity_mean(m: Scope) -> pl.Expr:
+    """The mean over GPUs of each GPU's mean activity, from 0 to 1.
+
+    A GPU without activity readings is left out, since silence is not idleness. Null if all are.
+
+    >>> samples = pl.DataFrame({"gpu": [0, 0, 1, 2], "gpu_util": [1.0, 0.5, 0.25, None]})
+    >>> samples.select(gt.metrics.activity_mean()).item()
+    0.5
+    """
+    return m.mean_over_gpus(sample_activity)
 
 
-def columns() -> list[pl.Expr]:
-    observed = pl.col("activity_count").fill_null(0) * pl.col("interval").fill_null(0)
-    return [
-        ratio(observed, pl.col("gpu_time")).clip(upper_bound=1).fill_null(0).alias("coverage"),
-        pl.when(pl.col("activity_count") > 0).then("unused").alias("unused_gpus"),
-    ]
+def is_used(m: Scope) -> pl.Expr:
+    """For each GPU. Like `is_unused` and `is_doubtful`, it is null without activity readings."""
+    return m.mean(sample_activity) > m.settings.used_above
 
 
-def ratio(numerator: pl.Expr, denominator: pl.Expr) -> pl.Expr:
-    """A quotient that is null, not infinite or NaN, when there is nothing to divide by."""
-    return pl.when(denominator > 0).then(numerator / denominator)
+def idle_below_w(m: Scope) -> pl.Expr:
+    return (pl.col("model_power_limit_w") / 2).fill_null(m.settings.idle_power_below_w)
+
+
+def is_unused(m: Scope) -> pl.Expr:
+    """A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one."""
+    is_believable = (m.count(direct_activity) > 0) & (m.mean("power_w") < idle_below_w(m)).fill_null(True)
+    return pl.when(is_used(m).is_not_null()).then(~is_used(m) & is_believable)
+
+
+def is_doubtful(m: Scope) -> pl.Expr:
+    return ~is_used(m) & ~is_unused(m)
+
+
+@per_job
+def activity_readings(m: Scope) -> pl.Expr:
+    return m.over_gpus(m.count(sample_activity).sum())
+
+
+@per_job
+def used_gpus(m: Scope) -> pl.Expr:
+    return m.over_gpus(is_used(m).sum())
+
+
+@per_job
+def doubtful_gpus(m: Scope) -> pl.Expr:
+    return m.over_gpus(is_doubtful(m).sum())
+
+
+@metric(pl.Int32)
+def unused_gpus(m: Scope) -> pl.Expr:
+    """How many GPUs are shown to have done nothing. Null without activity readings.
+
+    >>> samples = pl.DataFrame({"gpu": [0, 1, 2], "gpu_util": [0.9, 0.0, 0.0], "power_w": [300, 50, 300]})
+    >>> gt.metrics.summarize(gt.read(samples))["unused_gpus"].item()
+    1
+    """
+    return pl.when(m[activity_readings] > 0).then(m.over_gpus(is_unused(m).sum()))

@@ -1,138 +1,53 @@
-"""Imbalance between a job's GPUs, window by window, and over time.
+"""How unevenly a job loaded its GPUs: one against another, and over time."""
 
-A *cell* is one GPU in one window. A window is named by its end.
-"""
-
-import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, changes, run_ends, run_sums
-from gputelemetry.core.settings import Settings
-from gputelemetry.engine.chunk import Readings
-from gputelemetry.engine.segments import Segments
-
-CELLS = pl.Schema({"job": pl.UInt32, "series": pl.Int64, "window": pl.Int64, "sum": pl.Float64, "count": pl.Int64})
-WINDOWS = pl.Schema({"job": pl.UInt32, "window": pl.Int64, "sum": pl.Float64, "gpus": pl.Int64, "peak": pl.Float64})
-_NO_JOB = -(2**62)  # an origin that puts a row past every bin
+from gputelemetry.metrics.activity import is_used, sample_activity, used_gpus
+from gputelemetry.metrics.coverage import sampled_gpu_us
+from gputelemetry.metrics.definitions import Scope, metric
+from gputelemetry.metrics.energy import stale_us
 
 
-def reduce(time: Array, segments: Segments, activity: Readings) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Return the open cells, which another segment may add to, and the windows of all the other cells."""
-    bins, length = _Bins(time, segments), segments.piece["window"]
-    # Dividing by one number is several times faster than by an array, and nearly all jobs share it.
-    lengths = length[0] if (length == length[0]).all() else segments.spread(length, 1)
-    row_bins = segments.spread(bins.origins, _NO_JOB)
-    np.floor_divide(np.subtract(time, row_bins, out=row_bins), lengths, out=row_bins)
-
-    is_first = changes(row_bins)
-    is_first[segments.cuts] = True
-    starts = np.flatnonzero(is_first)
-    cell_bins, sums = row_bins[starts], run_sums(activity.values, starts)
-    counts = run_ends(starts, len(time)) - starts
-    incomplete = np.searchsorted(starts, activity.missing, side="right") - 1
-    np.subtract.at(counts, incomplete, 1)
-
-    first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1
-    spans_two = np.flatnonzero(last_cell > first_cell)
-    owner: Array = np.append(np.arange(len(segments)), spans_two)
-    cell: Array = np.append(first_cell, last_cell[spans_two])
-    open_cells = {
-        "job": segments.piece["job"][owner],
-        "series": segments.piece["series"][owner],
-        "window": bins.origins[owner] + (cell_bins[cell] + 1) * length[owner],
-        "sum": sums[cell],
-        "count": counts[cell],
-    }
-
-    empty = incomplete[counts[incomplete] == 0]
-    cell_bins[cell] = cell_bins[empty] = bins.count
-    counts[empty] = 1
-    return open_cells, bins.totals(np.minimum(cell_bins, bins.count, out=cell_bins), sums / counts)
+def is_active_window(m: Scope) -> pl.Expr:
+    return pl.col("peak") > m.settings.window_active_above
 
 
-class _Bins:
-    """A number for each window of each job in a chunk: counting into bins beats any group-by.
+@metric()
+def spatial_imbalance(m: Scope) -> pl.Expr:
+    """1 − mean / max of the GPUs' mean activities in each window, averaged over the windows in which any GPU works.
 
-    A row's bin is (time − its segment's origin) // window. The bin `count` takes what is not wanted.
-    """
+    0 is even. Null if no GPU was used.
 
-    def __init__(self, time: Array, segments: Segments) -> None:
-        self._jobs, example, job = np.unique(segments.piece["job"], return_index=True, return_inverse=True)
-        start, self._length = (segments.piece[name][example] for name in ("start", "window"))
-        earliest, latest = time[segments.first[example]], time[segments.first[example]]
-        np.minimum.at(earliest, job, time[segments.first])
-        np.maximum.at(latest, job, time[segments.end - 1])
-        first, last = (earliest - start) // self._length, (latest - start) // self._length
-        self._ends = np.cumsum(last - first + 1)
-        self._origins = start + (last + 1 - self._ends) * self._length
-        self.origins, self.count = self._origins[job], int(self._ends[-1])
-
-    def totals(self, bins: Array, means: Array) -> dict[str, Array]:
-        if self.count > 16 * len(bins):  # long gaps would leave nearly all of a huge array empty
-            numbers, bins = np.unique(bins, return_inverse=True)
-        else:
-            numbers = np.arange(self.count + 1)
-        gpus, peaks = np.bincount(bins, minlength=len(numbers)), np.zeros(len(numbers))
-        np.maximum.at(peaks, bins, means)
-        filled = np.flatnonzero((gpus > 0) & (numbers < self.count))
-        job = np.searchsorted(self._ends, numbers[filled], side="right")
-        return {
-            "job": self._jobs[job],
-            "window": self._origins[job] + (numbers[filled] + 1) * self._length[job],
-            "sum": np.bincount(bins, means, len(numbers))[filled],
-            "gpus": gpus[filled],
-            "peak": peaks[filled],
-        }
-
-
-def close_cells(cells: pl.DataFrame) -> pl.DataFrame:
-    """Turn cells that nothing more will be added to into rows of `WINDOWS`."""
-    mean = pl.col("sum") / pl.col("count")
-    return (
-        cells.lazy()
-        .group_by("job", "series", "window")
-        .agg(pl.col("sum", "count").sum())
-        .filter(pl.col("count") > 0)
-        .select("job", "window", mean=mean)
-        .group_by("job", "window")
-        .agg(sum=pl.col("mean").sum(), gpus=pl.len().cast(pl.Int64), peak=pl.col("mean").max())
-        .collect()
-    )
-
-
-def whole_windows(windows: pl.LazyFrame) -> pl.LazyFrame:
-    """Bring together the rows that different chunks and slices gave for one window."""
-    return windows.group_by("job", "window").agg(pl.col("sum", "gpus").sum(), pl.col("peak").max())
-
-
-def spatial(windows: pl.LazyFrame, settings: Settings) -> pl.LazyFrame:
-    """1 − mean / max over the GPUs in each window, averaged over the windows in which any GPU works.
-
-    >>> one_of_four = pl.LazyFrame({"job": 0, "window": 0, "sum": 0.8, "gpus": 4, "peak": 0.8})
-    >>> spatial(one_of_four, Settings()).collect()["spatial"].item()
+    >>> one_of_four = pl.DataFrame({"gpu": [0, 1, 2, 3], "gpu_util": [0.8, 0.0, 0.0, 0.0]})
+    >>> gt.metrics.summarize(gt.read(one_of_four))["spatial_imbalance"].item()
     0.75
     """
-    return (
-        windows.filter(pl.col("peak") > settings.window_active_above)
-        .select("job", spatial=1 - pl.col("sum") / pl.col("gpus") / pl.col("peak"))
-        .group_by("job")
-        .mean()
-    )
+    imbalance = pl.when(is_active_window(m)).then(1 - pl.col("sum") / pl.col("gpus") / pl.col("peak"))
+    return pl.when(m[used_gpus] > 0).then(m.over_windows(sample_activity, imbalance.mean()).clip(0, 1))
 
 
-def per_gpu() -> list[pl.Expr]:
-    return [pl.when("used").then(1 - pl.col("activity_mean") / pl.col("activity_peak")).alias("temporal")]
+@metric()
+def temporal_imbalance(m: Scope) -> pl.Expr:
+    """1 − mean / max of a used GPU's activity, on the GPU where that is largest.
+
+    0 is constant. Null if no GPU was used, or if the counters were frozen for over half of the time: a frozen sampler
+    would pass for perfectly steady work.
+
+    >>> samples = pl.DataFrame({"gpu_util": [1.0, 0.5, 0.0, 0.5]})
+    >>> samples.select(gt.metrics.temporal_imbalance()).item()
+    0.5
+    """
+    imbalance = pl.when(is_used(m)).then(1 - m.mean(sample_activity) / m.max(sample_activity))
+    is_mostly_stale = (m[stale_us] > m[sampled_gpu_us] / 2).fill_null(False)
+    return pl.when(~is_mostly_stale).then(m.over_gpus(imbalance.max()).clip(0, 1))
 
 
-def per_job() -> list[pl.Expr]:
-    return [pl.col("temporal").max()]
+@metric()
+def steadiness(m: Scope) -> pl.Expr:
+    """1 − `temporal_imbalance`: mean / max of the activity on the least steady GPU. Null where that is.
 
-
-def columns() -> list[pl.Expr]:
-    # A frozen sampler repeats its last values, which would pass for perfectly steady work.
-    temporal = pl.when(~pl.col("mostly_stale")).then(pl.col("temporal").clip(0, 1))
-    return [
-        pl.when(pl.col("used") > 0).then(pl.col("spatial").clip(0, 1)).alias("spatial_imbalance"),
-        temporal.alias("temporal_imbalance"),
-        (1 - temporal).alias("steadiness"),
-    ]
+    >>> samples = pl.DataFrame({"gpu": [0, 0, 1, 1], "gpu_util": [1.0, 0.5, 0.5, 0.5]})
+    >>> samples.select(gt.metrics.steadiness()).item()
+    0.75
+    """
+    return 1 - m[temporal_imbalance]

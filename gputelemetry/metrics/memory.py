@@ -2,28 +2,42 @@
 
 import polars as pl
 
-from gputelemetry.core.arrays import Array
-from gputelemetry.core.settings import Settings
-from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.segments import Segments
-from gputelemetry.metrics.activity import ratio
-
-_SOURCES = {"hbm_peak_mib": "hbm_used_mib", "hbm_total_mib": "hbm_total_mib"}
-PEAKS = tuple(_SOURCES)
+from gputelemetry.metrics.definitions import Scope, metric, ratio
 
 
-def reduce(chunk: Chunk, segments: Segments) -> dict[str, Array]:
-    return {name: segments.max(chunk.counters[source]) for name, source in _SOURCES.items() if source in chunk.counters}
+def gpu_capacity_mib(m: Scope) -> pl.Expr:
+    measured = m.max("hbm_total_mib")
+    return pl.coalesce(
+        pl.when(measured > 0).then(measured), pl.lit(m.settings.hbm_capacity_mib, pl.Float64), "model_hbm_mib"
+    )
 
 
-def per_gpu(settings: Settings) -> list[pl.Expr]:
-    measured = pl.when(pl.col("hbm_total_mib") > 0).then("hbm_total_mib")
-    capacity = pl.coalesce(measured, pl.lit(settings.hbm_capacity_mib, pl.Float64), "model_hbm_mib")
-    return [
-        capacity.alias("hbm_capacity_mib"),
-        ratio(pl.col("hbm_peak_mib"), capacity).alias("hbm_peak_fraction"),
-    ]
+def gpu_peak_fraction(m: Scope) -> pl.Expr:
+    return ratio(m.max("hbm_used_mib"), gpu_capacity_mib(m))
 
 
-def per_job() -> list[pl.Expr]:
-    return [pl.col("hbm_peak_mib", "hbm_peak_fraction").max(), pl.col("hbm_capacity_mib").min()]
+@metric()
+def hbm_peak_mib(m: Scope) -> pl.Expr:
+    """The largest reading of `hbm_used_mib` on any GPU. Samples can miss a short peak. Null without readings.
+
+    >>> pl.DataFrame({"hbm_used_mib": [512, 2048, None]}).select(gt.metrics.hbm_peak_mib()).item()
+    2048.0
+    """
+    return m.over_gpus(m.max("hbm_used_mib").max())
+
+
+@metric()
+def hbm_capacity_mib(m: Scope) -> pl.Expr:
+    """The smallest among the GPUs: from `hbm_total_mib`, else the settings, else the model. Null if none tells."""
+    return m.over_gpus(gpu_capacity_mib(m).min())
+
+
+@metric()
+def hbm_peak_fraction(m: Scope) -> pl.Expr:
+    """The largest of the GPUs' peak / capacity. Null if either is unknown.
+
+    >>> samples = pl.DataFrame({"gpu_model": "Tesla T4", "hbm_used_mib": 7680})
+    >>> gt.metrics.summarize(gt.read(samples)).select("hbm_capacity_mib", "hbm_peak_fraction").row(0)
+    (15360.0, 0.5)
+    """
+    return m.over_gpus(gpu_peak_fraction(m).max())

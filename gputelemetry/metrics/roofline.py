@@ -1,141 +1,134 @@
-"""Compute-bound or memory-bound.
+"""Where a job's work lies on the roofline.
 
 A sample's arithmetic intensity is (pipe activity × peak FLOP/s) / (DRAM activity × peak bandwidth), and the
 ridge is peak FLOP/s / peak bandwidth. The peaks cancel: on any GPU, a sample lies right of the ridge exactly
 when its busiest pipe exceeds its DRAM activity.
 """
 
-import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, union
 from gputelemetry.core.schema import PIPES
-from gputelemetry.core.settings import Settings
-from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.segments import Segments
-from gputelemetry.metrics.activity import Activity, largest, ratio
-
-SUMS = ("roofline_count", "weight", "compute_weight", "direct_work", "direct_activity")
+from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, used_gpus
+from gputelemetry.metrics.definitions import Scope, metric, per_job, per_sample, ratio
 
 
-def reduce(chunk: Chunk, segments: Segments, activity: Activity, settings: Settings) -> dict[str, Array]:
-    pipes = [chunk.counters[name] for name in settings.roofline_pipes if name in chunk.counters]
-    if not pipes or "dram_active" not in chunk.counters:
-        return {}
-    pipe, dram = largest(pipes, segments.rows), chunk.counters["dram_active"]
-    unplaced = union(pipe.missing, dram.missing)
-    work = np.maximum(pipe.values, dram.values)
-    work[unplaced] = 0
+@per_sample
+def busiest_pipe(m: Scope) -> pl.Expr:
+    """The activity of the busiest arithmetic pipe in each sample, of those that the method uses. Null without any.
 
-    weight = work if settings.weigh_by_work else (work > 0).astype(np.float32)
-    columns = {
-        "roofline_count": segments.count(unplaced),
-        "weight": segments.sum(weight),
-        "compute_weight": segments.sum(weight * (pipe.values > dram.values)),
-    }
-    busy = activity.values.copy()
-    busy[unplaced] = busy[activity.indirect] = 0
-    is_same = weight is work and not work[activity.indirect].any()
-    work[activity.indirect] = 0
-    return columns | {
-        "direct_work": columns["weight"] if is_same else segments.sum(work),
-        "direct_activity": segments.sum(busy),
-    }
+    >>> samples = pl.DataFrame({"fp64_active": [0.1], "tensor_active": [0.6]})
+    >>> samples.select(gt.metrics.busiest_pipe(), paper=gt.metrics.busiest_pipe(method="paper")).row(0)
+    (0.6, 0.1)
+    """
+    if set(m.settings.roofline_pipes) == set(PIPES):
+        return m[busiest_of_all_pipes]
+    return pl.max_horizontal(m[name] for name in m.settings.roofline_pipes)
 
 
-def per_job() -> list[pl.Expr]:
-    return [pl.col(SUMS).sum()]
+@per_sample
+def is_right_of_ridge(m: Scope) -> pl.Expr:
+    """Null for a sample that cannot be placed, because it lacks `dram_active` or all pipes."""
+    return m[busiest_pipe] > m["dram_active"]
 
 
-def columns(settings: Settings) -> list[pl.Expr]:
-    in_use = pl.col("used") > 0
-    roof = pl.when(in_use).then(ratio(pl.col("direct_work"), pl.col("direct_activity")).clip(upper_bound=1))
-    is_near_a_roof = (roof >= settings.min_roof_fraction).fill_null(True)
-    share = pl.when(in_use & is_near_a_roof).then(ratio(pl.col("compute_weight"), pl.col("weight")))
-
-    names = [pipe.removesuffix("_active") for pipe in PIPES]
-    means = [pl.col(f"{pipe}_mean") for pipe in PIPES]
-    busiest = pl.max_horizontal(means)
-    named = list(zip(map(pl.lit, names), means, strict=True))
-    used_pipes = pl.concat_list(pl.when(mean > settings.pipe_used_above).then(name) for name, mean in named)
-    on_roofline = pl.max_horizontal(f"{pipe}_mean" for pipe in settings.roofline_pipes)
-    return [
-        roof.alias("roof_fraction"),
-        share.alias("compute_share"),
-        pl.when(busiest.is_not_null()).then(used_pipes.list.drop_nulls()).alias("pipes"),
-        pl.coalesce(pl.when(mean == busiest, mean > 0).then(name) for name, mean in named).alias("dominant_pipe"),
-        ratio(on_roofline, pl.col("dram_active_mean")).alias("intensity_ratio"),
-    ]
+@per_sample
+def work(m: Scope) -> pl.Expr:
+    """How near a sample is to the nearer roof."""
+    is_right = m[is_right_of_ridge]
+    return pl.when(is_right).then(m[busiest_pipe]).when(~is_right).then(m["dram_active"])
 
 
-def verdict(settings: Settings) -> list[pl.Expr]:
-    """`bound` and `bound_reason`, from the first case that applies."""
-    share, none_used = pl.col("compute_share"), (pl.col("activity_count") > 0) & (pl.col("used") == 0)
-    pipes = "fp64_active" if tuple(settings.roofline_pipes) == ("fp64_active",) else "a pipe counter"
-    of_what = "of its work" if settings.weigh_by_work else "of its working samples"
-    cases: list[tuple[pl.Expr, str, str | pl.Expr]] = [
-        (
-            pl.col("attribution") == "ambiguous",
-            "unknown",
-            "The job held only some of its nodes' GPUs, and its record does not say which."
-            " Add a prolog log or scontrol -d output to the job records, or classify a trace of just those GPUs.",
-        ),
-        (
-            pl.col("observed_time").is_null(),
-            "unknown",
-            "There are no samples from the job's GPUs while it ran."
-            " Check that the dumps cover its nodes and time, and the time zone of its record.",
-        ),
-        (
-            none_used & (pl.col("doubtful") > 0),
-            "unknown",
-            "The counters show almost no activity, but a high power draw or the lack of a utilization counter"
-            " leaves that in doubt. Collect gpu_util and power (DCGM fields 203 and 155) with the pipes.",
-        ),
-        (none_used, "idle", f"No GPU's mean activity was above {100 * settings.used_above:g}%."),
-        (
-            pl.col("roofline_count") == 0,
-            "unknown",
-            f"No sample has both dram_active and {pipes}, and utilization alone cannot tell the classes apart."
-            " On a data-centre GPU, record DCGM fields 1004 to 1008, or use gputelemetry collect.",
-        ),
-        (
-            pl.col("weight") == 0,
-            "unknown",
-            "The GPUs were busy, but the pipe and DRAM counters stayed at zero."
-            " Check that DCGM profiling works, and collect all of fields 1004 to 1008.",
-        ),
-        (
-            share.is_null(),
-            "unknown",
-            f"While busy, the job reached under {100 * settings.min_roof_fraction:g}% of either roof, so neither"
-            " limits it. Collect all of DCGM fields 1004 to 1008, or profile it for latency.",
-        ),
-        (
-            share > 0.5,
-            "compute",
-            pl.format(
-                f"In {{}}% {of_what}, an arithmetic pipe was busier than the memory interface.",
-                _percent(share),
-            ),
-        ),
-        (
-            pl.lit(True),
-            "memory",
-            pl.format(
-                f"In {{}}% {of_what}, the memory interface was at least as busy as any arithmetic pipe measured.",
-                _percent(1 - share),
-            ),
-        ),
-    ]
-    return [
-        pl.coalesce(pl.when(case).then(pl.lit(bound)) for case, bound, _ in cases).alias("bound"),
-        pl.coalesce(
-            pl.when(case).then(pl.lit(reason) if isinstance(reason, str) else reason) for case, _, reason in cases
-        ).alias("bound_reason"),
-    ]
+@per_sample
+def vote(m: Scope) -> pl.Expr:
+    """By a plain vote, the long quiet copy phases of a GEMM benchmark would outvote its GEMM."""
+    return m[work] if m.settings.weigh_by_work else m[work] > 0
 
 
-def _percent(share: pl.Expr) -> pl.Expr:
-    # Rounded twice, so that the last bits of a sum cannot tip 62.5% one way or the other.
-    return (100 * share).round(6).round().cast(pl.Int32)
+@per_sample
+def compute_vote(m: Scope) -> pl.Expr:
+    return pl.when(m[is_right_of_ridge]).then(m[vote]).otherwise(False)
+
+
+@per_sample
+def work_while_busy(m: Scope) -> pl.Expr:
+    return pl.when(m[direct_activity].is_not_null()).then(m[work])
+
+
+@per_sample
+def activity_while_placed(m: Scope) -> pl.Expr:
+    return pl.when(m[work].is_not_null()).then(m[direct_activity])
+
+
+@per_job
+def placed_samples(m: Scope) -> pl.Expr:
+    return m.over_gpus(m.count(vote).sum())
+
+
+@per_job
+def votes(m: Scope) -> pl.Expr:
+    return m.total(vote)
+
+
+@metric()
+def compute_share(m: Scope) -> pl.Expr:
+    """The share of the work that lies right of the ridge. A sample's work is the larger of its busiest pipe and DRAM.
+
+    Null if no GPU was used, if there was no work, or if `roof_fraction` is under 0.01.
+
+    >>> samples = pl.DataFrame({"fp32_active": [0.75, 0.1], "dram_active": [0.2, 0.25]})
+    >>> samples.select(gt.metrics.compute_share()).item()
+    0.75
+    """
+    is_near_a_roof = (m[roof_fraction] >= m.settings.min_roof_fraction).fill_null(True)
+    return pl.when(m[used_gpus] > 0, is_near_a_roof).then(ratio(m.total(compute_vote), m[votes]))
+
+
+@metric()
+def roof_fraction(m: Scope) -> pl.Expr:
+    """Work / activity, at most 1: how near its roof the job runs while it is busy.
+
+    It takes samples with `dram_active`, a pipe and a direct activity counter. Null without them, or if no GPU was used.
+
+    >>> samples = pl.DataFrame({"gpu_util": [1.0, 0.0], "fp32_active": [0.5, 0.0], "dram_active": [0.2, 0.0]})
+    >>> samples.select(gt.metrics.roof_fraction()).item()
+    0.5
+    """
+    fraction = ratio(m.total(work_while_busy), m.total(activity_while_placed))
+    return pl.when(m[used_gpus] > 0).then(fraction.clip(upper_bound=1))
+
+
+def _pipe_means(m: Scope, pipes: tuple[str, ...] = PIPES) -> dict[str, pl.Expr]:
+    return {pipe.removesuffix("_active"): m.mean_over_gpus(pipe) for pipe in pipes}
+
+
+@metric(pl.List(pl.String))
+def pipes(m: Scope) -> pl.Expr:
+    """The pipes whose mean is above 0.005. Null without pipe counters."""
+    means = _pipe_means(m)
+    used = pl.concat_list(pl.when(mean > m.settings.pipe_used_above).then(pl.lit(name)) for name, mean in means.items())
+    return pl.when(pl.max_horizontal(means.values()).is_not_null()).then(used.list.drop_nulls())
+
+
+@metric(pl.String)
+def dominant_pipe(m: Scope) -> pl.Expr:
+    """The pipe with the largest mean. Null if none did anything.
+
+    >>> samples = pl.DataFrame({"fp64_active": 0.1, "fp32_active": 0.0, "tensor_active": 0.6})
+    >>> gt.metrics.summarize(gt.read(samples)).select("pipes", "dominant_pipe").row(0)
+    (['fp64', 'tensor'], 'tensor')
+    """
+    means = _pipe_means(m)
+    largest = pl.max_horizontal(means.values())
+    return pl.coalesce(pl.when(mean == largest, mean > 0).then(pl.lit(name)) for name, mean in means.items())
+
+
+@metric()
+def intensity_ratio(m: Scope) -> pl.Expr:
+    """The busiest pipe's mean / the mean of `dram_active`: arithmetic intensity, in multiples of the ridge.
+
+    Null without DRAM traffic or pipe counters.
+
+    >>> pl.DataFrame({"fp32_active": [0.5], "dram_active": [0.25]}).select(gt.metrics.intensity_ratio()).item()
+    2.0
+    """
+    return ratio(pl.max_horizontal(_pipe_means(m, m.settings.roofline_pipes).values()), m.mean_over_gpus("dram_active"))

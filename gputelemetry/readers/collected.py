@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -52,17 +51,6 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
             bare = Block(_REMARK_LINE.sub(b"", block.data), block.first_line, block.lines, block.unfinished)
             yield from rows.samples(bare)
     context.set_bookmark(source, rows.layout.header)
-
-
-def remarks_in(path: Path) -> list[Remark]:
-    """A trace's remarks; none for any other file."""
-    try:
-        with Source(path) as source:
-            blocks = source.blocks() if sniff(source) else ()
-            lines = [line for block in blocks if not block.unfinished for _, line in _split(block)[0]]
-    except NoSamplesError:
-        return []
-    return [remark for line in lines if (remark := Remark.parse(line))]
 
 
 def _layout(header: str, head: list[str], context: ReadContext) -> Layout:
@@ -116,6 +104,7 @@ def _take_remarks(lines: list[tuple[int, str]], context: ReadContext, *, with_re
             raise TelemetryError(cause, "Upgrade gputelemetry to read it.", context.name, number)
         if not with_remarks or not (remark := Remark.parse(line)):
             continue
+        context.remarks.append(remark)
         if remark.kind == "note":
             context.tally.note(f"when it was collected: {remark.text}")  # with no file name, a job's nodes say it once
         elif remark.kind == "start" and (interval := re.search(r"\binterval_s=(\d{1,4}(\.\d+)?)\b", remark.text)):

@@ -11,6 +11,7 @@ from gputelemetry.files.context import FileContext
 from gputelemetry.files.source import Source
 from gputelemetry.readers.headers import Headers, map_key, match_headers
 from gputelemetry.readers.options import ReadOptions
+from gputelemetry.readers.trace_format import Remark
 
 _MOST_LISTED = 40
 
@@ -45,6 +46,7 @@ class ReadContext(FileContext):
     repeated_headers: int = 0
     first_damaged_line: int | None = None  # with the wrong number of fields
     sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
+    remarks: list[Remark] = field(default_factory=list)  # of the collector
 
     @property
     def interval(self) -> float:

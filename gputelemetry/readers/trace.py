@@ -12,6 +12,7 @@ from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.options import ReadOptions
+from gputelemetry.readers.trace_format import Remark
 from gputelemetry.samples.consolidate import consolidate
 
 
@@ -25,33 +26,37 @@ class Trace:
     default_interval: int
     user: str | None
     tally: Tally
+    remarks: list[list[Remark]]  # the collector's, for each file
 
 
 def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally) -> Trace:
     inputs = list(inputs)
     batches: list[pl.DataFrame] = []
-    readings: dict[str, ReadContext] = {}
+    contexts: dict[str, ReadContext] = {}
+    remarks = []
     for item in inputs:
-        reading = start_reading(item, options)
+        context = start_reading(item, options)
         try:
-            batches += read_batches(item, reading)
-            readings[item.label] = reading
+            batches += read_batches(item, context)
+            contexts[item.label] = context
         except TelemetryError as error:
-            pass_over(error, item, reading, is_alone=len(inputs) == 1)
-        tally.add(reading.tally)
+            pass_over(error, item, context, is_alone=len(inputs) == 1)
+        tally.add(context.tally)
+        remarks.append(context.remarks)
     if not batches:
         raise no_samples(tally)
 
-    clock = _common_clock(list(readings.values()))
+    clock = _common_clock(list(contexts.values()))
     if clock is Clock.ZONELESS:
         tally.note("the times have no zone, and are shown as if they were UTC (--tz).")
     return Trace(
-        name=next(iter(readings)),
+        name=next(iter(contexts)),
         samples=consolidate(batches, tally),
         clock=clock,
-        default_interval=round(max(reading.interval for reading in readings.values()) * SECOND),
-        user=next((reading.user for reading in readings.values() if reading.user), None),
+        default_interval=round(max(context.interval for context in contexts.values()) * SECOND),
+        user=next((context.user for context in contexts.values() if context.user), None),
         tally=tally,
+        remarks=remarks,
     )
 
 
@@ -60,11 +65,11 @@ def no_samples(tally: Tally) -> NoSamplesError:
     return NoSamplesError(f"no GPU samples were found.{reasons}", "Check the paths.")
 
 
-def _common_clock(readings: list[ReadContext]) -> Clock:
-    example = {reading.clock or Clock.ABSOLUTE: reading for reading in readings}
+def _common_clock(contexts: list[ReadContext]) -> Clock:
+    example = {context.clock or Clock.ABSOLUTE: context for context in contexts}
     if len(example) > 1:
         odd = Clock.RELATIVE if Clock.RELATIVE in example else Clock.ZONELESS
-        other = next(reading for clock, reading in example.items() if clock is not odd)
+        other = next(context for clock, context in example.items() if clock is not odd)
         cure = "Read them one at a time." if odd is Clock.RELATIVE else "Give its zone with --tz."
         raise example[odd].error(f"this file has {odd.value}, so it cannot be lined up with {other.name}.", cure)
     return next(iter(example))

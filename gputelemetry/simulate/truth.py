@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Array
-from gputelemetry.core.schema import JOB_TABLE
+from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.simulate.counters import INTERVAL_S, hbm_used_mib
 from gputelemetry.simulate.schedule import Run
 from gputelemetry.simulate.workload import IDLE_POWER_W

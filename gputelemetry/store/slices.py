@@ -3,7 +3,7 @@
 import base64
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,19 +16,18 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gputelemetry.core.arrays import Array, Ints, run_ends, run_starts
-from gputelemetry.core.schema import SAMPLES, SECOND, TIME
-from gputelemetry.engine.chunk import METRIC_INPUTS, NO_ROWS, Chunk, Readings
+from gputelemetry.core.arrays import run_ends, run_starts
+from gputelemetry.core.schema import KEYS, SAMPLES, SECOND, TIME, to_public
+from gputelemetry.engine.chunk import Chunk
 from gputelemetry.samples.census import Census, take_census
 from gputelemetry.samples.consolidate import label_runs
 from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_census
 
 _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
-_GROUPS_PER_CHUNK = 3  # enough rows to outweigh the cost of calling numpy, and few enough for the cache
+_GROUPS_PER_CHUNK = 3  # enough rows to outweigh the cost of calling polars and numpy, and few enough for the cache
 _READ_AHEAD_BYTES = 2**19
 _CENSUS_KEY = b"gputelemetry.census"
-_NUMPY_TYPES = {pa.float32().id: np.float32, pa.float64().id: np.float64, pa.int64().id: np.int64}
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 
 
@@ -120,16 +119,15 @@ class SliceFile:
                 samples = pl.DataFrame(file.read_row_group(group, use_threads=False))
                 yield samples.cast({name: SAMPLES[name] for name in samples.columns})
 
-    def chunks(self, nodes: Sequence[str]) -> Iterator[Chunk]:
-        counters = [name for name in self.entry.columns if name in METRIC_INPUTS]
+    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
+        names = [name for name in self.entry.columns if name in columns or name in KEYS]
         with self._open() as file:
             groups = list(_row_groups(file, nodes))
             if len(groups) > file.num_row_groups / 2:
                 _read_ahead(self.path)
             for at in range(0, len(groups), _GROUPS_PER_CHUNK):
-                some = groups[at : at + _GROUPS_PER_CHUNK]
                 yield _chunk(
-                    file.read_row_groups(some, ["time", "node", "gpu", *counters], use_threads=False), counters
+                    file.read_row_groups(groups[at : at + _GROUPS_PER_CHUNK], names, use_threads=False), columns
                 )
 
     @contextmanager
@@ -165,44 +163,11 @@ def _row_groups(file: Any, nodes: Sequence[str] | None) -> Iterator[int]:
             yield group
 
 
-def _chunk(table: Any, counters: list[str]) -> Chunk:
-    arrays = {
-        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
-    node, gpu = _values(arrays["node"], np.int32), _values(arrays["gpu"], np.int16)
+def _chunk(table: Any, columns: Collection[str]) -> Chunk:
+    """Text is slow to convert, so the series are found by the codes of `node`."""
+    names = table["node"].combine_chunks()
+    node = np.frombuffer(names.buffers()[1], np.int32, len(names))
+    samples = pl.DataFrame(table if "node" in columns else table.drop_columns("node")).rechunk()
+    gpu = samples["gpu"].to_numpy()
     starts = run_starts(node, gpu)
-    return Chunk(
-        starts=starts,
-        node_names=arrays["node"].dictionary.to_pylist(),
-        nodes=node[starts],
-        gpus=gpu[starts],
-        time=_values(arrays["time"], np.int64),
-        counters={name: _readings(arrays[name]) for name in counters},
-    )
-
-
-def _values(array: Any, dtype: type) -> Array:
-    """Arrow's freshly decoded buffer itself. `to_numpy` would copy one with nulls, and import pandas."""
-    return np.frombuffer(array.buffers()[1], dtype, len(array))
-
-
-def _readings(array: Any) -> Readings:
-    values = _values(array, _NUMPY_TYPES[array.type.id])
-    if not array.null_count:
-        return Readings(values, NO_ROWS)
-    missing = _unset_bits(np.frombuffer(array.buffers()[0], np.uint8), len(array))
-    values[missing] = 0
-    return Readings(values, missing)
-
-
-def _unset_bits(bitmap: Array, count: int) -> Ints:
-    """Nulls are few, so only the bytes that have any are unpacked.
-
-    >>> _unset_bits(np.array([0b11111101, 0b11111111, 0b00000010], np.uint8), 18)
-    array([ 1, 16])
-    """
-    at = (bitmap != 0xFF).nonzero()[0]
-    bits = np.unpackbits(~bitmap[at], bitorder="little").view(bool).nonzero()[0]
-    rows: Ints = at[bits >> 3] * 8 + (bits & 7)
-    return rows[: rows.searchsorted(count)]
+    return Chunk(to_public(samples), starts, names.dictionary.to_pylist(), node[starts], gpu[starts])

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy.ma  # noqa: F401 - or polars imports it during the first look-up, which then takes a third longer
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.errors import quoted, warn
 from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import PathLike
-from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.lookup import one_job
+from gputelemetry.jobs.lookup import one_job, samples_of_one
 from gputelemetry.store.snapshot import Snapshot, on_whole_state
 from gputelemetry.store.sql import run_query
 from gputelemetry.store.verify import check_for_other_readers, drop_damage, find_damage
@@ -60,7 +59,7 @@ class Store:
         """
 
         def read(snapshot: Snapshot) -> pl.DataFrame:
-            return _trace(snapshot, one_job(snapshot, job_id, attempt))
+            return samples_of_one(snapshot, one_job(snapshot, job_id, attempt))
 
         samples = on_whole_state(self.path, read)
         if samples.is_empty():
@@ -105,12 +104,3 @@ def _scan(snapshot: Snapshot) -> pl.LazyFrame:
     check_for_other_readers(snapshot)
     paths = [part.path for part in snapshot.slices]
     return pl.scan_parquet(paths, schema=empty.schema, missing_columns="insert", glob=False, hive_partitioning=False)
-
-
-def _trace(snapshot: Snapshot, allocation: Allocation) -> pl.DataFrame:
-    job = allocation.jobs.row(0, named=True)
-    if job["attribution"] == "ambiguous":
-        cause = f"job {quoted(job['job_id'])} held only some of its nodes' GPUs, and its record does not say which."
-        raise TelemetryError(cause, "Look at the whole nodes with Store.scan or Store.sql.", snapshot.root)
-    frames = [SAMPLES.to_frame().select(snapshot.columns), *snapshot.samples_of(allocation)]
-    return to_public(pl.concat(frames, how="diagonal")).sort("node", "gpu", "time")

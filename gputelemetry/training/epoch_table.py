@@ -6,13 +6,14 @@ from typing import Any, Unpack
 import numpy as np
 import polars as pl
 
+from gputelemetry.core.arrays import Ints
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, TIME, conform
+from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.readers.options import LogKeywords, ReadOptions, shows_read_options
 from gputelemetry.training import checks
 from gputelemetry.training.recorder import steps_of
-from gputelemetry.training.span_energy import energy_steps, power_between
 
 EPOCHS = pl.Schema(
     {
@@ -84,22 +85,28 @@ def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: 
 
 
 def _with_energy(table: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
-    readings = energy_steps(samples)
-    if not readings["step_s"].count():
+    from gputelemetry.metrics.spans import energy_between, energy_steps
+
+    readings = energy_steps(samples, Settings())
+    if not readings["step_us"].count():
         raise TelemetryError("the trace does not have two readings of power or energy.", "Collect power_w.")
-    starts_s, times_s = table["start_s"].to_numpy(), table["time_s"].to_numpy()
-    sampled_s, trained_s = readings["time_s"].to_numpy(), (starts_s.min(), (starts_s + times_s).max())
-    if sampled_s.max() <= trained_s[0] or sampled_s.min() >= trained_s[1]:
-        cause = f"the trace runs {_period(sampled_s.min(), sampled_s.max())}, and the steps {_period(*trained_s)}."
+    starts, times_s = table["start"].to_numpy(), table["time_s"].to_numpy()
+    ends, sampled = starts + np.rint(times_s * SECOND).astype(np.int64), readings["time"].to_numpy()
+    if sampled.max() <= starts.min() or sampled.min() >= ends.max():
+        cause = f"the trace runs {_period(sampled, sampled)}, and the steps {_period(starts, ends)}."
         raise TelemetryError(cause, "Give the trace's zone with --tz, or line the two up with --offset.")
 
-    power, coverage = power_between(readings, starts_s, starts_s + times_s)
+    # The power is NaN if any GPU was not measured at all. The coverage is that of the GPU where it is least.
+    spans = energy_between(readings, starts, ends).group_by("span", maintain_order=True)
+    totals = spans.agg((pl.col("joules") / pl.col("measured_s")).sum(), pl.min("measured_s"))
+    power, measured_s = totals.drop("span").to_numpy(writable=True).T
+    coverage = np.divide(measured_s, times_s, out=np.zeros(len(starts)), where=times_s > 0)
     coverage = coverage.round(4)  # seconds since 1970 carry a rounding error
     power[coverage < _LEAST_COVERAGE] = np.nan
     _warn_of_gaps(coverage)
     if silent := samples.n_unique(["node", "gpu"]) - readings.n_unique(["node", "gpu"]):
         warn(f"the energy leaves out {counted(silent, 'GPU')} without power readings.")
-    interval_s = np.nanmedian(readings["step_s"].to_numpy())
+    interval_s = np.nanmedian(readings["step_us"].to_numpy()) / SECOND
     if short := int((times_s < 2 * interval_s).sum()):
         warn(f"{counted(short, 'epoch')} lasted under two samples of {interval_s:g} s, so the energy is rough.")
     return table.with_columns(power_w=power, energy_j=power * times_s, coverage=coverage).fill_nan(None)
@@ -112,6 +119,7 @@ def _warn_of_gaps(coverage: Any) -> None:
         warn(f"the trace misses part of {counted(filled, 'epoch')}; that part is counted at the epoch's mean power.")
 
 
-def _period(start_s: float, end_s: float) -> str:
-    start, end = (f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S}" for moment in (start_s, end_s))
+def _period(starts: Ints, ends: Ints) -> str:
+    moments = (starts.min(), ends.max())
+    start, end = (f"{datetime.fromtimestamp(moment / SECOND, UTC):%Y-%m-%d %H:%M:%S}" for moment in moments)
     return f"from {start} to {end} UTC"

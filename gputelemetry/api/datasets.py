@@ -1,0 +1,113 @@
+"""A trace in memory and a store, made alike: each gives its jobs' rows, and finds one job's samples again."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.executors import Progress, Workers, no_progress
+from gputelemetry.core.schema import TIME, conform
+from gputelemetry.core.settings import Settings
+from gputelemetry.core.tally import counted
+from gputelemetry.engine.chunk import Chunk, chunk_of
+from gputelemetry.engine.run import compute
+from gputelemetry.insight.findings import with_findings
+from gputelemetry.jobs.alignment import misalignments
+from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.sacct import STORED_RECORDS
+from gputelemetry.metrics.columns import BRIEF_JOB_TABLE, JOB_TABLE, extra_columns, plan_metrics
+from gputelemetry.readers.context import Clock
+from gputelemetry.readers.trace import Trace
+from gputelemetry.samples.census import Census, take_census
+
+if TYPE_CHECKING:
+    from gputelemetry.store.snapshot import Snapshot
+
+T = TypeVar("T")
+Dataset: TypeAlias = "InMemory | Snapshot"
+
+
+class InMemory:
+    """A trace as a store of one slice."""
+
+    start, end = -(2**62), 2**62
+
+    def __init__(self, trace: Trace, records: pl.DataFrame | None) -> None:
+        self.trace, self._records = trace, STORED_RECORDS.to_frame() if records is None else records
+        self.name, self.default_interval, self.columns = trace.name, trace.default_interval, trace.samples.columns
+        if self._records.height and trace.clock is not Clock.ABSOLUTE:
+            cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
+            raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
+        self._census = take_census(trace.samples)
+        for note in misalignments(self._records, self._census):
+            trace.tally.note(note)
+
+    @property
+    def slices(self) -> list["InMemory"]:
+        return [self]
+
+    def records(self) -> pl.DataFrame:
+        return self._records
+
+    def records_around(self, job: str) -> pl.DataFrame:
+        return self._records
+
+    def census(self, *, labels: bool) -> Census:
+        return self._census
+
+    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> list[Chunk]:
+        return [chunk_of(self.trace.samples, columns)]
+
+    def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
+        return allocation.own(self.trace.samples.iter_slices(2**20))
+
+
+def on_dataset(source: InMemory | Path, read: Callable[[Dataset], T]) -> T:
+    """Read a trace, or the latest state of a store."""
+    if isinstance(source, InMemory):
+        return read(source)
+    from gputelemetry.store.snapshot import on_whole_state  # pyarrow is slow to import
+
+    return on_whole_state(source, read)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is to be worked out for each job."""
+
+    settings: Settings
+    findings: bool = True
+    extra: Mapping[str, pl.Expr] | None = None
+
+    def job_table(
+        self, dataset: Dataset, allocation: Allocation, pool: Workers, show: Progress = no_progress
+    ) -> tuple[pl.DataFrame, int]:
+        """Also returns how many of the jobs whose GPUs are known had no samples."""
+        plan = plan_metrics(self.settings, in_detail=self.findings, extra=self.extra)
+        table = compute(dataset.slices, allocation, plan, pool, show)
+        silent = table.filter(pl.col("sampled_gpu_us").is_null(), pl.col("attribution") != "ambiguous").height
+        if isinstance(dataset, InMemory):
+            table = table.with_columns(pl.col("user").fill_null(pl.lit(dataset.trace.user, pl.String)))
+        table = with_findings(table, self.settings) if self.findings else table
+        if isinstance(dataset, InMemory) and dataset.trace.clock is Clock.RELATIVE:
+            table = _without_clock_times(table)
+        schema = JOB_TABLE if self.findings else BRIEF_JOB_TABLE
+        return conform(table, pl.Schema({**schema, **extra_columns(self.extra)})), silent
+
+
+def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
+    """A finding's `since` stays, as time from 1970, as the trace's own times do. Let it count from the job's start."""
+    if "finding_details" in jobs.columns:
+        rows = []
+        for job in jobs.iter_slices(1):
+            since = (pl.field("since").cast(pl.Int64) - job["start"].cast(pl.Int64)[0]).cast(TIME)
+            rows.append(job.with_columns(pl.col("finding_details").list.eval(pl.element().struct.with_fields(since))))
+        jobs = pl.concat([jobs.clear(), *rows])
+    return jobs.with_columns(start=pl.lit(None, TIME), end=pl.lit(None, TIME))
+
+
+def silence_note(silent: int, jobs: int) -> list[str]:
+    return [f"{counted(silent, 'job')} of {jobs:,} had no samples; the rows have no metrics."] if silent else []

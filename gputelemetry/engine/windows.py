@@ -1,0 +1,112 @@
+"""Fold a term by window: its mean on each GPU, and then the sum, peak and number of those means.
+
+A *cell* is one GPU in one window. A window is named by its end.
+"""
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core.arrays import Array, Ints, changes, run_ends
+from gputelemetry.engine.segments import Column, Segments
+
+_WINDOW = {"job": pl.UInt32, "window_end": pl.Int64, "sum": pl.Float64}
+CELLS = pl.Schema({**_WINDOW, "series": pl.Int64, "count": pl.Int64})
+WINDOWS = pl.Schema({**_WINDOW, "gpus": pl.Int64, "peak": pl.Float64})
+_NO_JOB = -(2**62)  # an origin that puts a row past every bin
+
+
+def reduce(time: Ints, segments: Segments, term: Column) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return the open cells, which another segment may add to, and the windows of all the other cells."""
+    bins, length = _Bins(time, segments), segments.piece["window_us"]
+    # Dividing by one number is several times faster than by an array, and nearly all jobs share it.
+    lengths = length[0] if (length == length[0]).all() else segments.spread(length, 1, len(time))
+    row_bins = segments.spread(bins.origins, _NO_JOB, len(time))
+    np.floor_divide(np.subtract(time, row_bins, out=row_bins), lengths, out=row_bins)
+
+    is_first = changes(row_bins)
+    is_first[segments.first] = True
+    starts = np.flatnonzero(is_first)
+    cell_bins, sums = row_bins[starts], np.add.reduceat(term.values.astype(np.float64), starts)
+    counts = run_ends(starts, len(time)) - starts
+    incomplete = np.searchsorted(starts, term.missing, side="right") - 1
+    np.subtract.at(counts, incomplete, 1)
+
+    first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1
+    spans_two = np.flatnonzero(last_cell > first_cell)
+    owner: Array = np.append(np.arange(len(segments)), spans_two)
+    cell: Array = np.append(first_cell, last_cell[spans_two])
+    open_cells = {
+        "job": segments.piece["job"][owner],
+        "series": segments.piece["series"][owner],
+        "window_end": bins.origins[owner] + (cell_bins[cell] + 1) * length[owner],
+        "sum": sums[cell],
+        "count": counts[cell],
+    }
+
+    empty = incomplete[counts[incomplete] == 0]
+    cell_bins[cell] = cell_bins[empty] = bins.count
+    counts[empty] = 1
+    return open_cells, bins.totals(np.minimum(cell_bins, bins.count, out=cell_bins), sums / counts)
+
+
+class _Bins:
+    """A number for each window of each job in a chunk: counting into bins beats any group-by.
+
+    A row's bin is (time − its segment's origin) // window. The bin `count` takes what is not wanted.
+    """
+
+    def __init__(self, time: Array, segments: Segments) -> None:
+        self._jobs, example, job = np.unique(segments.piece["job"], return_index=True, return_inverse=True)
+        start, self._length = (segments.piece[name][example] for name in ("start", "window_us"))
+        earliest, latest = time[segments.first[example]], time[segments.first[example]]
+        np.minimum.at(earliest, job, time[segments.first])
+        np.maximum.at(latest, job, time[segments.end - 1])
+        first, last = (earliest - start) // self._length, (latest - start) // self._length
+        self._ends = np.cumsum(last - first + 1)
+        self._origins = start + (last + 1 - self._ends) * self._length
+        self.origins, self.count = self._origins[job], int(self._ends[-1])
+
+    def totals(self, bins: Array, means: Array) -> dict[str, Array]:
+        if self.count > 16 * len(bins):  # long gaps would leave nearly all of a huge array empty
+            numbers, bins = np.unique(bins, return_inverse=True)
+        else:
+            numbers = np.arange(self.count + 1)
+        gpus, peaks = np.bincount(bins, minlength=len(numbers)), np.zeros(len(numbers))
+        np.maximum.at(peaks, bins, means)
+        filled = np.flatnonzero((gpus > 0) & (numbers < self.count))
+        job = np.searchsorted(self._ends, numbers[filled], side="right")
+        return {
+            "job": self._jobs[job],
+            "window_end": self._origins[job] + (numbers[filled] + 1) * self._length[job],
+            "sum": np.bincount(bins, means, len(numbers))[filled],
+            "gpus": gpus[filled],
+            "peak": peaks[filled],
+        }
+
+
+def close_cells(cells: pl.DataFrame) -> pl.DataFrame:
+    """Turn cells that nothing more will be added to into rows of `WINDOWS`."""
+    mean = pl.col("sum") / pl.col("count")
+    return (
+        cells.lazy()
+        .group_by("job", "series", "window_end")
+        .agg(pl.col("sum", "count").sum())
+        .filter(pl.col("count") > 0)
+        .select("job", "window_end", mean=mean)
+        .group_by("job", "window_end")
+        .agg(sum=pl.col("mean").sum(), gpus=pl.len().cast(pl.Int64), peak=pl.col("mean").max())
+        .collect()
+    )
+
+
+def whole_windows(parts: pl.DataFrame, cells: pl.DataFrame, timing: pl.DataFrame) -> pl.LazyFrame:
+    """Bring together the rows that different chunks and slices gave for each window of jobs that have ended."""
+    end = pl.col("window_end")
+    return (
+        pl.concat([parts, close_cells(cells)])
+        .lazy()
+        .group_by("job", "window_end")
+        .agg(pl.col("sum", "gpus").sum(), pl.col("peak").max())
+        .join(timing.lazy(), on="job")
+        .with_columns(window_start=end - pl.col("window_us"), window_end=pl.min_horizontal(end, "end"))
+    )

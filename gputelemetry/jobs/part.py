@@ -1,0 +1,90 @@
+"""Narrow a job to some of its time and some of its GPUs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import SECOND
+from gputelemetry.files.times import duration_us, parse_instant
+from gputelemetry.jobs import gpu_ids
+from gputelemetry.jobs.allocation import Allocation, series
+
+Moment = str | float | timedelta | datetime
+_MOST_LISTED = 16
+
+
+@dataclass(frozen=True)
+class Part:
+    """`start` and `end` are durations from the job's start, or times in `tz`."""
+
+    start: Moment | None = None
+    end: Moment | None = None
+    gpus: str | int | Iterable[int | str] | None = None
+    tz: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start is None and self.end is None and self.gpus is None
+
+    def of(self, whole: Allocation) -> Allocation:
+        """Narrow the allocation of one job."""
+        if self.is_whole:
+            return whole
+        job = whole.jobs.with_columns(pl.col("start", "end").cast(pl.Int64)).row(0, named=True)
+        if job["attribution"] == "ambiguous":
+            cause = f"nothing says which GPUs job {quoted(job['job_id'])} had, so it has no samples to choose from."
+            raise TelemetryError(cause, "Add a prolog log or scontrol -d output to the job records.")
+        start = max(self._instant(self.start, "--from", job["start"], job["start"]), job["start"])
+        end = min(self._instant(self.end, "--to", job["start"], job["end"]), job["end"])
+        if end <= start:
+            cure = f"Choose a --from and a later --to within the job's {(job['end'] - job['start']) / SECOND:g} s."
+            raise TelemetryError("--from and --to select none of the job's time.", cure)
+
+        held = (
+            whole.holdings.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int32))
+            .explode("gpu")
+            .with_columns(series(), pl.col("from", "to").clip(start, end), first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
+        )
+        counts = {}
+        if self.gpus is not None:
+            held = self._chosen(held.join(whole.gpus.select("node_id", "node").unique(), on="node_id"))
+            counts = {"gpus": held["series"].n_unique(), "nodes": held["node_id"].n_unique()}
+        # A label's holdings end with its samples. A record's leave out only what another job took.
+        lost = held["series"].n_unique() * (end - start) - int((held["to"] - held["from"]).sum())
+        gpu_time = counts.get("gpus", job["gpus"]) * (end - start) - lost * (job["attribution"] == "exact")
+        facts = {"start": start, "end": end, "gpu_time": gpu_time, **counts}
+        jobs = whole.jobs.with_columns(pl.lit(facts[name]).cast(whole.jobs.schema[name]).alias(name) for name in facts)
+        return Allocation(jobs, held.filter(pl.col("to") > pl.col("from")).select(whole.holdings.columns), whole.gpus)
+
+    def _instant(self, given: Moment | None, option: str, job_start: int, default: int) -> int:
+        if given is None:
+            return default
+        if (offset := duration_us(given)) is not None:
+            return job_start + offset
+        try:
+            return parse_instant(given if isinstance(given, datetime) else str(given), self.tz, option)
+        except TelemetryError as error:
+            cure = "Give the time since the job's start, such as 90s or 5m, or a moment such as 2026-03-01T08:00."
+            raise TelemetryError(error.cause, cure) from error
+
+    def _chosen(self, held: pl.DataFrame) -> pl.DataFrame:
+        """A bare index stands for that GPU of every node."""
+        held = held.sort("series").with_columns(
+            index=pl.col("gpu").cast(pl.String), name=pl.format("{}:{}", "node", "gpu")
+        )
+        text = str(self.gpus) if isinstance(self.gpus, str | int) else ",".join(map(str, self.gpus or []))
+        names = held["index" if held["node"].n_unique() == 1 else "name"].unique(maintain_order=True)
+        known = ", ".join(names.head(_MOST_LISTED)) + ", ..." * (len(names) > _MOST_LISTED)
+        cure = f"The job has {known or 'none that were sampled'}. Give indices such as 0,2 or 4-7, or node:index."
+        try:
+            wanted = gpu_ids.parse(text)
+        except ValueError:
+            wanted = []
+        if not wanted:
+            raise TelemetryError(f"--only-gpus is {quoted(text)}.", cure)
+        if unknown := [name for name in wanted if name not in held["index"] and name not in held["name"]]:
+            raise TelemetryError(f"the job has no GPU {quoted(unknown[0])}.", cure)
+        return held.filter(pl.col("index").is_in(wanted) | pl.col("name").is_in(wanted))

@@ -1,0 +1,55 @@
+"""The job table's columns, which follow from what the subjects declare, and the plan that makes them."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from gputelemetry.core.schema import AVERAGED, FINDING, HOURS, JOB_FACTS, JOB_KEY
+from gputelemetry.core.settings import Settings
+from gputelemetry.metrics import activity, coverage, energy, imbalance, memory, roofline, roofline_class
+from gputelemetry.metrics.definitions import DEFINITIONS
+from gputelemetry.metrics.hours import hours
+from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.symptoms import symptoms
+
+_SUBJECTS = (coverage, roofline_class, activity, imbalance, memory, roofline, energy)
+_METRICS = {
+    getattr(subject, name): definition.dtype
+    for subject in _SUBJECTS
+    for name, definition in DEFINITIONS.items()
+    if definition.dtype is not None and definition.formula.__module__ == subject.__name__
+}
+
+METRICS = pl.Schema(
+    {kernel.__name__: dtype for kernel, dtype in _METRICS.items()} | {f"{name}_mean": pl.Float64() for name in AVERAGED}
+)
+BRIEF_JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **METRICS})
+JOB_TABLE = pl.Schema(
+    {
+        **BRIEF_JOB_TABLE,
+        **dict.fromkeys(HOURS, pl.Float64()),
+        "findings": pl.List(pl.String),
+        "finding_details": pl.List(FINDING),
+    }
+)
+
+
+def plan_metrics(settings: Settings, *, in_detail: bool, extra: Mapping[str, pl.Expr] | None = None) -> Plan:
+    """Plan `METRICS` and the `extra_columns`; `in_detail`, also the hours and what findings need."""
+    plan = Plan(settings)
+    for kernel in _METRICS:
+        plan[kernel]
+    more = {f"{name}_mean": plan.mean_over_gpus(name) for name in AVERAGED}
+    more["gpu_model"] = pl.coalesce(plan.over_gpus(pl.col("gpu_model").drop_nulls().mode().min()), "gpu_model")
+    for name, expression in (extra or {}).items():
+        plan.terms.add(term := f"extra {name}", expression.cast(pl.Float64).fill_nan(None))
+        more |= {f"{name}_mean": plan.mean_over_gpus(term), f"{name}_max": plan.over_gpus(plan.max(term).max())}
+    if in_detail:
+        more |= hours(plan) | symptoms(plan)
+    for name, formula in more.items():
+        plan.formulas.add(name, formula)
+    return plan
+
+
+def extra_columns(extra: Mapping[str, pl.Expr] | None) -> dict[str, pl.DataType]:
+    return {f"{name}_{how}": pl.Float64() for name in extra or {} for how in ("mean", "max")}

@@ -1,0 +1,47 @@
+"""How much GPU time a job held, and how much of it was seen."""
+
+import polars as pl
+
+from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.metrics.activity import activity_readings
+from gputelemetry.metrics.definitions import Scope, metric, per_job, ratio
+
+
+def is_ambiguous() -> pl.Expr:
+    return pl.col("attribution") == "ambiguous"
+
+
+@per_job
+def sampled_gpu_us(m: Scope) -> pl.Expr:
+    """From each GPU's first sample to its last. Null for a job without samples."""
+    return m.over_gpus(m["sampled_us"].sum())
+
+
+@metric()
+def duration_s(m: Scope) -> pl.Expr:
+    """From the job's start to its end. A trace without clock times has one too."""
+    return pl.col("elapsed_us") / SECOND
+
+
+@metric()
+def gpu_hours(m: Scope) -> pl.Expr:
+    """The GPU time that the job held, whether or not it was sampled."""
+    return pl.col("gpu_time") / HOUR
+
+
+@metric()
+def coverage(m: Scope) -> pl.Expr:
+    """Samples with an activity × interval / allocated GPU time, at most 1. Null if the job's GPUs are not known.
+
+    >>> samples = pl.DataFrame({"time": [0, 10, 20, 30], "gpu_util": [0.5, 0.5, None, None]})
+    >>> gt.metrics.summarize(gt.read(samples))["coverage"].item()
+    0.5
+    """
+    seen = ratio(m[activity_readings] * pl.col("interval"), pl.col("gpu_time"))
+    return pl.when(~is_ambiguous()).then(seen.clip(upper_bound=1).fill_null(0))
+
+
+@metric(pl.String)
+def attribution(m: Scope) -> pl.Expr:
+    """How we know the job's GPUs: `exact`, `ambiguous` or `label`."""
+    return pl.col("attribution")

@@ -1,0 +1,146 @@
+"""`summarize`: the job table's metrics for any grouping of samples."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import COUNTERS, LABELS, SECOND, TIME, conform
+from gputelemetry.core.settings import Settings, choose_settings
+from gputelemetry.files.frames import is_frame, to_polars
+from gputelemetry.files.paths import PathLike
+from gputelemetry.files.times import duration_us
+from gputelemetry.metrics.columns import METRICS, extra_columns, plan_metrics
+from gputelemetry.metrics.frames import run_plan
+from gputelemetry.metrics.user_terms import checked_extra, evaluated, unknown_column
+
+Key: TypeAlias = str | timedelta | pl.Expr
+Grouping: TypeAlias = Key | Sequence[Key] | None
+
+_LEADING = ("duration_s", "bound", "activity_mean", "energy_j", "hbm_peak_mib")  # a notebook shows only the first few
+SUMMARY = pl.Schema(
+    {
+        **{name: METRICS[name] for name in (*_LEADING, *METRICS) if name != "attribution"},
+        "gpus": pl.Int32(),
+        "samples": pl.Int64(),
+        "start": TIME,
+        "end": TIME,
+    }
+)
+_CURE = "Give a frame as gt.read, Store.trace or job.samples return it."
+
+
+def summarize(
+    samples: Any,
+    by: Grouping = None,
+    *,
+    extra: Mapping[str, pl.Expr] | None = None,
+    method: str | Settings = "default",
+    site: PathLike | None = None,
+) -> pl.DataFrame:
+    """Give a row for each group of samples, with the metrics that the job table would have if it were a job.
+
+    The rows are in order of their keys, and also have `gpus`, `samples`, `start` and `end`. The energy between two
+    samples goes to the group of the first, so the parts of a job add up; none is counted from one `job_id` to another.
+
+    Args:
+        samples: A polars or pandas frame as `read` gives it, in any order, and with any columns of your own.
+        by: A column's name, a duration such as "30s", an expression, or a list of them. Without it, one row.
+        extra: Terms of your own, by name. Each adds `<name>_mean` and `<name>_max`.
+        method: "default", "paper", or a `Settings`.
+        site: A TOML file that overrides settings.
+
+    >>> samples = gt.read("data/sample/one_job.csv")  # simulated
+    >>> gt.metrics.summarize(samples, by="gpu").select("gpu", "bound", pl.col("activity_mean").round(2)).rows()
+    [(0, 'memory', 0.24), (1, 'memory', 0.14), (2, 'memory', 0.14), (3, 'memory', 0.14)]
+    """
+    if not is_frame(samples):
+        raise TelemetryError(f"the samples are a {type(samples).__name__}, not a data frame.", _CURE)
+    samples = to_polars(samples)
+    tenancy = pl.col("job_id") if "job_id" in samples.columns else pl.lit(0)
+    return summarize_groups(samples, by, tenancy, choose_settings(method, site), extra)
+
+
+def summarize_groups(
+    samples: pl.DataFrame,
+    by: Grouping,
+    tenancy: pl.Expr,
+    settings: Settings,
+    extra: Mapping[str, pl.Expr] | None = None,
+    *,
+    origin: int | None = None,
+    default_interval: int = SECOND,
+) -> pl.DataFrame:
+    """No step is counted where a GPU's `tenancy` changes. Durations count from `origin`, or from the first sample."""
+    rows = _typed(samples)
+    extra = checked_extra(extra, rows.columns)
+    elapsed = rows["time"] - (rows["time"].min() if origin is None else origin)
+    keys = _keys(samples, by, elapsed)
+    schema = pl.Schema({**SUMMARY, **extra_columns(extra)})
+    # A key is often named after the counter that it was made from.
+    keys = keys.rename({name: f"by_{name}" for name in keys.columns if name in schema})
+    groups = keys.unique().sort(keys.columns, nulls_last=True).with_row_index("group number") if keys.width else None
+    numbers = pl.lit(0) if groups is None else _numbers(keys, groups)
+
+    rows = rows.with_columns(job=numbers, tenancy=samples.with_columns(tenancy=tenancy)["tenancy"])
+    rows = rows.sort(pl.col("node").to_physical(), "gpu", "time")
+    rows = rows.with_columns(stretch=pl.struct("node", "gpu", "tenancy").rle_id())
+    plan = plan_metrics(settings, in_detail=False, extra=extra)
+    table = conform(run_plan(rows, plan, default_interval).sort("job"), schema)
+    return table if groups is None else groups.drop("group number").hstack(table)
+
+
+def _numbers(keys: pl.DataFrame, groups: pl.DataFrame) -> pl.Series:
+    return keys.join(groups, on=keys.columns, nulls_equal=True, maintain_order="left")["group number"]
+
+
+def _typed(samples: pl.DataFrame) -> pl.DataFrame:
+    """The columns that we know, in our own types. Samples that name no node or GPU are of one."""
+    if samples.is_empty():
+        raise TelemetryError("there are no samples to summarize.", "Check the filter that made the frame.")
+    if "time" not in samples.columns or not set(COUNTERS) & set(samples.columns):
+        raise unknown_column("counter that we know" if "time" in samples else "time", samples.columns, f" {_CURE}")
+    cure = "Put the frame through gt.read."
+    if not isinstance(samples.schema["time"], pl.Datetime) or samples["time"].has_nulls():
+        raise TelemetryError("the column time does not hold a datetime for each sample.", cure)
+    labels = pl.col([name for name in ("node", *LABELS) if name in samples.columns])
+    defaults = {"node": pl.lit("", pl.Categorical), "gpu": pl.lit(0, pl.Int16)}
+    try:
+        rows = samples.select(
+            pl.col("time").dt.epoch("us"),
+            pl.col("^gpu$").cast(pl.Int16),
+            labels.cast(pl.String).cast(pl.Categorical),
+            pl.col([name for name in COUNTERS if name in samples.columns]).cast(pl.Float64).fill_nan(None),
+        ).with_columns(pl.col("^throttle_reasons$").cast(pl.Int64))
+    except pl.exceptions.PolarsError as error:
+        raise TelemetryError(f"the samples cannot be read: {str(error).splitlines()[0]}.", cure) from error
+    return rows.with_columns(pl.coalesce(pl.col(f"^{name}$"), value).alias(name) for name, value in defaults.items())
+
+
+def listed_keys(by: Any) -> list[Key]:
+    return list(by) if isinstance(by, list | tuple) else [] if by is None else [by]
+
+
+def _keys(samples: pl.DataFrame, by: Grouping, elapsed: pl.Series) -> pl.DataFrame:
+    columns: dict[str, pl.Series] = {}
+    for key in listed_keys(by):
+        for column in _key_columns(samples, key, elapsed):
+            is_aggregate = isinstance(key, pl.Expr) and key.meta.is_scalar() and key.meta.root_names()
+            if is_aggregate or len(column) not in (1, samples.height):
+                cure = 'Give one such as pl.col("power_w") > 300.'
+                raise TelemetryError("the grouping is not one value for each sample.", cure)
+            name = column.name if column.name not in columns else f"{column.name}_{len(columns)}"
+            columns[name] = column.new_from_index(0, samples.height) if len(column) == 1 else column
+    return pl.DataFrame(columns)
+
+
+def _key_columns(samples: pl.DataFrame, key: object, elapsed: pl.Series) -> list[pl.Series]:
+    if isinstance(key, pl.Expr):
+        return evaluated(key, samples, "the grouping").get_columns()
+    if isinstance(key, str) and key in samples.columns:
+        return [samples[key]]
+    if length := duration_us(key):
+        return [(elapsed // length * length / SECOND).alias("from_s")]
+    raise unknown_column(str(key), samples.columns, " Group by one of those, or by a duration such as 30s.")

@@ -1,0 +1,132 @@
+"""Take declarations apart into stages, so that each term is worked out once, and samples can come in pieces."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TypeVar
+
+import polars as pl
+
+from gputelemetry.core.hardware import find_model
+from gputelemetry.core.schema import SAMPLES, to_public
+from gputelemetry.core.settings import Settings
+from gputelemetry.metrics.definitions import DEFINITIONS, STEPPED, Fold, Kernel, Scope, Value, name_of
+
+Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
+PUBLIC_SAMPLES = to_public(SAMPLES.to_frame()).schema
+
+
+class Stages:
+    """Named expressions, which may use the names before them. Those of one stage do not need each other."""
+
+    def __init__(self) -> None:
+        self.stage_of: dict[str, int] = {}
+        self.inputs: set[str] = set()
+        self._stages: list[list[pl.Expr]] = []
+
+    def add(self, name: str, expression: pl.Expr) -> None:
+        used = set(expression.meta.root_names())
+        self.inputs |= used - self.stage_of.keys()
+        stage = self.stage_of[name] = max((self.stage_of.get(other, -1) for other in used), default=-1) + 1
+        if stage == len(self._stages):
+            self._stages.append([])
+        self._stages[stage].append(expression.alias(name))
+
+    def added_to(self, frame: Frame) -> Frame:
+        for stage in self._stages:
+            frame = frame.with_columns(stage)
+        return frame
+
+
+class Plan(Scope):
+    """All that the declarations which were looked up in it need.
+
+    Whoever runs it adds `terms` to the samples and `step_terms` to their steps, and makes two kinds of table:
+
+    - a row for each `job` and GPU, with the `folds`, `<run>_us` and `<run>_from` for each of the `runs`,
+      `sampled_us`, `last_sample`, `gpu_name`, `node_interval` and what `with_model_facts` adds;
+    - for each of `window_aggregates`, a row for each `job` and window, with `window_start`, `window_end` and
+      `sum`, `peak` and `gpus`.
+
+    `summaries` makes a row for each job of those, and `completed` applies the `formulas`.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.terms, self.step_terms, self.formulas = Stages(), Stages(), Stages()
+        self.folds: dict[str, tuple[Fold, str]] = {}
+        self.runs: dict[str, float] = {}
+        self.gpu_aggregates: list[pl.Expr] = []
+        self.window_aggregates: dict[str, list[pl.Expr]] = defaultdict(list)
+
+    def __getitem__(self, value: Value) -> pl.Expr:
+        name = name_of(value)
+        if not isinstance(value, str):
+            level, formula, _ = DEFINITIONS[name]
+            stages = {"sample": self.terms, "step": self.step_terms, "job": self.formulas}[level]
+            if name not in stages.stage_of:
+                stages.add(name, formula(self))
+        return pl.col(name).cast(pl.Int64) if name == "time" else pl.col(name)
+
+    def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
+        return pl.col(counter), pl.col(f"next_{counter}")
+
+    def fold(self, how: Fold, term: Value) -> pl.Expr:
+        name = self._needed(term)
+        self.folds[f"{name}_{how}"] = (how, name)
+        return pl.col(f"{name}_{how}")
+
+    def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
+        name = self._needed(condition)
+        self.runs[name] = least_us
+        return pl.col(f"{name}_us"), pl.col(f"{name}_from")
+
+    def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
+        return _appended(self.gpu_aggregates, aggregate, "over GPUs")
+
+    def over_windows(self, term: Value, aggregate: pl.Expr) -> pl.Expr:
+        name = self._needed(term)
+        return _appended(self.window_aggregates[name], aggregate, f"over windows of {name}")
+
+    @property
+    def inputs(self) -> set[str]:
+        """The columns of samples that it reads."""
+        return {*self.terms.inputs, *STEPPED}
+
+    def terms_of(self, samples: pl.DataFrame) -> pl.DataFrame:
+        absent = [pl.lit(None, dtype).alias(name) for name, dtype in PUBLIC_SAMPLES.items() if name not in samples]
+        return self.terms.added_to(samples.with_columns(absent))
+
+    def folds_of(self, *, steps: bool) -> dict[str, tuple[Fold, str]]:
+        return {name: fold for name, fold in self.folds.items() if (fold[1] in self.step_terms.stage_of) == steps}
+
+    def summaries(self, gpus: pl.LazyFrame, windows: Mapping[str, pl.LazyFrame]) -> pl.DataFrame:
+        jobs = gpus.group_by("job").agg(self.gpu_aggregates)
+        for term, aggregates in self.window_aggregates.items():
+            jobs = jobs.join(windows[term].group_by("job").agg(aggregates), on="job", how="left")
+        return jobs.collect(engine="in-memory")
+
+    def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
+        """Add the formulas to jobs, which have the columns of an `Allocation`'s, and `elapsed_us`."""
+        table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
+        return (
+            self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect(engine="in-memory")
+        )
+
+    def _needed(self, term: Value) -> str:
+        self[term]
+        if isinstance(term, str) and term not in self.terms.stage_of:
+            self.terms.inputs.add(term)
+        return name_of(term)
+
+
+def _appended(aggregates: list[pl.Expr], aggregate: pl.Expr, kind: str) -> pl.Expr:
+    aggregates.append(aggregate.alias(name := f"{kind} {len(aggregates)}"))
+    return pl.col(name)
+
+
+def with_model_facts(gpus: pl.DataFrame) -> pl.DataFrame:
+    """Add to each GPU the capacity and power limit of its `gpu_model`, where we know the model."""
+    models = {name: model for name in gpus["gpu_model"].unique() if (model := find_model(name))}
+    known = [(name, model.hbm_mib, model.power_limit_w) for name, model in models.items()]
+    schema = pl.Schema({"gpu_model": pl.String, "model_hbm_mib": pl.Float64, "model_power_limit_w": pl.Float64})
+    return gpus.join(pl.DataFrame(known, schema, orient="row"), on="gpu_model", how="left")

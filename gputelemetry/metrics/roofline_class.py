@@ -1,0 +1,87 @@
+"""A job's class, and the sentence that says why."""
+
+import polars as pl
+
+from gputelemetry.metrics.activity import activity_readings, doubtful_gpus, used_gpus
+from gputelemetry.metrics.coverage import is_ambiguous, sampled_gpu_us
+from gputelemetry.metrics.definitions import Scope, metric, whole
+from gputelemetry.metrics.roofline import compute_share, placed_samples, votes
+
+
+@metric(pl.String)
+def bound(m: Scope) -> pl.Expr:
+    """`compute` if `compute_share` is above 0.5, and otherwise `memory`; or `idle` or `unknown`. Never null.
+
+    >>> samples = pl.DataFrame({"gpu_util": 0.9, "fp32_active": 0.1, "dram_active": 0.7})
+    >>> gt.metrics.summarize(gt.read(samples))["bound"].item()
+    'memory'
+    """
+    return pl.coalesce(pl.when(case).then(pl.lit(name)) for case, name, _ in _cases(m))
+
+
+@metric(pl.String)
+def bound_reason(m: Scope) -> pl.Expr:
+    """Why `bound` is what it is; and if it is unknown, what to do."""
+    reasons = (pl.when(case).then(pl.lit(why) if isinstance(why, str) else why) for case, _, why in _cases(m))
+    return pl.coalesce("obstacle", *reasons)
+
+
+def _cases(m: Scope) -> list[tuple[pl.Expr, str, str | pl.Expr]]:
+    """A condition, a class and a reason. The first that applies decides."""
+    share, none_used = m[compute_share], (m[activity_readings] > 0) & (m[used_gpus] == 0)
+    pipes = "fp64_active" if tuple(m.settings.roofline_pipes) == ("fp64_active",) else "a pipe counter"
+    of_what = "of its work" if m.settings.weigh_by_work else "of its working samples"
+    return [
+        (
+            is_ambiguous(),
+            "unknown",
+            "The job held only some of its nodes' GPUs, and its record does not say which."
+            " Add a prolog log or scontrol -d output to the job records, or classify a trace of just those GPUs.",
+        ),
+        (
+            m[sampled_gpu_us].is_null(),
+            "unknown",
+            "There are no samples from the job's GPUs while it ran."
+            " Check that the dumps cover its nodes and time, and the time zone of its record.",
+        ),
+        (
+            none_used & (m[doubtful_gpus] > 0),
+            "unknown",
+            "The counters show almost no activity, but a high power draw or the lack of a utilization counter"
+            " leaves that in doubt. Collect gpu_util and power (DCGM fields 203 and 155) with the pipes.",
+        ),
+        (none_used, "idle", f"No GPU's mean activity was above {100 * m.settings.used_above:g}%."),
+        (
+            m[placed_samples] == 0,
+            "unknown",
+            f"No sample has both dram_active and {pipes}, and utilization alone cannot tell the classes apart."
+            " On a data-centre GPU, record DCGM fields 1004 to 1008, or use gputelemetry collect.",
+        ),
+        (
+            m[votes] == 0,
+            "unknown",
+            "The GPUs were busy, but the pipe and DRAM counters stayed at zero."
+            " Check that DCGM profiling works, and collect all of fields 1004 to 1008.",
+        ),
+        (
+            share.is_null(),
+            "unknown",
+            f"While busy, the job reached under {100 * m.settings.min_roof_fraction:g}% of either roof, so neither"
+            " limits it. Collect all of DCGM fields 1004 to 1008, or profile it for latency.",
+        ),
+        (
+            share > 0.5,
+            "compute",
+            pl.format(
+                f"In {{}}% {of_what}, an arithmetic pipe was busier than the memory interface.", whole(100 * share)
+            ),
+        ),
+        (
+            pl.lit(True),
+            "memory",
+            pl.format(
+                f"In {{}}% {of_what}, the memory interface was at least as busy as any arithmetic pipe measured.",
+                whole(100 * (1 - share)),
+            ),
+        ),
+    ]

@@ -1,0 +1,56 @@
+"""Check the expressions that users give us, so that a mistake gets our own error, and gets it early."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.metrics.columns import JOB_TABLE, extra_columns
+from gputelemetry.metrics.plan import PUBLIC_SAMPLES
+
+_EXAMPLE = 'extra={"hot": pl.col("gpu_temp_c") > 80}'
+
+
+def unknown_column(name: str, known: Iterable[str], also: str = "") -> TelemetryError:
+    known = list(known)
+    guess = "".join(f"Did you mean {close}? " for close in get_close_matches(name.lower(), known, 1, 0.7))
+    return TelemetryError(f"the samples have no {quoted(name)}.", f"{guess}They have: {', '.join(known)}.{also}")
+
+
+def evaluated(expression: pl.Expr, samples: pl.DataFrame, what: str) -> pl.DataFrame:
+    for name in expression.meta.root_names():
+        if name not in samples.columns:
+            raise unknown_column(name, samples.columns)
+    try:
+        return samples.select(expression)
+    except pl.exceptions.PolarsError as error:
+        cause = f"{what} cannot be worked out: {str(error).splitlines()[0].rstrip('.')}."
+        raise TelemetryError(cause, f"Correct it. The samples have: {', '.join(samples.columns)}.") from error
+
+
+def checked_extra(extra: Any, columns: Iterable[str]) -> dict[str, pl.Expr]:
+    """The terms by name. A counter that these samples lack is refused like any unknown name."""
+    if extra is None:
+        return {}
+    if not isinstance(extra, Mapping):
+        raise TelemetryError(f"extra is a {type(extra).__name__}.", f"Give a name for each term, as in {_EXAMPLE}.")
+    no_samples = PUBLIC_SAMPLES.to_frame().select(name for name in PUBLIC_SAMPLES if name in columns)
+    terms = {name: pl.col(term) if isinstance(term, str) else term for name, term in extra.items()}
+    for name, term in terms.items():
+        what = f"the extra {quoted(name)}"
+        cure = f"Give an expression of one sample's {', '.join(no_samples.columns)}, as in {_EXAMPLE}."
+        if not isinstance(term, pl.Expr):
+            raise TelemetryError(f"{what} is a {type(term).__name__}, not a polars expression.", cure)
+        if taken := extra_columns({name: term}).keys() & JOB_TABLE.keys():
+            raise TelemetryError(f"{what} would replace the job table's {min(taken)}.", "Give it another name.")
+        types = evaluated(term, no_samples, what).dtypes
+        # Samples come in pieces, so one that looks at other rows would depend on where the pieces end.
+        is_elementwise = term.meta.is_row_separable() and term.meta.is_length_preserving()
+        if len(types) != 1 or term.meta.is_scalar() or not is_elementwise:
+            cause = f"{what} is not one value for each sample, from that sample alone."
+            raise TelemetryError(cause, f"{cure} Its mean and its maximum are taken for you.")
+        if not (types[0].is_numeric() or types[0] == pl.Boolean):
+            raise TelemetryError(f"{what} gives {types[0]}, not numbers or true and false.", cure)
+    return terms
