@@ -34,7 +34,7 @@ class Comparison:
 
     def __init__(self, a: JobProfile, b: JobProfile) -> None:
         self.a, self.b = a, b
-        values = {name: [_value(job, measure) for measure in _MEASURES] for name, job in (("a", a), ("b", b))}
+        values = {name: [getattr(job, measure) for measure in _MEASURES] for name, job in (("a", a), ("b", b))}
         table = pl.DataFrame({"measure": list(_MEASURES), **values}, schema_overrides=dict.fromkeys(values, pl.Float64))
         self.table = table.with_columns(ratio=pl.when(pl.col("a") > 0).then(pl.col("b") / pl.col("a")))
 
@@ -85,12 +85,6 @@ def compare(a: Any, b: Any, **options: Any) -> Comparison:
     """
     first, second = (run if isinstance(run, JobProfile) else classify(run, **options) for run in (a, b))
     return Comparison(first, second)
-
-
-def _value(job: JobProfile, measure: str) -> float | None:
-    if measure == "duration_s":
-        return float((job.end - job.start).total_seconds() if job.start else job.gpu_hours * 3600 / job.gpus)
-    return None if (value := getattr(job, measure)) is None else float(value)
 
 
 def _change(ratio: float, noun: str, less: str) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.core.schema import FINDING, HOURS, TIME, conform
+from gputelemetry.core.schema import FINDING, HOURS, SECOND, TIME, conform
 from gputelemetry.metrics.columns import JOB_TABLE
+from gputelemetry.metrics.definitions import ratio
 
 # A spreadsheet would run text that starts so as a formula. In CSV, an apostrophe goes before it.
 FORMULA_START = r"(\s*[=+\-@]|[\t\r])"
@@ -20,7 +21,8 @@ _AS_JSON = {"finding_details": pl.List(pl.Struct({**FINDING.to_schema(), "since"
 def load_job_table(table: Any) -> pl.DataFrame:
     """Columns that are missing are null, and the user's own come last.
 
-    Without the `hours_*` columns, all hours count as unobserved.
+    Without the `hours_*` columns, all hours count as unobserved. A table of version 0.1 has no `duration_s`, which is
+    then worked out.
     """
     path = Path(table) if isinstance(table, str | os.PathLike) else None
     try:
@@ -34,7 +36,9 @@ def load_job_table(table: Any) -> pl.DataFrame:
         raise TelemetryError(cause, _CURE, path) from error
     if jobs.is_empty():
         raise TelemetryError("the job table is empty.", "Check the store, and --since and --until.")
+    elapsed_s = (pl.col("end") - pl.col("start")).dt.total_microseconds() / SECOND
     return jobs.with_columns(
+        pl.coalesce("duration_s", elapsed_s, ratio(3600 * pl.col("gpu_hours"), pl.col("gpus"))),
         pl.col(HOURS).exclude("hours_unobserved").fill_null(0),
         pl.col("hours_unobserved").fill_null(pl.col("gpu_hours")),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),

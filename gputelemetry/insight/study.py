@@ -70,11 +70,8 @@ class Study:
 
 def _filtered(jobs: pl.DataFrame, min_duration: float) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Apply the paper's filters in turn, and count what each one takes."""
-    seconds = pl.coalesce(
-        (pl.col("end") - pl.col("start")).dt.total_microseconds() / 1e6, pl.col("gpu_hours") * 3600 / pl.col("gpus")
-    )
     filters = {
-        f"shorter than {min_duration:g} s": seconds < min_duration,
+        f"shorter than {min_duration:g} s": pl.col("duration_s") < min_duration,
         "coverage under 50%, or not known": pl.col("coverage").fill_null(0) < 0.5,
         "mean activity under 1%": pl.col("activity_mean").fill_null(0) < 0.01,
     }

@@ -71,8 +71,7 @@ def facts(job: Row) -> list[tuple[str, str]]:
     known = [("Allocation", _allocation(job))]
     if job["start"]:
         who = "".join(f", {job[name]}" for name in ("user", "account", "state") if job[name])
-        duration = _duration((job["end"] - job["start"]).total_seconds())
-        known.append(("Ran", f"{job['start']:%Y-%m-%d %H:%M:%S} UTC, for {duration}{who}"))
+        known.append(("Ran", f"{job['start']:%Y-%m-%d %H:%M:%S} UTC, for {_duration(job['duration_s'])}{who}"))
     if job["attribution"] == "ambiguous":
         return known
     return [

@@ -183,3 +183,10 @@ def test_the_users_own_columns_stay_and_change_nothing(suffix, table, tmp_path):
     assert (study.kept.height, study.headlines) == (plain.kept.height, plain.headlines)
     for name, expected in plain.tables.items():
         assert_frame_equal(study.tables[name], expected)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "json"])
+def test_a_table_without_durations_gets_them(suffix, table, tmp_path):
+    write_table(table.drop("duration_s"), tmp_path / f"jobs.{suffix}")
+    assert_frame_equal(gt.study(tmp_path / f"jobs.{suffix}").jobs, table)
+    assert gt.study(jobs(gpus=4, gpu_hours=2.0)).jobs["duration_s"].to_list() == [1800]
