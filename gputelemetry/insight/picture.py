@@ -6,12 +6,19 @@ from itertools import chain
 
 import polars as pl
 
-from gputelemetry.core.schema import COUNTERS, DIRECT_ACTIVITY, PIPES, SAMPLES, conform
-from gputelemetry.metrics.symptoms import _POWER_CAP_BIT, _SLOWDOWN_BITS
+from gputelemetry.core.schema import COUNTERS, PIPES, SAMPLES, conform
+from gputelemetry.core.settings import Settings
+from gputelemetry.metrics.activity import sample_activity
+from gputelemetry.metrics.definitions import STEPPED
+from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.roofline import busiest_pipe, is_right_of_ridge
+from gputelemetry.metrics.spans import energy_steps
+from gputelemetry.metrics.symptoms import is_capped, is_slowed
 
 _MOST_BINS = 240
 _MOST_POINTS = 6000
 _GPU = ("node", "gpu")
+_READING = (*_GPU, "time", *STEPPED)
 _MEASURES = (*COUNTERS, "activity", "pipe", "is_capped", "is_slowed")
 
 
@@ -37,55 +44,53 @@ def picture_of(frames: Iterable[pl.DataFrame], start: int, end: int, interval: i
     bins = max((end - start - interval) // width + 1, 1)  # a sliver at the end joins the bin before it
     number = ((pl.col("time") - start) // width).clip(upper_bound=bins - 1)
     sums: list[pl.DataFrame] = []
-    points, latest = [], SAMPLES.to_frame()
-    for frame in chain([latest], frames):
-        rows = conform(frame, SAMPLES)
+    points, latest = [], SAMPLES.to_frame().select(_READING)
+    for frame in chain([SAMPLES.to_frame()], frames):
+        rows = _with_terms(conform(frame, SAMPLES))
         points.append(_roofline_points(rows).sample(fraction=min(_MOST_POINTS / max(samples, 1), 1), seed=0))
-        rows, latest = _with_energy_steps(rows, latest)
-        sums.append(_sums(rows.with_columns(*_derived(), bin=number)))
+        sums.append(_sums(rows.drop("energy_j").with_columns(bin=number)))
+        if rows["energy_j"].count():
+            steps, latest = _energy_steps(pl.concat([latest, rows.select(_READING)]))
+            sums.append(_sums(steps.with_columns(bin=number)))
         if len(sums) > 64:
             sums = [_merged(sums)]
     return Picture(_means(_merged(sums)), pl.concat(points), bins, width / 1e6)
 
 
-def _derived() -> list[pl.Expr]:
-    pipe = pl.max_horizontal(PIPES)
-    is_capped, is_slowed = ((pl.col("throttle_reasons") & bits) > 0 for bits in (_POWER_CAP_BIT, _SLOWDOWN_BITS))
-    return [
-        pl.coalesce(*DIRECT_ACTIVITY, pl.max_horizontal(pipe, "dram_active")).alias("activity"),
-        pipe.alias("pipe"),
-        is_capped.alias("is_capped"),
-        is_slowed.alias("is_slowed"),
-        (is_capped | is_slowed).alias("throttle_reasons"),
-    ]
+def _with_terms(rows: pl.DataFrame) -> pl.DataFrame:
+    plan = Plan(Settings())
+    terms = {
+        "activity": plan[sample_activity],
+        "pipe": plan[busiest_pipe],
+        "bound": pl.when(plan[is_right_of_ridge]).then(pl.lit("compute")).otherwise(pl.lit("memory")),
+        "throttle_reasons": plan[is_capped] | plan[is_slowed],
+    }
+    return plan.terms_of(rows).with_columns(**terms)
 
 
 def _roofline_points(rows: pl.DataFrame) -> pl.DataFrame:
-    pipe, dram = pl.max_horizontal(PIPES), pl.col("dram_active")
+    pipe, dram = pl.col("pipe"), pl.col("dram_active")
     return rows.filter(pipe > 0, dram > 0).select(
         *PIPES,
         dram,
+        "bound",
         pl.col("gpu_model").cast(pl.String),
         hbm_capacity_mib=pl.col("hbm_total_mib").cast(pl.Float64),
-        bound=pl.when(pipe > dram).then(pl.lit("compute")).otherwise(pl.lit("memory")),
         intensity=pipe / dram,
         rate=pipe,
     )
 
 
-def _with_energy_steps(rows: pl.DataFrame, latest: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Make `energy_j` the joules of the step to each sample. `latest` has each GPU's reading before these rows."""
-    if not rows["energy_j"].count():
-        return rows, latest
-    both = pl.concat([latest, rows], how="vertical").with_columns(is_new=pl.int_range(pl.len()) >= latest.height)
-    both = both.sort("time", maintain_order=True)
-    latest = both.drop_nulls("energy_j").unique(_GPU, keep="last").drop("is_new")
-    joules = (pl.col("energy_j") - pl.col("energy_j").forward_fill().shift()).clip(0).over(_GPU)
-    return both.with_columns(energy_j=joules).filter("is_new"), latest
+def _energy_steps(readings: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Each step's joules at its end; and each GPU's last reading, from which a step leads into the next frame."""
+    readings = readings.filter(pl.any_horizontal(pl.col(STEPPED).is_not_null())).sort(*_GPU, "time")
+    steps = energy_steps(readings, Settings()).drop_nulls("joules")
+    end = pl.col("time") + pl.col("step_us").cast(pl.Int64)
+    return steps.select(*_GPU, end, energy_j="joules"), readings.unique(_GPU, keep="last")
 
 
 def _sums(rows: pl.DataFrame) -> pl.DataFrame:
-    values = pl.col([name for name in _MEASURES if rows[name].count()]).cast(pl.Float32)
+    values = pl.col([name for name in _MEASURES if name in rows and rows[name].count()]).cast(pl.Float32)
     return rows.group_by(*_GPU, "bin").agg(values.sum(), values.count().name.suffix("_count"))
 
 
