@@ -15,8 +15,13 @@ from gputelemetry.readers.trace_format import Values
 
 _UUID_FIELD = 54
 _COLUMNS = {counter.dcgm_id: name for name, counter in COUNTERS.items() if counter.dcgm_id}
-# One field that a model lacks fails the whole request. FP64 and NVLink are the usual ones.
-_ATTEMPTS = (tuple(sorted(_COLUMNS)), (1001, 1002, 1003, 1004, 1005, 1007, 1008), (1004, 1005))
+# One field that a model or DCGM's version lacks fails the whole request: usually the integer pipe, FP64 or NVLink.
+_ATTEMPTS = (
+    tuple(sorted(_COLUMNS)),
+    tuple(sorted(_COLUMNS.keys() - {1016})),
+    (1001, 1002, 1003, 1004, 1005, 1007, 1008),
+    (1004, 1005),
+)
 _TIMEOUT_S = 10.0
 _SHORTEST_INTERVAL_S = 0.1
 # Rows of MIG instances start with GPU-I, and their card's row covers them. A long cell is cut, and ends in dots.

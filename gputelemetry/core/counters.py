@@ -48,6 +48,7 @@ class Counter(NamedTuple):
     least: float  # a reading beyond these two is set aside
     most: float
     decimals: int  # in the collector's trace
+    second_best: str = ""  # more headers, in our unit, that only stand in where those of `names` have no reading
     dtype: str = "Float32"  # polars' name for it
     is_stored: bool = True
     is_averaged: bool = True  # the job table has its mean
@@ -79,6 +80,7 @@ def _rate(label: str, abbreviation: str, gpm: str, dcgm_id: int) -> Counter:
 # DCGM's ratios overshoot 1 by a few percent.
 _fraction = partial(Counter, unit="", units=FRACTION, least=0, most=1.1, decimals=4)
 _memory = partial(Counter, unit="MiB", units=MEMORY, least=0, most=2**21, decimals=1)
+_power = partial(Counter, unit="W", units=POWER, least=0, most=3000, decimals=3)
 _temperature = partial(Counter, unit="°C", units=TEMPERATURE, least=-60, most=200, decimals=1)
 _clock = partial(Counter, unit="MHz", units=FREQUENCY, least=0, most=10_000, decimals=0)
 
@@ -131,6 +133,13 @@ COUNTERS = {
     "fp32_active": _pipe("FP32", "fp32a", gpm="FP32_UTIL", dcgm_id=1007),
     "fp16_active": _pipe("FP16", "fp16a", gpm="FP16_UTIL", dcgm_id=1008),
     "tensor_active": _pipe("Tensor", "tenso", gpm="ANY_TENSOR_UTIL", dcgm_id=1004, also="tensorcoreutilization"),
+    "int_active": _fraction(
+        "Integer activity",
+        _names("intactive pipeintactive integeractive intac", unsure="intutil integerutil intactivity"),
+        exporter="FI_PROF_PIPE_INT_ACTIVE FI_PROF_INT_UTIL_RATIO",
+        gpm="INTEGER_UTIL",
+        dcgm_id=1016,
+    ),
     "hbm_used_mib": _memory(
         "HBM used",
         _names("hbmused fbused fbusd memused memoryused usedmemory vramused framebuffermemused"),
@@ -148,20 +157,25 @@ COUNTERS = {
         is_stored=False,  # read only to work out the capacity where no total is given
         exporter="FI_DEV_FB_FREE fb_free",
     ),
-    "power_w": Counter(
+    "power_w": _power(
         "Power",
-        _names(
-            "power powerusage powerdraw pwr boardpower powerconsumption powerdrawaverage"
-            " powerdrawinstant powerusageinstant powinst boardpowerraw"
-        ),
-        unit="W",
-        units=POWER,
-        least=0,
-        most=3000,
-        decimals=3,
+        _names("power powerusage powerdraw pwr boardpower powerconsumption powerdrawaverage"),
+        # An unaveraged power aliases with periodic loads.
+        second_best="powerdrawinstant powerusageinstant powinst boardpowerraw",
         exporter="FI_DEV_POWER_USAGE FI_DEV_BOARD_POWER_WATTS power_usage"
         " FI_DEV_POWER_USAGE_INSTANT FI_DEV_BOARD_POWER_RAW_WATTS",
         nvml=NvmlCall("PowerUsage", scale=1e-3),
+    ),
+    "power_limit_w": _power(
+        "Power limit",
+        _names("enforcedpowerlimit boardpowerlimitenforced eplmt"),
+        # The limit that was asked for. Another limiter may hold the card below it.
+        second_best="powerlimit powercap powermgmtlimit powermanagementlimit boardpowerlimitrequested pmlmt",
+        least=1,  # a card without one reports 0
+        is_averaged=False,
+        exporter="FI_DEV_ENFORCED_POWER_LIMIT FI_DEV_BOARD_POWER_LIMIT_ENFORCED_WATTS enforced_power_limit"
+        " FI_DEV_POWER_MGMT_LIMIT FI_DEV_BOARD_POWER_LIMIT_REQUESTED_WATTS power_management_limit",
+        nvml=NvmlCall("EnforcedPowerLimit", scale=1e-3),
     ),
     "energy_j": Counter(
         "Energy",

@@ -11,7 +11,9 @@ from gputelemetry.files.spelling import names_and_units, ranked, words_of
 _DCGM_PREFIX = re.compile(r"^(nersc ldms dcgm|dcgm fi dev|dcgm fi prof|dcgm) ")
 _GPU_GROUP = re.compile(r"(?:^| )gpu ?(\d{1,4})(?: |$)")
 _THROTTLE_REASON = re.compile(r"clocks(?:throttle|event)reasons(\w+)")
-_SPELLINGS = {spelling: name for name, counter in COUNTERS.items() for spelling in counter.names}
+_SPELLINGS = {
+    each: name for name, counter in COUNTERS.items() for each in (*counter.names, *counter.second_best.split())
+}
 _ROLES = ranked(ROLES)
 
 
@@ -137,8 +139,6 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
     words = text.split()
     if (reason := _THROTTLE_REASON.fullmatch("".join(words))) and reason[1] in THROTTLE_BITS:
         return Column(position, header, "throttle_reasons", 1.0, True, gpu, bit=THROTTLE_BITS[reason[1]])
-    # An unaveraged power aliases with periodic loads, so it only stands in for the usual one.
-    second_best = int(bool({"instant", "raw", "powinst"} & set(words)))
 
     for name, unit in names_and_units(words):
         if gpu is None and name in _ROLES:
@@ -148,13 +148,14 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
         spelling = name if name in _SPELLINGS else name.removeprefix("gpu")
         if meaning := _SPELLINGS.get(spelling):
             counter = COUNTERS[meaning]
+            second_best = int(spelling not in counter.names)
             if meaning in ("gpu_util", "mem_util") and prefixed:
                 # DCGM_FI_DEV_GPU_UTIL_RATIO is a percentage, whatever its name says.
                 return Column(position, header, meaning, 0.01, True, gpu)
             if unit in counter.units:
                 return Column(position, header, meaning, counter.units[unit], True, gpu, second_best)
             if not unit:
-                scale = counter.names[spelling]
+                scale = counter.names.get(spelling, 1.0)
                 certain = scale is not None and (dcgm or bool(prefixed) or counter.units is not FRACTION)
                 return Column(position, header, meaning, scale, certain, gpu, second_best)
     return None

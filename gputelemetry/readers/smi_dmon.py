@@ -30,6 +30,7 @@ _NAMES = {
     "mmaact": "tensor_active [%]",
     "dram": "dram_active [%]",
     **{pipe: f"{pipe}_active [%]" for pipe in ("fp64", "fp32", "fp16")},
+    "intutil": "int_active [%]",
     "pcitx": "pcie_tx [MiB/s]",
     "pcirx": "pcie_rx [MiB/s]",
     "nvltx": "nvlink_tx [MiB/s]",

@@ -10,6 +10,7 @@ import pytest
 from helpers import PROJECT
 from standins.fixtures import needs_standins, node
 
+import gputelemetry as gt
 from gputelemetry.core.counters import COUNTERS
 from gputelemetry.readers.headers import match_header
 from gputelemetry.readers.trace_format import HEADER
@@ -56,7 +57,7 @@ def test_one_new_entry_is_read_stored_averaged_fetched_and_collected(node, tmp_p
         "averaged": 1500,
         "asked for": True,
         "scraped": 1200,
-        "header": f"{HEADER},video_clock_mhz",
+        "header": HEADER.replace(",int_active", ",video_clock_mhz,int_active"),
         "collected": True,
     }
 
@@ -69,3 +70,16 @@ def test_a_counter_is_read_under_its_own_name(name):
 def test_a_trace_begins_with_the_released_columns():
     released = next(PROJECT.glob("tests/traces/**/*.csv")).read_text().splitlines()[1]
     assert f"{HEADER},".startswith(f"{released},")
+
+
+@pytest.mark.parametrize("name", COUNTERS)
+def test_every_series_that_is_fetched_is_read(name):
+    assert {match_header(f"DCGM_{series}").meaning for series in COUNTERS[name].exporter.split()} == {name}
+
+
+def test_the_enforced_limit_wins_over_the_requested_one_and_both_counters_are_stored(tmp_path):
+    log = tmp_path / "n1.csv"
+    log.write_text("time,gpu,power.limit [W],enforced.power.limit [W],integer_active\n1772323200,0,400 W,250 W,0.5\n")
+    assert gt.ingest(log, tmp_path / "store").sql("select power_limit_w, int_active from samples").rows() == [
+        (250, 0.5)
+    ]

@@ -35,7 +35,7 @@ def test_every_name_that_we_ask_a_server_for_is_read_in_a_known_unit():
 
 
 @pytest.mark.parametrize(
-    "name", ["FB_USED_RATIO", "FB_USED_PERCENT", "BOARD_POWER_LIMIT_ENFORCED_WATTS", "MEM_CLOCK", "ENC_UTIL"]
+    "name", ["FB_USED_RATIO", "FB_USED_PERCENT", "BOARD_POWER_LIMIT_MAX_WATTS", "MEM_CLOCK", "ENC_UTIL"]
 )
 def test_look_alike_fields_are_not_used(name):
     assert match_header(f"DCGM_FI_DEV_{name}") is None

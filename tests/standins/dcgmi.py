@@ -24,7 +24,7 @@ if (fault == "not_root" and "1004" in fields) or (fault == "no_fp64" and "1006" 
 def cell(field, gpu, sweep):
     if field == "54":
         return f"GPU-{gpu:x}000aaaa-0000-0000-0000-000000000000"[:35] + "..."
-    values = {"1001": "0.900", "1002": "0.800", "1005": f"0.{60 + gpu}0", "1006": "0.200", "1008": "N/A"}
+    values = {"1001": "0.900", "1002": "0.800", "1005": f"0.{60 + gpu}0", "1006": "0.200", "1008": "N/A", "1016": "0.3"}
     return "0.000" if sweep == 0 else values.get(field, "0.010" if int(field) < 1009 else field + "000")
 
 

@@ -179,7 +179,7 @@ int nvmlGpmMetricsGet(Request *request) {
     if (request->version != 1 || request->newer->time - request->older->time <= 0.1) return INVALID;
     int copying = is_copying();
     double values[64] = {[1] = 91, [2] = 84, [3] = 35, [5] = copying ? 0 : 70, [10] = copying ? 77 : 14, [11] = 1,
-                         [12] = 7, [20] = 3, [21] = 4, [60] = 6, [61] = 5};
+                         [4] = 9, [12] = 7, [20] = 3, [21] = 4, [60] = 6, [61] = 5};
     for (Metric *metric = request->metrics; metric < request->metrics + request->count; metric++) {
         metric->code = metric->id == 13 ? NOT_SUPPORTED : OK;
         metric->value = request->newer->instance == 2 ? 0 : values[metric->id % 64]; /* the smaller one is idle */
