@@ -29,7 +29,7 @@ _ROWS_FOR_THE_INTERVAL = 1_000_000
 class Contents:
     """`counters` says how many rows have each. `interval` is None where no GPU has two samples."""
 
-    reading: ReadContext
+    context: ReadContext
     rows: int = 0
     first: int = 2**62
     last: int = -(2**62)
@@ -72,7 +72,7 @@ class Contents:
             "throttling": None
             if "throttle_reasons" in has
             else "throttle_reasons (112, or clocks_event_reasons.active)",
-            "matching to job records": _CLOCK_NEEDS[self.reading.clock or Clock.ABSOLUTE],
+            "matching to job records": _CLOCK_NEEDS[self.context.clock or Clock.ABSOLUTE],
         }
 
 
@@ -89,25 +89,25 @@ def inspect_files(paths: Paths, options: ReadOptions, job_columns: str | None) -
         except TelemetryError as error:
             records = _as_job_records(item, options.tz, job_columns) if isinstance(error, NotTelemetryError) else None
             if records is None:
-                pass_over(error, item, contents.reading, is_alone=len(inputs) == 1)
+                pass_over(error, item, contents.context, is_alone=len(inputs) == 1)
         found.append(records or _described(contents))
-        tally.add(contents.reading.tally)
+        tally.add(contents.context.tally)
     if not any(file.facts["format"] for file in found):
         raise no_samples(tally)
     return found
 
 
 def _described(contents: Contents) -> Inspected:
-    reading, lacks = contents.reading, contents.lacks()
-    has_clock = contents.rows and reading.clock is not Clock.RELATIVE
-    zone = None if reading.clock is Clock.ZONELESS else UTC
+    context, lacks = contents.context, contents.lacks()
+    has_clock = contents.rows and context.clock is not Clock.RELATIVE
+    zone = None if context.clock is Clock.ZONELESS else UTC
     start, end = (
         datetime.fromtimestamp(time / SECOND, UTC).replace(tzinfo=zone).isoformat() if has_clock else None
         for time in (contents.first, contents.last)
     )
     facts = {
-        "file": reading.name,
-        "format": reading.format if contents.rows else None,
+        "file": context.name,
+        "format": context.format if contents.rows else None,
         "nodes": len({node for node, _ in contents.gpus}),
         "gpus": len(contents.gpus),
         "gpu_models": sorted(contents.models),
@@ -118,13 +118,13 @@ def _described(contents: Contents) -> Inspected:
         "span_s": (contents.last - contents.first) / SECOND if contents.rows else None,
         "interval_s": contents.interval and contents.interval / SECOND,
         "counters": {name: contents.counters[name] for name in COUNTERS if name in contents.counters},
-        "rows_set_aside": dict(reading.tally.rows_set_aside),
-        "cells_set_aside": dict(reading.tally.cells_set_aside),
+        "rows_set_aside": dict(context.tally.rows_set_aside),
+        "cells_set_aside": dict(context.tally.cells_set_aside),
         "can_give": [metric for metric, need in lacks.items() if need is None and contents.rows],
         "cannot_give": {metric: need for metric, need in lacks.items() if need},
-        "notes": reading.tally.notes,
+        "notes": context.tally.notes,
     }
-    return Inspected(facts, reading.tally.losses(), min(contents.jobs, default=None))
+    return Inspected(facts, context.tally.losses(), min(contents.jobs, default=None))
 
 
 def _as_job_records(item: Input, tz: str | None, columns: str | None) -> Inspected | None:
@@ -150,10 +150,10 @@ def _as_job_records(item: Input, tz: str | None, columns: str | None) -> Inspect
 
 def _look_through(item: Input, contents: Contents) -> None:
     first_batches = []
-    for batch in read_batches(item, contents.reading):
+    for batch in read_batches(item, contents.context):
         if contents.rows < _ROWS_FOR_THE_INTERVAL:
             first_batches.append(batch)
         contents.add(batch)
-    census = take_census(consolidate(first_batches, contents.reading.tally))
+    census = take_census(consolidate(first_batches, contents.context.tally))
     if census.spacings.height:
         contents.interval = census.nodes(SECOND).join(census.spacings, on="node", how="semi")["interval"].mode()[0]

@@ -11,7 +11,7 @@ MIG_COLUMNS = ("mig_id", "mig_profile")
 _NOT_OF_INSTANCES = ("gpu_util", "mem_util", "hbm_total_mib", "hbm_free_mib", "job_id")
 
 
-def folded(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
+def folded(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     """Power counts once, memory adds up, and activity is weighted by each instance's share of the card."""
     if not set(MIG_COLUMNS) & set(rows.columns):
         return rows
@@ -29,10 +29,10 @@ def folded(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
     # Where the card has a row of its own, that row knows best.
     both = cards.join(wholes, on=list(KEYS), how="full", coalesce=True, suffix="_folded")
     both = both.with_columns(pl.coalesce(name, f"{name}_folded") for name in values if name in wholes.columns)
-    reading.tally.rows_merged += rows.height - both.height
-    reading.note("MIG instances were folded into their cards, so the figures are each whole card's, not one job's.")
+    context.tally.rows_merged += rows.height - both.height
+    context.note("MIG instances were folded into their cards, so the figures are each whole card's, not one job's.")
     if sized["compute"].has_nulls():
-        reading.note("some MIG instances have no size (GPU_I_PROFILE), so their activity was not used.")
+        context.note("some MIG instances have no size (GPU_I_PROFILE), so their activity was not used.")
     return both.select(cards.columns).cast(cards.schema)
 
 

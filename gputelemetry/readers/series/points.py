@@ -29,10 +29,10 @@ _EXPORTER_INTERVAL_S = 30.0
 class Points:
     """A point is one reading: a series, a time and a value. Past `POINTS_IN_MEMORY`, they wait in temporary files."""
 
-    def __init__(self, reading: ReadContext, time_unit: float | None = None) -> None:
-        reading.default_interval = _EXPORTER_INTERVAL_S
-        self._reading, self._catalogue = reading, Catalogue(reading)
-        self._times = TimeCells(reading, time_unit, None)
+    def __init__(self, context: ReadContext, time_unit: float | None = None) -> None:
+        context.default_interval = _EXPORTER_INTERVAL_S
+        self._context, self._catalogue = context, Catalogue(context)
+        self._times = TimeCells(context, time_unit, None)
         self._cells: dict[int, CounterCells] = {}
         self._waiting: list[pl.DataFrame] = []
         self._folder: TemporaryDirectory[str] | None = None
@@ -49,7 +49,7 @@ class Points:
         points = points.filter(pl.col("series") != UNUSED)
         if points.is_empty():
             return
-        self._reading.tally.rows_read += points.height
+        self._context.tally.rows_read += points.height
         if "time" in points:
             times = self._times.values(points["time"], points["line"], decimal_comma=decimal_comma)
             points = points.with_columns(times).drop_nulls("time")
@@ -57,7 +57,7 @@ class Points:
         values = np.full(points.height, np.nan)
         for (number,), own in points.with_row_index().group_by(counter, maintain_order=True):
             if number not in self._cells:
-                self._cells[number] = CounterCells(self._catalogue.counters[number], self._reading)
+                self._cells[number] = CounterCells(self._catalogue.counters[number], self._context)
             read = self._cells[number].values(own["value"], own["line"], decimal_comma=decimal_comma)
             values[own["index"].to_numpy()] = read.cast(pl.Float64).to_numpy()
         self._waiting.append(points.select(pl.col("series").cast(pl.UInt32), pl.col("^time$"), "line", value=values))
@@ -72,8 +72,8 @@ class Points:
             for points in self._stretches():
                 points = self._placed(points, series)
                 if points.height:
-                    rows = pivot(points, series, self._catalogue.counters, self._reading)
-                    yield with_capacity(folded(repair_series(rows, self._reading), self._reading))
+                    rows = pivot(points, series, self._catalogue.counters, self._context)
+                    yield with_capacity(folded(repair_series(rows, self._context), self._context))
         finally:
             if self._folder:
                 self._folder.cleanup()
@@ -83,13 +83,13 @@ class Points:
         points = points.with_columns(series["entity"].gather(points["series"]))
         if count := points["entity"].null_count():
             first_line = points.filter(pl.col("entity").is_null())["line"][0]
-            self._reading.set_rows_aside("GPU index missing or unreadable", count, first_line)
+            self._context.set_rows_aside("GPU index missing or unreadable", count, first_line)
             points = points.drop_nulls("entity")
         if "time" in points or points.is_empty():
             return points
-        self._reading.clock = Clock.RELATIVE
-        self._reading.note_assumed_interval()
-        return points.with_columns(time=scrape_numbers(points, series) * round(self._reading.interval * SECOND))
+        self._context.clock = Clock.RELATIVE
+        self._context.note_assumed_interval()
+        return points.with_columns(time=scrape_numbers(points, series) * round(self._context.interval * SECOND))
 
     def _spill(self) -> None:
         try:
@@ -98,13 +98,13 @@ class Points:
             self._spills += write_spills(in_order.iter_slices(_POINTS_PER_SPILL), Path(self._folder.name))
         except (OSError, pl.exceptions.PolarsError) as error:
             cause = f"its readings do not fit in memory, and cannot wait in a temporary file: {error}."
-            raise self._reading.error(cause, "Set TMPDIR to a folder that has room.") from error
+            raise self._context.error(cause, "Set TMPDIR to a folder that has room.") from error
         self._waiting = []
 
     def _stretches(self) -> Iterator[pl.DataFrame]:
         if not self._spills:
             if len({"time" in part for part in self._waiting}) > 1:
-                raise self._reading.error("some readings have times and some have none.", "Split the file there.")
+                raise self._context.error("some readings have times and some have none.", "Split the file there.")
             if self._waiting:
                 yield pl.concat(self._waiting, rechunk=True)
             return
