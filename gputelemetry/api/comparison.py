@@ -8,6 +8,7 @@ import polars as pl
 
 from gputelemetry.api.analysis import classify
 from gputelemetry.api.profile import JobProfile
+from gputelemetry.core.settings import method_name
 from gputelemetry.core.text import figure, percent
 from gputelemetry.report.export import check_destination, write_text
 from gputelemetry.report.terminal import in_columns
@@ -52,7 +53,9 @@ class Comparison:
     def _page(self, *, whole: bool) -> str:
         from gputelemetry.report.pages import comparison_page
 
-        return comparison_page(self._summary(), self._rows(), self.a, self.b, whole=whole)
+        a, b = (method_name(job._settings) for job in (self.a, self.b))
+        method = a if a == b else f"{a} for A; {b} for B"
+        return comparison_page(self._summary(), self._rows(), self.a, self.b, method, whole=whole)
 
     def _summary(self) -> str:
         ratios = dict(self.table.select("measure", "ratio").iter_rows())

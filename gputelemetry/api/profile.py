@@ -13,7 +13,7 @@ from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset
 from gputelemetry.api.marks import labelled_by_marks
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.executors import workers
-from gputelemetry.core.settings import Settings
+from gputelemetry.core.settings import Settings, method_name
 from gputelemetry.insight.picture import Picture, picture_of
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.lookup import one_job, samples_of_one
@@ -74,7 +74,7 @@ class JobProfile:
     def _repr_html_(self) -> str:
         from gputelemetry.report.pages import job_page
 
-        return job_page(self, whole=False)
+        return job_page(self, method_name(self._settings), whole=False)
 
     @cached_property
     def _picture(self) -> Picture:
@@ -130,7 +130,7 @@ class JobProfile:
         from gputelemetry.report.pages import job_page
 
         check_destination(Path(path), (".html",))
-        write_text(job_page(self), Path(path))
+        write_text(job_page(self, method_name(self._settings)), Path(path))
 
     def to_dict(self) -> dict[str, Any]:
         """The row, by column name.

@@ -19,6 +19,8 @@ class FleetStudy(Study):
         headlines: The five things worth knowing.
     """
 
+    _method: str | None = None  # a job table does not say how it was made
+
     def __repr__(self) -> str:
         return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(self.headlines, 1))
 
@@ -33,7 +35,7 @@ class FleetStudy(Study):
     def _page(self, *, whole: bool) -> str:
         from gputelemetry.report.pages import fleet_page  # matplotlib is slow to import
 
-        return fleet_page(self, whole=whole)
+        return fleet_page(self, self._method, whole=whole)
 
 
 def study(table: Any, *, min_duration: float = MIN_DURATION_S, anonymize: bool = False) -> FleetStudy:

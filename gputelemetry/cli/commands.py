@@ -221,6 +221,7 @@ def report(
     scheduler: Scheduler = None,
 ) -> None:
     """Report where a machine's GPU-hours went, and whom to talk to."""
+    from gputelemetry.core.settings import choose_settings, method_name
     from gputelemetry.report.export import check_destination
 
     check_destination(output, (".html", ".json"))
@@ -232,6 +233,7 @@ def report(
         cure = "Give those to characterize, or report on the store."
         raise gt.TelemetryError("--since, --until, --method and --site cannot change a finished table.", cure, source)
     study = gt.study(table, min_duration=min_duration, anonymize=anonymize)
+    study._method = None if source.is_file() else method_name(choose_settings(**vars(settings)))
     study.save(output)
     print(study)
     tell(f"The report is in {output}")

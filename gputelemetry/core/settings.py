@@ -91,6 +91,20 @@ _METHODS = {
 }
 
 
+def method_name(settings: Settings) -> str:
+    """The nearest method, and the settings that differ from it.
+
+    >>> method_name(choose_settings("paper", None)), method_name(Settings(window_s=30))
+    ('paper', 'default, with its own window_s')
+    """
+    changes = {
+        name: [key for key, value in vars(preset).items() if value != getattr(settings, key)]
+        for name, preset in _METHODS.items()
+    }
+    name = min(changes, key=lambda name: len(changes[name]))
+    return f"{name}, with its own {', '.join(changes[name])}" if changes[name] else name
+
+
 def choose_settings(method: str | Settings, site: str | os.PathLike[str] | None) -> Settings:
     """Start from a method, and apply the overrides of a site's TOML file."""
     settings = method if isinstance(method, Settings) else _METHODS.get(method)

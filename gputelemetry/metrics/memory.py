@@ -28,8 +28,12 @@ def hbm_peak_mib(m: Scope) -> pl.Expr:
 
 @metric()
 def hbm_capacity_mib(m: Scope) -> pl.Expr:
-    """The smallest among the GPUs: from `hbm_total_mib`, else the settings, else the model. Null if none tells."""
-    return m.over_gpus(gpu_capacity_mib(m).min())
+    """That of the GPU with the highest peak: from `hbm_total_mib`, else the settings, else the model.
+
+    Among GPUs with equal peaks, or without readings, it is the smallest. Null if nothing tells.
+    """
+    peak = m.max("hbm_used_mib")
+    return m.over_gpus(pl.when(peak.eq_missing(peak.max())).then(gpu_capacity_mib(m)).min())
 
 
 @metric()

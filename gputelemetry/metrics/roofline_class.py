@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from gputelemetry.core.schema import PIPES
 from gputelemetry.metrics.activity import activity_readings, doubtful_gpus, used_gpus
 from gputelemetry.metrics.coverage import is_ambiguous, sampled_gpu_us
 from gputelemetry.metrics.definitions import Scope, metric, whole
@@ -26,10 +27,19 @@ def bound_reason(m: Scope) -> pl.Expr:
     return pl.coalesce("obstacle", *reasons)
 
 
+def _in_words(pipes: list[str], conjunction: str) -> str:
+    *others, last = (pipe.removesuffix("_active").replace("fp", "FP") for pipe in pipes)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
 def _cases(m: Scope) -> list[tuple[pl.Expr, str, str | pl.Expr]]:
     """A condition, a class and a reason. The first that applies decides."""
     share, none_used = m[compute_share], (m[activity_readings] > 0) & (m[used_gpus] == 0)
-    pipes = "fp64_active" if tuple(m.settings.roofline_pipes) == ("fp64_active",) else "a pipe counter"
+    counted = [pipe for pipe in PIPES if pipe in m.settings.roofline_pipes]
+    left_out = [pipe for pipe in PIPES if pipe not in counted]
+    pipes = " or ".join(counted) if left_out else "a pipe counter"
+    the_pipe = f"the {_in_words(counted, 'or')} pipe" if left_out else None
+    caveat = f" This method leaves out {_in_words(left_out, 'and')} work." if left_out else ""
     of_what = "of its work" if m.settings.weigh_by_work else "of its working samples"
     return [
         (
@@ -60,27 +70,29 @@ def _cases(m: Scope) -> list[tuple[pl.Expr, str, str | pl.Expr]]:
         (
             m[votes] == 0,
             "unknown",
-            "The GPUs were busy, but the pipe and DRAM counters stayed at zero."
-            " Check that DCGM profiling works, and collect all of fields 1004 to 1008.",
+            f"The GPUs were busy, but {the_pipe or 'the pipe'} and DRAM counters stayed at zero."
+            + (caveat or " Check that DCGM profiling works, and collect all of fields 1004 to 1008."),
         ),
         (
             share.is_null(),
             "unknown",
             f"While busy, the job reached under {100 * m.settings.min_roof_fraction:g}% of either roof, so neither"
-            " limits it. Collect all of DCGM fields 1004 to 1008, or profile it for latency.",
+            " limits it." + (caveat or " Collect all of DCGM fields 1004 to 1008, or profile it for latency."),
         ),
         (
             share > 0.5,
             "compute",
             pl.format(
-                f"In {{}}% {of_what}, an arithmetic pipe was busier than the memory interface.", whole(100 * share)
+                f"In {{}}% {of_what}, {the_pipe or 'an arithmetic pipe'} was busier than the memory interface.",
+                whole(100 * share),
             ),
         ),
         (
             pl.lit(True),
             "memory",
             pl.format(
-                f"In {{}}% {of_what}, the memory interface was at least as busy as any arithmetic pipe measured.",
+                f"In {{}}% {of_what}, the memory interface was at least as busy as"
+                f" {the_pipe or 'any arithmetic pipe measured'}.{caveat}",
                 whole(100 * (1 - share)),
             ),
         ),

@@ -24,7 +24,7 @@ _FRACTIONS = ("share", "activity_", "peak_median", "at_most_half", "over_90_perc
 _WORDS = {"gpu": "GPU", "gpus": "GPUs", "kwh": "kWh", "gib": "(GiB)", "wh": "Wh", "bound": "class", "id": "finding"}
 
 
-def fleet_page(study: Study, *, whole: bool = True) -> str:
+def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
     jobs = study.jobs
     first, last = jobs.select(pl.col("start").min(), pl.col("end").max()).row(0)
     clusters = jobs["cluster"].drop_nulls().unique().sort()
@@ -35,20 +35,23 @@ def fleet_page(study: Study, *, whole: bool = True) -> str:
         title="GPU report" + (f": {', '.join(clusters.head(3))}" if len(clusters) else ""),
         period=f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC" if first and last else None,
         study=study,
+        method=method,
         inferred_jobs=study._inferred_jobs,
         ratio=None if study.energy_ratio.is_empty() else describe_ratio(study.energy_ratio),
     )
 
 
-def job_page(job: Job, *, whole: bool = True) -> str:
+def job_page(job: Job, method: str, *, whole: bool = True) -> str:
     row = job.to_dict()
     words = {"title": verdict.headline(row), "facts": verdict.facts(row), "findings": verdict.findings(row)}
-    return _render("job.html", whole, job.to_frame(), job=job, heatmap_height=heatmap_height(row["gpus"]), **words)
+    return _render(
+        "job.html", whole, job.to_frame(), job=job, method=method, heatmap_height=heatmap_height(row["gpus"]), **words
+    )
 
 
-def comparison_page(summary: str, rows: list[tuple[str, ...]], a: Job, b: Job, *, whole: bool) -> str:
+def comparison_page(summary: str, rows: list[tuple[str, ...]], a: Job, b: Job, method: str, *, whole: bool) -> str:
     jobs = pl.concat([a.to_frame(), b.to_frame()], how="diagonal_relaxed")
-    return _render("comparison.html", whole, jobs, title=summary, rows=rows, runs={"A": a, "B": b})
+    return _render("comparison.html", whole, jobs, title=summary, rows=rows, method=method, runs={"A": a, "B": b})
 
 
 def _render(template: str, whole: bool, jobs: pl.DataFrame, **values: Any) -> str:

@@ -138,8 +138,11 @@ def _memory(job: Row) -> str:
     if job["hbm_peak_mib"] is None:
         return "not measured"
     text = f"peak {job['hbm_peak_mib'] / 1024:.1f} GiB"
-    if job["hbm_peak_fraction"] is not None:
-        text += f", {percent(job['hbm_peak_fraction'])} of capacity ({job['hbm_capacity_mib'] / 1024:.0f} GiB)"
+    if capacity_mib := job["hbm_capacity_mib"]:
+        share = job["hbm_peak_mib"] / capacity_mib
+        text += f", {percent(share)} of capacity ({capacity_mib / 1024:.0f} GiB)"
+        if job["hbm_peak_fraction"] > share + 0.01:
+            text += f"; a smaller GPU reached {percent(job['hbm_peak_fraction'])}"
     return text
 
 

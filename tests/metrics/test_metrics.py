@@ -93,7 +93,29 @@ def test_pipes():
 def test_capacity_from_used_and_free_with_mixed_cards():
     small = gpu(node="n1", fb_used=[0, 30000], fb_free=[40300, 10100])
     job = gt.classify(together(small, gpu(node="n2", fb_used=[0, 50000], fb_free=[81000, 31000])))
-    assert (job.hbm_peak_mib, job.hbm_capacity_mib, job.hbm_peak_fraction) == (50000, 40960, approx(0.732, abs=1e-3))
+    assert (job.hbm_peak_mib, job.hbm_capacity_mib, job.hbm_peak_fraction) == (50000, 81920, approx(0.732, abs=1e-3))
+    assert "peak 48.8 GiB, 61% of capacity (80 GiB); a smaller GPU reached 73%" in str(job)
+
+
+def test_a_display_card_does_not_set_the_capacity():
+    cards = [
+        gpu(0, count=2, hbm_used_mib=2048, hbm_total_mib=40960),
+        gpu(1, count=2, hbm_used_mib=1, hbm_total_mib=4096),
+    ]
+    assert str(gt.classify(together(*cards))).count("peak 2.0 GiB, 5.0% of capacity (40 GiB)\n") == 1
+    assert gt.classify(together(*cards).drop("hbm_used_mib")).hbm_capacity_mib == 4096
+
+
+@pytest.mark.parametrize(
+    ("fp64", "reason"),
+    [
+        (0, "at least as busy as the FP64 pipe. This method leaves out FP32, FP16 and tensor work."),
+        (0.5, "the FP64 pipe was busier than the memory interface."),
+    ],
+)
+def test_the_papers_method_says_that_it_looks_only_at_fp64(fp64, reason):
+    samples = gpu(count=9, gpu_util=0.9, tensor_active=0.9, fp64_active=fp64, dram_active=0.3)
+    assert reason in gt.classify(samples, method="paper").bound_reason
 
 
 def test_capacity_comes_from_samples_then_site_then_model(tmp_path):

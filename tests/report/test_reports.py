@@ -141,3 +141,10 @@ def test_a_notebook_runs(path):
     nbclient.execute(notebook, cwd=path.parent, timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_a_page_names_its_method():
+    samples = gpu(count=3, power_w=100)
+    paper, own = gt.classify(samples, method="paper"), gt.classify(samples, method=gt.Settings(window_s=30))
+    assert "Method: paper." in paper._repr_html_()
+    assert "Method: paper for A; default, with its own window_s for B." in gt.compare(paper, own)._repr_html_()
