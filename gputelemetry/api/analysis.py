@@ -31,7 +31,7 @@ from gputelemetry.metrics.user_terms import checked_extra
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
-from gputelemetry.readers.trace import read_trace
+from gputelemetry.readers.trace import Trace, read_trace
 from gputelemetry.store.manifest import is_store
 
 _ONE_STORE = "the store has no job records or labels, so all of it is one job (ingest --jobs)."
@@ -87,6 +87,8 @@ def classify(
             inputs, side_files = apart_from_side_files(find_inputs(source, exclude=job_files(jobs)))
             records = records_given(jobs, side_files, options.tz, job_columns, tally)
         found = InMemory(read_trace(inputs, options, tally), records)
+        if records is None:
+            _note_separate_runs(found.trace)
     profile = profile_of(JobAddress(found, job, attempt, Part(start, end, only_gpus, options.tz)), Request(settings))
     for message in tally.notes + faults(tally):
         warn(message)
@@ -163,6 +165,21 @@ def _around_job(server: Prometheus, records: pl.DataFrame, job: str | int | None
         )
         raise TelemetryError(cause, "Choose one of their jobs with --job ID.")
     return server._around(*record.select("hosts", "start", "end").row(0))
+
+
+def _note_separate_runs(trace: Trace) -> None:
+    """The nodes of one job start and end together, and have as many GPUs each."""
+    if len(trace.nodes_by_default) < 2:
+        return
+    time = pl.col("time")
+    files = trace.samples.group_by("node").agg(first=time.min(), last=time.max(), gpus=pl.col("gpu").n_unique())
+    files = files.filter(pl.col("node").cast(pl.String).is_in(trace.nodes_by_default))
+    common, whole = pl.min("last") - pl.max("first"), pl.max("last") - pl.min("first")
+    if files.select((common + 2 * trace.default_interval < 0.9 * whole) | (pl.col("gpus").n_unique() > 1)).item():
+        trace.tally.note(
+            f"{files.height} files name no host, and were taken for the nodes of one job, though they differ in time or"
+            " in their number of GPUs. If they are separate runs, use characterize FOLDER, or compare A B."
+        )
 
 
 def _checked_settings(method: str | Settings, site: PathLike | None) -> Settings:

@@ -93,19 +93,24 @@ class ServerFlags:
     selector: Annotated[
         str | None, Option(metavar="MATCHERS", help="Fetch only some series, as in 'cluster=\"a\"'.")
     ] = None
+    tenant: Annotated[str | None, Option(metavar="ID", help="The tenant, for Mimir or Cortex.")] = None
 
 
 def source_of(paths: list[Path] | None, server: ServerFlags, tz: str | None) -> Any:
     """What the library is to read: the paths, or the server."""
     if server.prometheus is None:
-        if server.since or server.until or server.selector:
-            raise TelemetryError("--since, --until and --selector only go with --prometheus.", "Leave them out.")
+        if server.since or server.until or server.selector or server.tenant:
+            raise TelemetryError(
+                "--since, --until, --selector and --tenant only go with --prometheus.", "Leave them out."
+            )
         return paths[0] if paths and len(paths) == 1 else paths or []
     if paths:
         raise TelemetryError("there are both files and --prometheus.", "Give one at a time.")
     from gputelemetry.readers.prometheus.server import Prometheus
 
-    return Prometheus(server.prometheus, since=server.since, until=server.until, selector=server.selector, tz=tz)
+    return Prometheus(
+        server.prometheus, since=server.since, until=server.until, selector=server.selector, tz=tz, tenant=server.tenant
+    )
 
 
 @contextmanager

@@ -204,7 +204,7 @@ COUNTERS = {
     ),
     "sm_clock_mhz": _clock(
         "SM clock",
-        _names("smclock smclocks smclk clockssm clockscurrentsm"),
+        _names("smclock smclocks smclk clockssm clockscurrentsm clockscurrentsmclock"),
         exporter="FI_DEV_SM_CLOCK sm_clock",
         nvml=NvmlCall("ClockInfo", "CLOCK_SM"),
     ),
@@ -265,7 +265,8 @@ ROLES = {
     "index": "index idx",
     "gpu_uuid": "gpuuuid uuid",
     "pci_bus_id": "pcibusid busid",
-    "gpu_minor": "gpuminor minornumber",
+    "gpu_minor": "gpuminor minornumber gpuminornumber",
+    "exporter_device": "exporterdevice",
     "mig_id": "gpuiid gpuinstanceid migid gi",
     "mig_profile": "gpuiprofile migprofile",
     "gpu_model": "gpumodel modelname gpuname devicename dvnam name",

@@ -20,8 +20,11 @@ FRACTIONS = counters.FRACTIONS
 KEYS = pl.Schema({"time": pl.Int64(), "node": pl.Categorical(), "gpu": pl.Int16()})
 COUNTERS = pl.Schema({name: getattr(pl, counter.dtype)() for name, counter in counters.STORED.items()})
 LABELS = pl.Schema(
-    dict.fromkeys(("gpu_model", "gpu_uuid", "job_id", "pci_bus_id", "gpu_minor", "phase"), pl.Categorical())
+    dict.fromkeys(
+        ("gpu_model", "gpu_uuid", "job_id", "pci_bus_id", "gpu_minor", "phase", "exporter_device"), pl.Categorical()
+    )
 )
+SHARED_WITH = " + "  # between the labels of jobs that are on one GPU at once
 SAMPLES = pl.Schema({**KEYS, **COUNTERS, **LABELS})
 
 AVERAGED = tuple(name for name, counter in counters.STORED.items() if counter.is_averaged)

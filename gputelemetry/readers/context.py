@@ -44,6 +44,7 @@ class ReadContext(FileContext):
     format: str = "table"
     headers_seen: set[str] = field(default_factory=set)
     repeated_headers: int = 0
+    is_partial: bool = False  # the server may have more of this time than it gave
     first_damaged_line: int | None = None  # with the wrong number of fields
     sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
     remarks: list[Remark] = field(default_factory=list)  # of the collector

@@ -136,7 +136,7 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
     gpu = None
     if group := _GPU_GROUP.search(text):
         gpu, text = int(group[1]), _GPU_GROUP.sub(" ", text, count=1)
-    words = text.split()
+    words = text.removeprefix("nvidia smi ").split()  # as nvidia_gpu_exporter and Telegraf start their names
     if (reason := _THROTTLE_REASON.fullmatch("".join(words))) and reason[1] in THROTTLE_BITS:
         return Column(position, header, "throttle_reasons", 1.0, True, gpu, bit=THROTTLE_BITS[reason[1]])
 

@@ -26,7 +26,8 @@ def labels(cells: pl.Series, meaning: str) -> pl.Series:
     written = distinct.cast(pl.String)
     tidy = written.str.strip_chars()
     tidy = tidy.set(tidy.str.contains(_NO_LABEL), None)
-    if meaning == "node" and tidy.str.contains(".", literal=True).any():
+    if meaning == "node" and tidy.str.contains("[.:]").any():
+        tidy = tidy.str.replace(r"^([^:]+|\[.*\]):\d{4,5}$", "$1")  # a port
         tidy = pl.Series([name and (short_host(name) or None) for name in tidy], dtype=pl.String)
     if meaning == "job_id":
         tidy = tidy.str.replace(r"^(\d+)\.0+$", "$1")

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import polars as pl
 
 from gputelemetry.core import limits
+from gputelemetry.core.errors import NotTelemetryError
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.series.points import Points
 from gputelemetry.readers.series.tables import LongTable, WideTable, series_columns
@@ -28,6 +29,9 @@ class Tables:
         return readable and readable + len(headers.roles)
 
     def under(self, names: Sequence[str], *, dcgm: bool = False) -> AnyTable:
+        if {"bound", "activity_mean"} <= set(names):
+            cure = "Give the samples that it was made from. A job table goes to report, or in Python to study."
+            raise NotTelemetryError("this is a job table or another result, not GPU samples.", cure, self._context.name)
         headers = self._context.match(names[: limits.COLUMNS])
         if len(names) > limits.COLUMNS or not (headers.is_long or series_columns(headers)):
             return Table(names, self._context, dcgm=dcgm)

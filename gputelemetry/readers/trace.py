@@ -8,6 +8,7 @@ import polars as pl
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
+from gputelemetry.readers.cards import by_their_cards
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
@@ -27,6 +28,7 @@ class Trace:
     user: str | None
     tally: Tally
     remarks: list[list[Remark]]  # the collector's, for each file
+    nodes_by_default: set[str]  # what each input's node is called if it names none
 
 
 def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally) -> Trace:
@@ -49,14 +51,17 @@ def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally) -> T
     clock = _common_clock(list(contexts.values()))
     if clock is Clock.ZONELESS:
         tally.note("the times have no zone, and are shown as if they were UTC (--tz).")
+    # The collector asks the kernel for its host, and files without clock times only seem to be of one time.
+    may_join = clock is not Clock.RELATIVE and not any(remarks)
     return Trace(
         name=next(iter(contexts)),
-        samples=consolidate(batches, tally),
+        samples=consolidate(by_their_cards(batches, tally, may_join=may_join), tally),
         clock=clock,
         default_interval=round(max(context.interval for context in contexts.values()) * SECOND),
         user=next((context.user for context in contexts.values() if context.user), None),
         tally=tally,
         remarks=remarks,
+        nodes_by_default={context.node for context in contexts.values()},
     )
 
 

@@ -89,7 +89,8 @@ def facts(job: Row) -> list[tuple[str, str]]:
 def _allocation(job: Row) -> str:
     model = f" ({job['gpu_model']})" if job["gpu_model"] else ""
     gpus, nodes = counted(job["gpus"], "GPU"), counted(job["nodes"], "node")
-    return f"{gpus}{model} on {nodes}, {figure(job['gpu_hours'])} GPU-hours"
+    hours = "" if job["gpu_hours"] is None else f", {figure(job['gpu_hours'])} GPU-hours"
+    return f"{gpus}{model} on {nodes}{hours}"
 
 
 def _duration(total_s: float) -> str:

@@ -227,12 +227,11 @@ def _labels(samples: pl.DataFrame, series_starts: Ints, gpus: pl.DataFrame, is_t
     """A label `is_per_gpu` if it is shown not to be the whole node's, as LDMS's is.
 
     That it is on only some GPUs shows nothing, since the others may be silent. Either another GPU has a sample of
-    the same instant without it, or it comes with a device name, which only dcgm-exporter gives.
+    the same instant without it, or it comes with a device name, as from dcgm-exporter or our collector.
     """
     spans = _widest_spans(_spans(samples, "job_id", series_starts))
-    proofs = []
-    if "gpu_minor" in samples.columns:
-        proofs.append(samples.select(*_LABEL, "gpu_minor").drop_nulls().select(_LABEL))
+    devices = [name for name in ("gpu_minor", "exporter_device") if name in samples.columns]
+    proofs = [samples.select(*_LABEL, name).drop_nulls().select(_LABEL) for name in devices]
     # Nearly all of LDMS's labels are on all of a node's GPUs at once, and their rows need no look.
     partial = (
         spans.group_by("job_id", "node")

@@ -58,7 +58,7 @@ class Loader:
             if reading.clock is Clock.RELATIVE:
                 reading.note("there are no clock times, so its samples count from 1970 and match no job record.")
             self.default_interval = max(self.default_interval, reading.interval)
-            if now:
+            if now and not (reading.is_partial and isinstance(item.content, Stretch)):
                 self.entries.append(replace(now, **vars(reading.bookmark)) if reading.bookmark else now)
         self.tally.add(reading.tally)
 

@@ -15,7 +15,7 @@ import polars as pl
 import pytest
 import requests
 from every_format import open_metrics, simulated_samples
-from helpers import COMMAND, all_samples, close_to, run, write
+from helpers import COMMAND, T0, all_samples, close_to, run, write
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
@@ -60,6 +60,11 @@ def running_server(data, *flags):
             server.kill()
 
 
+def backfill(metrics, data):
+    command = ["promtool", "tsdb", "create-blocks-from", "openmetrics", metrics, data]
+    subprocess.run(command, check=True, capture_output=True)
+
+
 @pytest.fixture(scope="module")
 def site(prometheus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
@@ -67,8 +72,7 @@ def site(prometheus, tmp_path_factory):
     # One node has the names and the host label of a newer exporter.
     parts = [open_metrics(own, folder, naming).read_text() for naming, own in enumerate(samples.partition_by("node"))]
     (folder / "metrics.txt").write_text(parts[0].replace("# EOF\n", "") + parts[1])
-    backfill = ["promtool", "tsdb", "create-blocks-from", "openmetrics", folder / "metrics.txt", folder / "data"]
-    subprocess.run(backfill, check=True, capture_output=True)
+    backfill(folder / "metrics.txt", folder / "data")
     shutil.copytree(folder / "data", folder / "copy")
     records = write(folder / "sacct.txt", machine.sacct())
     with running_server(folder / "data") as url:
@@ -178,6 +182,52 @@ def test_a_failed_fetch_goes_on_where_it_stopped(site, tmp_path):
         gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
     assert not asked
     assert_frame_equal(all_samples(store), site.samples)
+
+
+@pytest.mark.parametrize("mark", [{"warnings": ["a store is down"]}, {"isPartial": True}])
+def test_a_partial_hour_is_fetched_again(mark, site, tmp_path):
+    def without_a_store(number, _):
+        if number == 2:
+            answer = requests.get(site.url + asked[-1], timeout=60).json()
+            del answer["data"]["result"][::2]
+            return 200, json.dumps(answer | mark).encode()
+        return None
+
+    with proxy(site.url, without_a_store) as (url, asked):
+        with pytest.warns(gt.TelemetryWarning, match="may lack samples"):
+            gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
+        store = gt.ingest(gt.Prometheus(url, **RANGE), tmp_path / "s")
+    assert (store.summary.files_read, store.summary.files_unchanged) == (1, 2)
+    assert all("&partial_response=false&deny_partial_response=1" in path for path in asked)
+    assert_frame_equal(all_samples(store), site.samples)
+
+
+def test_each_tenant_is_named_and_remembered_apart(site, tmp_path):
+    tenants, minutes = [], {"since": RANGE["since"], "until": "2026-03-01T00:05:00Z"}
+
+    def mimir(_, headers):
+        tenants.append(headers["X-Scope-OrgID"])
+        return None if tenants[-1] else (401, b"no org id")
+
+    with proxy(site.url, mimir) as (url, _):
+        with pytest.raises(gt.TelemetryError, match=r"no org id(.|\n)*--tenant"):
+            gt.read(gt.Prometheus(url, **minutes))
+        for tenant in "aab":
+            gt.ingest(gt.Prometheus(url, tenant=tenant, **minutes), tmp_path / "s")
+    assert tenants == [None, "a", "b"]
+
+
+def test_a_jobs_nodes_and_minor_numbers_are_fetched_though_hosts_say_localhost(prometheus, tmp_path):
+    lines = [
+        f'DCGM_FI_DEV_{name}{{Hostname="localhost",instance="n1:9400",gpu="{gpu}"}} {value} {T0 + t}'
+        for name, values in (("GPU_UTIL", (10, 90)), ("GPU_MINOR_NUMBER", (1, 0)))
+        for gpu, value in enumerate(values)
+        for t in (0, 30)
+    ]
+    backfill(write(tmp_path / "metrics.txt", *lines, "# EOF"), tmp_path / "data")
+    records = write(tmp_path / "jobs.csv", "job_id,start,end,hosts,gpus,minors", f"5,{T0},{T0 + 60},n1,1,0")
+    with running_server(tmp_path / "data") as url:
+        assert gt.classify(gt.Prometheus(url), jobs=records).activity_mean == pytest.approx(0.9)
 
 
 def test_a_killed_fetch_keeps_what_it_had_committed(site, tmp_path):

@@ -52,12 +52,11 @@ def test_appended_scrapes_are_told_apart_though_series_come_and_go(tmp_path):
         line(UTIL, 40, hpc_job=7),
         line(POWER, 400, hpc_job=7),
     ]
-    with pytest.warns(gt.TelemetryWarning, match="labels of several jobs"):
-        samples = gt.read(write(tmp_path / "scrapes", *scrapes), interval=15)
+    samples = gt.read(write(tmp_path / "scrapes", *scrapes), interval=15)
     assert samples["time"].dt.epoch("s").to_list() == [0, 15, 30, 45, 0, 15]
     assert samples["gpu_util"].to_list() == approx([0.1, 0.2, 0.3, 0.4, 0.1, 0.25])
     assert samples["power_w"].to_list()[:4] == [100, 200, None, 400]
-    assert samples["job_id"].to_list()[:4] == [None, "8", "7", "7"]
+    assert samples["job_id"].to_list()[:4] == [None, "7 + 8", "7", "7"]
 
 
 def test_odd_labels_values_and_lines(tmp_path, recwarn):
@@ -71,8 +70,8 @@ def test_odd_labels_values_and_lines(tmp_path, recwarn):
     ]
     samples = gt.read(write(tmp_path / "scrape", *lines))
     assert samples.select("gpu_util", "power_w").rows() == [(approx(0.9), 250), (None, None)]
-    assert samples.select("gpu_model", "gpu_minor").row(0) == ('a } "b" # {c', "6")
-    assert "job_id" not in samples.columns  # `job` is the scrape job
+    assert samples.item(0, "gpu_model") == 'a } "b" # {c'
+    assert not {"job_id", "gpu_minor"} & set(samples.columns)  # `job` is the scrape job, and `device` is DCGM's id
     notes = "\n".join(str(note.message) for note in recwarn)
     assert "metrics not used: 'go_goroutines'" in notes
     assert "1 row set aside: not a metric's line (first at" in notes

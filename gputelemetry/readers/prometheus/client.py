@@ -22,6 +22,7 @@ TOKEN_VARIABLE = "GPUTELEMETRY_PROMETHEUS_TOKEN"
 RETRY = Retry(4, backoff_factor=1.75, status_forcelist=(408, 429, 500, 502, 503), retry_after_max=60)
 _TIMEOUTS_S = (10, 150)  # to connect, and to answer: Prometheus itself gives up after 120 s
 _LONGEST_GET = 2000
+_ALL_OR_NOTHING = {"partial_response": "false", "deny_partial_response": "1"}  # for Thanos, and VictoriaMetrics
 _TOO_MUCH = re.compile(r"(?i)too many samples|exceed|limit|timed? ?out|timeout|too large|maxSamples")
 
 
@@ -38,10 +39,11 @@ class _TransientError(TelemetryError):
 class Client:
     """A session with the server at `url`. Only `login`, the address as it was given, may hold a password."""
 
-    def __init__(self, url: str, login: SplitResult) -> None:
+    def __init__(self, url: str, login: SplitResult, tenant: str | None) -> None:
         self._url = url
         self._secrets: list[str] = []
         self._session = requests.Session()
+        self._session.headers.update({"X-Scope-OrgID": tenant} if tenant else {})
         if token := os.environ.get(TOKEN_VARIABLE, "").strip().removeprefix("Bearer "):
             if not re.fullmatch(r"[!-~]+", token):
                 raise TelemetryError(f"{TOKEN_VARIABLE} holds blanks or odd characters.", "Set it to the token alone.")
@@ -69,7 +71,7 @@ class Client:
         retry = RETRY
         while True:
             try:
-                return self._ask({"query": expression, "time": str(at_s)}, parse)
+                return self._ask({"query": expression, "time": str(at_s), **_ALL_OR_NOTHING}, parse)
             except _TransientError as error:
                 try:
                     retry = retry.increment()
@@ -115,7 +117,8 @@ class Client:
         status = response.status
         cause = f"the server answered {status}: {quoted(said, 200)}."
         if status in (401, 403):
-            return TelemetryError(cause, f"Put a token that it accepts in {TOKEN_VARIABLE}.", self._url)
+            cure = f"Put a token that it accepts in {TOKEN_VARIABLE}. Mimir and Cortex also need --tenant."
+            return TelemetryError(cause, cure, self._url)
         if status in (413, 504) or (status in (400, 422, 503) and _TOO_MUCH.search(said)):
             return TooMuchError(cause)
         if status in RETRY.status_forcelist:
@@ -123,7 +126,8 @@ class Client:
             error.response = response
             return error
         if status in (400, 422):
-            return TelemetryError(cause, 'Check --selector, which takes matchers such as cluster="a".', self._url)
+            cure = 'If one of its stores is down, run this again later. Else check --selector, as in cluster="a".'
+            return TelemetryError(cause, cure, self._url)
         return TelemetryError(cause, "Give the address under which /api/v1/query answers.", self._url)
 
     def _scrubbed(self, content: bytes) -> bytes:

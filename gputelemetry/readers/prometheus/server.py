@@ -42,6 +42,7 @@ class Prometheus:
         until: The moment after the last. By default, now.
         selector: Label matchers that narrow the series, such as 'cluster="a",Hostname=~"gpu.*"'.
         tz: The zone of `since` and `until` if they have no offset. By default, UTC.
+        tenant: Whose samples to ask Mimir or Cortex for. It is sent as X-Scope-OrgID.
 
     >>> server = gt.Prometheus("http://monitor:9090", since="now-6h", selector='cluster="a"')
     >>> samples = gt.read(server)  # doctest: +SKIP
@@ -55,12 +56,16 @@ class Prometheus:
         until: datetime | str | None = None,
         selector: str | None = None,
         tz: str | None = None,
+        tenant: str | None = None,
     ) -> None:
         self._login, self._url = _split_address(url)
         self._since = None if since is None else parse_instant(since, tz, "--since") // SECOND
         self._until = None if until is None else -(-parse_instant(until, tz, "--until") // SECOND)
         self._selector = (selector or "").strip().removeprefix("{").removesuffix("}").strip(", ")
         self._hosts: Sequence[str] = ()
+        self._tenant = tenant
+        if tenant is not None and not re.fullmatch(r"[!-~]+", tenant):
+            raise TelemetryError(f"--tenant is {quoted(tenant)}.", "Give its id, without blanks or odd characters.")
         if not _MATCHERS.fullmatch(self._selector):
             cure = 'Give label matchers, as in --selector \'cluster="a",gpu=~"0|1"\'.'
             raise TelemetryError(f"--selector is {quoted(selector)}.", cure)
@@ -112,7 +117,8 @@ class Stretch:
 
     @property
     def identity(self) -> str:
-        return f"{self.server._url} {self.server._selector} {self.start} {self.end}"
+        tenant = f" {self.server._tenant}" if self.server._tenant else ""
+        return f"{self.server._url} {self.server._selector} {self.start} {self.end}{tenant}"
 
     def read(self, context: ReadContext) -> Iterator[pl.DataFrame]:
         """Fetch the stored samples themselves. `query_range` would repeat each for five minutes after it."""
@@ -130,7 +136,7 @@ class Stretch:
         from gputelemetry.readers.prometheus.client import Client, TooMuchError  # requests is slow to import
 
         size, seconds = self.size, pl.col("time").cast(pl.Float64, strict=False)
-        with closing(Client(self.server._url, self.server._login)) as client:
+        with closing(Client(self.server._url, self.server._login, self.server._tenant)) as client:
             for selector in wanted:
                 start = self.start
                 while start < self.end:

@@ -64,6 +64,9 @@ def _entries(document: Any, context: ReadContext) -> Iterator[Any]:
         for key in ("warnings", "infos"):
             for warning in warnings if isinstance(warnings := document.get(key), list) else []:
                 context.note(f"Prometheus says: {quoted(warning, 200)}")
+        if document.get("warnings") or document.get("isPartial"):
+            context.is_partial = True
+            context.note("the answer may lack samples, as when one of the server's stores is down. Fetch it again.")
         yield from _entries(document.get("data", document.get("result")), context)
 
 

@@ -9,6 +9,7 @@ from gputelemetry.core import schema
 from gputelemetry.core.arrays import Ints
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Column
+from gputelemetry.readers.identity import labels as tidy_labels
 from gputelemetry.readers.mig import MIG_COLUMNS
 
 
@@ -32,12 +33,30 @@ def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column]
     for (_, name), own in zip(columns, cells.reshape(len(columns), -1), strict=True):
         readings = pl.Series(name, own, nan_to_null=True).cast(schema.COUNTERS.get(name, pl.Float32))
         values[name] = values[name].fill_null(readings) if name in values else readings
+    values.pop("gpu_minor", None)
 
     labels = [name for name in (*schema.LABELS, *MIG_COLUMNS) if series[name].count()]
     described = series[_best_described(series, labels, number, row), ["entity", "scraper", "node", "gpu", *labels]]
     if "job_id" in labels and (series["job_id"][number] != described["job_id"][row]).any():
-        context.note("some GPUs carry the labels of several jobs at once; each sample keeps one of them.")
+        described = described.with_columns(_all_jobs(series["job_id"][number], row))
     return described.with_columns(*values.values(), time=moments[keys % len(moments)])
+
+
+def with_minors(rows: pl.DataFrame, minors: pl.DataFrame) -> pl.DataFrame:
+    """Label each row with the minor number that its GPU reported nearest in time. A reboot can change it."""
+    if minors.is_empty():
+        return rows
+    told = minors.drop_nans("value").select("entity", "time", "value").sort("time")
+    nearest = rows.join_asof(told, on="time", by="entity", strategy="nearest", check_sortedness=False)
+    minor = tidy_labels(nearest["value"], "gpu_minor")
+    return rows.with_columns(rows["gpu_minor"].fill_null(minor) if "gpu_minor" in rows else minor)
+
+
+def _all_jobs(jobs: pl.Series, row: Ints) -> pl.Series:
+    """Each row's label. The exporter gives a series for each job on a GPU, and none of them has it to itself."""
+    pairs = pl.DataFrame({"row": row, "job_id": jobs}).unique().cast({"job_id": pl.String}).sort("row", "job_id")
+    joined = pairs.group_by("row", maintain_order=True).agg(pl.col("job_id").str.join(schema.SHARED_WITH))
+    return joined["job_id"].replace("", None).cast(pl.Categorical)
 
 
 def _best_described(series: pl.DataFrame, labels: list[str], number: Ints, row: Ints) -> Ints:

@@ -1,6 +1,7 @@
 """Gather an input's readings, which come series by series, and give them back as rows, a stretch of time at once."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,11 +11,13 @@ import polars as pl
 
 from gputelemetry.core.schema import SECOND
 from gputelemetry.readers.capacity import with_capacity
+from gputelemetry.readers.cards import spans_of
 from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.context import Clock, ReadContext
+from gputelemetry.readers.identity import gpu_indices
 from gputelemetry.readers.mig import folded
 from gputelemetry.readers.series.catalogue import UNUSED, Catalogue
-from gputelemetry.readers.series.pivot import pivot
+from gputelemetry.readers.series.pivot import pivot, with_minors
 from gputelemetry.readers.series.repairs import repair_series
 from gputelemetry.readers.series.scrapes import scrape_numbers
 from gputelemetry.readers.times import TimeCells
@@ -24,6 +27,7 @@ POINTS_IN_MEMORY = 4_000_000
 _POINTS_PER_SPILL = 2**16  # few, so that a stretch of time is read back with little else
 _ALL_TIME = (-(2**62), 2**62)
 _EXPORTER_INTERVAL_S = 30.0
+_NO_SPANS = pl.DataFrame(schema={"series": pl.UInt32, "first": pl.Int64, "last": pl.Int64})
 
 
 class Points:
@@ -56,9 +60,12 @@ class Points:
         counter = pl.Series(self._catalogue.counter_of, dtype=pl.Int32).gather(points["series"]).alias("counter")
         values = np.full(points.height, np.nan)
         for (number,), own in points.with_row_index().group_by(counter, maintain_order=True):
-            if number not in self._cells:
-                self._cells[number] = CounterCells(self._catalogue.counters[number], self._context)
-            read = self._cells[number].values(own["value"], own["line"], decimal_comma=decimal_comma)
+            if (column := self._catalogue.counters[number]).meaning == "gpu_minor":
+                read = gpu_indices(own["value"])
+            else:
+                if number not in self._cells:
+                    self._cells[number] = CounterCells(column, self._context)
+                read = self._cells[number].values(own["value"], own["line"], decimal_comma=decimal_comma)
             values[own["index"].to_numpy()] = read.cast(pl.Float64).to_numpy()
         self._waiting.append(points.select(pl.col("series").cast(pl.UInt32), pl.col("^time$"), "line", value=values))
         if "time" in points and sum(map(len, self._waiting)) > POINTS_IN_MEMORY:
@@ -68,15 +75,24 @@ class Points:
         if self.is_empty:
             return
         try:
-            series = self._catalogue.series()
+            series = self._catalogue.series(cache(self._spans))
+            meanings = pl.Series([column.meaning for column in self._catalogue.counters])
+            is_minor = pl.lit(meanings.gather(series["counter"]) == "gpu_minor").gather("series")
             for points in self._stretches():
                 points = self._placed(points, series)
+                minors, points = points.filter(is_minor), points.filter(~is_minor)
+                self._context.tally.rows_merged += minors.height
                 if points.height:
-                    rows = pivot(points, series, self._catalogue.counters, self._context)
+                    rows = with_minors(pivot(points, series, self._catalogue.counters, self._context), minors)
                     yield with_capacity(folded(repair_series(rows, self._context), self._context))
         finally:
             if self._folder:
                 self._folder.cleanup()
+
+    def _spans(self) -> pl.DataFrame:
+        """When each series has readings. Without times, all are at one moment."""
+        timed = (part if "time" in part else part.with_columns(time=pl.lit(0, pl.Int64)) for part in self._stretches())
+        return pl.concat([_NO_SPANS, *(spans_of(points, "series") for points in timed)])
 
     def _placed(self, points: pl.DataFrame, series: pl.DataFrame) -> pl.DataFrame:
         """Give each point its GPU, and a time if it has none."""

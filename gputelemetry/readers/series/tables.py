@@ -9,6 +9,7 @@ from gputelemetry.core.errors import quoted
 from gputelemetry.files.times import with_dates
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Headers, match_header
+from gputelemetry.readers.series.catalogue import OTHER_LABELS
 from gputelemetry.readers.series.labels import NAME, parse_labels, parse_legend, parse_series
 from gputelemetry.readers.series.points import Points
 
@@ -89,7 +90,7 @@ def series_columns(headers: Headers) -> list[int]:
 
 def _is_label(name: str, headers: Headers) -> bool:
     """A column that we do not know is left out, since it may differ from row to row."""
-    return name in ("job", "device", "replica") or (bool(name.strip()) and name not in headers.ignored)
+    return name in OTHER_LABELS or (bool(name.strip()) and name not in headers.ignored)
 
 
 def _series_of(text: str, context: ReadContext) -> dict[str, str]:

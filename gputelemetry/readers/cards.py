@@ -1,0 +1,81 @@
+"""Hold host labels and indices against UUIDs, so that two cards never pass for one GPU, nor one card for two."""
+
+import polars as pl
+
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.tally import Tally
+
+# No card moves to another machine this fast. Spans are also cut to this length, since a card can go and come back.
+NEAR = 600 * SECOND
+_PLACE = ("node", "gpu")
+_FIRST, _LAST = pl.col("first"), pl.col("last")
+
+
+def by_their_cards(batches: list[pl.DataFrame], tally: Tally, *, may_join: bool) -> list[pl.DataFrame]:
+    """Settle the GPUs of all the inputs of one trace. Empties `batches`, so that no row is in memory twice."""
+    if not any("gpu_uuid" in batch for batch in batches):
+        return batches
+    rows = pl.concat(batches, how="diagonal")
+    batches.clear()
+    if may_join:
+        rows = together(rows, _card_spans(rows), tally, also_at_one_time=pl.lit(False))
+    return [apart(rows, _card_spans(rows), tally)]
+
+
+def _card_spans(rows: pl.DataFrame) -> pl.DataFrame:
+    return spans_of(rows, *_PLACE, "gpu_uuid").with_columns(card())
+
+
+def card() -> pl.Expr:
+    """A UUID in one spelling. That of a MIG instance does not name its card."""
+    uuid = pl.col("gpu_uuid").cast(pl.String).str.to_lowercase()
+    return pl.when(~uuid.str.starts_with("mig-")).then(uuid.str.strip_prefix("gpu-")).alias("card")
+
+
+def spans_of(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """The `first` and `last` time of each group of rows, in each stretch of `NEAR`."""
+    time = pl.col("time")
+    return rows.group_by(*keys, stretch=time // NEAR).agg(first=time.min(), last=time.max()).drop("stretch")
+
+
+def at_one_time(spans: pl.DataFrame, differing: str, within: tuple[str, ...] = _PLACE) -> pl.DataFrame:
+    """The spans that begin while one with another value of `differing` goes on."""
+    merged = spans.drop_nulls(differing).group_by(*within, differing, stretch=_FIRST // NEAR)
+    overlaps = (_LAST.cum_max().shift() >= _FIRST).over(*within, "stretch")
+    return merged.agg(_FIRST.min(), _LAST.max()).sort("first", differing, *within).filter(overlaps)
+
+
+def apart(rows: pl.DataFrame, spans: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+    """Where two cards claim one host and index at one time, that host label names no machine. Give each its own."""
+    if (clashes := at_one_time(spans, "card")).is_empty():
+        return rows
+    node, gpu = clashes.select(_PLACE).row(0)
+    tally.note(
+        f"several UUIDs are GPU {gpu} of {node} at one time. They are counted apart, each on a node named after it,"
+        " which no job record matches. If a label or column names the machines, give --map NAME=node."
+    )
+    is_mixed = pl.col("node").is_in(clashes["node"].unique().implode())
+    return rows.with_columns(
+        node=pl.coalesce(pl.when(is_mixed).then(pl.format("{}/{}", "node", card())), pl.col("node").cast(pl.String))
+    ).cast({"node": pl.Categorical})
+
+
+def together(rows: pl.DataFrame, spans: pl.DataFrame, tally: Tally, *, also_at_one_time: pl.Expr) -> pl.DataFrame:
+    """A card that turns up under a new host label within minutes, as when a pod restarts, keeps its first place."""
+    places = spans.drop_nulls([*_PLACE, "card"]).group_by("card", *_PLACE).agg(_FIRST.min(), _LAST.max())
+    places = places.filter(pl.len().over("card") > 1).sort("card", "first", pl.col("node").cast(pl.String), "gpu")
+    gap = _FIRST - _LAST.cum_max().shift().over("card")
+    goes_on = ((gap <= NEAR) & ((gap > 0) | also_at_one_time)).fill_null(False)
+    places = places.with_columns(stay=(~goes_on).cum_sum())
+    places = places.with_columns(pl.col(_PLACE).first().over("stay").name.prefix("first_"))
+    if (elsewhere := places.filter(pl.col("first_node").n_unique().over("card") > 1)).height:
+        tally.note(
+            f"the UUID {elsewhere['card'][0]} appears on several hosts, and counts as a GPU of each. If the host label"
+            " names a pod, choose another with --map NAME=node."
+        )
+    if (moves := places.filter(~pl.col("stay").is_first_distinct())).is_empty():
+        return rows
+    node, gpu, first_node, first_gpu = moves.select(*_PLACE, "first_node", "first_gpu").row(0)
+    tally.note(f"GPU {gpu} of {node} has the UUID of GPU {first_gpu} of {first_node}, and is counted as that GPU.")
+    moved = rows.with_columns(card()).join(moves, on=["card", *_PLACE], how="left", maintain_order="left")
+    return rows.with_columns(moved.select(pl.coalesce(f"first_{name}", name).alias(name) for name in _PLACE))

@@ -1,0 +1,91 @@
+"""Settle the node and the index of each series, from labels that may be absent or untrue."""
+
+from collections.abc import Callable
+
+import polars as pl
+
+from gputelemetry.core.errors import quoted
+from gputelemetry.readers.cards import apart, at_one_time, card, together
+from gputelemetry.readers.context import ReadContext
+from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
+
+LOOPBACK = r"localhost(\..*)?|127\.[\d.]+|0\.0\.0\.0|::1"  # every machine has these names
+_IS_WHOLE_UUID = pl.col("card").str.contains(r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
+
+
+def placed(series: pl.DataFrame, find_spans: Callable[[], pl.DataFrame], context: ReadContext) -> pl.DataFrame:
+    """`find_spans` says when each `series` has readings. That reads them all, so it waits for labels that disagree."""
+    scraped = series["instance"].str.extract(r"^(?:\w+://)?(\[.*\]|[^/:]+)").str.strip_chars("[]")
+    series = series.with_columns(
+        card(), scraped=labels(scraped, "node"), series=pl.int_range(pl.len(), dtype=pl.UInt32)
+    )
+    series = series.with_columns(node=_node(context.node))
+    series = series.with_columns(_gpus(series, context))
+
+    def spans() -> pl.DataFrame:
+        return find_spans().join(series.drop_nulls("gpu"), on="series")
+
+    def differs(name: str | pl.Expr, *within: str) -> bool:
+        values = pl.col(name) if isinstance(name, str) else name
+        return bool(series.drop_nulls(within).select((values.drop_nulls().n_unique().over(within) > 1).any()).item())
+
+    if differs(pl.struct("node", "gpu"), "card"):
+        series = together(series, spans(), context.tally, also_at_one_time=_IS_WHOLE_UUID)
+    if differs("cluster", "node") or differs("scraped", "node", "gpu"):
+        _refuse_namesakes(spans(), context)
+    if differs("card", "node", "gpu"):
+        series = _by_address(series, at_one_time(spans(), "card"), context)
+        series = apart(series, spans(), context.tally)
+    return series.drop("series", "card", "scraped", "instance", "cluster")
+
+
+def _node(default: str) -> pl.Expr:
+    """A series without a host has that of its UUID, so that one GPU under two label sets stays one."""
+    named, scraped = (
+        pl.when(~pl.col(name).cast(pl.String).str.contains(f"^({LOOPBACK})$")).then(name)
+        for name in ("node", "scraped")
+    )
+    has_one_host = pl.col("card").is_not_null() & (named.drop_nulls().n_unique().over("card") == 1)
+    of_card = pl.when(has_one_host).then(named.first(ignore_nulls=True).over("card"))
+    return pl.coalesce(named, of_card, scraped, "node", "scraped", pl.lit(default, pl.Categorical))
+
+
+def _gpus(series: pl.DataFrame, context: ReadContext) -> pl.Series:
+    gpus = gpu_indices(series["gpu"])
+    if gpus.count():
+        of_card = pl.when(pl.col("card").is_not_null()).then(
+            pl.col("gpu").first(ignore_nulls=True).over("node", "card")
+        )
+        return series.with_columns(gpus).select(pl.coalesce("gpu", of_card)).to_series()
+    for name in ("gpu_uuid", "pci_bus_id", "gpu"):
+        if series[name].count():
+            return GpuNumbers().by_id(series["node"], series[name])
+    if context.options.gpus != 1:
+        cause = "no label says which GPU a reading is from, so it may be a sum or mean of several."
+        cure = "Keep the gpu label in the query, or name yours with --map LABEL=gpu. For one GPU, give --gpus 1."
+        raise context.error(cause, cure)
+    return gpus.fill_null(0)
+
+
+def _refuse_namesakes(spans: pl.DataFrame, context: ReadContext) -> None:
+    """Two machines with one host label, where no UUID shows whether they are one."""
+    cards = pl.col("card").drop_nulls().n_unique().over("node", "gpu")
+    if (clashes := at_one_time(spans.filter(cards != 1), "cluster", ("node",))).height:
+        node, cluster = clashes.select("node", "cluster").row(0)
+        cure = f"Ask the server for one cluster at a time, as with --selector 'cluster=\"{cluster}\"'."
+        raise context.error(f"several clusters have a node {quoted(node)}.", cure)
+    if (clashes := at_one_time(spans.filter(cards == 0), "scraped")).height:
+        node, gpu = clashes.select("node", "gpu").row(0)
+        cause = f"GPU {gpu} of {quoted(node)} comes from several addresses at one time, and has no UUID."
+        cure = "If they are several machines, give --map instance=node. If they are one, give --map instance=ignore."
+        raise context.error(cause, cure)
+
+
+def _by_address(series: pl.DataFrame, clashes: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
+    """Where a host label is that of several machines, the address that was scraped may tell them apart."""
+    is_mixed = pl.col("node").is_in(clashes["node"].implode()) & (pl.col("scraped").n_unique().over("node") > 1)
+    for node in series.filter(is_mixed)["node"].head(1):
+        context.note(f"several machines have the host label {quoted(node)}, so their nodes are named by instance.")
+    address = pl.col("scraped").first(ignore_nulls=True).over("node", "card")
+    address = pl.when(pl.col("card").is_null()).then("scraped").otherwise(address)
+    return series.with_columns(node=pl.coalesce(pl.when(is_mixed).then(address), "node"))
