@@ -18,7 +18,7 @@ MEMORY = {
     **dict.fromkeys(("gb", "gib"), 1024.0),
 }
 POWER = {"w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "milliwatts": 1e-3, "kw": 1e3}
-ENERGY = {"j": 1.0, "joules": 1.0, "mj": 1e-3, "millijoules": 1e-3, "kj": 1e3, "wh": 3600.0, "kwh": 3.6e6}
+ENERGY = {"j": 1.0, "joules": 1.0, "uj": 1e-6, "mj": 1e-3, "millijoules": 1e-3, "kj": 1e3, "wh": 3600.0, "kwh": 3.6e6}
 TEMPERATURE = dict.fromkeys(("c", "degc", "celsius"), 1.0)
 FREQUENCY = {"mhz": 1.0, "ghz": 1e3, "khz": 1e-3, "hz": 1e-6}
 _BYTES = {"b": 1.0, "bytes": 1.0, "kb": 1e3, "kib": 1024.0, "mb": 1e6, "mib": MIB, "gb": 1e9, "gib": 2.0**30}
@@ -48,7 +48,7 @@ class Counter(NamedTuple):
     least: float  # a reading beyond these two is set aside
     most: float
     decimals: int  # in the collector's trace
-    second_best: str = ""  # more headers, in our unit, that only stand in where those of `names` have no reading
+    second_best: str = ""  # more headers, in our unit, that stand in, in this order, where those of `names` are empty
     dtype: str = "Float32"  # polars' name for it
     is_stored: bool = True
     is_averaged: bool = True  # the job table has its mean
@@ -88,7 +88,7 @@ COUNTERS = {
     "gpu_util": _fraction(
         "GPU utilization",
         _names(
-            percent="gpuutilization utilizationgpu gputl",
+            percent="gpuutilization utilizationgpu gputl gpuuse gpubusy",
             unsure="gpuutil util utilization utilisation gpuutilisation gpuusage gpuload",
         ),
         exporter="FI_DEV_GPU_UTIL FI_DEV_GPU_UTIL_RATIO gpu_utilization",
@@ -96,7 +96,7 @@ COUNTERS = {
     "mem_util": _fraction(
         "Memory utilization",
         _names(
-            percent="memcopyutilization memcopyutil utilizationmemory mcutl",
+            percent="memcopyutilization memcopyutil utilizationmemory mcutl memoryreadwriteactivity",
             unsure="memutil memutilization memoryutil memoryutilization",
         ),
         exporter="FI_DEV_MEM_COPY_UTIL mem_copy_utilization",
@@ -142,33 +142,45 @@ COUNTERS = {
     ),
     "hbm_used_mib": _memory(
         "HBM used",
-        _names("hbmused fbused fbusd memused memoryused usedmemory vramused framebuffermemused"),
+        _names(
+            "hbmused fbused fbusd memused memoryused usedmemory vramused usedvram vramtotalusedmemory"
+            " framebuffermemused"
+        ),
         exporter="FI_DEV_FB_USED fb_used",
     ),
     "hbm_total_mib": _memory(
         "HBM capacity",
-        _names("hbmtotal fbtotal fbttl memtotal memorytotal totalmemory vramtotal"),
+        _names("hbmtotal fbtotal fbttl memtotal memorytotal totalmemory vramtotal totalvram vramtotalmemory"),
         is_averaged=False,
         exporter="FI_DEV_FB_TOTAL fb_total",
     ),
     "hbm_free_mib": _memory(
         "HBM free",
-        _names("hbmfree fbfree fbfre memfree memoryfree freememory vramfree"),
+        _names("hbmfree fbfree fbfre memfree memoryfree freememory vramfree freevram"),
         is_stored=False,  # read only to work out the capacity where no total is given
         exporter="FI_DEV_FB_FREE fb_free",
     ),
+    "hbm_reserved_mib": _memory(
+        "HBM reserved",
+        _names("hbmreserved fbreserved fbresv fbrsv memoryreserved"),
+        is_stored=False,  # likewise
+        exporter="FI_DEV_FB_RESERVED fb_resv",
+    ),
     "power_w": _power(
         "Power",
-        _names("power powerusage powerdraw pwr boardpower powerconsumption powerdrawaverage"),
-        # An unaveraged power aliases with periodic loads.
-        second_best="powerdrawinstant powerusageinstant powinst boardpowerraw",
+        _names(
+            "power powerusage powerdraw pwr boardpower powerconsumption socketpower averagesocketpower"
+            " averagegraphicspackagepower currentsocketgraphicspackagepower"
+        ),
+        # An unaveraged power aliases with periodic loads, so it comes last.
+        second_best="powerdrawaverage powerdrawinstant powerusageinstant powinst boardpowerraw",
         exporter="FI_DEV_POWER_USAGE FI_DEV_BOARD_POWER_WATTS power_usage"
         " FI_DEV_POWER_USAGE_INSTANT FI_DEV_BOARD_POWER_RAW_WATTS",
         nvml=NvmlCall("PowerUsage", scale=1e-3),
     ),
     "power_limit_w": _power(
         "Power limit",
-        _names("enforcedpowerlimit boardpowerlimitenforced eplmt"),
+        _names("enforcedpowerlimit boardpowerlimitenforced eplmt maxgraphicspackagepower"),
         # The limit that was asked for. Another limiter may hold the card below it.
         second_best="powerlimit powercap powermgmtlimit powermanagementlimit boardpowerlimitrequested pmlmt",
         least=1,  # a card without one reports 0
@@ -179,7 +191,7 @@ COUNTERS = {
     ),
     "energy_j": Counter(
         "Energy",
-        {"totalenergyconsumption": 1e-3, "totec": 1e-3} | _names(unsure="energy totalenergy"),
+        {"totalenergyconsumption": 1e-3, "totec": 1e-3} | _names(unsure="energy totalenergy accumulatedenergy"),
         unit="J",
         units=ENERGY,
         least=0,
@@ -192,13 +204,14 @@ COUNTERS = {
     ),
     "gpu_temp_c": _temperature(
         "Temperature",
-        _names("temp temperature temperaturegpu tmptr gtemp"),
+        _names("temp temperature temperaturegpu tmptr gtemp temperaturesensoredge"),
+        second_best="temperaturesensorjunction hotspottemperature hotspot",  # all that an MI300 has
         exporter="FI_DEV_GPU_TEMP FI_DEV_GPU_TEMP_CELSIUS gpu_temp",
         nvml=NvmlCall("TemperatureV Temperature", "TEMPERATURE_GPU"),
     ),
     "mem_temp_c": _temperature(
         "Memory temperature",
-        _names("memtemp memorytemp memorytemperature temperaturememory mmtmp mtemp"),
+        _names("memtemp memorytemp memorytemperature temperaturememory mmtmp mtemp temperaturesensormemory"),
         least=0.5,  # a card without this sensor reports 0
         exporter="FI_DEV_MEMORY_TEMP FI_DEV_MEMORY_TEMP_CELSIUS memory_temp",
     ),
@@ -264,12 +277,12 @@ ROLES = {
     "gpu": "gpuid gpu gpuindex gpuidx gpunum deviceid deviceindex device entity",
     "index": "index idx",
     "gpu_uuid": "gpuuuid uuid",
-    "pci_bus_id": "pcibusid busid",
+    "pci_bus_id": "pcibusid busid pcibus",
     "gpu_minor": "gpuminor minornumber gpuminornumber",
     "exporter_device": "exporterdevice",
     "mig_id": "gpuiid gpuinstanceid migid gi",
     "mig_profile": "gpuiprofile migprofile",
-    "gpu_model": "gpumodel modelname gpuname devicename dvnam name",
+    "gpu_model": "gpumodel modelname gpuname devicename cardseries dvnam name",
     "job_id": "jobid slurmjobid hpcjob",
     "phase": "phase",
     # Only in a table with a row for each reading.

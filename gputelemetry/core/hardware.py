@@ -52,6 +52,9 @@ MODELS = {
     "GH200 120GB": Model(97871, 700, 4000, _HOPPER_SXM),
     "GH200 144G HBM3E": Model(146831, 700, 4800, _HOPPER_SXM),
     "B200": Model(183359, 1000, 8000, Peaks(37, 80, None, 37, 1125, 2250)),
+    "GB200": Model(189471, 1200, 8000, Peaks(40, 80, None, 40, 1250, 2500)),
+    "B300": Model(275040, 1100, 8000, Peaks(1.25, 75, None, 1.25, 1125, 2250)),
+    "GB300": Model(284208, 1400, 8000, Peaks(1.39, 83, None, 1.39, 1250, 2500)),
 }
 
 _DESKTOP_SIZES_MIB = (4096, 6144, 8192, 11264, 12288, 20480, 49152)
@@ -72,7 +75,8 @@ def find_model(name: str | None) -> Model | None:
 def model_name(name: str | None) -> str:
     """A name as `MODELS` spells it."""
     words = re.split(r"[\s_-]+", (name or "").upper().strip())
-    return " ".join(word for word in words if word not in ("NVIDIA", "TESLA"))
+    spelled = " ".join(word for word in words if word not in ("NVIDIA", "TESLA"))
+    return re.sub(r"^B300 SXM6( [AP]C)?$", "B300", spelled)
 
 
 def possible_models(name: str | None, hbm_mib: float | None) -> list[str]:

@@ -30,7 +30,8 @@ def read_numbers(
     grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}})+(\.\d+)?(\s*{_UNIT})?$")
     text = text.str.replace_all(rf"(\d){_GROUP_MARK}", "$1").zip_with(grouped, text)
     number, unit = text.str.replace("−", "-").str.extract_groups(_NUMBER_AND_UNIT).struct.unnest()
-    unit = unit.str.to_lowercase().str.replace("µ", "u").str.replace_all(r"[^a-z%]", "")
+    # Only what a unit can be written with is dropped, as in °C and (MB/s). Any other mark is damage.
+    unit = unit.str.to_lowercase().str.replace("µ", "u").str.replace_all(r"[\s/()\[\].'[:^ascii:]]", "")
     sizes = unit.replace_strict(units, default=None, return_dtype=pl.Float64)
     number = number.cast(pl.Float64, strict=False).set(unit.is_not_null() & sizes.is_null(), None)
     return numbers.fill_null(number), sizes if sizes.count() else None

@@ -6,48 +6,74 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Array
-from gputelemetry.core.hardware import KNOWN_SIZES_MIB
+from gputelemetry.core.hardware import KNOWN_SIZES_MIB, MODELS, find_model
+from gputelemetry.samples.consolidate import distinct_labels
+
+_PARTS = ("hbm_free_mib", "hbm_reserved_mib")
+_MOST_RESERVED = 0.05
+_ROUNDING_MIB = 3
 
 
 def with_capacity(rows: pl.DataFrame) -> pl.DataFrame:
-    """Replace `hbm_free_mib` by the `hbm_total_mib` that it implies."""
-    if "hbm_free_mib" not in rows.columns:
-        return rows
+    """Replace `hbm_free_mib` and `hbm_reserved_mib` by the `hbm_total_mib` that they imply."""
     has_totals = "hbm_total_mib" in rows.columns and not rows["hbm_total_mib"].null_count()
-    if "hbm_used_mib" in rows.columns and not has_totals and rows.height:
+    if {"hbm_used_mib", "hbm_free_mib"} <= set(rows.columns) and not has_totals and rows.height:
         total = pl.Series(_capacities(rows), nan_to_null=True)
         if "hbm_total_mib" in rows.columns:
             total = rows["hbm_total_mib"].fill_null(total)
         rows = rows.with_columns(hbm_total_mib=total)
-    return rows.drop("hbm_free_mib")
+    return rows.drop(_PARTS, strict=False)
 
 
 def _capacities(rows: pl.DataFrame) -> Array:
-    """Each row's GPU's median of used + free, snapped. The two are not read together, so their sum wanders."""
+    """The model's size, if the parts add up to about that; or else the size that they usually add up to."""
+    sums = rows["hbm_used_mib"] + rows["hbm_free_mib"]
+    sizes = _snapped(sums.to_numpy(), is_whole=False)
+    if "hbm_reserved_mib" in rows.columns:
+        wholes = _snapped((sums + rows["hbm_reserved_mib"]).to_numpy(), is_whole=True)
+        sizes = np.where(np.isnan(wholes), sizes, wholes)
+    if "gpu_model" not in rows.columns:
+        return _usual(sizes, rows)
+    known = {name: model.hbm_mib for name in distinct_labels(rows["gpu_model"]) if (model := find_model(name))}
+    nominal = rows["gpu_model"].replace_strict(known, default=None, return_dtype=pl.Float32).to_numpy()
+    sizes = _usual(sizes, rows)
+    fits = (np.abs(sums.to_numpy() / nominal - 1) < _MOST_RESERVED) | (np.abs(sizes / nominal - 1) < _MOST_RESERVED)
+    return np.where(fits, nominal, sizes)
+
+
+def _usual(sizes: Array, rows: pl.DataFrame) -> Array:
+    """Each row's GPU's median. Used and free are not read together, so their sum wanders."""
     node, index = rows["node"].to_physical().to_numpy(), rows["gpu"].to_numpy()
     gpu = (node - node.min()).astype(np.intp) * (int(index.max()) + 1) + index
-    sums = (rows["hbm_used_mib"] + rows["hbm_free_mib"]).to_numpy()
-    snapped = _snapped(sums)
-    # Nearly always, all of a GPU's rows snap to one size. Then so does their median, which is slow to find.
-    sizes = np.zeros(gpu.max() + 1, np.float32)
-    sizes[gpu] = snapped
-    if np.array_equal(sizes[gpu], snapped):
-        return snapped
-    medians = pl.DataFrame({"gpu": gpu, "sum": sums}, nan_to_null=True).group_by("gpu").median()
-    sizes[medians["gpu"].to_numpy()] = _snapped(medians["sum"].to_numpy())
-    return np.asarray(sizes.take(gpu))
+    # Nearly always, all of a GPU's rows have one size, and the median, which is slow to find, is not needed.
+    usual = np.zeros(gpu.max() + 1, np.float32)
+    usual[gpu] = sizes
+    if np.array_equal(usual[gpu], sizes):
+        return sizes
+    medians = pl.DataFrame({"gpu": gpu, "size": sizes}, nan_to_null=True).group_by("gpu").quantile(0.5, "higher")
+    usual[medians["gpu"].to_numpy()] = medians["size"].to_numpy()
+    return np.asarray(usual.take(gpu))
 
 
-def _snapped(mib: Array) -> Array:
-    """The largest known size within 5%; or failing that, the whole number of MiB."""
+def _snapped(mib: Array, *, is_whole: bool) -> Array:
+    """The known size that a sum stands for; or failing that, the whole number of MiB."""
     whole = np.rint(mib).astype(np.float32)
-    known = _known_size_by_mib().take(np.fmin(whole, 2**30).astype(np.int32), mode="clip")
+    known = _known_size_by_mib(is_whole).take(np.fmin(whole, 2**30).astype(np.int32), mode="clip")
     return np.where(known > 0, known, whole)
 
 
 @cache
-def _known_size_by_mib() -> Array:
+def _known_size_by_mib(is_whole: bool) -> Array:
+    """A sum without the reserved part falls short, so the next size up is the likeliest."""
     table = np.zeros(round(1.06 * max(KNOWN_SIZES_MIB)), np.float32)
-    for size in KNOWN_SIZES_MIB:
-        table[round(0.95 * size) : round(1.05 * size) + 1] = size
+    if is_whole:
+        for size in KNOWN_SIZES_MIB:
+            table[size - _ROUNDING_MIB : size + _ROUNDING_MIB + 1] = size
+        return table
+    # Less what is reserved, an 80 GB H100 looks like an 80 GB A100, whose size is within 0.5% of its own.
+    sizes = [size for size in KNOWN_SIZES_MIB if size != MODELS["H100 PCIE"].hbm_mib]
+    for size in sizes:
+        table[size : round((1 + _MOST_RESERVED) * size) + 1] = size
+    for size in reversed(sizes):
+        table[round((1 - _MOST_RESERVED) * size) : size + _ROUNDING_MIB + 1] = size
     return table

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from gputelemetry.core.counters import COUNTERS, FRACTION, ONE_READING_ROLES, ROLES, THROTTLE_BITS, TIME_UNITS
 from gputelemetry.files.spelling import names_and_units, ranked, words_of
+from gputelemetry.readers.dialects import plain_names
 
 _DCGM_PREFIX = re.compile(r"^(nersc ldms dcgm|dcgm fi dev|dcgm fi prof|dcgm) ")
 _GPU_GROUP = re.compile(r"(?:^| )gpu ?(\d{1,4})(?: |$)")
@@ -22,6 +23,7 @@ class Column:
     """A header that we understood.
 
     `scale` converts its values to our unit. It is `certain` if the header states the unit or DCGM defines it.
+    Of several with one meaning, that of the lowest `rank` is the best.
     `gpu` is set in a table with a column group per GPU, and `bit` for a column of one throttle reason.
     """
 
@@ -78,12 +80,14 @@ def match_headers(names: Sequence[str], *, dcgm: bool = False, column_map: Colum
     [('power_w', 0.001, 1), ('gpu_util', 0.01, 2)]
     """
     headers, taken = Headers(names), set()
+    plain = plain_names([map_key(name) for name in names])
+    column_map = {key: match_header(name) for key, name in plain.items()} | dict(column_map or {})
     matched = (match_header(name, position, dcgm=dcgm, column_map=column_map) for position, name in enumerate(names))
     for column in sorted(filter(None, matched), key=lambda column: column.rank):
         if column.meaning in ROLES:
             headers.roles.setdefault(column.meaning, column)
-        elif (column.meaning, column.gpu, column.bit) not in taken:
-            taken.add((column.meaning, column.gpu, column.bit))
+        elif (kind := (column.meaning, column.gpu, column.bit, max(column.rank, 0))) not in taken:
+            taken.add(kind)
             headers.counters.append(column)
     _settle_layout(headers)
     return headers
@@ -148,7 +152,7 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
         spelling = name if name in _SPELLINGS else name.removeprefix("gpu")
         if meaning := _SPELLINGS.get(spelling):
             counter = COUNTERS[meaning]
-            second_best = int(spelling not in counter.names)
+            second_best = 0 if spelling in counter.names else 1 + counter.second_best.split().index(spelling)
             if meaning in ("gpu_util", "mem_util") and prefixed:
                 # DCGM_FI_DEV_GPU_UTIL_RATIO is a percentage, whatever its name says.
                 return Column(position, header, meaning, 0.01, True, gpu)

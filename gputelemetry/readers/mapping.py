@@ -12,7 +12,7 @@ from gputelemetry.readers.headers import Column, ColumnMap, map_key, match_heade
 
 GivenMap: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
-MAP_CURE = "Say what it calls one with --map 'their name=counter[:unit]', such as --map 'Load=gpu_util:%'."
+MAP_CURE = "If it has one, name it with --map 'their name=counter[:unit]', such as --map 'Load=gpu_util:%'."
 _TARGETS = (*COUNTERS, *(role for role in ROLES if role not in ("microseconds", "index")), "ignore")
 
 

@@ -8,7 +8,7 @@ from gputelemetry.readers.context import ReadContext
 
 MIG_COLUMNS = ("mig_id", "mig_profile")
 # The driver has no utilization under MIG, whatever it prints; and an instance's capacity is not the card's.
-_NOT_OF_INSTANCES = ("gpu_util", "mem_util", "hbm_total_mib", "hbm_free_mib", "job_id")
+_NOT_OF_INSTANCES = ("gpu_util", "mem_util", "hbm_total_mib", "hbm_free_mib", "hbm_reserved_mib", "job_id")
 
 
 def folded(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:

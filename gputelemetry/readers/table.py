@@ -12,9 +12,11 @@ from gputelemetry.files.times import with_dates
 from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.context import ReadContext
+from gputelemetry.readers.dialects import with_vram_in_mib
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS, folded
+from gputelemetry.readers.refusals import refuse_run_totals
 from gputelemetry.readers.sweeps import SweepSplitter, timed_by_sweep
 from gputelemetry.readers.times import TimeCells
 
@@ -32,6 +34,7 @@ class Table:
         if len(names) > limits.COLUMNS:
             cause = f"the table has more than the limit of {limits.COLUMNS:,} columns."
             raise context.error(cause, "Give one row for each GPU and moment.")
+        refuse_run_totals(names, context.name)
         self.headers = context.match(names, dcgm=dcgm)
         if not self.headers.counters:
             cause = f"none of the columns is a GPU counter that we know: {quoted(', '.join(names), 200)}."
@@ -68,9 +71,13 @@ class Table:
 
         groups: dict[int | None, dict[str, pl.Series]] = {}
         for column, counter in self._counters:
-            values = counter.values(cells.to_series(column.position), lines, decimal_comma=decimal_comma)
             group = groups.setdefault(column.gpu, {})
-            group[column.meaning] = _with_bits(group[column.meaning], values) if column.meaning in group else values
+            better = group.get(column.meaning)
+            if better is None or column.bit or better.has_nulls():
+                values = counter.values(cells.to_series(column.position), lines, decimal_comma=decimal_comma)
+                if better is not None:
+                    values = _with_bits(better, values) if column.bit else better.fill_null(values)
+                group[column.meaning] = values
         if None in groups:
             rows = self._identified(rows.with_columns(self._gpus(role, rows), *groups[None].values()))
         else:
@@ -86,7 +93,7 @@ class Table:
             )
         if not self._times:
             rows = timed_by_sweep(rows, self._context)
-        return with_capacity(folded(rows.drop("line"), self._context))
+        return with_capacity(folded(with_vram_in_mib(rows.drop("line"), self.headers.names), self._context))
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
         if "node" in role:

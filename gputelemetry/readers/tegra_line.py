@@ -21,6 +21,7 @@ COUNTERS = {
 # The rails that add up to the board's power, in mW. The first set that a line has whole is used.
 RAIL_SETS = (
     ("VDD_IN",),  # TX2, Xavier NX, Orin Nano, Orin NX
+    ("VIN",),  # Thor
     ("POM_5V_IN",),  # Nano
     ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin; VDDQ_VDD2_1V8AO is a part of the last
     ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),  # AGX Xavier

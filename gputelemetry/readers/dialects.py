@@ -1,0 +1,63 @@
+"""Headers that mean something only in one tool's tables, such as `mem`, or that mean something else there."""
+
+import re
+from collections.abc import Sequence
+
+import polars as pl
+
+_WANDB = re.compile(r"system[./]gpu\.(\d+)\.(\w+)")
+_WANDB_NAMES = {"gpu": "gpu_util [%]", "memory": "mem_util [%]", "memoryallocatedbytes": "hbm_used [B]"}
+# Each tool's table has its first name, and some of the others. An empty meaning is for a column to be left out.
+_DIALECTS = (
+    # rocm-smi's ids are the product's and the kernel's, not a GPU's index and a host.
+    ("device", ("guid", "card series", "device rev", "gpu use (%)"), {"gpu id": "", "device id": "", "node id": ""}),
+    # amd-smi metric. rocm-smi has a GFX Activity too, but as a running total.
+    (
+        "gpu",
+        ("umc_activity", "gfx_activity", "socket_power", "hotspot", "used_vram"),
+        {
+            "gfx_activity": "gpu_util [%]",
+            "umc_activity": "mem_util [%]",
+            "gfx_0_clk": "sm_clock_mhz",
+            "edge": "gpu_temp_c",
+            "mem": "mem_temp_c",
+            "total_energy_consumption": "energy_j",
+        },
+    ),
+    # amd-smi monitor
+    (
+        "gpu",
+        ("gfx", "gfx_util"),
+        {
+            "gfx": "gpu_util [%]",
+            "gfx_util": "gpu_util [%]",
+            "mem": "mem_util [%]",
+            "gfx_clk": "sm_clock_mhz",
+            "gfx_clock": "sm_clock_mhz",
+        },
+    ),
+)
+_MOST_GIB = 512
+
+
+def plain_names(keys: Sequence[str]) -> dict[str, str]:
+    """How we would spell those of a table's headers, given in lower case, that are a tool's own.
+
+    >>> plain_names(["system.gpu.1.gpu", "system.gpu.1.powerwatts", "system.cpu"])
+    {'system.gpu.1.gpu': 'gpu1 gpu_util [%]', 'system.gpu.1.powerwatts': 'gpu1 power [W]'}
+    """
+    plain, present = dict[str, str](), set(keys)
+    for first, others, meanings in _DIALECTS:
+        if first in present and present.intersection(others):
+            plain |= meanings
+    for found in filter(None, map(_WANDB.fullmatch, keys)):
+        plain[found[0]] = f"gpu{found[1]} {_WANDB_NAMES.get(found[2], found[2].replace('watts', ' [W]'))}"
+    return plain
+
+
+def with_vram_in_mib(rows: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
+    """`amd-smi monitor` gives memory in MiB or in GiB under the same names. The capacity tells which."""
+    if not {"vram_used", "vram_total"} <= set(names) or not {"hbm_used_mib", "hbm_total_mib"} <= set(rows.columns):
+        return rows
+    scale = pl.when(pl.col("hbm_total_mib").forward_fill().backward_fill() < _MOST_GIB).then(1024).otherwise(1)
+    return rows.with_columns(pl.col("hbm_used_mib", "hbm_total_mib") * scale.cast(pl.Float32))

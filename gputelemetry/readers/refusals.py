@@ -1,0 +1,72 @@
+"""Say what a text is that we cannot read. An option is named only where it can help."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from gputelemetry.core.errors import NotTelemetryError, quoted
+from gputelemetry.files.delimited import SEPARATORS, first_line_of, split_line
+from gputelemetry.files.numbers import NOT_AVAILABLE
+from gputelemetry.readers.mapping import MAP_CURE
+
+RECORD_CURE = (
+    "Record with `gputelemetry collect`, or with `nvidia-smi --format=csv -l 1"
+    " --query-gpu=timestamp,index,name,utilization.gpu,memory.used,memory.total,power.draw`."
+)
+# Logs that look more or less like tables, but that no option makes readable.
+_OTHER_TOOLS = {
+    "gpustat": r"^\[\d+\] .*\|.*\d+ ?/ ?\d+ M",
+    "nvidia-smi -q": r"=NVSMI LOG=|<nvidia_smi_log>",
+    "nvidia-smi pmon": r"^# *(\w+ +)*gpu +pid ",
+}
+_NUMBER = re.compile(r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)? ?[%°A-Za-z/]{0,5}")
+
+
+def refuse_run_totals(names: Sequence[str], place: str | Path) -> None:
+    """CodeCarbon's columns look like samples', but nothing was measured between one row's time and the next."""
+    if {"project_name", "duration"} <= set(names) and {"gpu_energy", "energy_consumed", "emissions"} & set(names):
+        cause = "this is CodeCarbon's table of run totals, with a row for each run, not samples over time."
+        raise NotTelemetryError(cause, f"Its energy columns already hold each run's kWh. {RECORD_CURE}", place)
+
+
+def unknown_format(path: Path, head: list[str]) -> NotTelemetryError:
+    number, first = first_line_of(head)
+    if re.search(r"\bJobID(Raw)?\b|\b(billing|cpu|gres/gpu)=\d", first):
+        cure = "Give it with --jobs; without a header, add --job-columns."
+        return NotTelemetryError("this holds job records, not GPU samples.", cure, path, number)
+    for tool, pattern in _OTHER_TOOLS.items():
+        if any(re.search(pattern, line[:1000]) for line in head):
+            return NotTelemetryError(f"this is the output of {tool}, which we do not read.", RECORD_CURE, path, number)
+    if not (rows := _table_in(head)):
+        cause = f"this is neither a log that we know nor a table of numbers; it starts {quoted(first)}."
+        return NotTelemetryError(cause, RECORD_CURE, path, number)
+    if any(map(_NUMBER.fullmatch, rows[0])):
+        cause = f"this log has no header; it starts {quoted(first)}."
+        cure = (
+            f"Name its {len(rows[0])} columns in order, as they were queried,"
+            " such as --columns timestamp,index,utilization.gpu,power.draw."
+        )
+        return NotTelemetryError(cause, cure, path, number)
+    refuse_run_totals(rows[0], path)
+    cause = f"no header here names a GPU counter that we know: {quoted(', '.join(rows[0]), 200)}."
+    return NotTelemetryError(cause, MAP_CURE, path, number)
+
+
+def _table_in(head: list[str]) -> list[list[str]]:
+    """The cells of the lines that have the usual width, if a separator makes rows with numbers of many lines."""
+    lines = [line for line in head[:50] if line.strip()]
+    for separator in SEPARATORS:
+        rows = [split_line(line, separator) for line in lines]
+        widths = Counter(len(row) for row in rows if _has_numbers(row, separator))
+        if widths and (usual := widths.most_common(1)[0])[1] >= len(lines) / 3:
+            return [row for row in rows if len(row) == usual[0]]
+    return []
+
+
+def _has_numbers(row: list[str], separator: str) -> bool:
+    if "".join(row).count("=") > 2:  # pairs of key=value, which no column's name can pick apart
+        return False
+    numbers = sum(bool(_NUMBER.fullmatch(cell) or (cell and re.match(NOT_AVAILABLE, cell))) for cell in row)
+    # Prose has a number here and there between its blanks.
+    return numbers >= max(len(row) / 3, 1) if separator == " " else numbers > 0 and len(row) > 1
