@@ -11,9 +11,9 @@ from gputelemetry.core.arrays import Array
 from gputelemetry.core.heap import keep_freed_memory
 from gputelemetry.engine import steps, windows
 from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.segments import Column, Pieces, Segments
-from gputelemetry.metrics.definitions import folded
-from gputelemetry.metrics.plan import Plan
+from gputelemetry.engine.column import Column
+from gputelemetry.engine.segments import Pieces, Segments
+from gputelemetry.metrics.plan import Plan, aggregates, each_fold
 
 # All that a plan needs from some samples: "pieces", and "cells <term>", "windows <term>" and "runs <condition>".
 # Every table has a column `job`.
@@ -26,8 +26,9 @@ def reduce_slice(chunks: Iterable[Chunk], pieces: Pieces, plan: Plan) -> Partial
     keep_freed_memory()
     # `map` lets go of each chunk before the next is decoded, which then reuses memory that is still in the cache.
     reduced = list(map(partial(_reduce_chunk, pieces=pieces, plan=plan), chunks))
+    folds = [name for name, _, _ in each_fold(plan.sample_folds | plan.step_folds)]
     schemas = {
-        "pieces": pl.Schema(_KEYS | dict.fromkeys((*plan.folds, *steps.FIRSTS, *steps.LASTS), pl.Float64)),
+        "pieces": pl.Schema(_KEYS | dict.fromkeys((*folds, *steps.FIRSTS, *steps.LASTS), pl.Float64)),
         **{f"cells {term}": windows.CELLS for term in plan.window_aggregates},
         **{f"windows {term}": windows.WINDOWS for term in plan.window_aggregates},
         **{f"runs {condition}": steps.RUNS for condition in plan.runs},
@@ -42,7 +43,7 @@ def _reduce_chunk(chunk: Chunk, pieces: Pieces, plan: Plan) -> dict[str, dict[st
     terms = plan.terms_of(chunk.samples)
     step_folds, runs = steps.reduce(terms, segments, plan)
     ends = {"first_sample": time[segments.first], "last_sample": time[segments.end - 1]}
-    tables = {"pieces": segments.piece | ends | segments.folds(plan.folds_of(steps=False), terms) | step_folds}
+    tables = {"pieces": segments.piece | ends | segments.folds(plan.sample_folds, terms) | step_folds}
     for term in plan.window_aggregates:
         tables[f"cells {term}"], tables[f"windows {term}"] = windows.reduce(time, segments, Column(terms[term]))
     return tables | {f"runs {condition}": table for condition, table in runs.items()}
@@ -64,21 +65,20 @@ def merge(partials: Sequence[Partial], until: int, plan: Plan) -> Partial:
     """Merge partials that are in time order and together hold every sample before `until`."""
     merged = {name: pl.concat((part[name] for part in partials), rechunk=True) for name in partials[0]}
     borders = steps.across_borders(pieces := merged["pieces"], plan)
-    border_folds = borders.group_by("piece").agg(
-        folded(how, pl.col(term)).alias(name) for name, (how, term) in plan.folds_of(steps=True).items()
-    )
+    border_folds = borders.group_by("piece").agg(aggregates(plan.step_folds))
     totals = (
         pl.concat([pieces, border_folds], how="diagonal")
+        .lazy()
         .group_by("piece")
-        .agg(pl.first("job", "series", "window_us", "first_sample"), pl.max("last_sample"), *_folded_again(plan))
+        .agg(pl.min("job", "series", "window_us", "first_sample"), pl.max("last_sample"), *_folded_again(plan))
     )
     outermost = (
-        pieces.select("piece", *steps.FIRSTS, *steps.LASTS)
+        pieces.lazy()
         .drop_nulls("first_time")
         .group_by("piece")
         .agg(pl.first(*steps.FIRSTS), pl.last(*steps.LASTS))
     )
-    merged["pieces"] = totals.join(outermost, on="piece", how="left").select(pieces.columns)
+    merged["pieces"] = totals.join(outermost, on="piece", how="left").select(pieces.columns).collect()
     for term in plan.window_aggregates:
         cells, is_closed = merged[f"cells {term}"], pl.col("window_end") <= until
         merged[f"windows {term}"] = pl.concat([merged[f"windows {term}"], windows.close_cells(cells.filter(is_closed))])
@@ -89,7 +89,8 @@ def merge(partials: Sequence[Partial], until: int, plan: Plan) -> Partial:
 
 
 def _folded_again(plan: Plan) -> list[pl.Expr]:
-    return [getattr(pl.col(name), "sum" if how == "count" else how)() for name, (how, _) in plan.folds.items()]
+    folds = each_fold(plan.sample_folds | plan.step_folds)
+    return [getattr(pl.col(name), "sum" if how == "count" else how)() for name, how, _ in folds]
 
 
 def finish(ended: Partial, gpus: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:

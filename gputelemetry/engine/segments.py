@@ -1,6 +1,5 @@
 """Attribute samples to jobs without a join: in sorted samples, what a job held is a stretch of rows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +9,9 @@ import polars as pl
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array, Ints, ranges, run_ends, search_within
 from gputelemetry.engine.chunk import Chunk
+from gputelemetry.engine.column import Column
 from gputelemetry.metrics.definitions import Fold
+from gputelemetry.metrics.plan import Folds
 
 
 @dataclass(frozen=True)
@@ -22,26 +23,6 @@ class Pieces:
 
     columns: dict[str, Ints]
     node_ids: dict[str, int]
-
-
-class Column:
-    """A term in the forms that numpy can fold, each made once."""
-
-    def __init__(self, term: pl.Series) -> None:
-        self.term = term
-
-    @cached_property
-    def missing(self) -> Ints:
-        return self.term.is_null().arg_true().to_numpy() if self.term.has_nulls() else np.empty(0, np.uint32)
-
-    @cached_property
-    def values(self) -> Array:
-        """With 0 for null."""
-        return self.filled(0)
-
-    def filled(self, value: float) -> Array:
-        term = self.term if self.term.dtype.is_float() else self.term.cast(pl.Float64)
-        return (term.fill_null(value) if term.has_nulls() else term).to_numpy()
 
 
 @dataclass(frozen=True)
@@ -71,12 +52,16 @@ class Segments:
     def __len__(self) -> int:
         return len(self.first)
 
-    def folds(self, folds: Mapping[str, tuple[Fold, str]], terms: pl.DataFrame) -> dict[str, Array]:
+    def folds(self, folds: Folds, terms: pl.DataFrame) -> dict[str, Array]:
         """NaN stands for null. The folds of a term that is all null are left out."""
-        results: dict[str, Array] = {}
-        for term in dict.fromkeys(term for _, term in folds.values()):  # one at a time, while it is in the cache
-            if (column := Column(terms[term])).term.count():
-                results |= {name: self._fold(how, column) for name, (how, of) in folds.items() if of == term}
+        results = {}
+        for name, hows in folds.items():
+            if (term := terms.get_column(name)).null_count() < terms.height:
+                column = Column(term) if term.dtype != pl.Boolean or hows - {"sum"} else None
+                for how in hows:
+                    results[f"{name}_{how}"] = (
+                        self._fold(how, column) if column else self.count_among(term.arg_true().to_numpy())
+                    )
         return results
 
     def count_among(self, rows: Ints) -> Ints:
@@ -96,13 +81,10 @@ class Segments:
     def _fold(self, how: Fold, column: Column) -> Array:
         if how == "count":
             return self.end - self.first - self.count_among(column.missing)
-        if how == "sum" and column.term.dtype == pl.Boolean:
-            return self.count_among(column.term.arg_true().to_numpy())
         if how == "sum":
-            # `reduceat` can cast too, but then it keeps other threads waiting.
-            return self._reduce(np.add, column.values.astype(np.float64, copy=False), 0)
+            return self._reduce(np.add, column.filled(0), 0)
         function, worst = (np.maximum, -np.inf) if how == "max" else (np.minimum, np.inf)
-        extremes = self._reduce(function, column.filled(worst), worst)
+        extremes = self._reduce(function, column.filled(worst, wide=False), worst)
         return np.where(extremes == worst, np.nan, extremes)
 
     def _reduce(self, function: np.ufunc, values: Array, of_nothing: float) -> Array:

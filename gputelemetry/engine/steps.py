@@ -9,6 +9,8 @@ from gputelemetry.metrics.definitions import STEPPED
 from gputelemetry.metrics.plan import Plan
 
 _READING = ("time", *STEPPED)
+_AS_READING = [pl.col("time").to_physical(), *map(pl.col, STEPPED)]
+_HAS_READING = pl.any_horizontal(pl.col(STEPPED).is_not_null())
 # Each piece's outermost readings, which let the step across a border be taken later. Floats hold their times exactly
 # until the year 2255.
 FIRSTS, LASTS = ([f"{edge}_{name}" for name in _READING] for edge in ("first", "last"))
@@ -20,34 +22,30 @@ def reduce(
     samples: pl.DataFrame, segments: Segments, plan: Plan
 ) -> tuple[dict[str, Array], dict[str, dict[str, Array]]]:
     """Return each segment's folds and outermost readings, and the runs of each condition."""
-    readings = samples.select(samples["time"].to_physical(), *(samples[name] for name in STEPPED))
-    first, end = segments.first, segments.end
-    if all(readings[name].has_nulls() for name in STEPPED):
-        is_blank = readings.select(pl.all_horizontal(pl.col(STEPPED).is_null())).to_series()
-        blank = is_blank.arg_true().to_numpy()
-        readings, first, end = (
-            readings.filter(~is_blank),
-            first - blank.searchsorted(first),
-            end - blank.searchsorted(end),
-        )
+    readings, first, end = samples.select_seq(_AS_READING), segments.first, segments.end
+    if all(readings.get_column(name).has_nulls() for name in STEPPED):
+        has_reading = readings.select_seq(_HAS_READING).to_series()
+        blank = has_reading.not_().arg_true().to_numpy()
+        readings = pl.DataFrame([column.filter(has_reading) for column in readings])
+        first, end = first - blank.searchsorted(first), end - blank.searchsorted(end)
     if readings.is_empty():
         return {}, {}
     # Step i leads from reading i to the next, so a segment has one step fewer than it has readings.
     steps = Segments(first, np.maximum(end - 1, first), segments.piece)
     windows = segments.piece["window_us"]
-    window = windows[0] if (windows == windows[0]).all() else steps.spread(windows, 0, readings.height)[:-1]
-    terms = _terms(readings[:-1], readings[1:], pl.lit(window), plan)
+    window = int(windows[0]) if (windows == windows[0]).all() else steps.spread(windows, 0, readings.height)[:-1]
+    terms = _terms(readings[:-1], readings[1:], pl.lit(window * 1.0), plan)
 
     outermost = readings[np.append(first, end - 1).clip(0, readings.height - 1)].cast(pl.Float64).to_numpy()
     outermost = np.where(np.tile(end > first, 2)[:, None], outermost, np.nan)
     columns = dict(zip(FIRSTS + LASTS, np.hstack(np.split(outermost, 2)).T, strict=True))
     runs = {name: _runs(terms, name, steps, least_us) for name, least_us in plan.runs.items()}
-    return columns | steps.folds(plan.folds_of(steps=True), terms), runs
+    return columns | steps.folds(plan.step_folds, terms), runs
 
 
 def _terms(starts: pl.DataFrame, ends: pl.DataFrame, window: pl.Expr, plan: Plan) -> pl.DataFrame:
     pairs = starts.hstack([column.alias(f"next_{column.name}") for column in ends])
-    return plan.step_terms.added_to(pairs.with_columns(window_us=window))
+    return plan.step_terms.added_to(pairs.with_columns_seq(window_us=window))
 
 
 def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: float) -> dict[str, Array]:

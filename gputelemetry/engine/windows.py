@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Array, Ints, changes, run_ends
-from gputelemetry.engine.segments import Column, Segments
+from gputelemetry.engine.column import Column
+from gputelemetry.engine.segments import Segments
 
 _WINDOW = {"job": pl.UInt32, "window_end": pl.Int64, "sum": pl.Float64}
 CELLS = pl.Schema({**_WINDOW, "series": pl.Int64, "count": pl.Int64})
@@ -26,7 +27,7 @@ def reduce(time: Ints, segments: Segments, term: Column) -> tuple[dict[str, Arra
     is_first = changes(row_bins)
     is_first[segments.first] = True
     starts = np.flatnonzero(is_first)
-    cell_bins, sums = row_bins[starts], np.add.reduceat(term.values.astype(np.float64), starts)
+    cell_bins, sums = row_bins[starts], np.add.reduceat(term.filled(0), starts)
     counts = run_ends(starts, len(time)) - starts
     incomplete = np.searchsorted(starts, term.missing, side="right") - 1
     np.subtract.at(counts, incomplete, 1)

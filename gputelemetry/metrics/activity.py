@@ -3,7 +3,7 @@
 import polars as pl
 
 from gputelemetry.core.schema import DIRECT_ACTIVITY, PIPES
-from gputelemetry.metrics.definitions import Scope, metric, per_job, per_sample
+from gputelemetry.metrics.definitions import Scope, largest, metric, per_job, per_sample
 
 
 @per_sample
@@ -13,7 +13,7 @@ def direct_activity(m: Scope) -> pl.Expr:
 
 @per_sample
 def busiest_of_all_pipes(m: Scope) -> pl.Expr:
-    return pl.max_horizontal(m[name] for name in PIPES)
+    return largest(*(m[name] for name in PIPES))
 
 
 @per_sample
@@ -27,7 +27,7 @@ def sample_activity(m: Scope) -> pl.Expr:
     >>> samples.select(gt.metrics.sample_activity()).to_series().to_list()
     [0.9, 0.2, None]
     """
-    return pl.coalesce(m[direct_activity], pl.max_horizontal(m[busiest_of_all_pipes], m["dram_active"]))
+    return pl.coalesce(m[direct_activity], largest(m[busiest_of_all_pipes], m["dram_active"]))
 
 
 @metric()

@@ -150,3 +150,9 @@ def ratio(numerator: pl.Expr, denominator: pl.Expr) -> pl.Expr:
 def whole(number: pl.Expr) -> pl.Expr:
     """Round for a sentence: twice, so that the last bits of a sum cannot tip 62.5 one way or the other."""
     return number.cast(pl.Float64).round(6).round().cast(pl.Int64, strict=False)
+
+
+def largest(*fractions: pl.Expr) -> pl.Expr:
+    """`max_horizontal` of values that are not negative, in a third of the time that it takes over nulls."""
+    is_known = pl.any_horizontal(fraction.is_not_null() for fraction in fractions)
+    return pl.when(is_known).then(pl.max_horizontal(fraction.fill_null(0) for fraction in fractions))

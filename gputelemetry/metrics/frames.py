@@ -3,8 +3,8 @@
 import polars as pl
 
 from gputelemetry.core.schema import SECOND, TIME
-from gputelemetry.metrics.definitions import STEPPED, folded, in_long_run, window_us
-from gputelemetry.metrics.plan import Plan, with_model_facts
+from gputelemetry.metrics.definitions import STEPPED, in_long_run, window_us
+from gputelemetry.metrics.plan import Plan, aggregates, with_model_facts
 from gputelemetry.samples.census import take_census
 
 _GPU = ("node", "gpu")
@@ -46,16 +46,12 @@ def run_plan(samples: pl.DataFrame, plan: Plan, default_interval: int) -> pl.Dat
     jobs = _jobs(gpus).with_columns(window_us=window_us(pl.col("interval"), plan.settings))
     rows = samples.join(jobs.select("job", "start", "window_us"), on="job", maintain_order="left")
     terms, steps = plan.terms_of(rows), steps_of(rows, plan)
-
-    def folds(*, steps: bool) -> list[pl.Expr]:
-        return [folded(how, pl.col(term)).alias(name) for name, (how, term) in plan.folds_of(steps=steps).items()]
-
     runs = []
     for name in plan.runs:
         start, end = (pl.col(time).filter(f"{name}_long") for time in ("time", "next_time"))
         runs += [(end - start).sum().alias(f"{name}_us"), start.min().alias(f"{name}_from")]
-    for table, aggregates in ((terms, folds(steps=False)), (steps, folds(steps=True) + runs)):
-        gpus = gpus.join(table.group_by("job", *_GPU).agg(aggregates), on=["job", *_GPU], how="left")
+    for table, folds in ((terms, aggregates(plan.sample_folds)), (steps, aggregates(plan.step_folds) + runs)):
+        gpus = gpus.join(table.group_by("job", *_GPU).agg(folds), on=["job", *_GPU], how="left")
     windows = {term: _windows(terms, term) for term in plan.window_aggregates}
     return plan.completed(jobs, plan.summaries(gpus.lazy(), windows))
 

@@ -2,17 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import polars as pl
 
 from gputelemetry.core.hardware import find_model
 from gputelemetry.core.schema import SAMPLES, to_public
 from gputelemetry.core.settings import Settings
-from gputelemetry.metrics.definitions import DEFINITIONS, STEPPED, Fold, Kernel, Scope, Value, name_of
+from gputelemetry.metrics.definitions import DEFINITIONS, STEPPED, Fold, Kernel, Scope, Value, folded, name_of
 
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 PUBLIC_SAMPLES = to_public(SAMPLES.to_frame()).schema
+_NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in PUBLIC_SAMPLES.items()}
+Folds: TypeAlias = dict[str, set[Fold]]  # those of each term
+
+
+def each_fold(folds: Folds) -> list[tuple[str, Fold, str]]:
+    """The name of each fold's column, how it folds, and its term."""
+    return [(f"{term}_{how}", how, term) for term, hows in folds.items() for how in sorted(hows)]
+
+
+def aggregates(folds: Folds) -> list[pl.Expr]:
+    return [folded(how, pl.col(term)).alias(name) for name, how, term in each_fold(folds)]
 
 
 class Stages:
@@ -33,7 +44,7 @@ class Stages:
 
     def added_to(self, frame: Frame) -> Frame:
         for stage in self._stages:
-            frame = frame.with_columns(stage)
+            frame = frame.with_columns_seq(stage)  # callers have a thread for each core already
         return frame
 
 
@@ -42,7 +53,7 @@ class Plan(Scope):
 
     Whoever runs it adds `terms` to the samples and `step_terms` to their steps, and makes two kinds of table:
 
-    - a row for each `job` and GPU, with the `folds`, `<run>_us` and `<run>_from` for each of the `runs`,
+    - a row for each `job` and GPU, with the folds, `<run>_us` and `<run>_from` for each of the `runs`,
       `sampled_us`, `last_sample`, `gpu_name`, `node_interval` and what `with_model_facts` adds;
     - for each of `window_aggregates`, a row for each `job` and window, with `window_start`, `window_end` and
       `sum`, `peak` and `gpus`.
@@ -53,7 +64,8 @@ class Plan(Scope):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.terms, self.step_terms, self.formulas = Stages(), Stages(), Stages()
-        self.folds: dict[str, tuple[Fold, str]] = {}
+        self.sample_folds: Folds = defaultdict(set)
+        self.step_folds: Folds = defaultdict(set)
         self.runs: dict[str, float] = {}
         self.gpu_aggregates: list[pl.Expr] = []
         self.window_aggregates: dict[str, list[pl.Expr]] = defaultdict(list)
@@ -72,7 +84,7 @@ class Plan(Scope):
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
         name = self._needed(term)
-        self.folds[f"{name}_{how}"] = (how, name)
+        (self.step_folds if name in self.step_terms.stage_of else self.sample_folds)[name].add(how)
         return pl.col(f"{name}_{how}")
 
     def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
@@ -93,23 +105,21 @@ class Plan(Scope):
         return {*self.terms.inputs, *STEPPED}
 
     def terms_of(self, samples: pl.DataFrame) -> pl.DataFrame:
-        absent = [pl.lit(None, dtype).alias(name) for name, dtype in PUBLIC_SAMPLES.items() if name not in samples]
-        return self.terms.added_to(samples.with_columns(absent))
-
-    def folds_of(self, *, steps: bool) -> dict[str, tuple[Fold, str]]:
-        return {name: fold for name, fold in self.folds.items() if (fold[1] in self.step_terms.stage_of) == steps}
+        return self.terms.added_to(
+            samples.with_columns_seq(_NULLS[name] for name in self.inputs - set(samples.columns))
+        )
 
     def summaries(self, gpus: pl.LazyFrame, windows: Mapping[str, pl.LazyFrame]) -> pl.DataFrame:
         jobs = gpus.group_by("job").agg(self.gpu_aggregates)
-        for term, aggregates in self.window_aggregates.items():
-            jobs = jobs.join(windows[term].group_by("job").agg(aggregates), on="job", how="left")
-        return jobs.collect(engine="in-memory")
+        for term, wanted in self.window_aggregates.items():
+            jobs = jobs.join(windows[term].group_by("job").agg(wanted), on="job", how="left")
+        return jobs.collect()
 
     def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
         """Add the formulas to jobs, which have the columns of an `Allocation`'s, and `elapsed_us`."""
         table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
         return (
-            self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect(engine="in-memory")
+            self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect()
         )
 
     def _needed(self, term: Value) -> str:
@@ -119,8 +129,8 @@ class Plan(Scope):
         return name_of(term)
 
 
-def _appended(aggregates: list[pl.Expr], aggregate: pl.Expr, kind: str) -> pl.Expr:
-    aggregates.append(aggregate.alias(name := f"{kind} {len(aggregates)}"))
+def _appended(listed: list[pl.Expr], aggregate: pl.Expr, kind: str) -> pl.Expr:
+    listed.append(aggregate.alias(name := f"{kind} {len(listed)}"))
     return pl.col(name)
 
 

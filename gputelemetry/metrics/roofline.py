@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry.core.schema import PIPES
 from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, used_gpus
-from gputelemetry.metrics.definitions import Scope, metric, per_job, per_sample, ratio
+from gputelemetry.metrics.definitions import Scope, largest, metric, per_job, per_sample, ratio
 
 
 @per_sample
@@ -22,7 +22,7 @@ def busiest_pipe(m: Scope) -> pl.Expr:
     """
     if set(m.settings.roofline_pipes) == set(PIPES):
         return m[busiest_of_all_pipes]
-    return pl.max_horizontal(m[name] for name in m.settings.roofline_pipes)
+    return largest(*(m[name] for name in m.settings.roofline_pipes))
 
 
 @per_sample
@@ -118,8 +118,8 @@ def dominant_pipe(m: Scope) -> pl.Expr:
     (['fp64', 'tensor'], 'tensor')
     """
     means = _pipe_means(m)
-    largest = pl.max_horizontal(means.values())
-    return pl.coalesce(pl.when(mean == largest, mean > 0).then(pl.lit(name)) for name, mean in means.items())
+    busiest = pl.max_horizontal(means.values())
+    return pl.coalesce(pl.when(mean == busiest, mean > 0).then(pl.lit(name)) for name, mean in means.items())
 
 
 @metric()

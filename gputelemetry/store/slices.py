@@ -25,7 +25,7 @@ from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_census
 
 _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
-_GROUPS_PER_CHUNK = 3  # enough rows to outweigh the cost of calling polars and numpy, and few enough for the cache
+_GROUPS_PER_CHUNK = 8  # enough rows to outweigh the cost of calling polars and numpy, and few enough for the cache
 _READ_AHEAD_BYTES = 2**19
 _CENSUS_KEY = b"gputelemetry.census"
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
@@ -167,7 +167,9 @@ def _chunk(table: Any, columns: Collection[str]) -> Chunk:
     """Text is slow to convert, so the series are found by the codes of `node`."""
     names = table["node"].combine_chunks()
     node = np.frombuffer(names.buffers()[1], np.int32, len(names))
-    samples = pl.DataFrame(table if "node" in columns else table.drop_columns("node")).rechunk()
+    samples = pl.DataFrame(table if "node" in columns else table.drop_columns("node"))
+    if pl.Categorical in samples.dtypes:
+        samples = to_public(samples)
     gpu = samples["gpu"].to_numpy()
     starts = run_starts(node, gpu)
-    return Chunk(to_public(samples), starts, names.dictionary.to_pylist(), node[starts], gpu[starts])
+    return Chunk(samples, starts, names.dictionary.to_pylist(), node[starts], gpu[starts])
