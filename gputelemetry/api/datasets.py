@@ -19,6 +19,7 @@ from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.metrics.columns import BRIEF_JOB_TABLE, JOB_TABLE, extra_columns, plan_metrics
+from gputelemetry.metrics.user_terms import failures_named
 from gputelemetry.readers.context import Clock
 from gputelemetry.readers.trace import Trace
 from gputelemetry.samples.census import Census, take_census
@@ -87,7 +88,8 @@ class Request:
     ) -> tuple[pl.DataFrame, int]:
         """Also returns how many of the jobs whose GPUs are known had no samples."""
         plan = plan_metrics(self.settings, in_detail=self.findings, extra=self.extra)
-        table = compute(dataset.slices, allocation, plan, pool, show)
+        with failures_named(self.extra):
+            table = compute(dataset.slices, allocation, plan, pool, show)
         silent = table.filter(pl.col("sampled_gpu_us").is_null(), pl.col("attribution") != "ambiguous").height
         if isinstance(dataset, InMemory):
             table = table.with_columns(pl.col("user").fill_null(pl.lit(dataset.trace.user, pl.String)))

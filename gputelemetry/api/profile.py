@@ -82,7 +82,7 @@ class JobProfile:
             job = allocation.jobs.with_columns(pl.col("start", "end").cast(pl.Int64)).row(0, named=True)
             interval = job["interval"] or dataset.default_interval
             frames = dataset.samples_of(allocation)
-            return picture_of(frames, job["start"], job["end"], interval, job["gpu_time"] / interval)
+            return picture_of(frames, job["start"], job["end"], interval, job["gpu_time"] / interval, self._settings)
 
         return self._address.read(draw)
 

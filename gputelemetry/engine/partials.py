@@ -73,10 +73,7 @@ def merge(partials: Sequence[Partial], until: int, plan: Plan) -> Partial:
         .agg(pl.min("job", "series", "window_us", "first_sample"), pl.max("last_sample"), *_folded_again(plan))
     )
     outermost = (
-        pieces.lazy()
-        .drop_nulls("first_time")
-        .group_by("piece")
-        .agg(pl.first(*steps.FIRSTS), pl.last(*steps.LASTS))
+        pieces.lazy().drop_nulls("first_time").group_by("piece").agg(pl.first(*steps.FIRSTS), pl.last(*steps.LASTS))
     )
     merged["pieces"] = totals.join(outermost, on="piece", how="left").select(pieces.columns).collect()
     for term in plan.window_aggregates:

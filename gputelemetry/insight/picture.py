@@ -37,7 +37,9 @@ class Picture:
     bin_s: float
 
 
-def picture_of(frames: Iterable[pl.DataFrame], start: int, end: int, interval: int, samples: float) -> Picture:
+def picture_of(
+    frames: Iterable[pl.DataFrame], start: int, end: int, interval: int, samples: float, settings: Settings
+) -> Picture:
     """Each GPU's samples come in order of time. `samples` is about how many the frames hold."""
     # Narrower bins would come out empty wherever jitter moves a sample across their edge.
     width = max(-(-(end - start) // _MOST_BINS), 2 * interval if end - start > 4 * interval else interval)
@@ -46,19 +48,19 @@ def picture_of(frames: Iterable[pl.DataFrame], start: int, end: int, interval: i
     sums: list[pl.DataFrame] = []
     points, latest = [], SAMPLES.to_frame().select(_READING)
     for frame in chain([SAMPLES.to_frame()], frames):
-        rows = _with_terms(conform(frame, SAMPLES))
+        rows = _with_terms(conform(frame, SAMPLES), settings)
         points.append(_roofline_points(rows).sample(fraction=min(_MOST_POINTS / max(samples, 1), 1), seed=0))
         sums.append(_sums(rows.drop("energy_j").with_columns(bin=number)))
         if rows["energy_j"].count():
-            steps, latest = _energy_steps(pl.concat([latest, rows.select(_READING)]))
+            steps, latest = _energy_steps(pl.concat([latest, rows.select(_READING)]), settings)
             sums.append(_sums(steps.with_columns(bin=number)))
         if len(sums) > 64:
             sums = [_merged(sums)]
     return Picture(_means(_merged(sums)), pl.concat(points), bins, width / 1e6)
 
 
-def _with_terms(rows: pl.DataFrame) -> pl.DataFrame:
-    plan = Plan(Settings())
+def _with_terms(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    plan = Plan(settings)
     terms = {
         "activity": plan[sample_activity],
         "pipe": plan[busiest_pipe],
@@ -81,10 +83,10 @@ def _roofline_points(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _energy_steps(readings: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _energy_steps(readings: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Each step's joules at its end; and each GPU's last reading, from which a step leads into the next frame."""
     readings = readings.filter(pl.any_horizontal(pl.col(STEPPED).is_not_null())).sort(*_GPU, "time")
-    steps = energy_steps(readings, Settings()).drop_nulls("joules")
+    steps = energy_steps(readings, settings).drop_nulls("joules")
     end = pl.col("time") + pl.col("step_us").cast(pl.Int64)
     return steps.select(*_GPU, end, energy_j="joules"), readings.unique(_GPU, keep="last")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from gputelemetry.core.schema import AVERAGED, FINDING, HOURS, JOB_FACTS, JOB_KEY
+from gputelemetry.core.schema import AVERAGED, FINDING, HOURS, JOB_FACTS, JOB_KEY, SAMPLES
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics import activity, coverage, energy, imbalance, memory, roofline, roofline_class
 from gputelemetry.metrics.definitions import DEFINITIONS
@@ -42,6 +42,8 @@ def plan_metrics(settings: Settings, *, in_detail: bool, extra: Mapping[str, pl.
     more = {f"{name}_mean": plan.mean_over_gpus(name) for name in AVERAGED}
     more["gpu_model"] = pl.coalesce(plan.over_gpus(pl.col("gpu_model").drop_nulls().mode().min()), "gpu_model")
     for name, expression in (extra or {}).items():
+        if expression.meta.has_multiple_outputs():  # it has a selector, which could match any column
+            plan.terms.inputs |= SAMPLES.keys()
         plan.terms.add(term := f"extra {name}", expression.cast(pl.Float64).fill_nan(None))
         more |= {f"{name}_mean": plan.mean_over_gpus(term), f"{name}_max": plan.over_gpus(plan.max(term).max())}
     if in_detail:

@@ -14,7 +14,7 @@ from gputelemetry.files.paths import PathLike
 from gputelemetry.files.times import duration_us
 from gputelemetry.metrics.columns import METRICS, extra_columns, plan_metrics
 from gputelemetry.metrics.frames import run_plan
-from gputelemetry.metrics.user_terms import checked_extra, evaluated, unknown_column
+from gputelemetry.metrics.user_terms import checked_extra, evaluated, failures_named, unknown_column
 
 Key: TypeAlias = str | timedelta | pl.Expr
 Grouping: TypeAlias = Key | Sequence[Key] | None
@@ -88,7 +88,8 @@ def summarize_groups(
     rows = rows.sort(pl.col("node").to_physical(), "gpu", "time")
     rows = rows.with_columns(stretch=pl.struct("node", "gpu", "tenancy").rle_id())
     plan = plan_metrics(settings, in_detail=False, extra=extra)
-    table = conform(run_plan(rows, plan, default_interval).sort("job"), schema)
+    with failures_named(extra):
+        table = conform(run_plan(rows, plan, default_interval).sort("job"), schema)
     return table if groups is None else groups.drop("group number").hstack(table)
 
 
@@ -112,7 +113,11 @@ def _typed(samples: pl.DataFrame) -> pl.DataFrame:
             pl.col("time").dt.epoch("us"),
             pl.col("^gpu$").cast(pl.Int16),
             labels.cast(pl.String).cast(pl.Categorical),
-            pl.col([name for name in COUNTERS if name in samples.columns]).cast(pl.Float64).fill_nan(None),
+            *(
+                column.cast(column.dtype if column.dtype.is_float() else pl.Float64).fill_nan(None)
+                for column in samples
+                if column.name in COUNTERS
+            ),
         ).with_columns(pl.col("^throttle_reasons$").cast(pl.Int64))
     except pl.exceptions.PolarsError as error:
         raise TelemetryError(f"the samples cannot be read: {str(error).splitlines()[0]}.", cure) from error

@@ -118,9 +118,7 @@ class Plan(Scope):
     def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
         """Add the formulas to jobs, which have the columns of an `Allocation`'s, and `elapsed_us`."""
         table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
-        return (
-            self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect()
-        )
+        return self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect()
 
     def _needed(self, term: Value) -> str:
         self[term]

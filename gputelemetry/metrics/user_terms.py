@@ -1,6 +1,7 @@
 """Check the expressions that users give us, so that a mistake gets our own error, and gets it early."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
@@ -26,8 +27,7 @@ def evaluated(expression: pl.Expr, samples: pl.DataFrame, what: str) -> pl.DataF
     try:
         return samples.select(expression)
     except pl.exceptions.PolarsError as error:
-        cause = f"{what} cannot be worked out: {str(error).splitlines()[0].rstrip('.')}."
-        raise TelemetryError(cause, f"Correct it. The samples have: {', '.join(samples.columns)}.") from error
+        raise _failure(what, error, f"Correct it. The samples have: {', '.join(samples.columns)}.") from error
 
 
 def checked_extra(extra: Any, columns: Iterable[str]) -> dict[str, pl.Expr]:
@@ -46,11 +46,30 @@ def checked_extra(extra: Any, columns: Iterable[str]) -> dict[str, pl.Expr]:
         if taken := extra_columns({name: term}).keys() & JOB_TABLE.keys():
             raise TelemetryError(f"{what} would replace the job table's {min(taken)}.", "Give it another name.")
         types = evaluated(term, no_samples, what).dtypes
-        # Samples come in pieces, so one that looks at other rows would depend on where the pieces end.
-        is_elementwise = term.meta.is_row_separable() and term.meta.is_length_preserving()
-        if len(types) != 1 or term.meta.is_scalar() or not is_elementwise:
+        if len(types) != 1 or not _is_elementwise(term, no_samples):
             cause = f"{what} is not one value for each sample, from that sample alone."
             raise TelemetryError(cause, f"{cure} Its mean and its maximum are taken for you.")
         if not (types[0].is_numeric() or types[0] == pl.Boolean):
             raise TelemetryError(f"{what} gives {types[0]}, not numbers or true and false.", cure)
     return terms
+
+
+def _is_elementwise(term: pl.Expr, no_samples: pl.DataFrame) -> bool:
+    """Samples come in pieces, so a term must not look at other rows. Only then can polars filter before it."""
+    rows, some = no_samples.lazy(), pl.col("gpu") == 0
+    return rows.with_columns(term=term).filter(some).explain() == rows.filter(some).with_columns(term=term).explain()
+
+
+@contextmanager
+def failures_named(extra: Mapping[str, pl.Expr] | None) -> Iterator[None]:
+    """A term can pass every check, and still fail on some value."""
+    try:
+        yield
+    except pl.exceptions.PolarsError as error:
+        if not extra:
+            raise
+        raise _failure("a term of extra", error, "Correct it, or cast with strict=False.") from error
+
+
+def _failure(what: str, error: Exception, cure: str) -> TelemetryError:
+    return TelemetryError(f"{what} cannot be worked out: {str(error).splitlines()[0].rstrip('.')}.", cure)
