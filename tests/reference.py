@@ -41,16 +41,28 @@ def interval(samples, default):
     return min(spacings, key=lambda spacing: (-spacings[spacing], spacing), default=default)
 
 
+def node_size(samples, job):
+    """The highest index, plus one, of a GPU that reported during the job, or twice before its end. 0 if none did."""
+    times = {gpu: [s["time"] for s in samples if s["gpu"] == gpu and s["time"] < job["end"]] for gpu in range(8)}
+    return max((gpu + 1 for gpu, own in times.items() if len(own) > 1 or (own and own[0] >= job["start"])), default=0)
+
+
 def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
     """`samples` are dicts; `jobs` are dicts with job_id, start, end, hosts and gpus. Times are microseconds."""
     on_node = defaultdict(list)
     for sample in samples:
         on_node[sample["node"]].append(sample)
-    size = {node: max(sample["gpu"] for sample in own) + 1 for node, own in on_node.items()}
-    exact = [job for job in jobs if job["gpus"] >= sum(size[node] for node in job["hosts"])]
+    sizes = {job["job_id"]: {node: node_size(on_node[node], job) for node in job["hosts"]} for job in jobs}
 
-    def owner(node, time):
-        running = [job for job in exact if node in job["hosts"] and job["start"] <= time < job["end"]]
+    def is_exact(job):
+        known = [size for size in sizes[job["job_id"]].values() if size]
+        return not known or job["gpus"] >= sum(known) + min(known) * (len(job["hosts"]) - len(known))
+
+    exact = list(filter(is_exact, jobs))
+
+    def owner(node, gpu, time):
+        running = [job for job in exact if job["start"] <= time < job["end"]]
+        running = [job for job in running if gpu < sizes[job["job_id"]].get(node, 0)]
         return max(running, key=lambda job: (job["start"], job["job_id"]), default=None)
 
     moments = sorted({job[edge] for job in jobs for edge in ("start", "end")})
@@ -60,13 +72,18 @@ def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
             hours = job["gpus"] * (job["end"] - job["start"]) / 3600e6
             rows[job["job_id"]] = {"attribution": "ambiguous", "bound": "unknown", "gpu_hours": hours, "coverage": None}
             continue
-        gpu_time, stretches = 0, []
-        for node in job["hosts"]:
-            for is_mine, steps in groupby(pairwise(moments), lambda step, n=node, j=job: owner(n, step[0]) is j):
+        held, stretches = 0, []
+        gpus = [(node, gpu) for node, size in sizes[job["job_id"]].items() for gpu in range(size)]
+        for node, gpu in gpus:
+            for is_mine, steps in groupby(
+                pairwise(moments), lambda step, g=(node, gpu), j=job: owner(*g, step[0]) is j
+            ):
                 steps = list(steps)
                 if is_mine:
-                    gpu_time += (steps[-1][1] - steps[0][0]) * size[node]
-                    stretches += by_gpu(s for s in on_node[node] if steps[0][0] <= s["time"] < steps[-1][1]).values()
+                    held += steps[-1][1] - steps[0][0]
+                    own = (s for s in on_node[node] if s["gpu"] == gpu and steps[0][0] <= s["time"] < steps[-1][1])
+                    stretches += by_gpu(own).values()
+        gpu_time = job["gpus"] * (held / len(gpus) if gpus else job["end"] - job["start"])
         spacing = max(interval(on_node[node], default_interval) for node in job["hosts"])
         rows[job["job_id"]] = {"attribution": "exact", **_metrics(stretches, job["start"], gpu_time, spacing, paper)}
         if gpu_time == job["gpus"] * (job["end"] - job["start"]):  # the split is only approximate under suspension

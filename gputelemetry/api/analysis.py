@@ -26,6 +26,7 @@ from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.part import Moment, Part
 from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
+from gputelemetry.jobs.running import stale_note
 from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.metrics.user_terms import checked_extra
 from gputelemetry.readers.inputs import find_inputs
@@ -197,5 +198,6 @@ def _every_job(
         notes.append(_ONE_FRAME if isinstance(dataset, InMemory) else _ONE_STORE)
     allocation = all_jobs(dataset.name, records, census, dataset.default_interval).only(in_range)
     del records, census
+    notes += stale_note(allocation.jobs)
     table, silent = request.job_table(dataset, allocation, pool, show)
     return table, notes + silence_note(silent, table.height)

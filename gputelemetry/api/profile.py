@@ -11,13 +11,14 @@ import polars as pl
 
 from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset
 from gputelemetry.api.marks import labelled_by_marks
-from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import workers
 from gputelemetry.core.settings import Settings, method_name
 from gputelemetry.insight.picture import Picture, picture_of
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.lookup import one_job, samples_of_one
 from gputelemetry.jobs.part import Part
+from gputelemetry.jobs.running import stale_note
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
 from gputelemetry.report.verdict import as_text
 
@@ -39,7 +40,11 @@ class JobAddress:
 
 def profile_of(address: JobAddress, request: Request) -> "JobProfile":
     with workers(None) as pool:
-        row, silent = address.read(lambda dataset, allocation: request.job_table(dataset, allocation, pool))
+        (row, silent), notes = address.read(
+            lambda dataset, allocation: (request.job_table(dataset, allocation, pool), stale_note(allocation.jobs))
+        )
+    for note in notes:
+        warn(note)
     if silent and not address.part.is_whole:
         cure = "Widen --from and --to, or choose other GPUs. --by 60s shows where the job has samples."
         raise TelemetryError("that part of the job has no samples.", cure)

@@ -14,6 +14,7 @@ from gputelemetry.engine.chunk import Chunk
 from gputelemetry.engine.column import Column
 from gputelemetry.engine.segments import Pieces, Segments
 from gputelemetry.metrics.plan import Plan, aggregates, each_fold
+from gputelemetry.samples.hardware import with_models
 
 # All that a plan needs from some samples: "pieces", and "cells <term>", "windows <term>" and "runs <condition>".
 # Every table has a column `job`.
@@ -90,7 +91,7 @@ def _folded_again(plan: Plan) -> list[pl.Expr]:
     return [getattr(pl.col(name), "sum" if how == "count" else how)() for name, how, _ in folds]
 
 
-def finish(ended: Partial, gpus: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:
+def finish(ended: Partial, gpus: pl.DataFrame, models: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:
     """The plan's summary of each job in a merged partial."""
     per_gpu = (
         ended["pieces"]
@@ -99,6 +100,7 @@ def finish(ended: Partial, gpus: pl.DataFrame, timing: pl.DataFrame, plan: Plan)
         .group_by("job", "series")
         .agg(pl.sum("sampled_us"), pl.max("last_sample"), *_folded_again(plan))
         .join(gpus.lazy(), on="series", how="left")
+        .pipe(with_models, models, at="last_sample", by=["series"])
     )
     for name, least_us in plan.runs.items():
         per_gpu = per_gpu.join(steps.long_runs(ended[f"runs {name}"], name, least_us), on=["job", "series"], how="left")

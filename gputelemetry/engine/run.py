@@ -37,7 +37,8 @@ def compute(
     slices: Sequence[Slice], allocation: Allocation, plan: Plan, workers: Workers, progress: Progress = no_progress
 ) -> pl.DataFrame:
     """A row for each job, with its facts and the plan's formulas. The slices are in time order."""
-    jobs, gpus = allocation.jobs, with_model_facts(allocation.gpus.drop("node", "node_id"))
+    jobs, gpus = allocation.jobs, allocation.gpus.drop("node", "node_id")
+    models = with_model_facts(allocation.models)
     window = window_us(pl.col("interval"), plan.settings)
     timing = jobs.select("job", pl.col("start", "end").cast(pl.Int64), window_us=window)
     tasks = (partial(_reduce, part, pieces, plan) for part, pieces in _work(slices, allocation, timing))
@@ -50,11 +51,11 @@ def compute(
             merged = merge(unmerged, until, plan)
             has_ended = pl.col("job").is_in(timing.filter(pl.col("end") <= until)["job"].implode())
             ended, running = ({name: merged[name].filter(rows) for name in merged} for rows in (has_ended, ~has_ended))
-            summaries.append(finish(ended, gpus, timing, plan))
+            summaries.append(finish(ended, gpus, models, timing, plan))
             unmerged, rows = [running], 0
         progress("Characterizing", until - slices[0].start, slices[-1].end - slices[0].start)
-    summaries.append(finish(merge(unmerged, 2**62, plan), gpus, timing, plan))
-    return plan.completed(jobs.with_columns(elapsed_us=timing["end"] - timing["start"]), pl.concat(summaries))
+    summaries.append(finish(merge(unmerged, 2**62, plan), gpus, models, timing, plan))
+    return plan.completed(jobs, pl.concat(summaries))
 
 
 def _reduce(part: Slice, pieces: Pieces, plan: Plan) -> tuple[int, Partial]:

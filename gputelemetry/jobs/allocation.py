@@ -8,8 +8,9 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array
-from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, TIME, conform
+from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, conform
 from gputelemetry.jobs.claims import claims_of
+from gputelemetry.jobs.label_jobs import label_jobs
 from gputelemetry.jobs.overlaps import without_overlaps
 from gputelemetry.samples.census import Census
 
@@ -22,6 +23,14 @@ JOBS = pl.Schema(
         "obstacle": pl.String(),  # why it is ambiguous, unless it is only that nothing names its GPUs
         "interval": pl.Int64(),
         "gpu_time": pl.Float64(),  # microseconds, summed over GPUs
+        "elapsed_us": pl.Int64(),  # the time in which it held any
+        # An open job ends with its last sample, 1 µs before `end`. `with_intervals` adds the time that a last sample
+        # stands for: once to `end`, `open_gpus` times to `gpu_time`, and `open_runs` times to `elapsed_us`.
+        "is_open": pl.Boolean(),
+        "open_gpus": pl.Float64(),
+        "open_runs": pl.Int64(),
+        "is_stale": pl.Boolean(),  # its record has no end, and yet it is over
+        "sampled_node": pl.Int64(),  # the id of one of its nodes that had samples about its time
     }
 )
 # GPUs `first_gpu` up to but not including `end_gpu` of a node. No two holdings overlap.
@@ -39,17 +48,35 @@ HOLDINGS = pl.Schema(
 
 @dataclass(frozen=True)
 class Allocation:
-    """Jobs, what they held, and the GPUs seen. A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`."""
+    """Jobs, what they held, the GPUs seen, and the spans of their models.
+
+    A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`.
+    """
 
     jobs: pl.DataFrame
     holdings: pl.DataFrame
     gpus: pl.DataFrame
+    models: pl.DataFrame
+
+    def with_intervals(self, intervals: pl.DataFrame) -> "Allocation":
+        """Finish the open jobs, given the `interval` of each `job`."""
+        jobs = self.jobs.drop("interval").join(intervals, on="job", how="left", maintain_order="left")
+        interval = pl.col("interval").fill_null(0)
+        jobs = jobs.with_columns(
+            end=pl.col("end").cast(pl.Int64) + (interval - 1).clip(0) * pl.col("is_open"),
+            gpu_time=pl.col("gpu_time") + interval * pl.col("open_gpus"),
+            elapsed_us=pl.col("elapsed_us") + interval * pl.col("open_runs"),
+            is_open=False,
+            open_gpus=0,
+            open_runs=0,
+        )
+        return replace(self, jobs=conform(jobs, JOBS))
 
     def only(self, wanted: pl.Expr) -> "Allocation":
         jobs = self.jobs.filter(wanted)
         if jobs.height == self.jobs.height:
             return self
-        return Allocation(jobs, self.holdings.filter(pl.col("job").is_in(jobs["job"].implode())), self.gpus)
+        return replace(self, jobs=jobs, holdings=self.holdings.filter(pl.col("job").is_in(jobs["job"].implode())))
 
     def nodes(self) -> list[str]:
         """The sorted names of the nodes that are held."""
@@ -78,59 +105,56 @@ class Allocation:
             yield frame.filter(is_near).join(holdings, on=keys).filter(is_held).select(frame.columns)
 
 
-def from_records(records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
+def from_records(records: pl.DataFrame, census: Census) -> Allocation:
     """Each record is a job. One whose GPUs cannot be told is `ambiguous`, and holds none."""
-    nodes, gpus = _numbered(census, default_interval)
-    jobs, claims = claims_of(records, nodes, census, default_interval)
-    jobs = jobs.with_columns(attribution=pl.when("is_exact").then(pl.lit("exact")).otherwise(pl.lit("ambiguous")))
-    return _allocation(jobs, _with_resources(claims, nodes), gpus)
+    nodes = _numbered(census)
+    jobs, claims = claims_of(records, nodes, census)
+    holdings = without_overlaps(claims := _with_resources(claims))
+    claimed, held = (_time_by_job(spans, jobs.height) for spans in (claims, holdings))
+    kept = pl.Series(np.divide(held, claimed, out=np.ones(jobs.height), where=claimed > 0))
+    elapsed_us, cards = pl.col("end") - pl.col("start") - pl.col("is_open"), pl.col("gpus") * pl.col("cards")
+    jobs = jobs.with_columns(
+        attribution=pl.when("is_exact").then(pl.lit("exact")).otherwise(pl.lit("ambiguous")),
+        elapsed_us=elapsed_us,
+        gpu_time=elapsed_us.cast(pl.Float64) * cards * kept,
+        open_gpus=cards * pl.col("is_open"),
+        open_runs="is_open",
+    )
+    return _allocation(jobs, holdings, nodes, census)
 
 
-def _with_resources(claims: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame:
-    """Jobs compete for a node as a whole, unless some job holds a part of it; then they do for each of its GPUs."""
-    node_gpus = nodes["node_gpus"].gather(claims["node_id"])
-    shared = claims["node_id"].filter((claims["first_gpu"] > 0) | (claims["end_gpu"] != node_gpus))
+def _with_resources(claims: pl.DataFrame) -> pl.DataFrame:
+    """Jobs compete for a node as a whole while all claims on it are alike; otherwise they do for each of its GPUs."""
+    unlike = (pl.max("first_gpu") > 0) | (pl.min("end_gpu") != pl.max("end_gpu"))
+    shared = claims.group_by("node_id").agg(is_shared=unlike).filter("is_shared")["node_id"]
     if shared.is_empty():
         return claims.with_columns(resource="node_id")
-    is_shared, gpu = pl.col("node_id").is_in(shared.unique().implode()), pl.col("gpu").cast(pl.Int32)
+    is_shared, gpu = pl.col("node_id").is_in(shared.implode()), pl.col("gpu").cast(pl.Int32)
     singly = claims.filter(is_shared).with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu")).explode("gpu")
     singly = singly.with_columns(first_gpu=gpu, end_gpu=gpu + 1, resource=series()).drop("gpu")
     whole = claims.filter(~is_shared).with_columns(resource=pl.col("node_id") * limits.GPUS_PER_NODE)
     return pl.concat([whole, singly])
 
 
-def from_labels(census: Census, default_interval: int) -> Allocation:
-    """Each label is a job, on the GPUs that carried it, from its first sample to an interval after its last."""
-    nodes, gpus = _numbered(census, default_interval)
-    spans = census.labels.join(nodes, on="node")
-    jobs = (
-        spans.group_by("job_id")
-        .agg(
-            pl.col("interval").max(),
-            start=pl.col("first").min(),
-            end=pl.col("last").max() + pl.col("interval").max(),
-            nodes=pl.col("node").n_unique(),
-            gpus=pl.len(),
-        )
-        .sort("start", "job_id")
-        .with_row_index("job")
-        .with_columns(attempt=1, attribution=pl.lit("label"), cards=1.0)
-    )
-    claims = spans.join(jobs.select("job_id", "job"), on="job_id").select(
+def from_labels(census: Census) -> Allocation:
+    """Each label is a job, which holds the samples that carry it."""
+    nodes = _numbered(census)
+    spans = census.labels.join(nodes, on="node").with_columns(series())
+    jobs = label_jobs(spans)
+    holdings = spans.join(jobs.select("job_id", "job"), on="job_id").select(
         "job",
         "node_id",
         pl.col("first").alias("from"),
         to=pl.col("last") + 1,
         first_gpu="gpu",
         end_gpu=pl.col("gpu") + 1,
-        resource=series(),
     )
-    return _allocation(jobs, claims, gpus)
+    return _allocation(jobs, holdings, nodes, census)
 
 
-def as_one_job(job_id: str, census: Census, default_interval: int) -> Allocation:
-    labels = census.gpus.select(pl.lit(job_id).alias("job_id"), "node", "gpu", "first", "last")
-    return from_labels(replace(census, labels=labels), default_interval)
+def as_one_job(job_id: str, census: Census) -> Allocation:
+    spans = census.gpus.select("node", "gpu", first=pl.min("first"), last=pl.max("last"), job_id=pl.lit(job_id))
+    return from_labels(replace(census, labels=conform(spans, census.labels.schema)))
 
 
 def series() -> pl.Expr:
@@ -138,22 +162,16 @@ def series() -> pl.Expr:
     return (pl.col("node_id") * limits.GPUS_PER_NODE + pl.col("gpu")).alias("series")
 
 
-def _numbered(census: Census, default_interval: int) -> tuple[pl.DataFrame, pl.DataFrame]:
-    nodes = census.nodes(default_interval).sort("node").with_columns(node_id=pl.int_range(pl.len()))
-    return nodes, census.gpus.join(nodes, on="node").select(
-        "node", "node_id", series(), "gpu_model", node_interval="interval", gpu_name=pl.format("{}:{}", "node", "gpu")
-    )
+def _numbered(census: Census) -> pl.DataFrame:
+    return census.gpus.select(pl.col("node").unique().sort()).with_columns(node_id=pl.int_range(pl.len()))
 
 
-def _allocation(jobs: pl.DataFrame, claims: pl.DataFrame, gpus: pl.DataFrame) -> Allocation:
-    holdings = without_overlaps(claims)
-    claimed, held = (_time_by_job(spans, jobs.height) for spans in (claims, holdings))
-    kept = pl.Series(np.divide(held, claimed, out=np.ones(jobs.height), where=claimed > 0))
-    jobs = jobs.with_columns(
-        pl.col("start", "end").cast(TIME),
-        gpu_time=(pl.col("end") - pl.col("start")).cast(pl.Float64) * pl.col("gpus") * pl.col("cards") * kept,
+def _allocation(jobs: pl.DataFrame, holdings: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> Allocation:
+    gpus = census.gpus.join(nodes, on="node").select(
+        "node", "node_id", series(), gpu_name=pl.format("{}:{}", "node", "gpu")
     )
-    return Allocation(conform(jobs, JOBS), conform(holdings, HOLDINGS), gpus)
+    models = census.models.join(nodes, on="node").select(series(), "gpu_model", "first", "last")
+    return Allocation(conform(jobs, JOBS), conform(holdings, HOLDINGS), gpus, models)
 
 
 def _time_by_job(spans: pl.DataFrame, jobs: int) -> Array:

@@ -7,7 +7,10 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.jobs import tres
 from gputelemetry.jobs.gpu_log import by_either_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus
+from gputelemetry.jobs.node_sizes import with_node_sizes
+from gputelemetry.jobs.running import ended_by_others, ended_by_samples
 from gputelemetry.samples.census import Census
+from gputelemetry.samples.hardware import stretches
 
 _JOB_NODE = ("job", "node_id")
 _SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
@@ -20,9 +23,7 @@ _OVERBOOKED = (
 _UNCOUNTED = "The job's record gives no number of GPUs, and another job ran on its node. Give records that have it."
 
 
-def claims_of(
-    records: pl.DataFrame, nodes: pl.DataFrame, census: Census, default_interval: int
-) -> tuple[pl.DataFrame, pl.DataFrame]:
+def claims_of(records: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The jobs, with `is_exact` and why not; and the exact ones' `first_gpu` and `end_gpu` on each node."""
     jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
     if jobs["hosts"].has_nulls():
@@ -31,16 +32,28 @@ def claims_of(
     job_nodes = jobs.select("job", node="hosts").explode("node")
     # `nodes` is in the order of its ids, so this is a left join, in half the time.
     node_ids = job_nodes["node"].cast(pl.Enum(nodes["node"]), strict=False).to_physical()
-    job_nodes = job_nodes.hstack(nodes.drop("node").select(pl.all().gather(node_ids)))
-    per_job = job_nodes.group_by("job").agg(pl.col("interval").max(), known_gpus=_gpus_of_nodes())
-    last_sample = pl.lit(census.gpus["last"].max(), pl.Int64) + pl.col("interval").fill_null(default_interval)
-    jobs = _with_mig_shares(jobs.join(per_job, on="job", how="left", maintain_order="left")).with_columns(
-        end=pl.coalesce("end", pl.max_horizontal(last_sample, "start")),
+    job_nodes, presence = (
+        job_nodes.with_columns(node_id=node_ids.cast(pl.Int64)),
+        census.presence.join(nodes, on="node"),
+    )
+    jobs = _with_mig_shares(ended_by_samples(jobs, job_nodes, presence))
+    sized = with_node_sizes(job_nodes, jobs, presence)
+    settled, claims = _claims(jobs, sized, census)
+    if jobs["is_open"].any() and (taken := ended_by_others(settled, sized, claims)).height:
+        # What came after their ends must not count for these jobs, nor they against the jobs of that time.
+        jobs = jobs.update(taken, on="job", maintain_order="left")
+        return _claims(jobs, with_node_sizes(job_nodes, jobs, presence), census)
+    return settled, claims
+
+
+def _claims(jobs: pl.DataFrame, job_nodes: pl.DataFrame, census: Census) -> tuple[pl.DataFrame, pl.DataFrame]:
+    per_job = job_nodes.group_by("job").agg(sampled_node=pl.min("node_id"), known_gpus=_gpus_of_nodes())
+    jobs = jobs.join(per_job, on="job", how="left", maintain_order="left").with_columns(
         is_exact=(pl.col("gpus") >= pl.col("known_gpus")).fill_null(True) & pl.col("obstacle").is_null(),
     )
-    # Jobs on a node that we have never seen may well have shared it, so they make no claim on it.
+    # Jobs on a silent node may well have shared it, so they make no claim on it.
     claims = job_nodes.drop_nulls("node_id").select(*_JOB_NODE, first_gpu=0, end_gpu="node_gpus")
-    if jobs["gpu_ids"].count() or census.labels["is_per_gpu"].any():
+    if jobs["gpu_ids"].count() or census.labels["per_gpu_since"].count():
         jobs, claims = _with_named_gpus(jobs, job_nodes, claims, census)
     if jobs["gpus"].has_nulls():
         jobs = _with_whole_nodes(jobs, job_nodes)
@@ -86,14 +99,21 @@ def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
         "job", "job_id", "job_id_raw", "nodes", "start", until=pl.col("end") + pl.col("leeway").fill_null(0)
     )
     first, last, start, until = (pl.col(name) for name in ("first", "last", "start", "until"))
-    if census.labels.height:
-        spans = by_either_id(without_hosts).join(census.labels, on="job_id")
-        spans = spans.filter(last >= start, (first <= until).fill_null(True))
-    else:
-        whole = census.gpus.select(first.min(), last.max(), node=pl.col("node").unique().implode())
-        spans = without_hosts.join(whole, how="cross").filter(first >= start - _SLACK, last <= until + _SLACK)
-        spans = spans.filter(pl.col("node").list.len() == pl.col("nodes"))
-        spans = spans.filter(pl.len() == 1).explode("node")
+    labelled = by_either_id(without_hosts).join(census.labels, on="job_id")
+    labelled = labelled.filter(last >= start, (first <= until).fill_null(True))
+    traces = (
+        stretches(census.presence.with_columns(machine=0), "machine")
+        .group_by("stretch")
+        .agg(first.min(), last.max(), node=pl.col("node").unique())
+        .sort("first")
+    )
+    with_labels = traces["first"].search_sorted(census.labels["first"], side="right").unique() - 1
+    covering = (
+        without_hosts.join(traces.filter(~pl.row_index().is_in(with_labels.implode())), how="cross")
+        .filter(first >= start - _SLACK, last <= until + _SLACK, pl.col("node").list.len() == pl.col("nodes"))
+        .filter(pl.len().over("stretch") == 1)
+    )
+    spans = pl.concat(found.select("job", "node", "last") for found in (labelled, covering.explode("node")))
     found = spans.group_by("job").agg(last.max(), found=pl.col("node").unique().sort())
     # Times to the minute leave room to move the job over its samples.
     shift = (last + 1 - pl.col("end")).clip(0, pl.col("leeway").fill_null(0)).fill_null(0)

@@ -1,6 +1,7 @@
 """Find the jobs in a store or a trace: by their records if there are any, else by their labels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Protocol
 
 import polars as pl
@@ -8,7 +9,8 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import JOB_KEY, SAMPLES, to_public
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
-from gputelemetry.jobs.records import find_record, meanwhile, runs_in
+from gputelemetry.jobs.records import find_record, runs_in
+from gputelemetry.jobs.running import bears_on
 from gputelemetry.samples.census import Census
 
 
@@ -35,10 +37,19 @@ class Dataset(Protocol):
 
 def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
     if (records := runs_in(records)).height:
-        return from_records(records, census, default_interval)
-    if census.labels.height:
-        return from_labels(census, default_interval)
-    return as_one_job(name, census, default_interval)
+        allocation = from_records(records, census)
+    else:
+        allocation = from_labels(census) if census.labels.height else as_one_job(name, census)
+    return _with_commonest_spacings(allocation, census, default_interval)
+
+
+def _with_commonest_spacings(allocation: Allocation, census: Census, default_interval: int) -> Allocation:
+    """A job's interval is the longest of its nodes'."""
+    gpus = allocation.gpus.join(census.nodes(default_interval).rename({"interval": "node_interval"}), on="node")
+    job_nodes = [allocation.holdings.select("job", "node_id"), allocation.jobs.select("job", node_id="sampled_node")]
+    intervals = pl.concat(job_nodes).join(gpus.select("node_id", "node_interval").unique(), on="node_id")
+    intervals = intervals.group_by("job").agg(interval=pl.max("node_interval"))
+    return replace(allocation, gpus=gpus).with_intervals(intervals)
 
 
 def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
@@ -56,8 +67,8 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
 
     if (record := find_record(records, job, attempt)).height:
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
-        concurrent = records.filter(meanwhile(record))
-        allocation = from_records(concurrent, _census_for(concurrent, dataset), dataset.default_interval)
+        concurrent = records.filter(bears_on(record, records))
+        allocation = all_jobs(dataset.name, concurrent, _census_for(concurrent, dataset), dataset.default_interval)
         return allocation.only(pl.all_horizontal(pl.col(key).eq_missing(record[key][0]) for key in JOB_KEY))
 
     labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True), dataset.default_interval)
@@ -76,7 +87,7 @@ def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
     jobs = all_jobs(dataset.name, records, census, dataset.default_interval).jobs
     first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
     start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
-    sampled = jobs.filter(pl.col("interval").is_not_null(), start <= (last or 0), end > (first or 0))
+    sampled = jobs.filter(pl.col("sampled_node").is_not_null(), start <= (last or 0), end > (first or 0))
     return (sampled if sampled.height else jobs)["job_id"].unique(maintain_order=True)
 
 

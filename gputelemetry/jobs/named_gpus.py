@@ -51,12 +51,12 @@ def _by_id(jobs: pl.DataFrame, identities: pl.DataFrame) -> pl.DataFrame:
     name = pl.col("id")
     ids = jobs.select("job", "gpu_ids").explode("gpu_ids").select("job", node_and_id("gpu_ids"))
     ids = ids.with_columns(_evidence_of(name), index=name.cast(pl.Int32, strict=False))
-    # A card can be replaced or get another index, so only what the samples said during the job counts.
+    # A card can be replaced or get another index, so only what held during the job counts.
     seen = (
         ids.select(_JOB_NODE)
         .unique()
         .join(jobs.select("job", "start", "end"), on="job")
-        .join(identities.with_columns(_evidence_of(name)), on="node")
+        .join(identities.with_columns(_evidence_of(name), last=pl.col("until") - 1), on="node")
         .filter(_DURING_JOB)
         .sort("first")
         .unique([*_JOB_NODE, "id"], keep="last")
@@ -79,11 +79,11 @@ def _by_label(jobs: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
     runs = by_either_id(jobs.select("job", "job_id", "job_id_raw", "start", "end"))
     job_nodes = jobs.select("job", node="hosts").explode("node")
     return (
-        (labels if labels["is_per_gpu"].any() else labels.clear())
+        (labels if labels["per_gpu_since"].count() else labels.clear())
         .join(runs, on="job_id")
         .filter(_DURING_JOB)
         .join(job_nodes, on=_JOB_NODE, how="semi")
-        .filter(pl.col("is_per_gpu").any().over(_JOB_NODE))
+        .filter((pl.col("per_gpu_since") < pl.col("end").fill_null(2**62)).any().over(_JOB_NODE))
         .select(*_JOB_NODE, evidence=int(Evidence.LABEL), gpu=pl.col("gpu").cast(pl.Int32))
         .unique()
     )

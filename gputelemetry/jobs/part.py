@@ -1,7 +1,7 @@
 """Narrow a job to some of its time and some of its GPUs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 import polars as pl
@@ -55,9 +55,13 @@ class Part:
         # A label's holdings end with its samples. A record's leave out only what another job took.
         lost = held["series"].n_unique() * (end - start) - int((held["to"] - held["from"]).sum())
         gpu_time = counts.get("gpus", job["gpus"]) * (end - start) - lost * (job["attribution"] == "exact")
-        facts = {"start": start, "end": end, "gpu_time": gpu_time, **counts}
+        facts = {"start": start, "end": end, "gpu_time": gpu_time, "elapsed_us": end - start, **counts}
+        if job["attribution"] == "label" and job["gpu_time"] < job["gpus"] * (job["end"] - job["start"]):
+            facts |= _time_with_label(held, job["interval"], end)
         jobs = whole.jobs.with_columns(pl.lit(facts[name]).cast(whole.jobs.schema[name]).alias(name) for name in facts)
-        return Allocation(jobs, held.filter(pl.col("to") > pl.col("from")).select(whole.holdings.columns), whole.gpus)
+        return replace(
+            whole, jobs=jobs, holdings=held.filter(pl.col("to") > pl.col("from")).select(whole.holdings.columns)
+        )
 
     def _instant(self, given: Moment | None, option: str, job_start: int, default: int) -> int:
         if given is None:
@@ -88,3 +92,11 @@ class Part:
         if unknown := [name for name in wanted if name not in held["index"] and name not in held["name"]]:
             raise TelemetryError(f"the job has no GPU {quoted(unknown[0])}.", cure)
         return held.filter(pl.col("index").is_in(wanted) | pl.col("name").is_in(wanted))
+
+
+def _time_with_label(held: pl.DataFrame, interval: int, end: int) -> dict[str, int]:
+    """The `gpu_time` and `elapsed_us` of a job whose label comes and goes."""
+    since, until = pl.col("from"), (pl.col("to") - 1 + interval).clip(upper_bound=end)
+    not_yet_counted = (until - pl.max_horizontal(since, until.cum_max().shift())).clip(0)
+    spans = held.filter(pl.col("to") > since).sort("from")
+    return spans.select(gpu_time=(until - since).sum(), elapsed_us=not_yet_counted.sum()).row(0, named=True)

@@ -6,15 +6,21 @@ from gputelemetry.core.schema import SECOND, TIME
 from gputelemetry.metrics.definitions import STEPPED, in_long_run, window_us
 from gputelemetry.metrics.plan import Plan, aggregates, with_model_facts
 from gputelemetry.samples.census import take_census
+from gputelemetry.samples.hardware import with_models
 
 _GPU = ("node", "gpu")
 
 
-def described_gpus(samples: pl.DataFrame, default_interval: int = SECOND) -> pl.DataFrame:
-    """Each GPU of consolidated samples, with its `node_interval` and what is known of its model."""
+def described_gpus(
+    samples: pl.DataFrame, default_interval: int = SECOND, spans: pl.DataFrame | None = None
+) -> pl.DataFrame:
+    """Each GPU of consolidated samples, or each of their `spans`, with its `node_interval` and its model at `last`."""
     census = take_census(samples.drop("job_id", strict=False))
-    gpus = with_model_facts(census.gpus.join(census.nodes(default_interval), on="node"))
-    return gpus.select(pl.col("node").cast(pl.Categorical), "gpu", "^.*model.*$", node_interval="interval")
+    node = pl.col("node").cast(pl.Categorical)
+    rows = census.gpus.select(node, "gpu", "last") if spans is None else spans
+    rows = rows.join(census.nodes(default_interval).select(node, node_interval="interval"), on="node")
+    models = with_model_facts(census.models.with_columns(node))
+    return with_models(rows.lazy(), models, at="last", by=list(_GPU)).collect()
 
 
 def steps_of(samples: pl.DataFrame, plan: Plan) -> pl.DataFrame:
@@ -42,7 +48,7 @@ def run_plan(samples: pl.DataFrame, plan: Plan, default_interval: int) -> pl.Dat
 
     A step counts for the group of its first sample, so that the groups of a stretch share out all of it.
     """
-    gpus = _spans(samples).join(described_gpus(samples, default_interval), on=_GPU)
+    gpus = described_gpus(samples, default_interval, _spans(samples))
     jobs = _jobs(gpus).with_columns(window_us=window_us(pl.col("interval"), plan.settings))
     rows = samples.join(jobs.select("job", "start", "window_us"), on="job", maintain_order="left")
     terms, steps = plan.terms_of(rows), steps_of(rows, plan)

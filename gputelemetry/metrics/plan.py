@@ -116,7 +116,7 @@ class Plan(Scope):
         return jobs.collect()
 
     def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
-        """Add the formulas to jobs, which have the columns of an `Allocation`'s, and `elapsed_us`."""
+        """Add the formulas to jobs, which have the columns of an `Allocation`'s."""
         table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
         return self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect()
 

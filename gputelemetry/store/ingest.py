@@ -121,8 +121,9 @@ def _land(
             stored = change.table("jobs", STORED_RECORDS)
             if not (merged := merge_records([stored, records])).equals(stored):
                 tables["jobs"] = merged
-        default_interval = max(before.default_interval or 0, round(loader.default_interval * SECOND))
-        if (tables or slices != before.slices) and (slices or records is not None):
+        # The first one stays, since finished jobs may have gone by it.
+        default_interval = before.default_interval or round(loader.default_interval * SECOND)
+        if (tables or slices != before.slices or change.is_outdated) and (slices or records is not None):
             change.commit(replace(before, slices=slices, default_interval=default_interval or None), tables)
     if loader.failure:
         raise loader.failure

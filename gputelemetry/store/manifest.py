@@ -27,7 +27,7 @@ class SliceEntry:
     end: int
     rows: int
     bytes: int
-    columns: list[str]
+    columns: list[str] = field(hash=False)
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ import pyarrow.parquet as pq
 from gputelemetry.core.arrays import run_ends, run_starts
 from gputelemetry.core.schema import KEYS, SAMPLES, SECOND, TIME, to_public
 from gputelemetry.engine.chunk import Chunk
+from gputelemetry.samples.census import COLUMNS as CENSUS_COLUMNS
 from gputelemetry.samples.census import Census, take_census
 from gputelemetry.samples.consolidate import label_runs
 from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
-from gputelemetry.store.tables import damaged, pack_census, to_bytes, unpack_census
+from gputelemetry.store.tables import damaged, is_whole_census, pack_census, to_bytes, unpack_census
 
 _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
 _GROUPS_PER_CHUNK = 8  # enough rows to outweigh the cost of calling polars and numpy, and few enough for the cache
@@ -108,9 +109,19 @@ class SliceFile:
             raise damaged(self.path, f"it has {status.st_size:,} bytes, not {self.entry.bytes:,}")
         return status
 
-    def census(self) -> Census:
+    def stored_census(self) -> Census | None:
         with self._open() as file:
-            return unpack_census(pl.read_parquet(base64.b64decode(file.metadata.metadata[_CENSUS_KEY])))
+            packed = pl.read_parquet(base64.b64decode(file.metadata.metadata[_CENSUS_KEY]))
+            return unpack_census(packed) if is_whole_census(packed.schema) else None
+
+    def census(self) -> Census:
+        """The one in the footer; or if that is an older version's, one taken from the samples."""
+        if census := self.stored_census():
+            return census
+        with self._open() as file:
+            names = [name for name in self.entry.columns if name in CENSUS_COLUMNS]
+            samples = pl.DataFrame(file.read(names, use_threads=False))
+        return take_census(samples.cast({name: SAMPLES[name] for name in names}).rechunk())
 
     def frames(self, nodes: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         """Every column of the row groups that hold any of the sorted `nodes`, or of all."""

@@ -9,12 +9,14 @@ import polars as pl
 
 from gputelemetry.core.schema import SAMPLES, SECOND
 from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.records import as_stored, meanwhile, runs_in
+from gputelemetry.jobs.records import as_stored, runs_in
+from gputelemetry.jobs.running import bears_on
 from gputelemetry.jobs.sacct import STORED_RECORDS
-from gputelemetry.samples.census import SCHEMAS, Census
+from gputelemetry.samples.census import Census
+from gputelemetry.store.censuses import census_of
 from gputelemetry.store.manifest import Manifest, load_manifest
 from gputelemetry.store.slices import SliceFile
-from gputelemetry.store.tables import DamagedFileError, read_table, unpack_census
+from gputelemetry.store.tables import DamagedFileError, read_table
 
 T = TypeVar("T")
 
@@ -59,7 +61,7 @@ class Snapshot:
         is_it = (pl.col("job_id") == job) | (pl.col("job_id_raw") == job)
         if (own := keys.filter(is_it)).is_empty():
             return self.records()
-        rows = keys.select(meanwhile(own).arg_true()).to_series()
+        rows = keys.select(bears_on(own, keys).arg_true()).to_series()
         return runs_in(as_stored(read_table(self.root / file, rows=rows)))
 
     def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
@@ -69,12 +71,7 @@ class Snapshot:
         return allocation.own(frame for part in near for frame in part.frames(names))
 
     def census(self, *, labels: bool) -> Census:
-        """The labels, or the work that stands in for them, are by far its largest part, and only read if asked for."""
-        if (file := self.manifest.tables.get("census")) is None:
-            return Census.empty()
-        return unpack_census(
-            read_table(self.root / file, [name for name in SCHEMAS if labels or name not in ("labels", "work")])
-        )
+        return census_of(self.root, self.manifest, labels=labels)
 
 
 def on_whole_state(root: Path, read: Callable[[Snapshot], T]) -> T:

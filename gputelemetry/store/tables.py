@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.core.schema import conform
 from gputelemetry.samples.census import SCHEMAS, Census
 from gputelemetry.store.manifest import TABLES, sync, unique_suffix
 
@@ -59,11 +59,13 @@ def pack_census(census: Census) -> pl.DataFrame:
     return pl.DataFrame([getattr(census, name).to_struct(name).implode() for name in SCHEMAS])
 
 
+def is_whole_census(packed: pl.Schema) -> bool:
+    """Whether it has every table and column. One that an older version wrote does not."""
+    tables = packed.to_frame().select(pl.all().explode())
+    return all(name in packed and set(SCHEMAS[name]) <= set(tables[name].struct.fields) for name in SCHEMAS)
+
+
 def unpack_census(packed: pl.DataFrame) -> Census:
-    """An older store lacks some tables and columns."""
-    tables = {name: packed[name][0].struct.unnest() for name in packed.columns}
-    tables = {
-        name: table if table.schema == SCHEMAS[name] else conform(table, SCHEMAS[name])
-        for name, table in tables.items()
-    }
-    return Census(**{name: tables.get(name, schema.to_frame()) for name, schema in SCHEMAS.items()})
+    """The tables that were not read are empty."""
+    tables = {name: packed[name][0].struct.unnest().select(list(SCHEMAS[name])) for name in SCHEMAS if name in packed}
+    return replace(Census.empty(), **tables)

@@ -10,7 +10,7 @@ import polars as pl
 from filelock import FileLock, Timeout
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.samples.census import Census, merge_censuses
+from gputelemetry.store.censuses import is_outdated, new_censuses
 from gputelemetry.store.manifest import (
     FOLDERS,
     MANIFEST,
@@ -18,17 +18,13 @@ from gputelemetry.store.manifest import (
     STAGING,
     TABLES,
     Manifest,
-    SliceEntry,
     load_manifest,
     save_manifest,
 )
-from gputelemetry.store.slices import SliceFile
-from gputelemetry.store.tables import pack_census, read_table, unpack_census, write_table
+from gputelemetry.store.tables import read_table, write_table
 
 _LOCK = "lock"
 _COMMITS_KEPT = 2  # replaced files outlive this many commits, for the readers that are still using them
-_UNSETTLED_SLICES = 6  # late rows usually land in the newest few slices
-_CENSUSES_PER_MERGE = 48
 
 
 class Transaction:
@@ -37,16 +33,20 @@ class Transaction:
     def __init__(self, root: Path, before: Manifest) -> None:
         self.root, self.before = root, before
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a commit is worth making even if nothing is new, because readers must take the census again."""
+        return is_outdated(self.root, self.before)
+
     def table(self, name: str, schema: pl.Schema) -> pl.DataFrame:
         file = self.before.tables.get(name)
         return read_table(self.root / file) if file else schema.to_frame()
 
     def commit(self, after: Manifest, tables: dict[str, pl.DataFrame]) -> None:
         """Make `after` the store's state, with the given tables written anew."""
-        if after.slices != self.before.slices or "census" not in after.tables:
-            settled = max(len(after.slices) - _UNSETTLED_SLICES, 0)
-            tables = tables | self._censuses(after, settled)
-            after = replace(after, settled_slices=settled)
+        if after.slices != self.before.slices or "census" not in after.tables or self.is_outdated:
+            censuses, settled = new_censuses(self.root, self.before, after)
+            tables, after = tables | censuses, replace(after, settled_slices=settled)
         written = {name: write_table(self.root, name, table) for name, table in tables.items()}
         after = replace(after, generation=self.before.generation + 1, tables=after.tables | written)
         retired = [sorted(self.before.files - after.files), *self.before.retired][:_COMMITS_KEPT]
@@ -57,23 +57,6 @@ class Transaction:
             cause = "another ingest changed the store meanwhile, so nothing of this one was kept."
             raise TelemetryError(cause, "Run it again, and always from the same node.", self.root)
         save_manifest(self.root, replace(after, retired=retired))
-
-    def _censuses(self, after: Manifest, settled: int) -> dict[str, pl.DataFrame]:
-        """Start from the kept census of the older slices if they are unchanged, so that appending stays cheap."""
-        census, done = Census.empty(), self.before.settled_slices
-        if "settled_census" in after.tables and done <= settled and after.slices[:done] == self.before.slices[:done]:
-            census = unpack_census(read_table(self.root / after.tables["settled_census"]))
-        else:
-            done = 0
-        census = self._extended(census, after.slices[done:settled])
-        whole = self._extended(census, after.slices[settled:])
-        return {"settled_census": pack_census(census), "census": pack_census(whole)}
-
-    def _extended(self, census: Census, slices: list[SliceEntry]) -> Census:
-        for at in range(0, len(slices), _CENSUSES_PER_MERGE):
-            parts = (SliceFile(self.root, entry).census() for entry in slices[at : at + _CENSUSES_PER_MERGE])
-            census = merge_censuses([census, *parts])
-        return census
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def check_for_other_readers(snapshot: Snapshot) -> None:
 
 
 def read_through(part: SliceFile) -> None:
-    part.census()
+    part.stored_census()
     for _ in part.frames():
         pass
 

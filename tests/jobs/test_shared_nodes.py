@@ -159,8 +159,8 @@ def test_the_label_of_ldms_settles_nothing_when_it_changes_within_a_sweep(tmp_pa
 
 def test_a_device_name_shows_that_a_lone_label_is_the_exporters():
     samples = gpu(2, count=9, gpu_util=0.3, job_id="5", gpu_minor="2")
-    assert census_of(samples).labels["is_per_gpu"].to_list() == [True]
-    assert census_of(samples.drop("gpu_minor")).labels["is_per_gpu"].to_list() == [False]
+    assert census_of(samples).labels["per_gpu_since"].count() == 1
+    assert census_of(samples.drop("gpu_minor")).labels["per_gpu_since"].to_list() == [None]
 
 
 def test_a_label_hidden_under_another(tmp_path):
@@ -184,7 +184,7 @@ def census_of(samples):
 
 def held(tmp_path, census, ids, start=0):
     files = [sacct(tmp_path / "sacct", (5, start, start + 90, "n1", 1)), log(tmp_path / "log", (start, 5, "n1", ids))]
-    allocation = from_records(load_records(files, None, Tally()), census, 1)
+    allocation = from_records(load_records(files, None, Tally()), census)
     return allocation.holdings["first_gpu"].to_list() if allocation.jobs["attribution"][0] == "exact" else None
 
 

@@ -1,0 +1,97 @@
+"""When each GPU reported, which model it was, and what else it was called: each as spans of time.
+
+The spans of consecutive stretches of samples join into exactly those of the whole.
+"""
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core.arrays import Ints, run_ends, union
+from gputelemetry.core.schema import HOUR, conform
+from gputelemetry.samples.consolidate import label_runs
+
+# What a GPU's samples said still holds through a silence this long. A longer one ends its spans.
+REMEMBERED_US = 12 * HOUR
+
+GPU: dict[str, pl.DataType] = {"node": pl.String(), "gpu": pl.Int16()}
+SPAN: dict[str, pl.DataType] = {"first": pl.Int64(), "last": pl.Int64()}
+# `second` is the time of the second sample, which tells a GPU from a stray row.
+PRESENCE = pl.Schema({**GPU, **SPAN, "second": pl.Int64()})
+MODELS = pl.Schema({"gpu_model": pl.String(), **GPU, **SPAN})
+# UUIDs, PCI ids and device names, spelled as in job records. One holds `until` it is replaced or forgotten.
+IDENTITIES = pl.Schema({"id": pl.String(), "source": pl.String(), **GPU, **SPAN, "until": pl.Int64()})
+
+_SPELLINGS = {
+    "gpu_uuid": "GPU-" + pl.col("gpu_uuid").str.to_lowercase().str.strip_prefix("gpu-"),
+    "pci_bus_id": pl.col("pci_bus_id"),
+    "gpu_minor": "nvidia" + pl.col("gpu_minor"),
+}
+COLUMNS = ("gpu_model", *_SPELLINGS)
+
+
+def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.DataFrame]:
+    """The `presence`, `models` and `identities` of consolidated samples."""
+    time, starts = samples["time"].to_numpy(), series_starts
+    if (time[run_ends(starts, len(time)) - 1] - time[starts] > REMEMBERED_US).any():
+        starts = union(starts, np.flatnonzero(np.diff(time) > REMEMBERED_US) + 1)
+    second = pl.Series(time.take(starts + 1, mode="clip"))
+    presence = runs_at(samples, starts).with_columns(second=pl.when(pl.col("last") > pl.col("first")).then(second))
+
+    def named(name: str) -> pl.DataFrame:
+        return runs_at(samples, union(starts, label_runs(samples[name])), name).drop_nulls(name)
+
+    identities = [
+        conform(named(name).with_columns(id=spelling, source=pl.lit(name)), IDENTITIES)
+        for name, spelling in _SPELLINGS.items()
+        if name in samples.columns
+    ]
+    return {
+        "presence": conform(presence, PRESENCE),
+        "models": joined_models(named("gpu_model")) if "gpu_model" in samples.columns else MODELS.to_frame(),
+        "identities": joined_identities(pl.concat(identities)) if identities else IDENTITIES.to_frame(),
+    }
+
+
+def runs_at(samples: pl.DataFrame, starts: Ints, *labels: str) -> pl.DataFrame:
+    """The GPU, the labels, and the first and last time of each run of rows."""
+    time = samples["time"].to_numpy()
+    return samples[starts, [*labels, *GPU]].with_columns(
+        pl.col(*labels, "node").cast(pl.String), first=time[starts], last=time[run_ends(starts, len(time)) - 1]
+    )
+
+
+def joined_presence(spans: pl.DataFrame) -> pl.DataFrame:
+    second = pl.coalesce(pl.col("second").first(), pl.col("first").slice(1, 1).first())
+    return conform(_joined(spans, [*GPU], second=second), PRESENCE)
+
+
+def joined_models(spans: pl.DataFrame) -> pl.DataFrame:
+    return conform(_joined(spans, [*GPU], "gpu_model"), MODELS)
+
+
+def joined_identities(spans: pl.DataFrame) -> pl.DataFrame:
+    until = pl.min_horizontal(pl.col("first").shift(-1).over("source", *GPU), pl.col("last") + REMEMBERED_US)
+    return conform(_joined(spans, ["source", *GPU], "id").with_columns(until=until), IDENTITIES)
+
+
+def _joined(spans: pl.DataFrame, of: list[str], *values: str, **more: pl.Expr) -> pl.DataFrame:
+    """Join each span to the one before it, if that is of the same thing, says the same, and is still remembered."""
+    differs = (pl.col(name) != pl.col(name).shift() for name in (*of, *values))
+    is_new = pl.any_horizontal(*differs, pl.col("first") > pl.col("last").shift() + REMEMBERED_US).fill_null(True)
+    return (
+        spans.sort(*of, "first")
+        .group_by(span=is_new.cum_sum(), maintain_order=True)
+        .agg(pl.first(*of, *values, "first"), pl.last("last"), **more)
+    )
+
+
+def stretches(spans: pl.DataFrame, of: str) -> pl.DataFrame:
+    """Number the `stretch` of each span: those with one value of `of`, between silences too long to remember."""
+    is_new = (pl.col("first") > pl.col("last").cum_max().shift() + REMEMBERED_US).over(of).fill_null(True)
+    return spans.sort(of, "first").with_columns(stretch=is_new.cum_sum())
+
+
+def with_models(rows: pl.LazyFrame, models: pl.DataFrame, *, at: str, by: list[str]) -> pl.LazyFrame:
+    """Give each row what the `models` last said of its GPU, up to the time in its column `at`."""
+    known = models.drop("last").rename({"first": at}).sort(at).lazy()
+    return (rows.sort(at) if models.height else rows).join_asof(known, on=at, by=by, check_sortedness=False)
