@@ -158,14 +158,15 @@ def characterize(
 
 def _around_job(server: Prometheus, records: pl.DataFrame, job: str | int | None, attempt: int | None) -> Prometheus:
     record = runs_in(records) if job is None else find_record(records, str(job).strip(), attempt)
-    if record.height != 1:
+    if record.is_empty() or (job is None and record.height > 1):
         cause = (
             f"the records hold {counted(record.height, 'job')}."
             if job is None
             else f"no record has the id {quoted(job)}."
         )
         raise TelemetryError(cause, "Choose one of their jobs with --job ID.")
-    return server._around(*record.select("hosts", "start", "end").row(0))
+    hosts, end = record["hosts"].explode().drop_nulls(), pl.when(~pl.col("end").has_nulls()).then(pl.max("end"))
+    return server._around(hosts.to_list(), *record.select(pl.min("start"), end).row(0))
 
 
 def _note_separate_runs(trace: Trace) -> None:

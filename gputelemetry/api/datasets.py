@@ -17,6 +17,7 @@ from gputelemetry.engine.run import compute
 from gputelemetry.insight.findings import with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.records import doubts_about
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.metrics.columns import BRIEF_JOB_TABLE, JOB_TABLE, extra_columns, plan_metrics
 from gputelemetry.metrics.user_terms import failures_named
@@ -43,7 +44,7 @@ class InMemory:
             cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
             raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
         self._census = take_census(trace.samples)
-        for note in misalignments(self._records, self._census):
+        for note in misalignments(self._records, self._census) + doubts_about(self._records):
             trace.tally.note(note)
 
     @property

@@ -48,9 +48,8 @@ def profile_of(address: JobAddress, request: Request) -> "JobProfile":
     if silent and not address.part.is_whole:
         cure = "Widen --from and --to, or choose other GPUs. --by 60s shows where the job has samples."
         raise TelemetryError("that part of the job has no samples.", cure)
-    return JobProfile(
-        row, JobAddress(address.source, row["job_id"][0], row["attempt"][0], address.part), request.settings
-    )
+    job = address.job or row["job_id"][0]
+    return JobProfile(row, JobAddress(address.source, job, row["attempt"][0], address.part), request.settings)
 
 
 class JobProfile:

@@ -265,7 +265,10 @@ RULES = (
             col("gpus"),
             col("nodes"),
         ),
-        advice="Add a prolog log or scontrol -d output to the job records, or classify a trace of just its GPUs.",
+        advice=(
+            "If it held whole cards, add a prolog log to the job records, or scontrol -d output from while it ran."
+            " Or classify a trace of just its GPUs."
+        ),
         gpu_hours=col("gpu_hours"),
     ),
     Rule(

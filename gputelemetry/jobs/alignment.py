@@ -7,6 +7,7 @@ import polars as pl
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.core.tally import counted
+from gputelemetry.jobs.gpu_log import by_label_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus
 from gputelemetry.jobs.offsets import offset_from_labels, offset_from_work
 from gputelemetry.jobs.records import runs_in
@@ -63,7 +64,7 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
         ]
     if labels.is_empty() and (offset := offset_from_work(jobs, census.work)):
         return [_shifted("when the GPUs worked", offset)]
-    known = pl.concat([jobs["job_id"], jobs["job_id_raw"]]).drop_nulls()
+    known = by_label_id(jobs.select("job_id", "job_id_raw"))["job_id"]
     if (unknown := labels.filter(~pl.col("job_id").is_in(known.implode()))).height:
         return [
             f"{counted(unknown.height, 'job label')} in the samples, such as {quoted(unknown['job_id'].min())},"

@@ -16,9 +16,10 @@ _JOB_NODE = ("job", "node_id")
 _SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
 _IS_MIG = pl.col("gpu_model").str.contains(mig.PROFILE).fill_null(False)
 _MIG = "The job held MIG slices, and the samples are of whole cards, which other jobs can use at the same time."
+_SHARDS = "The job held part of a card, through shards or MPS, and other jobs can use the card at the same time."
 _OVERBOOKED = (
     "The jobs on its node held more GPUs than there are, and a sample has room for only one job's label."
-    " Give a prolog log or scontrol -d output with --jobs."
+    " Give a prolog log or scontrol -d output from while they ran with --jobs."
 )
 _UNCOUNTED = "The job's record gives no number of GPUs, and another job ran on its node. Give records that have it."
 
@@ -78,7 +79,8 @@ def _made_ambiguous(jobs: pl.DataFrame, which: pl.Expr, obstacle: str) -> pl.Dat
 
 
 def _with_mig_shares(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Add how many `cards` each of a job's GPUs is. A slice's UUID does not tell its size."""
+    """Add how many `cards` each of a job's GPUs is. Neither a slice's UUID nor a number of shards tells that."""
+    has_shards = pl.col("gpu_model").is_in(tres.SHARED_KINDS).fill_null(False)
     models = jobs.select(pl.col("gpu_model").unique()).filter(_IS_MIG)["gpu_model"]
     shares = {model: tres.share_of_a_card(model) for model in models}
     has_slice_id = pl.lit(False)
@@ -88,8 +90,8 @@ def _with_mig_shares(jobs: pl.DataFrame) -> pl.DataFrame:
         pl.col("gpu_model").replace_strict(shares, default=None, return_dtype=pl.Float64) if shares else pl.lit(None)
     )
     return jobs.with_columns(
-        cards=pl.coalesce(share, pl.when(~has_slice_id).then(1.0)),
-        obstacle=pl.when(share.is_not_null() | has_slice_id).then(pl.lit(_MIG)),
+        cards=pl.coalesce(share, pl.when(~has_slice_id & ~has_shards).then(1.0)),
+        obstacle=pl.when(share.is_not_null() | has_slice_id).then(pl.lit(_MIG)).when(has_shards).then(pl.lit(_SHARDS)),
     )
 
 

@@ -15,25 +15,38 @@ EXPORT_CURE = (
     "Export the records with: SLURM_TIME_FORMAT=%s sacct -a -X -D -P -S FROM -E TO -o JobID,JobIDRaw,Cluster,User,"
     "Account,Partition,QOS,State,Start,End,ElapsedRaw,NodeList,AllocTRES,Constraints,JobName"
 )
+NAME_THE_GPUS = "Add a prolog log to the job records, or scontrol -d output from while the job ran."
 
 
 STEP, NEVER_RAN, NO_GPUS = ROUTINE_REASONS = ("a step of a job", "never ran", "had no GPUs")
 
+GPU_ID_FIELDS = ("gpuids", "uuids", "pcibusids", "minors")
+
 _LINES_IN_A_FILE = 2**36
+# In other fields, a cut either shows or does no harm.
+_SPOILT_BY_A_CUT = {"jobid", "jobidraw", "nodelist", "nodes", "alloctres", "gpus", "gpucount", *GPU_ID_FIELDS}
 
 
 class Authority(IntEnum):
     """Where sources differ about one run, the higher is believed. Stores keep these numbers."""
 
-    GPU_LOG = 0  # not a record: it only says which GPUs a job had at some moment
+    COMPLETION_LOG = -1  # it has what a job asked for, not what it got
+    GPU_LOG = 0  # not a record: it says which GPUs a job had at some moment, or with a `state`, that a run ended then
     TO_THE_MINUTE = 1
     SIDE_FILE = 2
     CONTROLLER = 3
     ACCOUNTING = 4
 
 
+IS_LOG = pl.col("authority") == int(Authority.GPU_LOG)
+
+
 class NotJobRecordsError(TelemetryError):
     """A file is in no form that we read. In a folder, such a file is passed over with a note."""
+
+
+class EmptyFileError(NotJobRecordsError):
+    """Normal for the log of a node that has run no job yet, and for an export while slurmdbd is down."""
 
 
 @dataclass
@@ -45,6 +58,7 @@ class RecordsContext(FileContext):
     authority: Authority = Authority.ACCOUNTING
     zone_cure: str = "Give the zone that it was written in with --tz, such as --tz UTC or --tz America/Los_Angeles."
     later_names: Sequence[str] = ()  # of the files that were `joined` to this one
+    cut: tuple[int, str] | None = None  # the record whose line has no end, and its last field
 
     def where(self, line: int | None) -> tuple[str, int | None]:
         file, line = divmod(line or 0, _LINES_IN_A_FILE)
@@ -54,9 +68,16 @@ class RecordsContext(FileContext):
         example = None if reason in ROUTINE_REASONS else place(*self.where(first_line))
         self.tally.set_aside(self.tally.records_set_aside, reason, count, example)
 
-    def note_if_unfinished(self, line: int) -> None:
+    def mark_if_unfinished(self, line: int, last_field: str) -> None:
         if self.is_unfinished(line):
-            self.note("the last line has no line end. It was kept, but its last field may be cut short.", line)
+            self.cut = line, last_field
+            if last_field in _SPOILT_BY_A_CUT:
+                self.note("the last line has no line end. It was kept, but its last field may be cut short.", line)
+
+    def with_cut_field(self, fields: pl.DataFrame) -> pl.DataFrame:
+        if self.cut is None:
+            return fields
+        return fields.with_columns(cut_field=pl.when(pl.col("line") == self.cut[0]).then(pl.lit(self.cut[1])))
 
     def converted(
         self, records: Iterable[tuple[int, Any]], convert: Callable[[Any], Mapping[str, str | None]]

@@ -4,10 +4,16 @@ import polars as pl
 
 from gputelemetry.core import mig
 from gputelemetry.core.schema import SECOND
+from gputelemetry.jobs.context import Authority
 
-# A prolog can run before the recorded start, and an epilog runs after the end. Further off, an id was used again.
+# A prolog runs at the recorded start. Slurm skips it for a job that is soon restarted, so an earlier line is that of
+# a run which the export lacks, unless the node's clock is slow.
+_ON_TIME = 5 * SECOND
+_SLOWEST_CLOCK = 120 * SECOND
+# An epilog runs after the end. Further off, an id was used again.
 _MOST_APART = 15 * 60 * SECOND
 _CLOCK_SKEW = 30 * SECOND
+_PART = r"\+\d+$"
 
 
 def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
@@ -30,20 +36,44 @@ def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
         .group_by("run")
         .agg(gpu_ids=pl.format("{}:{}", "node", "id"))
     )
-    return runs.with_row_index("run").join(ids, on="run", how="left", maintain_order="left").drop("run")
+    runs = runs.with_row_index("run").join(ids, on="run", how="left", maintain_order="left").drop("run")
+    if (is_asked := runs["authority"] == int(Authority.COMPLETION_LOG)).any():
+        # Under --exclusive a job gets more GPUs than it asked for.
+        indices = pl.col("gpu_ids").list.eval(pl.element().str.contains(r":\d+$")).list.sum().cast(pl.Int32)
+        return runs.with_columns(gpus=pl.when(is_asked).then(pl.max_horizontal("gpus", indices)).otherwise("gpus"))
+    return runs
 
 
 def unmatched(runs: pl.DataFrame, log: pl.DataFrame) -> list[str]:
     """The jobs of which no entry fits a run."""
-    if log.is_empty():
+    if (log := log.drop_nulls("gpu_ids")).is_empty():
         return []
     return log.join(_matched(runs, log), on="job_id", how="anti")["job_id"].unique().sort().to_list()
+
+
+def logged_before_start(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
+    """The first runs of jobs that have an entry a little too early to be theirs."""
+    firsts = by_either_id(runs.filter(pl.col("attempt") == 1).select("job_id", "job_id_raw", "start"))
+    pairs = firsts.join(log.drop_nulls("gpu_ids").select("job_id", logged="start"), on="job_id")
+    early = (pl.col("start") - pl.col("logged")).dt.total_microseconds()
+    return pairs.filter(early.is_between(_ON_TIME, _MOST_APART, closed="right"))
 
 
 def by_either_id(jobs: pl.DataFrame) -> pl.DataFrame:
     """The rows once for each of their ids, as `job_id`. Labels and logs mostly have the raw one."""
     raw = jobs.filter(pl.col("job_id") != pl.col("job_id_raw")).with_columns(job_id="job_id_raw")
     return pl.concat([jobs, raw]).drop("job_id_raw")
+
+
+def by_label_id(jobs: pl.DataFrame) -> pl.DataFrame:
+    """`by_either_id`, and the parts of a heterogeneous job also under its own id, which all their tasks are given."""
+    parts = jobs.filter(pl.col("job_id").str.contains(_PART)).with_columns(job_id=whole_job_id())
+    return pl.concat([by_either_id(jobs), parts.drop("job_id_raw")])
+
+
+def whole_job_id() -> pl.Expr:
+    """The id of the heterogeneous job that a record is part of, or else its own."""
+    return pl.col("job_id").str.replace(_PART, "")
 
 
 def node_and_id(gpu_ids: str) -> pl.Expr:
@@ -60,10 +90,13 @@ def _matched(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
 
     moment, start, end = (pl.col(name).cast(pl.Int64) for name in ("start_logged", "start", "end"))
     apart = pl.when(moment.is_not_null()).then(pl.max_horizontal(start - moment, moment - end + 1, 0))
+    early = pl.col("early")
+    first_on_time = moment.filter(early.abs() <= _ON_TIME).min().over("node")
+    is_clock_right = first_on_time <= end.fill_null(first_on_time)
     pairs = (
         run_ids.join(entries, on="job_id", suffix="_logged")
         .filter((pl.col("cluster") == pl.col("cluster_logged")).fill_null(True))
-        .select("entry", "run", "start", apart=apart)
+        .select("entry", "run", "start", "end", "start_logged", apart=apart, early=start - moment)
         .filter(pl.col("apart").fill_null(0) <= _MOST_APART)
         .unique()
         .join(ids.select("entry", "node").unique(), on="entry")
@@ -72,6 +105,7 @@ def _matched(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
         .filter(pl.col("apart").is_not_null() | (pl.len().over("entry", "node") == 1))
         .sort("apart", "start", descending=[False, True])
         .unique(["entry", "node"], keep="first")
+        .filter(early.fill_null(0) <= pl.when(is_clock_right).then(_ON_TIME).otherwise(_SLOWEST_CLOCK))
         # Entries that are further off than others belong to an attempt that the export lacks.
         .with_columns(pl.col("apart").fill_null(0).clip(_CLOCK_SKEW))
         .filter(pl.col("apart") == pl.col("apart").min().over("run", "node"))

@@ -9,6 +9,8 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import JOB_KEY, SAMPLES, to_public
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
+from gputelemetry.jobs.gpu_log import by_label_id, whole_job_id
+from gputelemetry.jobs.heterogeneous import as_one
 from gputelemetry.jobs.records import find_record, runs_in
 from gputelemetry.jobs.running import bears_on
 from gputelemetry.samples.census import Census
@@ -65,11 +67,12 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
             raise TelemetryError(cause, "Choose one with --job ID, or get them all with ingest and characterize.")
         job = ids[0]
 
-    if (record := find_record(records, job, attempt)).height:
+    if (record := find_record(records, str(job), attempt, lambda runs: _is_sampled(runs, dataset))).height:
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
         concurrent = records.filter(bears_on(record, records))
         allocation = all_jobs(dataset.name, concurrent, _census_for(concurrent, dataset), dataset.default_interval)
-        return allocation.only(pl.all_horizontal(pl.col(key).eq_missing(record[key][0]) for key in JOB_KEY))
+        meant = concurrent.with_row_index("job").join(record, on=[*JOB_KEY, "start"], how="semi", nulls_equal=True)
+        return as_one(allocation.only(pl.col("job").is_in(meant["job"].implode())), record)
 
     labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True), dataset.default_interval)
     found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
@@ -82,13 +85,27 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
 
 
 def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
-    """The ids of the jobs that ran where and when there are samples; or if none did, of all."""
+    """The ids of the jobs that ran where and when there are samples, above all by their labels; or else of all."""
     census = dataset.census(labels=True)
     jobs = all_jobs(dataset.name, records, census, dataset.default_interval).jobs
     first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
     start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
     sampled = jobs.filter(pl.col("sampled_node").is_not_null(), start <= (last or 0), end > (first or 0))
-    return (sampled if sampled.height else jobs)["job_id"].unique(maintain_order=True)
+    labels = census.labels["job_id"].unique()
+    runs = by_label_id(records.select("job_id", "job_id_raw", own_id="job_id"))
+    runs = runs.filter(pl.col("job_id").is_in(labels.implode()))
+    labelled = sampled.filter(pl.col("job_id").is_in(runs["own_id"].implode()))
+    if labelled.is_empty() and len(labels) == 1 and sampled.height and (sampled["attribution"] == "ambiguous").all():
+        return labels  # the records are only those of its neighbours
+    found = next((some for some in (labelled, sampled) if some.height), jobs)
+    wholes = found.select(whole_job_id().unique(maintain_order=True)).to_series()
+    return wholes if found["job_id"].n_unique() > 1 else found["job_id"].head(1)
+
+
+def _is_sampled(runs: pl.DataFrame, dataset: Dataset) -> bool:
+    first, last = dataset.census(labels=False).gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
+    start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
+    return not runs.filter(start <= (last or 0), (end > (first or 0)).fill_null(True)).is_empty()
 
 
 def _census_for(records: pl.DataFrame, dataset: Dataset) -> Census:

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import polars as pl
 
-from gputelemetry.jobs.gpu_log import by_either_id, node_and_id
+from gputelemetry.jobs.gpu_log import by_label_id, node_and_id
 from gputelemetry.samples.census import Census
 
 _JOB_NODE = ("job", "node")
@@ -76,7 +76,7 @@ def _by_id(jobs: pl.DataFrame, identities: pl.DataFrame) -> pl.DataFrame:
 
 def _by_label(jobs: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
     """Only the record's own time counts, so a label that outlives its job is cut at the job's end."""
-    runs = by_either_id(jobs.select("job", "job_id", "job_id_raw", "start", "end"))
+    runs = by_label_id(jobs.select("job", "job_id", "job_id_raw", "start", "end"))
     job_nodes = jobs.select("job", node="hosts").explode("node")
     return (
         (labels if labels["per_gpu_since"].count() else labels.clear())

@@ -11,6 +11,7 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.files.times import duration_us, parse_instant
 from gputelemetry.jobs import gpu_ids
 from gputelemetry.jobs.allocation import Allocation, series
+from gputelemetry.jobs.context import NAME_THE_GPUS
 
 Moment = str | float | timedelta | datetime
 _MOST_LISTED = 16
@@ -36,7 +37,7 @@ class Part:
         job = whole.jobs.with_columns(pl.col("start", "end").cast(pl.Int64)).row(0, named=True)
         if job["attribution"] == "ambiguous":
             cause = f"nothing says which GPUs job {quoted(job['job_id'])} had, so it has no samples to choose from."
-            raise TelemetryError(cause, "Add a prolog log or scontrol -d output to the job records.")
+            raise TelemetryError(cause, job["obstacle"] or NAME_THE_GPUS)
         start = max(self._instant(self.start, "--from", job["start"], job["start"]), job["start"])
         end = min(self._instant(self.end, "--to", job["start"], job["end"]), job["end"])
         if end <= start:

@@ -1,7 +1,8 @@
 """Job records from any number of files, with each run of a job once."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,15 +16,28 @@ from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import Paths, find_files
 from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
-from gputelemetry.jobs.context import NO_GPUS, ROUTINE_REASONS, Authority, NotJobRecordsError, RecordsContext, joined
+from gputelemetry.jobs.context import (
+    IS_LOG,
+    NO_GPUS,
+    ROUTINE_REASONS,
+    Authority,
+    EmptyFileError,
+    NotJobRecordsError,
+    RecordsContext,
+    joined,
+)
+from gputelemetry.jobs.cut_lines import without_superseded
+from gputelemetry.jobs.doubts import doubts
 from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
 from gputelemetry.jobs.formats.nersc import side_file_of
-from gputelemetry.jobs.gpu_log import unmatched, with_gpu_ids
+from gputelemetry.jobs.gpu_log import unmatched, whole_job_id, with_gpu_ids
 from gputelemetry.jobs.runs import each_run_once
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
+
+_DATED = re.compile(r"@\d{4}-\d\d-\d\d$")
 
 
 def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
@@ -34,7 +48,7 @@ def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str
 
     Args:
         paths: Files, folders, patterns or frames, in any mix and order: the output of sacct, scontrol or squeue,
-            prolog logs, tables of jobs, NERSC's Iris export and side files. A job that is in several counts once.
+            jobcomp and prolog logs, tables of jobs, NERSC's Iris export and side files. A job in several counts once.
         tz: The zone of times that have no offset.
         columns: The names of the fields, for files without a header: what followed sacct's `-o`.
 
@@ -50,7 +64,7 @@ def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str
             f"the GPUs named for {counted(len(lost), 'job')}, such as {quoted(lost[0])}, were left out, since no"
             " record has that id, node and time. Give the sacct export too."
         )
-    for message in tally.notes + faults(tally):
+    for message in tally.notes + doubts_about(records) + faults(tally):
         warn(message)
     return runs.select(JOB_RECORDS.names())
 
@@ -61,10 +75,18 @@ def faults(tally: Tally) -> list[str]:
     return replace(tally, records_set_aside=Counter(counts)).losses()
 
 
+def doubts_about(records: pl.DataFrame, before: pl.DataFrame | None = None) -> list[str]:
+    """Notes on what stored records leave in doubt, without those that already held `before`."""
+    runs = runs_in(records)
+    notes = doubts(runs, records.slice(runs.height))
+    known = doubts_about(as_stored(before)) if notes and before is not None else []
+    return [note for note in notes if note not in known]
+
+
 def load_records(
-    jobs: Jobs, tz: str | None, tally: Tally, *, columns: str | Sequence[str] | None = None
+    jobs: Jobs, tz: str | None, tally: Tally, *, columns: str | Sequence[str] | None = None, may_be_empty: bool = False
 ) -> pl.DataFrame:
-    """Read files and frames into the form that a store keeps."""
+    """Read files and frames into the form that a store keeps. One of several files always `may_be_empty`."""
     check_zone(tz)
     names = listed_names(columns)
     files, given_frames = _inputs(jobs)
@@ -74,8 +96,7 @@ def load_records(
         try:
             tables += [(fields, context) for fields in read_fields(path, context)]
         except NotJobRecordsError as error:
-            # The log of a node that has run no job yet is empty.
-            if not in_folder and (len(files) == 1 or path.stat().st_size):
+            if not in_folder and not (isinstance(error, EmptyFileError) and (may_be_empty or len(files) > 1)):
                 raise
             context.note(f"passed over: {error.cause}")
     for frame in given_frames:
@@ -87,14 +108,21 @@ def load_records(
 
 
 def records_given(
-    jobs: Jobs | None, side_files: list[Path], tz: str | None, columns: str | Sequence[str] | None, tally: Tally
+    jobs: Jobs | None,
+    side_files: list[Path],
+    tz: str | None,
+    columns: str | Sequence[str] | None,
+    tally: Tally,
+    *,
+    may_be_empty: bool = False,
 ) -> pl.DataFrame | None:
     """The records in `jobs` and in the samples' side files; None if there are neither."""
     if jobs is None and columns:
         raise TelemetryError("--job-columns names the fields of job records, and there are none.", "Give --jobs too.")
     if jobs is None and not side_files:
         return None
-    return load_records([*side_files, *([] if jobs is None else _listed(jobs))], tz, tally, columns=columns)
+    given = [*side_files, *([] if jobs is None else _listed(jobs))]
+    return load_records(given, tz, tally, columns=columns, may_be_empty=may_be_empty)
 
 
 def _in_batches(tables: list[tuple[pl.DataFrame, RecordsContext]]) -> list[tuple[pl.DataFrame, RecordsContext]]:
@@ -143,16 +171,18 @@ def merge_records(exports: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """Combine exports, oldest first."""
     numbered = (as_stored(export).with_columns(export=number) for number, export in enumerate(exports))
     rows = pl.concat([STORED_RECORDS.to_frame().with_columns(export=0), *numbered])
-    is_log = pl.col("authority") == int(Authority.GPU_LOG)
-    log = rows.filter(is_log).drop("export").unique(maintain_order=True)
-    return pl.concat([conform(with_gpu_ids(each_run_once(rows.filter(~is_log)), log), STORED_RECORDS), log])
+    rows = without_superseded(rows)
+    log = rows.filter(IS_LOG).drop("export").unique(maintain_order=True)
+    runs = each_run_once(rows.filter(~IS_LOG), log.drop_nulls("state"))
+    return pl.concat([conform(with_gpu_ids(runs, log.drop_nulls("gpu_ids")), STORED_RECORDS), log])
 
 
 def as_stored(records: pl.DataFrame) -> pl.DataFrame:
-    """Add the columns that an older store lacks. All its records came from sacct."""
+    """Add the columns that an older store lacks, and work out its attempts and their GPUs by today's rules."""
     if records.schema == STORED_RECORDS:
         return records
-    return conform(records, STORED_RECORDS).with_columns(pl.col("authority").fill_null(int(Authority.ACCOUNTING)))
+    from_sacct = pl.col("authority").fill_null(int(Authority.ACCOUNTING))  # as all were, before there were others
+    return merge_records([conform(records, STORED_RECORDS).with_columns(from_sacct)])
 
 
 def runs_in(records: pl.DataFrame) -> pl.DataFrame:
@@ -160,21 +190,50 @@ def runs_in(records: pl.DataFrame) -> pl.DataFrame:
     return records.head(records["attempt"].count())
 
 
-def find_record(records: pl.DataFrame, job: str | int, attempt: int | None) -> pl.DataFrame:
-    """The one record with that id or raw id, or none. A requeued job needs its `attempt`."""
-    records = runs_in(records)
-    found = records.filter(pl.col("job_id") == str(job))
-    if found.is_empty():
-        found = records.filter(pl.col("job_id_raw") == str(job))
-    attempts = ", ".join(map(str, found["attempt"]))
+def has_id(job: str) -> pl.Expr:
+    """Whether a record may be meant by what the user gave as a job's id."""
+    ids = [job, _DATED.sub("", job)]
+    # Far quicker than `whole_job_id` over a year's records.
+    is_part = pl.col("job_id").str.starts_with(f"{ids[1]}+")
+    return pl.col("job_id").is_in(ids) | pl.col("job_id_raw").is_in(ids) | is_part
+
+
+def find_record(
+    records: pl.DataFrame, job: str, attempt: int | None, is_sampled: Callable[[pl.DataFrame], bool] | None = None
+) -> pl.DataFrame:
+    """The record with that id or raw id, or none; or one for each part of a heterogeneous job.
+
+    A requeued job needs its `attempt`. Of jobs that were given the same id, the only one that `is_sampled` is meant,
+    or the one whose first day follows the id: `70@2026-03-01`.
+    """
+    bare = _DATED.sub("", job)
+    found = runs_in(records).filter(has_id(job))
+    if (own := found.filter(pl.col("job_id").is_in([job, bare]) | (whole_job_id() == bare))).height:
+        found = own
     if found["cluster"].n_unique() > 1:
         cause = f"job {quoted(job)} is in the records of several clusters."
-        raise TelemetryError(cause, "Keep a store for each cluster.")
-    if attempt is None and found.height > 1:
-        raise TelemetryError(f"job {quoted(job)} ran {found.height} times.", f"Choose with --attempt: {attempts}.")
-    if attempt is not None and found.height and attempt not in found["attempt"]:
-        raise TelemetryError(f"job {quoted(job)} has no attempt {attempt}.", f"Choose from: {attempts}.")
+        raise TelemetryError(cause, "Give the records of one, and keep a store for each cluster.")
+    found = _one_use(found, job, is_sampled)
+    attempts = found["attempt"].unique().sort()
+    listed = ", ".join(map(str, attempts))
+    if attempt is None and len(attempts) > 1:
+        raise TelemetryError(f"job {quoted(job)} ran {len(attempts)} times.", f"Choose with --attempt: {listed}.")
+    if attempt is not None and found.height and attempt not in attempts:
+        raise TelemetryError(f"job {quoted(job)} has no attempt {attempt}.", f"Choose from: {listed}.")
     return found if attempt is None else found.filter(pl.col("attempt") == attempt)
+
+
+def _one_use(found: pl.DataFrame, job: str, is_sampled: Callable[[pl.DataFrame], bool] | None) -> pl.DataFrame:
+    first_day = pl.when(pl.col("attempt") == 1).then(pl.col("start").dt.strftime("@%F")).forward_fill()
+    names = found.select(_DATED.sub("", job) + first_day).to_series()
+    uses = {name: found.filter(names == name) for name in names.unique(maintain_order=True)}
+    if _DATED.search(job) and job not in found["job_id"]:
+        return uses.get(job, found.clear())
+    if len(uses) < 2:
+        return found
+    if is_sampled and len(sampled := list(filter(is_sampled, uses.values()))) == 1:
+        return sampled[0]
+    raise TelemetryError(f"{len(uses)} jobs were given the id {quoted(job)}.", f"Choose with --job: {', '.join(uses)}.")
 
 
 def meanwhile(records: pl.DataFrame) -> pl.Expr:

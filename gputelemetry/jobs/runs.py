@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.schema import HOUR, SECOND
 
 _JOB = ("cluster", "job_id")
 _FILLED = (
@@ -11,26 +11,71 @@ _FILLED = (
 )
 # Sources differ by seconds about a start, and Slurm waits two minutes before it runs a requeued job again.
 _SAME_START = 60 * SECOND
+# Ids come round again, and start anew when the controller loses its state. No job waits this long between two runs.
+_DAY = 24 * HOUR
+_LONGEST_WAIT = 30 * _DAY
 
 
-def each_run_once(rows: pl.DataFrame) -> pl.DataFrame:
+def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
     """Of one run's records, the one that knows the end wins; then the higher `authority`; then the later `export`.
 
-    What it leaves open is filled in from the others.
+    What it leaves open is filled in from the others. `interruptions` are the moments at which runs were ended.
     """
     if rows["export"].n_unique() > 1:
         rows = _with_ids_alike(rows)
-    is_alone = ~rows["job_id"].is_duplicated()
+    # An end that was inferred gives way to any that a record has.
+    rows = rows.with_columns(end=pl.when(pl.col("is_end_inferred").is_null()).then("end"), attempt=pl.lit(1, pl.Int32))
+    is_alone = ~rows["job_id"].is_duplicated() & rows["end"].is_not_null()
     if not is_alone.all():
-        rows = pl.concat([rows.filter(is_alone), _merged_by_run(_without_rezoned(rows.filter(~is_alone)))])
-    return rows.sort("start", *_JOB).with_columns(attempt=pl.int_range(1, pl.len() + 1, dtype=pl.Int32).over(_JOB))
+        others = _with_interruption(_without_rezoned(rows.filter(~is_alone)), interruptions)
+        rows = pl.concat([rows.filter(is_alone), _as_attempts(_merged_by_run(others)).select(rows.columns)])
+    return rows.sort("start", *_JOB)
+
+
+def _with_interruption(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
+    """Add when and how the job was first `interrupted` after each start."""
+    later = interruptions.select("job_id", interrupted="start", interruption="state").sort("interrupted")
+    return (
+        rows.with_row_index("row")
+        .sort("start")
+        .join_asof(
+            later,
+            left_on="start",
+            right_on="interrupted",
+            by="job_id",
+            strategy="forward",
+            tolerance=f"{_LONGEST_WAIT}us",
+            allow_exact_matches=False,
+            check_sortedness=False,
+        )
+        .sort("row")
+        .drop("row")
+    )
+
+
+def _as_attempts(runs: pl.DataFrame) -> pl.DataFrame:
+    """Number each job's runs, and end those that an interruption or the next run shows to be over."""
+    waited = (pl.col("start") - pl.coalesce("end", "start").shift()).dt.total_microseconds()
+    # A job that is done can be requeued only in the minutes before the controller forgets it.
+    longest = pl.when(pl.col("state").shift() == "COMPLETED").then(_DAY).otherwise(_LONGEST_WAIT)
+    is_another_job = ((waited > longest) | (pl.col("user") != pl.col("user").shift())).fill_null(False)
+    runs = runs.sort("start").with_columns(use=is_another_job.cum_sum().over(_JOB))
+    runs = runs.with_columns(over=pl.min_horizontal("interrupted", pl.col("start").shift(-1).over(*_JOB, "use")))
+    is_inferred = pl.col("end").is_null() & pl.col("over").is_not_null()
+    return runs.with_columns(
+        attempt=pl.int_range(1, pl.len() + 1, dtype=pl.Int32).over(*_JOB, "use"),
+        end=pl.coalesce("end", "over"),
+        state=pl.when(is_inferred).then(pl.col("interruption").fill_null("REQUEUED")).otherwise("state"),
+        is_end_inferred=pl.when(is_inferred).then(True),
+    )
 
 
 def _with_ids_alike(rows: pl.DataFrame) -> pl.DataFrame:
     """Not every source knows the cluster, or that job 123 is task 120_3."""
     tasks = rows.filter(pl.col("job_id") != pl.col("job_id_raw")).unique("job_id_raw", keep="last")
-    tasks = tasks.select(job_id="job_id_raw", task="job_id", task_cluster="cluster")
-    is_task = pl.col("task").is_not_null() & (pl.col("cluster") == pl.col("task_cluster")).fill_null(True)
+    tasks = tasks.select(job_id="job_id_raw", task="job_id", task_cluster="cluster", task_start="start")
+    is_near = (pl.col("start") - pl.col("task_start")).dt.total_microseconds().abs() <= _LONGEST_WAIT
+    is_task = is_near & (pl.col("cluster") == pl.col("task_cluster")).fill_null(True)
     cluster = pl.col("cluster")
     return (
         rows.join(tasks, on="job_id", how="left", maintain_order="left")
@@ -52,10 +97,12 @@ def _without_rezoned(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _merged_by_run(rows: pl.DataFrame) -> pl.DataFrame:
     # Two runs of one job cannot overlap, so records that do are of one run.
-    start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
-    latest_end = pl.max_horizontal(pl.coalesce(end, start + _SAME_START) + pl.col("leeway").fill_null(0), start + 1)
-    is_first = (start >= latest_end.cum_max().shift()).over(_JOB).fill_null(True)
-    rows = rows.with_row_index("row").sort(*_JOB, "start").with_columns(run=is_first.cum_sum())
+    start, end, interrupted = (pl.col(name).cast(pl.Int64) for name in ("start", "end", "interrupted"))
+    at_least = pl.coalesce(end, end.max().over(*_JOB, "start"), pl.min_horizontal(start + _SAME_START, interrupted))
+    latest_end = pl.max_horizontal(at_least + pl.col("leeway").fill_null(0), start + 1)
+    is_first = (start >= pl.col("latest_end").cum_max().shift()).over(_JOB).fill_null(True)
+    rows = rows.with_row_index("row").with_columns(latest_end=latest_end)
+    rows = rows.sort(*_JOB, "start").with_columns(run=is_first.cum_sum())
     rows = rows.sort("run", pl.col("end").is_not_null(), "authority", "export", "row")
     return (
         rows.with_columns(pl.col(_FILLED).forward_fill().over("run"))
@@ -64,5 +111,5 @@ def _merged_by_run(rows: pl.DataFrame) -> pl.DataFrame:
         .filter(pl.col("authority") == pl.col("authority").last().over("run"))
         .filter(pl.col("end").is_not_null() | pl.col("end").last().over("run").is_null())
         .unique(["run", "start"], keep="last")
-        .drop("row", "run")
+        .drop("row", "run", "latest_end")
     )

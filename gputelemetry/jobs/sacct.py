@@ -10,8 +10,7 @@ from gputelemetry.core.hosts import short_host
 from gputelemetry.core.schema import JOB_RECORDS, TIME, conform
 from gputelemetry.files.context import because
 from gputelemetry.jobs import gpu_ids, hostlist, tres
-from gputelemetry.jobs.context import EXPORT_CURE, NEVER_RAN, NO_GPUS, STEP, Authority, RecordsContext
-from gputelemetry.jobs.formats.headers import GPU_ID_FIELDS
+from gputelemetry.jobs.context import EXPORT_CURE, GPU_ID_FIELDS, NEVER_RAN, NO_GPUS, STEP, Authority, RecordsContext
 from gputelemetry.jobs.times import NO_TIME, instants, with_times
 
 STORED_RECORDS = pl.Schema(
@@ -21,14 +20,17 @@ STORED_RECORDS = pl.Schema(
         "start_as_written": pl.String(),
         "authority": pl.Int8(),
         "leeway": pl.Int64(),  # how much later the job may have run, if its times were to the minute
+        "is_end_inferred": pl.Boolean(),  # from what came after the run, since its own record has none
+        "cut_field": pl.String(),  # the last field, if the line had no end
     }
 )
 
 _FIELDS = (
     *("jobid", "jobidraw", "cluster", "user", "account", "jobname", "partition", "qos", "state", "constraints"),
     *("start", "end", "time", "elapsed", "elapsedraw", "nodelist", "nnodes", "alloctres", "gpucount", "gpuspernode"),
-    *("gpumodel", "hbmrequestedmib", *GPU_ID_FIELDS),
+    *("gpumodel", "hbmrequestedmib", "cut_field", *GPU_ID_FIELDS),
 )
+_INTERRUPTIONS = {"requeued": "REQUEUED", "resized": "RESIZING"}
 _STEP_SUFFIX = r"\.(batch|extern|interactive|\d+(\+\d+)?|\w*\+)$"
 _NO_NODES = ("None assigned", "None assi+", "(null)")
 _CUT_STATES = {"OUT_OF_ME": "OUT_OF_MEMORY"}
@@ -44,6 +46,7 @@ def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     if "start" not in has:
         return _log_entries(fields, context)
 
+    interruptions = [_interruptions(fields, name, context) for name in _INTERRUPTIONS if name in has]
     is_nowhere = pl.col("nodelist").is_null() & ("nodelist" in has) & pl.coalesce("nnodes", "gpucount").is_null()
     never_ran = pl.col("start").is_null() | pl.col("nodelist").is_in(_NO_NODES) | is_nowhere
     fields = context.without(fields, because(never_ran, NEVER_RAN))
@@ -65,14 +68,26 @@ def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
         fields = _with_nodes_gathered(fields, context)
     authority = Authority.TO_THE_MINUTE if "leeway" in fields.columns else context.authority
     nodes = pl.coalesce(pl.col("hosts").list.len(), _count("nnodes"))
+    gpus = pl.coalesce("gpus", (_count("gpuspernode").cast(pl.Int64) * nodes).cast(pl.Int32, strict=False))
     records = fields.with_columns(
         pl.col("start", "end").cast(TIME),
         name="jobname",
         nodes=nodes,
-        gpus=pl.coalesce("gpus", (_count("gpuspernode").cast(pl.Int64) * nodes).cast(pl.Int32, strict=False)),
+        gpus=pl.when(pl.col("gpu_model").is_in(tres.SHARED_KINDS)).then(nodes).otherwise(gpus),
         authority=int(authority),
     )
-    return pl.concat([conform(records.drop("gpu_ids"), STORED_RECORDS), _as_log(records)])
+    return pl.concat([conform(records.drop("gpu_ids"), STORED_RECORDS), _as_log(records), *interruptions])
+
+
+def _interruptions(fields: pl.DataFrame, name: str, context: RecordsContext) -> pl.DataFrame:
+    """A log entry for each moment at which a run was ended for another. The run may be in any other file."""
+    found = fields.filter(~pl.col(name).is_in(["", *NO_TIME]))
+    # In the hour that repeats, the later reading is sure to come after the run's start.
+    _, moments = instants(found[name], found["line"], context)
+    entries = found.select(
+        "job_id", start=moments.cast(TIME), state=pl.lit(_INTERRUPTIONS[name]), authority=int(Authority.GPU_LOG)
+    )
+    return conform(entries.drop_nulls("start"), STORED_RECORDS)
 
 
 def _with_ids(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool) -> pl.DataFrame:
@@ -175,5 +190,5 @@ def _log_entries(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
 
 
 def _as_log(fields: pl.DataFrame) -> pl.DataFrame:
-    entries = fields.drop_nulls("gpu_ids").select("cluster", "job_id", "job_id_raw", "start", "gpu_ids")
+    entries = fields.drop_nulls("gpu_ids").select("cluster", "job_id", "job_id_raw", "start", "gpu_ids", "cut_field")
     return conform(entries.with_columns(authority=int(Authority.GPU_LOG)), STORED_RECORDS)

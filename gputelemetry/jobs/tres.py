@@ -5,6 +5,9 @@ import re
 from gputelemetry.core.mig import share_of_profile
 
 _GPU_ENTRY = re.compile(r"(?:^|,)\s*gres/gpu(?::([^=,]*))?=([^,]*)", re.IGNORECASE)
+_SHARED_ENTRY = re.compile(r"(?:^|,)\s*gres/(shard|mps)(?::[^=,]*)?=[1-9]")
+
+SHARED_KINDS = ("shard", "mps")  # these stand for the model of a job that has part of one card on each node
 
 
 def gpus_in(tres: str) -> tuple[int, str | None]:
@@ -19,12 +22,19 @@ def gpus_in(tres: str) -> tuple[int, str | None]:
 
     >>> gpus_in("gres/gpu:1g.5gb=2,gres/gpu:3g.20gb=1")
     (3, '1g.5gb=2,3g.20gb=1')
+
+    So must parts of a card that other jobs use too. A job has them on one card of each node.
+
+    >>> gpus_in("gres/shard=4")
+    (1, 'shard')
     """
     if tres.endswith("+"):
         raise ValueError("AllocTRES is cut short")
     counts = {kind: _count(count.strip()) for kind, count in _GPU_ENTRY.findall(tres)}
     kinds = [kind for kind in counts if kind]
     total = counts.get("", sum(counts.values()))
+    if not total and (shared := _SHARED_ENTRY.search(tres)):
+        return 1, shared[1]
     if total >= 10**8:
         raise ValueError("the GPU count in AllocTRES is impossible")
     if len(kinds) > 1 and any(map(share_of_profile, kinds)):

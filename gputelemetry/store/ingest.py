@@ -17,7 +17,7 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import PathLike
 from gputelemetry.jobs.alignment import misalignments
-from gputelemetry.jobs.records import Jobs, faults, job_files, merge_records, records_given
+from gputelemetry.jobs.records import Jobs, doubts_about, faults, job_files, merge_records, records_given
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.readers.inputs import Input, find_inputs
@@ -75,7 +75,7 @@ def ingest(
     options = ReadOptions.given_to(ingest, keywords)
     tally = Tally(_input="hour" if isinstance(paths, Prometheus) else "file")
     inputs, side_files = apart_from_side_files(find_inputs(paths, exclude=[root, *job_files(jobs)]))
-    records = records_given(jobs, side_files, options.tz, job_columns, tally)
+    records = records_given(jobs, side_files, options.tz, job_columns, tally, may_be_empty=True)
 
     with progress_bar(progress) as show:
         land = partial(_land, partial(transaction, root, slice_seconds * SECOND, wait), options, tally, executor)
@@ -121,6 +121,8 @@ def _land(
             stored = change.table("jobs", STORED_RECORDS)
             if not (merged := merge_records([stored, records])).equals(stored):
                 tables["jobs"] = merged
+                for note in doubts_about(merged, stored):
+                    tally.note(note)
         # The first one stays, since finished jobs may have gone by it.
         default_interval = before.default_interval or round(loader.default_interval * SECOND)
         if (tables or slices != before.slices or change.is_outdated) and (slices or records is not None):

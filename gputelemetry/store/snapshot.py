@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry.core.schema import SAMPLES, SECOND
 from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.records import as_stored, runs_in
+from gputelemetry.jobs.records import as_stored, has_id, runs_in
 from gputelemetry.jobs.running import bears_on
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.samples.census import Census
@@ -58,11 +58,12 @@ class Snapshot:
         if (file := self.manifest.tables.get("jobs")) is None:
             return self.records()
         keys = runs_in(read_table(self.root / file, ["job_id", "job_id_raw", "attempt", "start", "end"]))
-        is_it = (pl.col("job_id") == job) | (pl.col("job_id_raw") == job)
-        if (own := keys.filter(is_it)).is_empty():
+        if (own := keys.filter(has_id(job))).is_empty():
             return self.records()
         rows = keys.select(bears_on(own, keys).arg_true()).to_series()
-        return runs_in(as_stored(read_table(self.root / file, rows=rows)))
+        around = read_table(self.root / file, rows=rows)
+        # An older store's records are mended as a whole.
+        return runs_in(around) if around.schema == STORED_RECORDS else self.records()
 
     def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
         names = allocation.nodes()

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from gputelemetry.jobs import gpu_ids, hostlist
-from gputelemetry.jobs.times import STILL_RUNNING
+from gputelemetry.jobs.times import NO_TIME, STILL_RUNNING
 
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu((?::[^(,:]*+)*+)\(IDX:([\d,-]+)\)")
+_SHARDS = re.compile(r"(?:^|,)(?:gres[:/])?(shard|mps)[:(]")
 
 
 def job_id(raw: str | None, array: str | None, task: str | None, het: str | None, offset: str | None) -> str | None:
@@ -25,7 +26,9 @@ def add_gres(row: dict[str, str | None], details: Iterable[tuple[str, str]]) -> 
     """Add the GPUs in pairs such as `("n[1-2]", "gpu:a100:2(IDX:0,2)")`, or raise `ValueError` with the reason."""
     ids: list[str] = []
     kinds: Counter[str] = Counter()
+    shared: set[str] = set()
     for nodes, gres in details:
+        shared.update(_SHARDS.findall(gres))
         for words, indices in _GPUS.findall(gres):
             found = gpu_ids.on_hosts(gpu_ids.parse(indices), hostlist.expand(nodes))
             kinds[re.sub(r":\d+$", "", words)] += len(found)
@@ -36,11 +39,17 @@ def add_gres(row: dict[str, str | None], details: Iterable[tuple[str, str]]) -> 
     entries = [] if "gres/gpu:" in tres else [f"gres/gpu{kind}={count}" for kind, count in kinds.items() if kind]
     if ids and "gres/gpu=" not in tres:
         entries.append(f"gres/gpu={len(ids)}")
+    entries += (f"gres/{kind}=1" for kind in sorted(shared))
     return row | {"alloctres": ",".join([tres, *entries]), "gpuids": " ".join(ids)}
 
 
-def without_forecast(row: dict[str, str | None]) -> dict[str, str | None]:
-    """The controller gives the start that it expects for a waiting job, and the time limit as a running one's end."""
+def as_accounted(row: dict[str, str | None]) -> dict[str, str | None]:
+    """The controller has one record for all of a job's runs. Make it that of the latest, as sacct would give it."""
+    # Requeueing submits the job anew, so that time is also the end of the run before.
+    row = row | {"requeued": row["submitted"] if row["restarts"] not in (None, "", "0") else None}
+    if row["resized"] not in (None, "", *NO_TIME):
+        row |= {"start": row["resized"], "elapsed": None}
+    # It gives the start that it expects for a waiting job, and the time limit as a running one's end.
     if row["state"] == "PENDING":
         return row | {"start": None}
     # A completing job has ended, and only its epilog runs.

@@ -19,8 +19,9 @@ from gputelemetry.jobs.formats.unescaped import CellJoiner
 _SEPARATOR = re.compile(r"[^\w\s\"'()\[\]]{1,4}|\t")
 _WORD = re.compile(r'"[^"]*"|None assigned|CANCELLED by \w+|[\d/.-]{8,10} \d\d?:\S+|\S+')
 _MOST_LINES_IN_A_RECORD = 100
-# In other fields, a cut either shows or does no harm.
-_SPOILT_BY_A_CUT = {"jobid", "jobidraw", "nodelist", "nodes", "alloctres", "gpus", "gpucount", *headers.GPU_ID_FIELDS}
+# Neither the start of a record, which is an id, nor a message such as "sacct: error".
+_REST_OF_A_NAME = re.compile(r"[^\W\d][^:|,;\t]*")
+_A_TIME = re.compile(r"\b\d{10}|\d:\d\d")
 
 
 @dataclass
@@ -36,6 +37,17 @@ class _Section:
     def __post_init__(self) -> None:
         self.positions = headers.positions(self.names)
         self.id_at = self.positions.get("jobid", self.positions.get("jobidraw", 0))
+        self.last_field = {at: name for name, at in self.positions.items()}.get(len(self.names) - 1, "")
+
+    def continues_a_name(self, line: int, text: str) -> bool:
+        """Add the line to the row above, if it is what follows a line break in a name that sacct printed last."""
+        above = self.rows.get(line - 1) or self.crowded.get(line - 1)
+        if not (above and self.last_field == "jobname" and "alloctres" in self.positions):
+            return False
+        if self.separator in text or not _REST_OF_A_NAME.fullmatch(text):
+            return False
+        above[-1] += f"\n{text}"
+        return True
 
 
 def sniff(source: Source) -> bool:
@@ -59,14 +71,15 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
                 section = sections.setdefault(key, _Section(number, other.separator, other.names))
                 continue
         if len(cells) < width:
+            if section.continues_a_name(number, text):
+                continue
             ahead += islice(unread, _MOST_LINES_IN_A_RECORD - len(ahead))
             cells = _continued(text, cells, ahead, section)
         if len(cells) < width:
             context.skip_lines("too few fields", 1, number)
         else:
             (section.rows if len(cells) == width else section.crowded)[number] = cells
-            if context.is_unfinished(number) and width - 1 in map(section.positions.get, _SPOILT_BY_A_CUT):
-                context.note_if_unfinished(number)
+            context.mark_if_unfinished(number, section.last_field)
     _check_columns_fit(first, context)
     for section in sections.values():
         yield _fields(section, context)
@@ -101,17 +114,19 @@ def _first_header(head: list[str], context: RecordsContext) -> Header:
     if not context.columns:
         number, first = first_line_of(head)
         cause = f"no header names a job id; the file starts {quoted(first)}."
-        cure = f"If it has no header, name its fields with --job-columns, as they followed sacct's -o. {EXPORT_CURE}"
-        raise NotJobRecordsError(cause, cure, context.name, number)
+        cure = "Give a table with the header job_id,start,end,nodelist,gpus, or Slurm's records."
+        if any(_A_TIME.search(text) for text in head[number - 1 : number]):
+            cure = "If it has no header, name its fields with --job-columns, as they followed sacct's -o."
+        raise NotJobRecordsError(cause, f"{cure} {EXPORT_CURE}", context.name, number)
     names, rows = context.columns, [text for text in head if text.strip()]
     if not headers.names_jobs(names):
         cause = f"--job-columns is {quoted(','.join(names))}, which has no JobID among other fields."
         raise TelemetryError(cause, "Give the list that followed sacct's -o.")
     separator = header_given(names, rows, _separators("\n".join(rows)[:20_000]), _split).separator
-    ends_empty = all(
-        text.endswith(separator) and len(_split(text, separator)) > len(names) for text in rows[:-1] or rows
-    )
-    return Header(0, separator, [*names, ""] if ends_empty else names)  # as under sacct -p
+    # The last line may be cut, and a line break in a name leaves two short ones.
+    long = [text for text in rows[:-1] or rows if len(_split(text, separator)) >= len(names)]
+    end_empty = sum(text.endswith(separator) and len(_split(text, separator)) > len(names) for text in long)
+    return Header(0, separator, [*names, ""] if 2 * end_empty > len(long) else names)  # as under sacct -p
 
 
 def _check_columns_fit(section: _Section, context: RecordsContext) -> None:
@@ -128,12 +143,14 @@ def _continued(text: str, cells: list[str], ahead: deque[tuple[int, str]], secti
     width = len(section.names)
     if section.separator == " ":
         return cells
+    # Only a command line is likely to hold separators as well as line breaks.
+    most = limits.COLUMNS if "SubmitLine" in section.names else width
     for used, (_, more) in enumerate(ahead, 1):
         text = f"{text}\n{more}"
         joined = _split(text, section.separator)
-        if len(_split(more, section.separator)) >= width or len(joined) > width or len(text) > limits.LINE_BYTES:
+        if len(_split(more, section.separator)) >= width or len(joined) > most or len(text) > limits.LINE_BYTES:
             break
-        if len(joined) == width:
+        if len(joined) >= width:
             for _ in range(used):
                 ahead.popleft()
             return joined

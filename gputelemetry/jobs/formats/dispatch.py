@@ -5,10 +5,10 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError
-from gputelemetry.jobs.context import NotJobRecordsError, RecordsContext
-from gputelemetry.jobs.formats import delimited, documents, fixed_width, frames, prolog, scontrol
+from gputelemetry.jobs.context import EmptyFileError, NotJobRecordsError, RecordsContext
+from gputelemetry.jobs.formats import delimited, documents, fixed_width, frames, jobcomp, pbs, prolog, scontrol
 
-_TEXT_READERS = (documents, scontrol, fixed_width, prolog, delimited)
+_TEXT_READERS = (documents, jobcomp, scontrol, fixed_width, pbs, prolog, delimited)
 
 
 def read_fields(path: Path, context: RecordsContext) -> list[pl.DataFrame]:
@@ -19,6 +19,9 @@ def read_fields(path: Path, context: RecordsContext) -> list[pl.DataFrame]:
                 return [frames.read(source, context)]
             if source.head.strip() == b"No jobs in the system":  # scontrol's words
                 return []
-            return list(next(reader for reader in _TEXT_READERS if reader.sniff(source)).read(source, context))
-    except (NoSamplesError, NotTelemetryError) as error:
+            reader = next(reader for reader in _TEXT_READERS if reader.sniff(source))
+            return [context.with_cut_field(fields) for fields in reader.read(source, context)]
+    except NoSamplesError as error:
+        raise EmptyFileError(error.cause, error.cure, path) from error
+    except NotTelemetryError as error:
         raise NotJobRecordsError(error.cause, error.cure, path) from error

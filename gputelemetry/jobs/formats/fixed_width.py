@@ -29,7 +29,11 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     header_lines: dict[tuple[str, ...], int] = {}
     spans: _Spans = ()
     names: tuple[str, ...] = ()
-    for (number, text), (_, following) in pairwise(chain(source.lines(), [(0, "")])):
+    lines = pairwise(chain(source.lines(), [(0, "")]))
+    for (number, text), (_, following) in lines:
+        if spans and _is_cut(text, spans) and _is_whole(joined := f"{text}\n{following}", spans):
+            text = joined  # at a line break in a name
+            next(lines, None)
         if _RULE.fullmatch(following) and headers.names_jobs(header := _cells(text, _spans(following)) or []):
             spans, names = _spans(following), tuple(header)
             header_lines.setdefault(names, number)
@@ -50,6 +54,10 @@ def _spans(rule: str) -> _Spans:
 def _is_cut(text: str, spans: _Spans) -> bool:
     """Cells but the id are padded on the left, so a line has its full length even if its end was stripped."""
     return len(text.encode()) < spans[-1][1]
+
+
+def _is_whole(text: str, spans: _Spans) -> bool:
+    return len(text.encode()) - spans[-1][1] in (0, 1) and text[:1].isdigit() and not text.endswith("\n")
 
 
 def _cells(text: str, spans: _Spans) -> list[str] | None:

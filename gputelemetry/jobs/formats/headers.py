@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry.core.errors import quoted
 from gputelemetry.files.spelling import names_and_units, ranked, words_of
-from gputelemetry.jobs.context import EXPORT_CURE, NotJobRecordsError, RecordsContext
+from gputelemetry.jobs.context import EXPORT_CURE, GPU_ID_FIELDS, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import nersc
 
 # Where a table has two spellings of one field, the earlier in this list is read.
@@ -51,7 +51,6 @@ _UNITS = {
     **dict.fromkeys(("elapsed", "elapsedraw"), r"s|secs?|seconds|mins?|minutes|h|hrs?|hours|hhmmss"),
     **dict.fromkeys(("gpus", "gpucount", "nodes", "nnodes"), r"count|total|n"),
 }
-GPU_ID_FIELDS = ("gpuids", "uuids", "pcibusids", "minors")
 
 
 class Match(NamedTuple):

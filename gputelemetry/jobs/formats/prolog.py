@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import polars as pl
 
 from gputelemetry.files.source import Source
-from gputelemetry.jobs.context import RecordsContext, fields_of
+from gputelemetry.jobs.context import GPU_ID_FIELDS, RecordsContext, fields_of
 from gputelemetry.jobs.formats import headers
 
 _PAIR = re.compile(r"""(?<![\w/:])(\w++) ?=("[^"]*"|'[^']*'|(?:(?![,;|] ?\w+=)\S)*+)""")
 _LEADING_TIME = re.compile(r"\[?(\d{10,19}(?:\.\d+)?\b|\d[\d/.-]{7,9}[T ]\d\d?:[\d:.,]+ ?(?:Z|UTC|[-+]\d\d:?\d\d)?)")
-_GPU_FIELDS = {"gpus", *headers.GPU_ID_FIELDS}
+_GPU_FIELDS = {"gpus", *GPU_ID_FIELDS}
 
 
 def sniff(source: Source) -> bool:
@@ -27,7 +27,9 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
         row = _row(text)
         if row.keys() >= {"jobid", "nodelist"} and row.keys() & _GPU_FIELDS:
             rows[number] = row
-            context.note_if_unfinished(number)
+            if context.is_unfinished(number):
+                last = headers.match(_PAIR.findall(text)[-1][0])
+                context.mark_if_unfinished(number, last.field if last else "")
         elif row or rows:
             context.skip_lines("a line of the log lacks the job, the node or the GPUs", 1, number)
     if not rows:

@@ -7,13 +7,17 @@ import polars as pl
 
 from gputelemetry.files.source import Source
 from gputelemetry.jobs.context import Authority, RecordsContext
-from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
+from gputelemetry.jobs.formats.controller import add_gres, as_accounted, job_id
+
+CUT_SHORT = "the record is cut short"
 
 _START = re.compile(r"\s*JobId=\d+ (?:\w+=\S+ )*?(?:Job)?Name=")
-_AFTER_NAME = re.compile(r"\s(?=UserId=\S*\(\d+\))")
+_AFTER_NAME = re.compile(r"\s(?=UserId=\S*\(\d+\) GroupId=)")
 _BETWEEN_PAIRS = re.compile(r"\s(?=[A-Z][\w:/]*+=)")
 _NODE_DETAIL = re.compile(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
 _FIELDS = {
+    "jobidraw": "JobId",
+    "jobname": "Name",
     "account": "Account",
     "qos": "QOS",
     "partition": "Partition",
@@ -24,6 +28,7 @@ _FIELDS = {
     "nodelist": "NodeList",
     "constraints": "Features",
 }
+_HISTORY = {"restarts": "Restarts", "submitted": "SubmitTime", "resized": "ResizeTime"}
 
 
 def sniff(source: Source) -> bool:
@@ -32,13 +37,14 @@ def sniff(source: Source) -> bool:
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     context.authority = Authority.CONTROLLER
-    yield context.converted(_records(source), _row)
+    yield context.converted(records_in(source, _START), _row)
 
 
-def _records(source: Source) -> Iterator[tuple[int, str]]:
+def records_in(source: Source, start: re.Pattern[str]) -> Iterator[tuple[int, str]]:
+    """The text of each record, with its first line. Even a one-line record goes on if the name has a line break."""
     first, record = 0, list[str]()
     for number, text in source.lines():
-        if _START.match(text):
+        if start.match(text):
             if record:
                 yield first, "\n".join(record)
             first, record = number, []
@@ -48,24 +54,31 @@ def _records(source: Source) -> Iterator[tuple[int, str]]:
         yield first, "\n".join(record)
 
 
-def _row(text: str) -> dict[str, str | None]:
-    # The name is the user's own text, and may look like anything that follows it.
-    ids, _, rest = text.partition("Name=")
-    name, *after = _AFTER_NAME.split(rest, maxsplit=1)
-    body = after[0] if after else ""
-    pairs: dict[str, str] = {}
-    for pair in _BETWEEN_PAIRS.split(f"{ids.removesuffix('Job').strip()} {body}"):
+def pairs_in(text: str, after_name: re.Pattern[str]) -> dict[str, str]:
+    """A record's values by key. The name is the user's own text, and may look like anything that follows it."""
+    before, _, rest = text.partition("Name=")
+    name, *after = after_name.split(rest, maxsplit=1)
+    pairs = {"Name": name.strip()}
+    for pair in _BETWEEN_PAIRS.split(" ".join([before.removesuffix("Job").strip(), *after])):
         key, _, value = pair.partition("=")
         pairs.setdefault(key, "" if value.startswith("(null)") else value.partition("\n")[0].strip())
-    tres = pairs.get("AllocTRES", pairs.get("TRES"))
-    if tres is None or "NodeList" not in pairs or not re.search(r"TRES=\S*\s+\S", body):
-        raise ValueError("the record is cut short")
-    row = {
+    return pairs
+
+
+def common_fields(pairs: dict[str, str]) -> dict[str, str | None]:
+    """What jobcomp's records spell in the same way."""
+    return {
         "jobid": job_id(*map(pairs.get, ("JobId", "ArrayJobId", "ArrayTaskId", "HetJobId", "HetJobOffset"))),
-        "jobidraw": pairs["JobId"],
-        "jobname": name.strip(),
         "user": pairs["UserId"].partition("(")[0],
-        "alloctres": tres,
         **{field: pairs.get(key) for field, key in _FIELDS.items()},
     }
-    return without_forecast(add_gres(row, _NODE_DETAIL.findall(body)))
+
+
+def _row(text: str) -> dict[str, str | None]:
+    pairs = pairs_in(text, _AFTER_NAME)
+    tres = pairs.get("AllocTRES", pairs.get("TRES"))
+    body = _AFTER_NAME.split(text, maxsplit=1)[-1]
+    if tres is None or not pairs.keys() >= {"UserId", "NodeList"} or not re.search(r"TRES=\S*\s+\S", body):
+        raise ValueError(CUT_SHORT)
+    row = common_fields(pairs) | {"alloctres": tres} | {field: pairs.get(key) for field, key in _HISTORY.items()}
+    return as_accounted(add_gres(row, _NODE_DETAIL.findall(body)))

@@ -8,7 +8,7 @@ from gputelemetry.core.errors import quoted
 from gputelemetry.files.json_text import items, member, text_of
 from gputelemetry.jobs import hostlist
 from gputelemetry.jobs.context import STEP, Authority, RecordsContext
-from gputelemetry.jobs.formats.controller import add_gres, job_id, without_forecast
+from gputelemetry.jobs.formats.controller import add_gres, as_accounted, job_id
 
 _SHARED = {"jobidraw": "job_id", "jobname": "name", "nodelist": "nodes"} | {
     name: name for name in ("cluster", "account", "partition", "qos")
@@ -26,6 +26,9 @@ _CONTROLLER = _SHARED | {
     "start": "start_time",
     "end": "end_time",
     "alloctres": "tres_alloc_str",
+    "restarts": "restart_cnt",
+    "submitted": "submit_time",
+    "resized": "resize_time",
 }
 _ID_PARTS = ("job_id", "array.job_id", "array.task_id", "het.job_id", "het.job_offset")
 _UNSET = str(2**32 - 2)  # Slurm's NO_VAL, which some releases print
@@ -85,7 +88,7 @@ def _from_controller(job: dict[str, Any]) -> dict[str, str | None]:
     details = [text_of(detail) or "" for detail in items(job.get("gres_detail"))]
     hosts = hostlist.expand(row["nodelist"]) if details and row["nodelist"] else []
     # The details name no node, so they say nothing unless there is one for each.
-    return without_forecast(add_gres(row, zip(hosts, details, strict=True) if len(hosts) == len(details) else []))
+    return as_accounted(add_gres(row, zip(hosts, details, strict=True) if len(hosts) == len(details) else []))
 
 
 def _state(state: Any) -> str | None:

@@ -70,6 +70,11 @@ class CellJoiner:
         yield from ({at: surplus} for at in [*lists, *free])
         for at in [*lists, *(at for at in free if self._names[at] == "constraints")]:
             yield from splits(at)
+        if {"constraints", "jobname", "submitline"} <= set(self._names):
+            # The command line repeats the other two.
+            half = surplus // 2
+            constraints, name, command = map(self._at, ("constraints", "jobname", "submitline"))
+            yield from ({constraints: own, name: half - own, command: surplus - half} for own in range(1, half))
 
     def _joined(self, cells: list[str], share: dict[int, int]) -> list[str]:
         row = list(cells)
