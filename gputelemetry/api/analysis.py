@@ -12,6 +12,7 @@ import polars as pl
 from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset, silence_note
 from gputelemetry.api.folder import characterize_folder
 from gputelemetry.api.profile import JobAddress, JobProfile, profile_of
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import Progress, Workers, workers
 from gputelemetry.core.progress import progress_bar
@@ -73,6 +74,7 @@ def classify(
     >>> job.bound, job.gpus, round(job.duration_s), job.findings
     ('memory', 3, 250, [])
     """
+    check_arguments(classify, locals())
     settings, options = _checked_settings(method, site), ReadOptions.given_to(classify, keywords)
     tally = Tally()
     found: InMemory | Path
@@ -130,6 +132,7 @@ def characterize(
     >>> table.columns[-2:]
     ['hot_mean', 'hot_max']
     """
+    check_arguments(characterize, locals())
     settings, options = _checked_settings(method, site), ReadOptions.given_to(characterize, keywords)
     in_range = pl.lit(True)
     if since is not None:

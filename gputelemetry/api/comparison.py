@@ -8,6 +8,7 @@ import polars as pl
 
 from gputelemetry.api.analysis import classify
 from gputelemetry.api.profile import JobProfile
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.settings import method_name
 from gputelemetry.core.text import figure, percent
 from gputelemetry.report.export import check_destination, write_text
@@ -47,6 +48,7 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained `.html` file."""
+        check_arguments(Comparison.save, locals())
         check_destination(Path(path), (".html",))
         write_text(self._page(whole=True), Path(path))
 

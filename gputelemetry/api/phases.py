@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import polars as pl
 
 from gputelemetry.api.marks import marked_spans, span_of
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, conform, to_public
 from gputelemetry.core.settings import Settings, choose_settings
@@ -46,6 +47,7 @@ def phases(
     >>> gt.phases(trace).select("phase", "duration_s", "energy_j").rows()
     [('a', 2.0, 200.0), ('b', 2.0, 200.0), ('a', 1.0, None)]
     """
+    check_arguments(phases, locals())
     settings = choose_settings(method, site)
     trace = read_trace(find_inputs(paths), ReadOptions.given_to(phases, keywords), Tally())
     if "job_id" in trace.samples.columns and (jobs := trace.samples["job_id"].drop_nulls().n_unique()) > 1:

@@ -11,6 +11,7 @@ import polars as pl
 
 from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset
 from gputelemetry.api.marks import labelled_by_marks
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import workers
 from gputelemetry.core.settings import Settings, method_name
@@ -112,6 +113,7 @@ class JobProfile:
         >>> job.by("2m").select("from_s", pl.col("activity_mean").round(2)).rows()
         [(0.0, 0.15), (120.0, 0.2), (240.0, 0.13)]
         """
+        check_arguments(JobProfile.by, locals())
         if self.samples.is_empty():
             raise TelemetryError(f"job {quoted(self.job_id)} has no samples.", "Check that the dumps cover its time.")
         keys = listed_keys(by)
@@ -130,6 +132,7 @@ class JobProfile:
 
         >>> gt.classify("data/sample/one_job.csv").save("job.html")
         """
+        check_arguments(JobProfile.save, locals())
         from gputelemetry.report.export import check_destination, write_text
         from gputelemetry.report.pages import job_page
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.insight.study import MIN_DURATION_S, Study
 from gputelemetry.report.export import check_destination, study_as_json, write_text
 
@@ -29,6 +30,7 @@ class FleetStudy(Study):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained `.html` file, or its figures as `.json`."""
+        check_arguments(FleetStudy.save, locals())
         check_destination(path := Path(path), (".html", ".json"))
         write_text(study_as_json(self) if path.suffix.lower() == ".json" else self._page(whole=True), path)
 
@@ -52,4 +54,5 @@ def study(table: Any, *, min_duration: float = MIN_DURATION_S, anonymize: bool =
     (36, 'is_large')
     >>> fleet.save("report.json")
     """
+    check_arguments(study, locals())
     return FleetStudy(table, min_duration, anonymize)

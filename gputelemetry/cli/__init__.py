@@ -27,9 +27,18 @@ def main() -> None:
         warnings.simplefilter("always", TelemetryWarning)
         warnings.showwarning = lambda message, *_, **__: tell(f"note: {message}")
         try:
-            app(prog_name="gputelemetry")
+            try:
+                app(prog_name="gputelemetry")
+            finally:
+                print(end="", flush=True)  # a full disk may show only now
         except TelemetryError as error:
             tell(f"error: {error}")
+            sys.exit(USER_ERROR)
+        except OSError as error:
+            # Python would try to write the rest once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            if not isinstance(error, BrokenPipeError):
+                tell(f"error: {TelemetryError(f'{error}.', 'Check the space and permissions.')}")
             sys.exit(USER_ERROR)
 
 

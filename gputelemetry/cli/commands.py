@@ -22,12 +22,13 @@ from gputelemetry.cli.options import (
     source_of,
     with_option_groups,
 )
+from gputelemetry.core.arguments import checked_path
 
 app = Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(collect.app)
 app.add_typer(training.app, name="training")
 
-StorePath = Annotated[Path, Argument(metavar="STORE", help="The store's folder.")]
+StorePath = Annotated[Path, Argument(metavar="STORE", parser=checked_path, help="The store's folder.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a page with plots.")]
 
 
@@ -50,7 +51,9 @@ def _root(
 @with_option_groups
 def classify(
     *,
-    paths: Annotated[list[Path] | None, Argument(metavar="FILE...", help="One job's files, or a store.")] = None,
+    paths: Annotated[
+        list[Path] | None, Argument(metavar="FILE...", parser=checked_path, help="One job's files, or a store.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the row as JSON; with --by, a list.")] = False,
     html: Html = None,
     job: Annotated[str | None, Option(metavar="ID", help="Which job, if there are several.")] = None,
@@ -104,7 +107,7 @@ def classify(
 @with_option_groups
 def inspect(
     *,
-    paths: Annotated[list[Path], Argument(metavar="FILE...", help="Files, folders or patterns.")],
+    paths: Annotated[list[Path], Argument(metavar="FILE...", parser=checked_path, help="Files, folders or patterns.")],
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, with an object for each file.")] = False,
     reading: ReadFlags,
     job_columns: JobColumns = None,
@@ -122,7 +125,10 @@ def inspect(
 @with_option_groups
 def compare(
     *,
-    runs: Annotated[list[Path], Argument(metavar="A B", help="Two traces or stores; or one store, with --job twice.")],
+    runs: Annotated[
+        list[Path],
+        Argument(metavar="A B", parser=checked_path, help="Two traces or stores; or one store, with --job twice."),
+    ],
     job: Annotated[list[str] | None, Option(metavar="ID", help="Which job of each. Give it twice.")] = None,
     attempt: Annotated[list[int] | None, Option(metavar="N", help="Which attempt of each. Give it twice.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print both jobs' rows as a JSON list.")] = False,
@@ -150,8 +156,10 @@ def compare(
 @with_option_groups
 def ingest(
     *,
-    store: Annotated[Path, Option(metavar="DIR", help="The store to make or add to.")],
-    paths: Annotated[list[Path] | None, Argument(metavar="PATH...", help="Files, folders or patterns.")] = None,
+    store: Annotated[Path, Option(metavar="DIR", parser=checked_path, help="The store to make or add to.")],
+    paths: Annotated[
+        list[Path] | None, Argument(metavar="PATH...", parser=checked_path, help="Files, folders or patterns.")
+    ] = None,
     jobs: JobFiles = None,
     job_columns: JobColumns = None,
     server: ServerFlags,
@@ -183,7 +191,10 @@ def ingest(
 @with_option_groups
 def characterize(
     *,
-    source: Annotated[Path, Argument(metavar="STORE_OR_FOLDER", help="A store, or a folder with a trace per job.")],
+    source: Annotated[
+        Path,
+        Argument(metavar="STORE_OR_FOLDER", parser=checked_path, help="A store, or a folder with a trace per job."),
+    ],
     output: Output = None,
     period: PeriodFlags,
     settings: SettingsFlags,
@@ -211,7 +222,10 @@ def characterize(
 @with_option_groups
 def report(
     *,
-    source: Annotated[Path, Argument(metavar="STORE_OR_TABLE", help="A store, a folder of traces, or a job table.")],
+    source: Annotated[
+        Path,
+        Argument(metavar="STORE_OR_TABLE", parser=checked_path, help="A store, a folder of traces, or a job table."),
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Write .html, or the figures as .json.")],
     min_duration: Annotated[float, Option(metavar="S", help="Leave shorter jobs out of the analyses.")] = 180,
     anonymize: Annotated[bool, Option("--anonymize", help="Replace users, accounts and job names.")] = False,

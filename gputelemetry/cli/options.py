@@ -10,11 +10,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from gputelemetry.core.arguments import checked_path
 from gputelemetry.core.errors import TelemetryError, quoted
 
 JobFiles = Annotated[
     list[Path] | None,
-    Option("--jobs", metavar="FILE", help="Job records: sacct, a table or a prolog log. Can be repeated."),
+    Option(
+        "--jobs",
+        metavar="FILE",
+        parser=checked_path,
+        help="Job records: sacct, a table or a prolog log. Can be repeated.",
+    ),
 ]
 JobColumns = Annotated[
     str | None, Option("--job-columns", metavar="A,B,...", help="Field names, for job records without a header.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from gputelemetry.collect.link import SamplerLink
 from gputelemetry.collect.request import Request
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Collector:
         all_gpus: bool = False,
         job: str | int | None = None,
     ) -> None:
+        check_arguments(Collector.__init__, locals())
         self._request = Request(
             "" if path is None else str(Path(path).expanduser().absolute()),
             float(interval),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import PIPES
 
@@ -107,6 +108,7 @@ def method_name(settings: Settings) -> str:
 
 def choose_settings(method: str | Settings, site: str | os.PathLike[str] | None) -> Settings:
     """Start from a method, and apply the overrides of a site's TOML file."""
+    check_arguments(choose_settings, locals())
     settings = method if isinstance(method, Settings) else _METHODS.get(method)
     if settings is None:
         raise TelemetryError(f"there is no method {quoted(method)}.", f"Choose {' or '.join(_METHODS)}.")

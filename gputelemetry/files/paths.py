@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+from gputelemetry.core.arguments import checked_path
 from gputelemetry.core.errors import TelemetryError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -31,7 +32,7 @@ def find_files(paths: Paths, *, exclude: Iterable[Path] = ()) -> dict[Path, bool
 def _matches(given: PathLike) -> list[Path]:
     if not isinstance(given, str | os.PathLike):
         raise TelemetryError(f"cannot read a {type(given).__name__} among paths.", "Give only paths.")
-    path = Path(given).expanduser()
+    path = checked_path(given).expanduser()
     if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, this does not raise for a name too long
         return [path]
     if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 - the pattern may be absolute

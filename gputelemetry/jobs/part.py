@@ -80,7 +80,8 @@ class Part:
         held = held.sort("series").with_columns(
             index=pl.col("gpu").cast(pl.String), name=pl.format("{}:{}", "node", "gpu")
         )
-        text = str(self.gpus) if isinstance(self.gpus, str | int) else ",".join(map(str, self.gpus or []))
+        given = self.gpus
+        text = ",".join(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else str(given)
         names = held["index" if held["node"].n_unique() == 1 else "name"].unique(maintain_order=True)
         known = ", ".join(names.head(_MOST_LISTED)) + ", ..." * (len(names) > _MOST_LISTED)
         cure = f"The job has {known or 'none that were sampled'}. Give indices such as 0,2 or 4-7, or node:index."

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.tally import Tally, counted
@@ -56,6 +57,7 @@ def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str
     >>> jobs.select("job_id", "nodes", "gpus").row(0)
     ('40000001', 1, 4)
     """
+    check_arguments(read_jobs, locals())
     tally = Tally()
     records = load_records(paths, tz, tally, columns=columns)
     runs = runs_in(records)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.schema import COUNTERS, LABELS, SECOND, TIME, conform
 from gputelemetry.core.settings import Settings, choose_settings
@@ -56,6 +57,7 @@ def summarize(
     >>> gt.metrics.summarize(samples, by="gpu").select("gpu", "bound", pl.col("activity_mean").round(2)).rows()
     [(0, 'memory', 0.24), (1, 'memory', 0.14), (2, 'memory', 0.14), (3, 'memory', 0.14)]
     """
+    check_arguments(summarize, locals())
     if not is_frame(samples):
         raise TelemetryError(f"the samples are a {type(samples).__name__}, not a data frame.", _CURE)
     samples = to_polars(samples)

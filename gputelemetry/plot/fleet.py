@@ -8,6 +8,7 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, StrMethodFormatter
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.text import figure, percent
 from gputelemetry.insight import accounting, class_energy, workload
@@ -24,6 +25,7 @@ def hours(data: Any, *, ax: Axes | None = None) -> Axes:
 
     >>> gt.plot.hours(gt.classify("data/sample/one_job.csv")).figure.savefig("hours.png")
     """
+    check_arguments(hours, locals())
     table = accounting.hours(data.to_frame() if is_job(data) else as_study(data).jobs)
     ax = axes(ax, "GPU-hours", "", height=2.8)
     rows = table.select("gpu_hours", pl.col("share").fill_null(0)).rows()
@@ -41,6 +43,7 @@ def sizes(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.sizes(jobs).figure.savefig("sizes.png")
     """
+    check_arguments(sizes, locals())
     table = table_of(fleet, "sizes")
     ax, at = axes(ax, "GPUs in the job", "Percent"), np.arange(table.height)
     ax.bar(at - 0.2, 100 * table["job_share"], 0.4, color=BLUE, label="share of jobs")
@@ -57,6 +60,7 @@ def pipes(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.pipes(jobs).figure.savefig("pipes.png")
     """
+    check_arguments(pipes, locals())
     table = table_of(fleet, "pipes").head(10)
     ax = axes(ax, "Share of jobs (%)", "Pipes used")
     style.labelled_bars(ax, table["pipes"], 100 * table["job_share"], list(map(percent, table["job_share"])), BLUE)
@@ -82,6 +86,7 @@ def imbalance(fleet: Any, kind: str = "spatial", *, ax: Axes | None = None) -> A
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.imbalance(jobs, "temporal").figure.savefig("imbalance.png")
     """
+    check_arguments(imbalance, locals())
     if kind not in ("spatial", "temporal"):
         raise TelemetryError(f"there is no {quoted(kind)} imbalance.", "Choose spatial or temporal.")
     jobs = as_study(fleet).kept.drop_nulls(f"{kind}_imbalance").filter(pl.col("gpus") > int(kind == "spatial"))
@@ -99,6 +104,7 @@ def memory(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.memory(jobs).figure.savefig("memory.png")
     """
+    check_arguments(memory, locals())
     studied = as_study(fleet)
     capacities = table_of(studied, "memory").top_k(len(_LINES), by="jobs")["capacity_gib"].sort()
     peaks = studied.kept.select(workload.capacity_gib(), peak=100 * pl.col("hbm_peak_fraction").clip(0, 1)).drop_nulls()
@@ -113,6 +119,7 @@ def correlations(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.correlations(jobs).figure.savefig("correlations.png")
     """
+    check_arguments(correlations, locals())
     table = table_of(fleet, "correlations")
     names = [name for name in workload.CORRELATED if name in table["first"] or name in table["second"]]
     grid = np.full((len(names) - 1, len(names) - 1), np.nan)
@@ -138,6 +145,7 @@ def energy(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.energy(jobs).figure.savefig("energy.png")
     """
+    check_arguments(energy, locals())
     studied = as_study(fleet)
     table_of(studied, "energy_by_size")
     jobs = class_energy.comparable(studied.kept).with_columns(kwh=pl.col("energy_j") / accounting.JOULES_PER_KWH)
@@ -152,6 +160,7 @@ def energy_rates(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.energy_rates(jobs).figure.savefig("energy_rates.png")
     """
+    check_arguments(energy_rates, locals())
     table = table_of(fleet, "energy_by_size")
     ax = axes(ax, "GPU-hours", "Energy (Wh per GPU-hour)")
     for is_upper, (name, (colour, marker)) in zip((True, False), style.CLASS_STYLES.items(), strict=True):
@@ -177,6 +186,7 @@ def daily(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.daily(jobs).figure.savefig("daily.png")
     """
+    check_arguments(daily, locals())
     table = table_of(fleet, "daily")
     ax = axes(ax, "Day (UTC)", "GPU-hours")
     days, below = table["day"].to_numpy(), np.zeros(table.height)

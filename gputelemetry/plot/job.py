@@ -7,6 +7,7 @@ import polars as pl
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SAMPLES
@@ -52,6 +53,7 @@ def heatmap(job: Job, what: str = "activity", *, ax: Axes | None = None) -> Axes
     >>> job = gt.classify("data/sample/one_job.csv")
     >>> gt.plot.heatmap(job, "gpu_temp_c").figure.savefig("temperature.png")
     """
+    check_arguments(heatmap, {"ax": ax})
     picture, measure = _measured(job, what)
     cells = picture.cells.select("node", "gpu", "bin", value=pl.col(measure.column) * measure.scale).drop_nulls("value")
     gpus = cells.group_by("node", "gpu").agg(mean=pl.col("value").mean()).sort("node", "gpu")
@@ -105,6 +107,7 @@ def timeline(job: Job, what: str = "activity", *, ax: Axes | None = None) -> Axe
     >>> gt.plot.timeline(job, "power").get_ylabel()
     'Power per GPU (W)'
     """
+    check_arguments(timeline, {"ax": ax})
     picture, measure = _measured(job, what)
     row, (label, width) = job.to_dict(), _time_axis(picture)
     per_gpu = "" if measure.unit in ("%", "°C", "MHz") else " per GPU"  # nobody takes these for sums

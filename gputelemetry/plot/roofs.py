@@ -7,6 +7,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.hardware import MODELS
 from gputelemetry.insight import flops, workload
@@ -44,6 +45,7 @@ def roofline(
     >>> gt.plot.roofline(job, absolute=True, model="A100-SXM4-40GB").get_ylabel()
     'Estimated rate (TFLOP/s)'
     """
+    check_arguments(roofline, locals())
     if not absolute and (model or tensor):
         raise TelemetryError("model= and tensor= do not change a relative roofline.", "Add absolute=True.")
     rows, noun = (data._picture.points, "sample") if is_job(data) else (_job_points(data), "job")

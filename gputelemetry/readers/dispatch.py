@@ -10,9 +10,20 @@ from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
-from gputelemetry.readers.series import api_json, exposition
+from gputelemetry.readers.series import api_json, exposition, line_protocol
 
-_TEXT_READERS = (collected, tegrastats, api_json, json_rows, ldms, dcgmi, smi_dmon, exposition, text_table)
+_TEXT_READERS = (
+    collected,
+    tegrastats,
+    api_json,
+    json_rows,
+    ldms,
+    dcgmi,
+    smi_dmon,
+    line_protocol,
+    exposition,
+    text_table,
+)
 
 
 def start_reading(item: Input, options: ReadOptions) -> ReadContext:

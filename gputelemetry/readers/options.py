@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any, Self, TypedDict, TypeVar, get_args
 
 from gputelemetry.core import limits
-from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.arguments import check_arguments
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
 from gputelemetry.readers.headers import ColumnMap
@@ -57,6 +59,10 @@ class ReadOptions:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
+        if self.gpus is not None and not isinstance(self.gpus, Real):
+            cure = "Give the number of GPUs in each sweep of a log. To choose some GPUs, give classify only_gpus."
+            raise TelemetryError(f"gpus is {quoted(self.gpus)}.", cure)
+        check_arguments(ReadOptions.__init__, vars(self))
         check_zone(self.tz)
         _ = self.mapped  # so that a wrong --map is refused before any file is opened
         if self.interval is not None and not 1e-6 <= self.interval <= 86_400:

@@ -74,7 +74,8 @@ def _csv_cells(column: pl.Series) -> pl.Series:
 
 
 def _times_as_text(table: pl.DataFrame) -> pl.DataFrame:
-    return table.with_columns(
+    """Bytes too, which become hexadecimal."""
+    return table.with_columns(pl.col(pl.Binary).bin.encode("hex")).with_columns(
         column.dt.to_string(_ISO_8601 if getattr(column.dtype, "time_zone", None) else "iso:strict")
         for column in table
         if column.dtype in (pl.Datetime, pl.Duration)

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.executors import Progress, no_progress
 from gputelemetry.core.progress import progress_bar
@@ -69,6 +70,7 @@ def ingest(
     >>> gt.ingest("data/sample/ldms", "store").summary.files_unchanged
     1
     """
+    check_arguments(ingest, locals())
     if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
         raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
     root = store.path if isinstance(store, Store) else Path(store).expanduser().absolute()

@@ -1,13 +1,18 @@
 """Query a store with DuckDB."""
 
+import re
 from contextlib import suppress
+from typing import Any
 
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.verify import check_for_other_readers, read_through
+
+_NOT_IN_POLARS = re.compile(r"\b(INTERVAL|UNION|BIT|BIGNUM|VARIANT|GEOMETRY|TIME WITH TIME ZONE)\b|BLOB.")
+_MOST_DAYS = 3_000_000  # from 1970. Polars cannot write a date far beyond the year 9999.
 
 
 def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFrame:
@@ -31,13 +36,32 @@ def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFram
                 view += " union all by name from stored_samples"
             connection.execute(f"create view samples as {view}")
             result = connection.sql(query, params=parameters)
-            return pl.DataFrame(None if result is None else result.pl())
+            return pl.DataFrame() if result is None else _as_frame(result)
         except duckdb.Error as error:
             if not isinstance(error, duckdb.ProgrammingError | duckdb.DataError) or "parquet" in str(error).lower():
                 for part in snapshot.slices:  # DuckDB does not always say which file it choked on
                     read_through(part)
             cure = "The tables are samples and jobs; 'describe samples' lists the columns."
             raise TelemetryError(f"the query failed: {error}", cure) from error
+
+
+def _as_frame(result: Any) -> pl.DataFrame:
+    """Intervals become durations, and what else polars has no type for becomes text."""
+    types = [str(kind) for kind in result.types]
+    casts = [
+        "epoch_us({})" if kind == "INTERVAL" else "{}::varchar" if _NOT_IN_POLARS.search(kind) else "{}"
+        for kind in types
+    ]
+    names = ['"' + name.replace('"', '""') + '"' for name in result.columns]
+    if set(casts) != {"{}"}:
+        result = result.select(
+            ", ".join(f"{cast.format(f'#{at + 1}')} as {names[at]}" for at, cast in enumerate(casts))
+        )
+    frame: pl.DataFrame = result.pl()
+    for column in frame.select(pl.col(pl.Date, pl.Datetime)):
+        if (column.cast(pl.Date).to_physical().abs() > _MOST_DAYS).any():
+            raise TelemetryError(f"the column {quoted(column.name)} has an infinite time.", "Cast it to varchar.")
+    return frame.with_columns(pl.nth(at).cast(pl.Duration("us")) for at, kind in enumerate(types) if kind == "INTERVAL")
 
 
 def _escaped(path: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy.ma  # noqa: F401 - or polars imports it during the first look-up, which then takes a third longer
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import quoted, warn
 from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
 from gputelemetry.core.tally import Tally
@@ -29,6 +30,7 @@ class Store:
     """
 
     def __init__(self, path: PathLike) -> None:
+        check_arguments(Store.__init__, locals())
         self.path = Path(path).expanduser().absolute()
         self.summary: Tally | None = None
         Snapshot.latest(self.path)
@@ -58,6 +60,8 @@ class Store:
         [0, 1, 2, 3]
         """
 
+        check_arguments(Store.trace, locals())
+
         def read(snapshot: Snapshot) -> pl.DataFrame:
             return samples_of_one(snapshot, one_job(snapshot, job_id, attempt))
 
@@ -82,6 +86,7 @@ class Store:
         >>> store.sql("select count(distinct gpu) from samples where node = ?", ["nid001002"]).item()
         4
         """
+        check_arguments(Store.sql, locals())
         return on_whole_state(self.path, lambda snapshot: run_query(snapshot, query, parameters))
 
     def verify(self, *, drop_damaged: bool = False) -> list[str]:

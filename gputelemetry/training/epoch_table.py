@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.arrays import Ints
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, TIME, conform
@@ -46,6 +47,7 @@ def epochs(
     >>> epochs({"wait_s": [1, 0], "compute_s": [1, 2]}).select("time_s", "stall_share").row(0)
     (4.0, 0.25)
     """
+    check_arguments(epochs, locals())
     options = ReadOptions.given_to(epochs, keywords)
     start_s, step_s = pl.col("start_s"), pl.col("wait_s") + pl.col("compute_s")
     # Counting from the epoch's start keeps the digits that seconds since 1970 would round away.

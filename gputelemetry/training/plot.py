@@ -7,6 +7,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.text import figure
 from gputelemetry.plot.layout import axes, is_narrow, legend_above, note_size, room, wrapped
@@ -33,6 +34,7 @@ def epochs(table: Any, *, ax: Axes | None = None) -> Axes:
     >>> table = gt.training.epochs({"epoch": [0, 1], "wait_s": [9, 2], "compute_s": [20, 20]})
     >>> gt.training.plot.epochs(table).figure.savefig("epochs.png")
     """
+    check_arguments(epochs, locals())
     rows = Table(table, "the table of epochs", ("epoch", "compute_s", "wait_s"))
     epoch, compute_s, wait_s = (rows.numbers(name) for name in ("epoch", "compute_s", "wait_s"))
     ax = axes(ax, "Epoch", "Time (s)", height=3)
@@ -54,6 +56,7 @@ def power(model: PowerModel, *, ax: Axes | None = None) -> Axes:
     >>> profile = {"limit_w": [100, 150, 300], "time_s": [40, 20, 16], "power_w": [100, 145, 250]}
     >>> gt.training.plot.power(gt.training.fit_power(profile)).figure.savefig("power.png")
     """
+    check_arguments(power, locals())
     _expect(model, PowerModel, "fit_power")
     ax = axes(ax, "Time (s)", "Energy (J)")
     grid = model._evaluate(model._grid()).drop_nulls().sort(model._varied)
@@ -80,6 +83,7 @@ def workers(sweep: WorkerSweep, *, ax: Axes | None = None) -> Axes:
     >>> sweep = gt.training.choose_workers({"workers": [0, 2, 4, 8], "throughput": [100, 180, 290, 300]})
     >>> gt.training.plot.workers(sweep).figure.savefig("workers.png")
     """
+    check_arguments(workers, locals())
     _expect(sweep, WorkerSweep, "sweep_workers")
     counts, rates = sweep.trials["workers"].to_list(), sweep.trials["throughput"].to_numpy()
     ax = axes(ax, "Workers", "Throughput (% of the best)", height=3)
@@ -101,6 +105,7 @@ def memory(model: MemoryModel, *, gpu: float | str | None = None, ax: Axes | Non
     >>> model = gt.training.fit_memory({"batch_size": [8, 32, 64], "peak_mib": [2000, 5000, 9000]})
     >>> gt.training.plot.memory(model, gpu="T4").figure.savefig("memory.png")
     """
+    check_arguments(memory, locals())
     _expect(model, MemoryModel, "fit_memory")
     runs = model.runs.select(model._features)
     if all(runs[name].n_unique() == 1 for name in model._features[1:]):
@@ -130,6 +135,7 @@ def collocation(screen: Collocation, *, ax: Axes | None = None) -> Axes:
     >>> solo = {"job_id": ["a", "b"], "activity_mean": [0.3, 0.4], "hbm_peak_mib": 5000, "gpu_hours": 8}
     >>> gt.training.plot.collocation(gt.training.collocate(solo, gpu="T4")).figure.savefig("pairs.png")
     """
+    check_arguments(collocation, locals())
     _expect(screen, Collocation, "collocate")
     if screen.plan.is_empty():
         raise TelemetryError("no pair passed the screen, so there is nothing to plot.", "See the reasons in its pairs.")

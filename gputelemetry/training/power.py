@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.arrays import Bools, Floats
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.tally import counted
@@ -34,6 +35,7 @@ def fit_power(profile: Any, *, settings: str | Sequence[str] | None = None) -> "
     >>> round(model.predict({"limit_w": 200})["time_s"][0], 3)
     15.0
     """
+    check_arguments(fit_power, locals())
     named = [settings] if isinstance(settings, str) else list(dict.fromkeys(settings or ()))
     table = Table(profile, "the profile", ("time_s", "power_w", *named))
     names = named or _find_settings(table)

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.training import step_log
 from gputelemetry.training.resources import multiprocessors, usable_cores, wait_for_gpu
@@ -37,6 +38,7 @@ def record(
     >>> loader.to_frame().select("epoch", "step").rows()
     [(0, 0), (0, 1), (1, 0), (1, 1)]
     """
+    check_arguments(record, {"path": path})
     if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
         raise TelemetryError(f"a {type(loader).__name__} cannot be looped over.", "Give a loader of batches.")
     wait = synchronize if callable(synchronize) else wait_for_gpu if synchronize else None

@@ -11,6 +11,7 @@ from typing import Any
 
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.tally import counted
 from gputelemetry.training import checks
@@ -56,6 +57,7 @@ def choose_workers(trials: Any, *, throughput: str = "throughput", tolerance: fl
     >>> choose_workers({"workers": [0, 2, 4, 8], "throughput": [100, 180, 290, 300]}).workers
     4
     """
+    check_arguments(choose_workers, locals())
     tolerance = checks.number("tolerance", tolerance, most=1)
     table = Table(trials, "the sweep", ("workers", throughput))
     columns = [table.numbers("workers", whole=True), table.numbers(throughput, positive=True)]

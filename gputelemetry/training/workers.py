@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
@@ -94,6 +95,7 @@ def advise_workers(
     >>> advice.fewest_workers, round(advice.max_speedup, 2)
     (3, 4.0)
     """
+    check_arguments(advise_workers, locals())
     log = _latest_setup(steps_of(steps))
     workers, cores, sms = (
         log[name][-1] if given is None else checks.count(name, given, least=least)

@@ -1,6 +1,7 @@
 """dcgm-exporter's series: scrapes, API answers, exports, and long and wide tables."""
 
 import json
+import subprocess
 
 import polars as pl
 import pytest
@@ -176,8 +177,9 @@ def test_an_instant_query_and_its_warnings(tmp_path):
         (answer(series("", [1, 90])), "--map value=gpu_util:%", {"column_map": "value=gpu_util:%"}),
         (answer(series("site_load", [1, 90])), "site_load(.|\n)*--map", {"column_map": {"site_load": "gpu_util:%"}}),
         (answer(series(UTIL, [1, 90], gpu="")), "sum or mean of several(.|\n)*--gpus 1", {"gpus": 1}),
+        (answer(series(UTIL, [1, 90], gpu="", slot="2")), "--map LABEL=gpu", {"column_map": "slot=gpu"}),
     ],
-    ids=["empty", "error", "cut", "unnamed", "unknown", "aggregated"],
+    ids=["empty", "error", "cut", "unnamed", "unknown", "aggregated", "own label"],
 )
 def test_answers_that_need_more(content, message, options, tmp_path):
     with pytest.raises(gt.TelemetryError, match=message):
@@ -229,7 +231,19 @@ def test_grafana_panels_with_a_legend_take_their_metric_from_the_title(tmp_path)
 def test_grafana_columns_that_say_too_little(tmp_path):
     with pytest.raises(gt.TelemetryError, match="nothing tells them apart"):
         gt.read(write(tmp_path / "a.csv", "Time,GPU 0,GPU 0", f"{T0},1,2"))
+    path = write(tmp_path / "a.csv", "Time,n1 GPU 0,n2 GPU 0", f"{T0},1,2")
+    assert gt.read(path, column_map="value=power_w").select("node", "power_w").rows() == [("n1", 1), ("n2", 2)]
     path = write(tmp_path / "a.csv", "Series;Time;Value", f"n1 GPU 0;{T0};100", f"n2:0;{T0};200")
     with pytest.raises(gt.TelemetryError, match="--map value="):
         gt.read(path)
     assert gt.read(path, column_map="value=power_w").select("node", "power_w").rows() == [("n1", 100), ("n2", 200)]
+
+
+def test_line_protocol_is_refused_with_a_command_that_converts_it(tmp_path):
+    fields = 'display_mode="Not Active",memory_used=100i,power_draw=300.5,utilization_gpu=1i,vbios_version="9.2"'
+    lines = [rf"nvidia_smi,host=n1,index=1,name=Tesla\ T4 {fields} {(T0 + t) * 10**9}" for t in (0, 10)]
+    with pytest.raises(gt.TelemetryError, match="line protocol") as refusal:
+        gt.read(write(tmp_path / "FILE", f"cpu,host=n1 usage_idle=99 {T0 * 10**9}", *lines))
+    subprocess.run(["sh", "-c", refusal.value.cure.splitlines()[-1]], cwd=tmp_path, check=True)
+    samples = gt.read(tmp_path / "gpus.jsonl")
+    assert samples.row(1) == (at(10), "n1", 1, approx(0.01), 100, 300.5, "Tesla-T4")

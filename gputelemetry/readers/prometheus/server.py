@@ -13,6 +13,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.files.times import parse_instant
@@ -58,6 +59,7 @@ class Prometheus:
         tz: str | None = None,
         tenant: str | None = None,
     ) -> None:
+        check_arguments(Prometheus.__init__, locals())
         self._login, self._url = _split_address(url)
         self._since = None if since is None else parse_instant(since, tz, "--since") // SECOND
         self._until = None if until is None else -(-parse_instant(until, tz, "--until") // SECOND)
