@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 import polars as pl
 
-from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset, silence_note
+from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, silence_note
 from gputelemetry.api.folder import characterize_folder
 from gputelemetry.api.profile import JobAddress, JobProfile, profile_of
 from gputelemetry.core.arguments import check_arguments
@@ -27,7 +27,6 @@ from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.part import Moment, Part
 from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
-from gputelemetry.jobs.running import stale_note
 from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.metrics.user_terms import checked_extra
 from gputelemetry.readers.inputs import find_inputs
@@ -200,8 +199,9 @@ def _every_job(
     notes = misalignments(records, census)
     if records.is_empty() and census.labels.is_empty() and dataset.slices:
         notes.append(_ONE_FRAME if isinstance(dataset, InMemory) else _ONE_STORE)
-    allocation = all_jobs(dataset.name, records, census, dataset.default_interval).only(in_range)
+    allocation = all_jobs(dataset.name, records, census, dataset.default_interval)
     del records, census
-    notes += stale_note(allocation.jobs)
+    notes += job_notes(dataset, allocation, held_only=False)
+    allocation = allocation.only(in_range)
     table, silent = request.job_table(dataset, allocation, pool, show)
     return table, notes + silence_note(silent, table.height)

@@ -17,7 +17,9 @@ from gputelemetry.engine.run import compute
 from gputelemetry.insight.findings import with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.lost_gpus import lost_note
 from gputelemetry.jobs.records import doubts_about
+from gputelemetry.jobs.running import stale_note
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.metrics.columns import BRIEF_JOB_TABLE, JOB_TABLE, extra_columns, plan_metrics
 from gputelemetry.metrics.user_terms import failures_named
@@ -110,6 +112,13 @@ def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
             rows.append(job.with_columns(pl.col("finding_details").list.eval(pl.element().struct.with_fields(since))))
         jobs = pl.concat([jobs.clear(), *rows])
     return jobs.with_columns(start=pl.lit(None, TIME), end=pl.lit(None, TIME))
+
+
+def job_notes(dataset: Dataset, allocation: Allocation, *, held_only: bool) -> list[str]:
+    """What is to be said of records without an end, and of lost GPUs."""
+    has_clock = not isinstance(dataset, InMemory) or dataset.trace.clock is not Clock.RELATIVE
+    presence = dataset.census(labels=False).presence
+    return stale_note(allocation.jobs) + lost_note(presence, allocation, held_only=held_only, has_clock=has_clock)
 
 
 def silence_note(silent: int, jobs: int) -> list[str]:

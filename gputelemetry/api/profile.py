@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import polars as pl
 
-from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset
+from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset
 from gputelemetry.api.marks import labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
@@ -19,7 +19,6 @@ from gputelemetry.insight.picture import Picture, picture_of
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.lookup import one_job, samples_of_one
 from gputelemetry.jobs.part import Part
-from gputelemetry.jobs.running import stale_note
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
 from gputelemetry.report.verdict import as_text
 
@@ -42,7 +41,10 @@ class JobAddress:
 def profile_of(address: JobAddress, request: Request) -> "JobProfile":
     with workers(None) as pool:
         (row, silent), notes = address.read(
-            lambda dataset, allocation: (request.job_table(dataset, allocation, pool), stale_note(allocation.jobs))
+            lambda dataset, allocation: (
+                request.job_table(dataset, allocation, pool),
+                job_notes(dataset, allocation, held_only=True),
+            )
         )
     for note in notes:
         warn(note)

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Ints, run_ends, union
-from gputelemetry.core.schema import HOUR, conform
+from gputelemetry.core.schema import ACTIVITY_SOURCES, HOUR, conform
 from gputelemetry.samples.consolidate import label_runs
 
 # What a GPU's samples said still holds through a silence this long. A longer one ends its spans.
@@ -15,8 +15,9 @@ REMEMBERED_US = 12 * HOUR
 
 GPU: dict[str, pl.DataType] = {"node": pl.String(), "gpu": pl.Int16()}
 SPAN: dict[str, pl.DataType] = {"first": pl.Int64(), "last": pl.Int64()}
-# `second` is the time of the second sample, which tells a GPU from a stray row.
-PRESENCE = pl.Schema({**GPU, **SPAN, "second": pl.Int64()})
+# `second` is the time of the second sample, which tells a GPU from a stray row. A lost GPU can go on having rows,
+# but no readings of activity or power.
+PRESENCE = pl.Schema({**GPU, **SPAN, **dict.fromkeys(("second", "last_reading", "rows"), pl.Int64())})
 MODELS = pl.Schema({"gpu_model": pl.String(), **GPU, **SPAN})
 # UUIDs, PCI ids and device names, spelled as in job records. One holds `until` it is replaced or forgotten.
 IDENTITIES = pl.Schema({"id": pl.String(), "source": pl.String(), **GPU, **SPAN, "until": pl.Int64()})
@@ -26,7 +27,8 @@ _SPELLINGS = {
     "pci_bus_id": pl.col("pci_bus_id"),
     "gpu_minor": "nvidia" + pl.col("gpu_minor"),
 }
-COLUMNS = ("gpu_model", *_SPELLINGS)
+_READINGS = (*ACTIVITY_SOURCES, "power_w")
+COLUMNS = (*_READINGS, "gpu_model", *_SPELLINGS)
 
 
 def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.DataFrame]:
@@ -34,8 +36,12 @@ def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.Data
     time, starts = samples["time"].to_numpy(), series_starts
     if (time[run_ends(starts, len(time)) - 1] - time[starts] > REMEMBERED_US).any():
         starts = union(starts, np.flatnonzero(np.diff(time) > REMEMBERED_US) + 1)
-    second = pl.Series(time.take(starts + 1, mode="clip"))
-    presence = runs_at(samples, starts).with_columns(second=pl.when(pl.col("last") > pl.col("first")).then(second))
+    rows = run_ends(starts, len(time)) - starts
+    presence = runs_at(samples, starts).with_columns(
+        rows=rows,
+        second=pl.when(pl.Series(rows > 1)).then(pl.Series(time.take(starts + 1, mode="clip"))),
+        last_reading=_last_readings(samples, starts),
+    )
 
     def named(name: str) -> pl.DataFrame:
         return runs_at(samples, union(starts, label_runs(samples[name])), name).drop_nulls(name)
@@ -52,6 +58,13 @@ def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.Data
     }
 
 
+def _last_readings(samples: pl.DataFrame, starts: Ints) -> pl.Series:
+    is_reading = pl.any_horizontal(False, *(pl.col(name).is_not_null() for name in _READINGS if name in samples))
+    rows = samples.with_columns(is_reading=is_reading)["is_reading"].to_numpy()
+    found = np.maximum.reduceat(rows * np.arange(1, len(rows) + 1, dtype=np.uint32), starts)
+    return samples["time"].gather(pl.Series(found).replace(0, None) - 1)
+
+
 def runs_at(samples: pl.DataFrame, starts: Ints, *labels: str) -> pl.DataFrame:
     """The GPU, the labels, and the first and last time of each run of rows."""
     time = samples["time"].to_numpy()
@@ -62,7 +75,8 @@ def runs_at(samples: pl.DataFrame, starts: Ints, *labels: str) -> pl.DataFrame:
 
 def joined_presence(spans: pl.DataFrame) -> pl.DataFrame:
     second = pl.coalesce(pl.col("second").first(), pl.col("first").slice(1, 1).first())
-    return conform(_joined(spans, [*GPU], second=second), PRESENCE)
+    more = {"second": second, "last_reading": pl.max("last_reading"), "rows": pl.sum("rows")}
+    return conform(_joined(spans, [*GPU], **more), PRESENCE)
 
 
 def joined_models(spans: pl.DataFrame) -> pl.DataFrame:
