@@ -13,6 +13,7 @@ from gputelemetry.jobs.gpu_log import by_label_id, whole_job_id
 from gputelemetry.jobs.heterogeneous import as_one
 from gputelemetry.jobs.records import find_record, runs_in
 from gputelemetry.jobs.running import bears_on
+from gputelemetry.jobs.sharing import for_each_job, with_shared_gpus
 from gputelemetry.samples.census import Census
 
 
@@ -38,11 +39,13 @@ class Dataset(Protocol):
 
 
 def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
-    if (records := runs_in(records)).height:
+    records, labels = runs_in(records), census.labels
+    census = replace(census, labels=for_each_job(labels))
+    if records.height:
         allocation = from_records(records, census)
     else:
         allocation = from_labels(census) if census.labels.height else as_one_job(name, census)
-    return _with_commonest_spacings(allocation, census, default_interval)
+    return with_shared_gpus(_with_commonest_spacings(allocation, census, default_interval), labels, records)
 
 
 def _with_commonest_spacings(allocation: Allocation, census: Census, default_interval: int) -> Allocation:
@@ -91,7 +94,7 @@ def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
     first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
     start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
     sampled = jobs.filter(pl.col("sampled_node").is_not_null(), start <= (last or 0), end > (first or 0))
-    labels = census.labels["job_id"].unique()
+    labels = for_each_job(census.labels)["job_id"].unique()
     runs = by_label_id(records.select("job_id", "job_id_raw", own_id="job_id"))
     runs = runs.filter(pl.col("job_id").is_in(labels.implode()))
     labelled = sampled.filter(pl.col("job_id").is_in(runs["own_id"].implode()))
@@ -120,7 +123,7 @@ def samples_of_one(dataset: Dataset, allocation: Allocation) -> pl.DataFrame:
     """The samples of an allocation's only job, as `read` gives them."""
     job = allocation.jobs.row(0, named=True)
     if job["attribution"] == "ambiguous":
-        cause = f"job {quoted(job['job_id'])} held only some of its nodes' GPUs, and its record does not say which."
+        cause = f"job {quoted(job['job_id'])} shared its nodes, and its record does not say which GPU time it had."
         raise TelemetryError(cause, "Look at the whole nodes with read, Store.scan or Store.sql.")
     frames = [SAMPLES.to_frame().select(dataset.columns), *dataset.samples_of(allocation)]
     return to_public(pl.concat(frames, how="diagonal")).sort("node", "gpu", "time")

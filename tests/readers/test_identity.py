@@ -141,3 +141,20 @@ def test_files_without_a_host_that_look_like_separate_runs(start, count, is_note
 def test_real_runs_on_several_gpu_counts_are_noted():
     with pytest.warns(gt.TelemetryWarning, match="4 files name no host, and were taken for the nodes of one job"):
         gt.classify(REAL / "runs-a100/bert_*")
+
+
+def test_pods_that_share_a_card_are_ambiguous(tmp_path):
+    shared = [line for pod in "abc" for line in util(60, pod=pod)]
+    in_turn = util(40, 0, 630, gpu=1, pod="d") + util(40, 600, 1200, gpu=1, pod="e")
+    path = write(tmp_path / "a", *shared, *in_turn)
+    expected = [(pod, "ambiguous", None) for pod in "abc"] + [(pod, "label", 40) for pod in "de"]
+    assert jobs_in(path, column_map="pod=job_id") == expected
+    assert "shared a GPU with others" in str(gt.classify(path, job="b", column_map="pod=job_id"))
+    assert gt.study(gt.characterize(tmp_path / "store")).jobs["gpus"].to_list() == [1] * 5
+
+
+@pytest.mark.parametrize(("end", "expected"), [(600, ("ambiguous", None)), (300, ("exact", 60))])
+def test_recorded_jobs_share_a_card_only_while_both_run(end, expected, tmp_path):
+    lines = util(60, hpc_job=5, device="nvidia0") + util(60, 300, hpc_job=6, device="nvidia0") + util(0, gpu=1)
+    records = sacct(tmp_path / "sacct", (5, 0, end, "n1", 1), (6, 300, 600, "n1", 1))
+    assert jobs_in(write(tmp_path / "a", *lines), jobs=records) == [("5", *expected), ("6", *expected)]
