@@ -23,7 +23,7 @@ def read(paths: Any, **keywords: Unpack[ReadKeywords]) -> pl.DataFrame:
         **keywords: The reading options.
     """
     options = ReadOptions.given_to(read, keywords)
-    trace = read_trace(find_inputs(paths), options, Tally())
+    trace = read_trace(find_inputs(paths), options, Tally(), needs_dates=True)
     for message in trace.tally.notes + trace.tally.losses():
         warn(message)
     return to_public(trace.samples)

@@ -53,7 +53,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @dataclass
-class LogFlags:
+class ReadFlags:
     """What a log leaves out. In this group and the next three, `vars()` gives the library's keywords."""
 
     tz: Annotated[str | None, Option(metavar="ZONE", help="Zone of times that have no offset.")] = None
@@ -62,10 +62,6 @@ class LogFlags:
     )
     gpus: Annotated[int | None, Option(metavar="N", help="GPUs in a sweep, for a log without an index.")] = None
     columns: Annotated[str | None, Option(metavar="A,B,...", help="Column names, for a log without a header.")] = None
-
-
-@dataclass
-class ReadFlags(LogFlags):
     column_map: Annotated[
         list[str] | None,
         Option(

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import gputelemetry as gt
-from gputelemetry.cli.options import LogFlags, Output, with_option_groups
+from gputelemetry.cli.options import Output, ReadFlags, with_option_groups
 from gputelemetry.core.errors import quoted
 
 app = Typer(
@@ -36,7 +36,7 @@ def epochs(
     as_json: Json = False,
     output: Output = None,
     plot: Plot = None,
-    reading: LogFlags,
+    reading: ReadFlags,
 ) -> None:
     """Show time, stall share and energy per epoch."""
     from gputelemetry.report.export import as_json as table_as_json
@@ -210,7 +210,7 @@ def collocate(
     as_json: Json = False,
     output: Output = None,
     plot: Plot = None,
-    reading: LogFlags,
+    reading: ReadFlags,
 ) -> None:
     """Screen jobs for pairs that could share a GPU. It is not a forecast."""
     _check(output, plot)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import polars as pl
 
-NOT_AVAILABLE = r"(?i)^(|\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|undefined|-+|\?|not supported)$"
+NOT_AVAILABLE = r"(?i)^(|\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|undefined|-+|\?|err!|not supported)$"
 
 _UNIT = r"[^\d\s.,][^\d]*"
 _GROUP_MARK = r"[ ,'\u{a0}\u{202f}\u{2019}]"

@@ -13,6 +13,9 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.files.context import FileContext
 
 EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # in microseconds. Between 2000 and 2100, a number's size tells its unit.
+# As `date` prints them. Python and polars both read these patterns.
+WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? +"
+ZONE_LETTERS = r"[A-Z]{2,4}T|MSK|WIB"
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
@@ -22,20 +25,30 @@ _YEAR_LAST = r"^(\d{1,2})([-/.])(\d{1,2})[-/.](\d{4}|\d\d)\b"
 
 
 class TimeText:
-    """Parses dates with times of day, remembering between blocks whether the day comes first."""
+    """Parses dates with times of day, remembering between blocks whether the day comes first.
 
-    def __init__(self, context: FileContext, cure: str) -> None:
-        self._context, self._cure = context, cure
+    `tz` says what letters such as CST mean. With `may_stay_open`, a text that has only one date is not refused when
+    its day or its month could come first: that date is then `open_date`, and only its times of day can be relied on.
+    """
+
+    def __init__(self, context: FileContext, cure: str, tz: str | None = None, *, may_stay_open: bool = False) -> None:
+        self._context, self._cure, self._tz, self._may_stay_open = context, cure, tz, may_stay_open
         self._day_first: bool | None = None
+        self._letters: set[str] = set()
+        self.open_date: str | None = None
 
     def parse(self, text: pl.Series, line: int) -> pl.DataFrame:
-        """Give the `wall` clock time, and the instant as `stated` where an offset is written. `line` is for errors."""
+        """Give the `wall` clock time, and the instant as `stated` where a zone is written. `line` is for errors."""
         text = text.str.strip_chars().str.replace(r"(\d)[T_](\d)", "$1 $2").str.replace(r"(:\d\d),(\d)", "$1.$2")
+        text = text.str.replace_all(r",?\s+", " ").str.replace(f"^{WEEKDAY}", "")
+        text = text.str.replace(r"^(\w+ \w+) (\d+:.*) (\d{4})$", "$1 $3 $2")  # `date` puts the year last
         zone = text.str.extract(_OFFSET, 2)
         digits = zone.str.replace_all(r"\D", "").str.pad_end(4, "0")
         minutes = digits.str.slice(0, 2).cast(pl.Int64) * 60 + digits.str.slice(2, 2).cast(pl.Int64)
         sign = 1 - 2 * zone.str.contains("-").cast(pl.Int64)
-        text = self._year_first(text.str.replace(_OFFSET, "$1").str.replace_all(r",?\s+", " "), line)
+        text = text.str.replace(_OFFSET, "$1")
+        letters = text.str.extract(f" ({ZONE_LETTERS})$")
+        text = self._year_first(text.str.replace(f" ({ZONE_LETTERS})$", ""), line)
 
         wall = pl.Series([None] * len(text), dtype=pl.Datetime("us"))
         unread = text
@@ -44,26 +57,49 @@ class TimeText:
                 break
             wall = wall.fill_null(unread.str.to_datetime(pattern, time_unit="us", strict=False))
             unread = unread.set(wall.is_not_null(), None)
-        return pl.DataFrame({"wall": wall, "stated": wall.dt.epoch("us") - sign * minutes * 60 * 10**6})
+        stated = wall.dt.epoch("us") - sign * minutes * 60 * 10**6
+        if (letters := letters.set(wall.is_null(), None)).count() and not self.open_date:
+            stated = stated.fill_null(self._by_letters(wall, letters, line))
+        return pl.DataFrame({"wall": wall, "stated": stated})
+
+    def _by_letters(self, wall: pl.Series, letters: pl.Series, line: int) -> pl.Series:
+        """Several zones share their letters, so these only check `tz`, and tell its repeated hours apart."""
+        cure = "Give --tz with the zone where it was recorded, such as --tz Europe/Oslo."
+        instants = pl.Series([None] * len(wall), dtype=pl.Int64)
+        if self._tz is None:
+            self._letters.update(letters.drop_nulls())
+            if len(self._letters) > 1:
+                raise self._context.error(f"the times are in {' and '.join(sorted(self._letters))}.", cure, line)
+            return instants
+        for which in ("earliest", "latest"):
+            local = localize(wall, self._tz, which)
+            theirs = local.cast(pl.Datetime("us", "UTC")).dt.convert_time_zone(self._tz).dt.strftime("%Z")
+            instants = instants.fill_null(local.set(theirs.ne_missing(letters), None))
+        if len(others := letters.filter(instants.is_null()).drop_nulls()):
+            raise self._context.error(f"a time is in {others[0]}, which {self._tz} was not in then.", cure, line)
+        return instants
 
     def _year_first(self, text: pl.Series, line: int) -> pl.Series:
         text = text.str.replace(r"^(\d{4})[/.](\d{1,2})[/.](\d{1,2})", "$1-$2-$3")
         parts = text.str.extract_groups(_YEAR_LAST).struct.unnest().drop_nulls()
-        if parts.is_empty():
+        if parts.is_empty() and not self.open_date:
             return text
         first, second = parts["1"].cast(pl.Int8, strict=False), parts["3"].cast(pl.Int8, strict=False)
-        day_first = self._day_first
-        if day_first is None:
+        if self._day_first is None:
             must_be_day_first = (first > 12).any() or (parts["2"] == ".").all()
-            if must_be_day_first != (second > 12).any():
-                day_first = self._day_first = must_be_day_first
-            elif (first != second).any():
-                date = quoted(text.filter(text.str.contains(_YEAR_LAST))[0])
-                raise self._context.error(
-                    f"the date in {date} could have the day or the month first.", self._cure, line
-                )
-        text = text.str.replace(_YEAR_LAST, "$4-$3-$1" if day_first else "$4-$1-$3")
+            if must_be_day_first != (second > 12).any() and not self.open_date:
+                self._day_first = must_be_day_first
+            elif (first != second).any() or self.open_date:
+                self._leave_open(text, line)
+        text = text.str.replace(_YEAR_LAST, "$4-$3-$1" if self._day_first else "$4-$1-$3")
         return text.str.replace(r"^(\d\d-\d{1,2}-\d{1,2} )", "20$1")
+
+    def _leave_open(self, text: pl.Series, line: int) -> None:
+        self.open_date = self.open_date or text.str.extract(_YEAR_LAST, 0).drop_nulls()[0]
+        dates = text.str.extract(r"^(\d+[-/.]\d+[-/.]\d+) ").drop_nulls()
+        if not self._may_stay_open or (dates != self.open_date).any():
+            cause = f"the date {quoted(self.open_date)} could have the day or the month first."
+            raise self._context.error(cause, self._cure, line)
 
 
 def to_microseconds(numbers: pl.Series, unit: float) -> pl.Series:

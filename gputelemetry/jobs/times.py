@@ -88,7 +88,7 @@ def instants(text: pl.Series, lines: pl.Series, context: RecordsContext) -> tupl
     if (relative := text.str.contains(_RELATIVE)).any():
         cause = f"the time {quoted(text.filter(relative)[0])} has no date, as in Slurm's relative format."
         raise context.error(cause, _CURE, line_of(relative))
-    parsed = TimeText(context, _CURE).parse(text, line_of(text.is_not_null()))
+    parsed = TimeText(context, _CURE, context.tz).parse(text, line_of(text.is_not_null()))
     stated = epoch.fill_null(parsed["stated"])
     zoneless = parsed["wall"].is_not_null() & stated.is_null()
     if context.tz is None and zoneless.any():

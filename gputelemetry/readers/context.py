@@ -47,6 +47,8 @@ class ReadContext(FileContext):
     is_partial: bool = False  # the server may have more of this time than it gave
     first_damaged_line: int | None = None  # with the wrong number of fields
     sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
+    stamps: pl.DataFrame | None = None  # the `line` and `time` of those that a shell added, around the current block
+    is_lone: bool = False  # nothing is lined up with this input, so its date does not matter
     remarks: list[Remark] = field(default_factory=list)  # of the collector
 
     @property

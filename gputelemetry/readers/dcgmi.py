@@ -1,4 +1,4 @@
-"""The output of `dcgmi dmon`, which prints neither times nor a host."""
+"""The output of `dcgmi dmon`, which itself prints neither times nor a host."""
 
 import re
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.files.context import because
 from gputelemetry.files.source import Source
 from gputelemetry.readers.context import Clock, ReadContext
+from gputelemetry.readers.stamps import unstamped, unstamped_blocks
 from gputelemetry.readers.table import Table
 
 FORMAT = "dcgmi dmon"
@@ -20,22 +21,27 @@ _NOT_A_ROW = r"(?i)^\s*(#|id\b|dmon was stopped)"
 
 
 def sniff(source: Source) -> bool:
-    head = source.head_lines(50)
-    return any(re.match(_HEADER, line) for line in head) or all(re.match(_ENTITY, line) for line in head[:2])
+    head = unstamped(source.head_lines(50))
+    return any(re.match(_HEADER, line) for line in head) or all(
+        re.match(_ENTITY, line) for line in [*filter(None, head)][:2] or [""]
+    )
 
 
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
-    context.clock = Clock.RELATIVE
-    context.note_assumed_interval()
-    header = next((line for line in source.head_lines(50) if re.match(_HEADER, line)), None)
+    header = next((line for line in unstamped(source.head_lines(50)) if re.match(_HEADER, line)), None)
     if header is None:
         if not context.options.column_names:
             cause = "this looks like dcgmi dmon output, but it has no header."
             raise NotTelemetryError(cause, "Name its fields with --columns, such as GPUTL,POWER.", source.path, 1)
         header = " ".join(["#Entity", *context.options.column_names])
     sweeps, tables = _Sweeps(), dict[str, Table]()
+    is_stamped = unstamped(source.head_lines()) != source.head_lines()
+    keys = ["gpu"] if is_stamped else ["time [us]", "gpu"]
+    if not is_stamped:
+        context.clock = Clock.RELATIVE
+        context.note_assumed_interval()
 
-    for block in source.blocks():
+    for block in unstamped_blocks(source, context) if is_stamped else source.blocks():
         is_header = pl.col("text").str.contains(_HEADER) & (not block.unfinished)
         lines = block.to_frame().with_columns(
             header=pl.when(is_header).then("text").forward_fill().fill_null(pl.lit(header))
@@ -46,10 +52,10 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         for (section_header,), section in lines.group_by("header", maintain_order=True):
             fields = section_header.replace("#", " ").split()[1:]
             if section_header not in tables:
-                tables[section_header] = Table(["time [us]", "gpu", *fields], context, dcgm=True)
+                tables[section_header] = Table([*keys, *fields], context, dcgm=True)
             cells = _cells(section, section_header, fields, block.unfinished, context)
             if cells.height:
-                yield tables[section_header].samples(cells.drop("line"), cells["line"])
+                yield tables[section_header].samples(cells.drop("line", *["time"] * is_stamped), cells["line"])
 
 
 class _Sweeps:

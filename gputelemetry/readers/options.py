@@ -26,18 +26,13 @@ _DOCS = {
 }
 
 
-class LogKeywords(TypedDict, total=False):
-    """The options that say what a log leaves out, as type checkers see them."""
+class ReadKeywords(TypedDict, total=False):
+    """The options, as type checkers see them."""
 
     tz: str | None
     interval: float | None
     gpus: int | None
     columns: str | Sequence[str] | None
-
-
-class ReadKeywords(LogKeywords, total=False):
-    """All the options, as type checkers see them."""
-
     column_map: GivenMap | None
 
 

@@ -11,6 +11,7 @@ from gputelemetry.files.source import Source
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout
 from gputelemetry.readers.headers import map_key
+from gputelemetry.readers.stamps import unstamped, unstamped_blocks
 from gputelemetry.readers.table import Table
 
 FORMAT = "nvidia-smi dmon"
@@ -42,7 +43,7 @@ _UNITS_LINE = re.compile(rb'(?im)^[ \t"]*#[ \t"]*(?:idx|yyyymmdd|hh:mm:ss)\b.*$'
 
 
 def sniff(source: Source) -> bool:
-    return any(_is_header(line) for line in source.head_lines(50))
+    return any(_is_header(line) for line in unstamped(source.head_lines(50)))
 
 
 def has_own_names(names: Sequence[str]) -> bool:
@@ -52,7 +53,7 @@ def has_own_names(names: Sequence[str]) -> bool:
 
 
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
-    head = source.head_lines(50)
+    head = unstamped(source.head_lines(50))
     number = next(number for number, line in enumerate(head, 1) if _is_header(line))
 
     def find_layout(line: str) -> Layout | None:
@@ -65,7 +66,9 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     assert first is not None
     rows = DelimitedRows(first, find_layout, context)
     is_padded = head[min(number + 1, len(head) - 1)].rstrip("\r").endswith(" ")
-    for block in source.blocks():
+    # With -o T, the rows start with times of their own, which are no stamps unless the header has one too.
+    has_own_times = "time" in map(map_key, _names(first.header)) and first.header in source.head_lines(50)
+    for block in source.blocks() if has_own_times else unstamped_blocks(source, context):
         # Where dmon pads its last cell, a value with no blank after it was cut.
         is_suspect = block.unfinished and is_padded and not block.data.endswith(b" \n")
         without_units = replace(block, data=_UNITS_LINE.sub(b"", block.data))

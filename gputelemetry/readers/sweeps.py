@@ -4,26 +4,46 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Bools, Ints, run_ends, run_starts
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.schema import COUNTERS, SECOND
 from gputelemetry.readers.context import Clock, ReadContext
+from gputelemetry.readers.stamps import spread_within_seconds
 
 _MOST_GPUS_INFERRED = 16
 
 
 def timed_by_sweep(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
-    """Give each GPU's rows times one interval apart, going on from the file's earlier rows."""
-    context.clock = Clock.RELATIVE
-    context.note_assumed_interval()
-    keys = ["node", "gpu", "instance"]
+    """Give each GPU's rows times one interval apart: from the `time` of their `stamp`, or from the file's start."""
+    if "stamp" not in rows:
+        context.clock = Clock.RELATIVE
+        context.note_assumed_interval()
+        return _counted(rows.with_columns(stamp=pl.lit(0, pl.Int64), time=pl.lit(0, pl.Int64)), context)
+    rows = _counted(rows, context)
+    if rows.select(pl.col("sweeps").max().over("stamp").filter(pl.col("sweeps") == 1).median() == 1).item():
+        # As a rule each sweep has its stamp, so one that has none has lost it.
+        if len(lost := rows.filter(pl.col("sweeps") > 1)["line"]):
+            context.set_rows_aside("the time above it is missing or unreadable", len(lost), lost[0])
+        rows = rows.filter(pl.col("sweeps") == 1)
+    elif (rows["sweeps"] > 1).any():
+        context.note_assumed_interval()
+    spread = spread_within_seconds(rows)
+    if (spread["time"] != rows["time"]).any():
+        context.note("sweeps that share a second were spread over it. If they are of several nodes, give a file each.")
+    return spread
+
+
+def _counted(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
+    """Count each GPU's `sweeps` since their stamp, going on from the file's earlier rows, and add them to `time`."""
+    keys = ["node", "gpu", "instance", "stamp"]
     rows = rows.with_columns(
         instance=pl.col("mig_id").cast(pl.String).fill_null("") if "mig_id" in rows else pl.lit("")
     )
     before = rows.select(*keys, sweeps=pl.lit(0, pl.Int64)).clear() if context.sweeps is None else context.sweeps
     earlier = rows.join(before, on=keys, how="left", maintain_order="left")["sweeps"]
     rows = rows.with_columns(sweeps=pl.int_range(1, pl.len() + 1).over(keys) + earlier.fill_null(0))
-    context.sweeps = pl.concat([before, rows.select(before.columns)]).group_by(keys).agg(pl.max("sweeps"))
+    latest = pl.concat([before, rows.select(before.columns)]).filter(pl.col("stamp") == pl.max("stamp"))
+    context.sweeps = latest.group_by(keys).agg(pl.max("sweeps"))
     step = round(context.interval * SECOND)
-    return rows.with_columns(time=(pl.col("sweeps") - 1) * step).drop("sweeps", "instance")
+    return rows.with_columns(pl.col("time") + (pl.col("sweeps") - 1) * step).drop("instance")
 
 
 class SweepSplitter:
@@ -39,7 +59,7 @@ class SweepSplitter:
 
     def gpus_of(self, rows: pl.DataFrame) -> pl.Series:
         """Each row's GPU. It is null in a sweep that lacks a row, because nothing says which row that is."""
-        nodes = rows.select("node", "line", pl.col("^(time|gpu_model)$")).with_row_index().drop_nulls("node")
+        nodes = rows.with_row_index().drop_nulls("node")
         parts = nodes.partition_by("node")
         if self._per_sweep is None and parts:
             self._per_sweep = self._count_gpus(parts)
@@ -68,14 +88,15 @@ class SweepSplitter:
             raise self._context.error(cause, "Mend the line, or delete its whole sweep.", line)
 
     def _count_gpus(self, nodes: list[pl.DataFrame]) -> int:
-        counts = {rows_per_sweep(_times(rows)) if "time" in rows else 1 if rows.height == 1 else None for rows in nodes}
+        counts = {_rows_per_sweep(rows) for rows in nodes}
         count = counts.pop() if len(counts) == 1 else None
         if count is None and len(nodes) == 1:
             count = _rows_per_header(nodes[0]["line"].to_numpy(), self._context.repeated_headers)
         period = _period(nodes[0])
         if count is None or count % (period or count + 1):
             cause = "no column says which GPU a row is from, and the times do not settle how many there are."
-            hint = f" The model names repeat every {period} rows." if (period or 0) > 1 else ""
+            what, repeat = ("model names", period) if (period or 0) > 1 else ("values", _cycle(nodes[0]))
+            hint = f" The {what} repeat every {repeat} rows." if repeat else ""
             raise self._context.error(cause, f"Give --gpus N, the number of rows in each sweep of a node.{hint}")
         if count > 1:
             self._context.note(f"there is no GPU column; the rows come in sweeps of {count} GPUs.")
@@ -84,7 +105,27 @@ class SweepSplitter:
 
 def _times(rows: pl.DataFrame) -> Ints:
     """A row whose time is unreadable still holds its place in the sweep."""
-    return rows["time"].forward_fill().backward_fill().fill_null(0).to_numpy()
+    times = rows["time"].forward_fill().backward_fill().fill_null(0)
+    if "stamp" in rows and (rows["stamp"] != rows["line"]).any():
+        times += rows["stamp"].rle_id().cast(pl.Int64) * SECOND  # a stamp starts a sweep, even within one second
+    return times.to_numpy()
+
+
+def _rows_per_sweep(rows: pl.DataFrame) -> int | None:
+    if "time" not in rows:
+        return 1 if rows.height == 1 else None
+    return rows_per_sweep(_times(rows)) or rows_per_sweep(_times(rows), _cycle(rows))
+
+
+def _cycle(rows: pl.DataFrame) -> int | None:
+    """After how many rows some counter's values come back. One GPU's periodic load does that too, so it is no proof."""
+    for name in (name for name in rows.columns if name in COUNTERS):
+        values = rows[name].cast(pl.Float64)
+        lags = range(1, min(_MOST_GPUS_INFERRED, rows.height // 4) + 1)
+        distances = np.array([values.diff(lag).abs().mean() for lag in lags], float)
+        if len(close := np.flatnonzero(distances[1:] < np.minimum.accumulate(distances)[:-1] / 2)):
+            return int(close[-1]) + 2
+    return None
 
 
 def _rows_per_header(lines: Ints, headers: int) -> int | None:
@@ -103,8 +144,10 @@ def _period(rows: pl.DataFrame) -> int | None:
     return next((shift for shift in range(2, len(names) // 2 + 1) if names[shift:] == names[:-shift]), None)
 
 
-def rows_per_sweep(times: Ints) -> int | None:
+def rows_per_sweep(times: Ints, cycle: int | None = None) -> int | None:
     """Count the rows in a sweep: a burst of nearly equal times, then a wait. None if that is not clear.
+
+    Where the values have the same `cycle`, slow answers are forgiven even if they come one after another.
 
     >>> rows_per_sweep(1000 * np.array([0, 3, 990, 993, 2000, 2004])), rows_per_sweep(1000 * np.array([0, 990, 2000]))
     (2, 1)
@@ -115,7 +158,8 @@ def rows_per_sweep(times: Ints) -> int | None:
         inside, wait = sweeps[:, :-1].max(axis=1), sweeps[:, -1]
         # One slow answer from the driver spoils one sweep. A row too few would spoil all that follow.
         odd = inside >= wait
-        if np.median(wait) > 3 * np.median(inside) and odd.mean() < 0.02 and not (odd[1:] & odd[:-1]).any():
+        is_in_step = not (odd[1:] & odd[:-1]).any() or (count == cycle and wait.min() > np.median(wait) / 3)
+        if np.median(wait) > 3 * np.median(inside) and odd.mean() < 0.02 and is_in_step:
             return count
     if not len(gaps := np.diff(np.sort(times))):
         return 1

@@ -17,6 +17,7 @@ from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS, folded
 from gputelemetry.readers.refusals import refuse_run_totals
+from gputelemetry.readers.stamps import stamps_of
 from gputelemetry.readers.sweeps import SweepSplitter, timed_by_sweep
 from gputelemetry.readers.times import TimeCells
 
@@ -56,17 +57,19 @@ class Table:
             context.format, context.default_interval = "NERSC export", _NERSC_INTERVAL_S
         elif any(_FROM_NVIDIA_SMI.match(name) for name in names):
             context.format = "nvidia-smi --query-gpu"
-        self._times = None
-        if time := self._roles.get("time"):
-            self._times = TimeCells(context, time.scale, "UTC" if from_nersc or time.certain else None)
+        time = self._roles.get("time")
+        self._times = TimeCells(context, time and time.scale, "UTC" if from_nersc or (time and time.certain) else None)
 
     def samples(self, cells: pl.DataFrame, lines: pl.Series, *, decimal_comma: bool = False) -> pl.DataFrame:
         """Convert `cells`, whose columns stand in the order of the header. `lines` numbers its rows."""
         role = {name: cells.to_series(column.position) for name, column in self._roles.items()}
         self._context.tally.rows_read += cells.height
         rows = pl.DataFrame([self._nodes(role, cells.height), lines.alias("line")])
-        if self._times:
-            rows = rows.with_columns(self._read_times(self._times, role, lines, decimal_comma))
+        if "time" in role:
+            rows = rows.with_columns(self._read_times(role, lines, decimal_comma))
+        elif self._context.stamps is not None:
+            stamps = stamps_of(lines, self._context.stamps)
+            rows = rows.with_columns(self._times.values(stamps["time"], lines), stamps["stamp"])
         rows = rows.with_columns(labels(role[name], name) for name in (*LABELS, *MIG_COLUMNS) if name in role)
 
         groups: dict[int | None, dict[str, pl.Series]] = {}
@@ -79,7 +82,8 @@ class Table:
                     values = _with_bits(better, values) if column.bit else better.fill_null(values)
                 group[column.meaning] = values
         if None in groups:
-            rows = self._identified(rows.with_columns(self._gpus(role, rows), *groups[None].values()))
+            rows = rows.with_columns(*groups[None].values())
+            rows = self._identified(rows.with_columns(self._gpus(role, rows)))
         else:
             rows = self._identified(rows.with_columns(gpu=pl.lit(0, pl.Int16)))
             kept = lines.is_in(rows["line"].implode())
@@ -91,8 +95,8 @@ class Table:
                 ],
                 how="diagonal",
             )
-        if not self._times:
-            rows = timed_by_sweep(rows, self._context)
+        if "time" not in role:
+            rows = timed_by_sweep(rows, self._context).drop("sweeps", "stamp")
         return with_capacity(folded(with_vram_in_mib(rows.drop("line"), self.headers.names), self._context))
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
@@ -102,11 +106,9 @@ class Table:
             return labels(role["instance"].cast(pl.String).str.extract(r"^([^/:]+)"), "node")
         return pl.repeat(self._context.node, rows, dtype=pl.Categorical, eager=True).alias("node")
 
-    def _read_times(
-        self, reader: TimeCells, role: dict[str, pl.Series], lines: pl.Series, decimal_comma: bool
-    ) -> pl.Series:
+    def _read_times(self, role: dict[str, pl.Series], lines: pl.Series, decimal_comma: bool) -> pl.Series:
         cells = with_dates(role["time"], role["date"]) if "date" in role else role["time"]
-        times = reader.values(cells, lines, decimal_comma=decimal_comma)
+        times = self._times.values(cells, lines, decimal_comma=decimal_comma)
         if "microseconds" in role and self._roles["time"].scale == 1e3:
             # Beside LDMS's Time_msec this is the remainder. Beside Time it only repeats the decimals.
             times += role["microseconds"].cast(pl.Int64, strict=False).fill_null(0).clip(0, 999)
@@ -131,7 +133,7 @@ class Table:
         return self._splitter.gpus_of(rows)
 
     def _identified(self, rows: pl.DataFrame) -> pl.DataFrame:
-        if self._times and rows["time"].null_count():
+        if "time" in rows.columns and rows["time"].null_count():
             rows = rows.drop_nulls("time")  # counted by `TimeCells`, which knows the reason
         for name, reason in (("node", "no host name"), ("gpu", _NO_GPU[self._splitter.is_in_use])):
             if count := rows[name].null_count():

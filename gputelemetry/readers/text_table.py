@@ -1,16 +1,19 @@
 """Delimited tables: `nvidia-smi --query-gpu`, Grafana's CSV, and whatever people write themselves."""
 
+import re
 from collections.abc import Iterator
 
 import polars as pl
 
-from gputelemetry.files.delimited import find_header, has_decimal_commas, header_given
+from gputelemetry.files.delimited import Header, find_header, has_decimal_commas, header_given, split_line
 from gputelemetry.files.source import Source
-from gputelemetry.readers import smi_dmon
+from gputelemetry.readers import smi_dmon, smi_screen
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout
+from gputelemetry.readers.headers import map_key
 from gputelemetry.readers.layouts import Tables
 from gputelemetry.readers.refusals import unknown_format
+from gputelemetry.readers.stamps import STAMP, unstamped, unstamped_blocks
 
 FORMAT = "table"
 
@@ -22,12 +25,14 @@ def sniff(source: Source) -> bool:
 
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     head, tables = source.head_lines(), Tables(context)
-    # One mapped name is enough to tell a header between blanks from prose.
-    header = find_header(head, tables.known_in, prose_share=0 if context.options.mapped else 0.5)
+    header, blocks = _header_in(head, tables, context), source.blocks()
+    if stamped := _header_without_stamps(head, header, tables, context):
+        head, header, blocks = unstamped(head), stamped, unstamped_blocks(source, context)
+    if header is None and smi_screen.sniff(source):  # only now, since people also put such a table above a CSV log
+        yield from smi_screen.read(source, context)
+        return
     if header is None:
-        if not context.options.column_names:
-            raise unknown_format(source.path, head)
-        header = header_given(context.options.column_names, head)
+        raise unknown_format(source.path, head)
     header_line, separator, names = header
     decimal_comma = has_decimal_commas(head[header_line:], separator)
 
@@ -39,6 +44,27 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     table = smi_dmon.table(names, context) if is_dmon else tables.under(names)
     layout = Layout(head[header_line - 1] if header_line else "", separator, table, decimal_comma)
     rows = DelimitedRows(layout, find_layout, context)
-    for block in source.blocks():
+    for block in blocks:
         yield from rows.samples(block.after(header_line))
     yield from tables.rest()
+
+
+def _header_in(head: list[str], tables: Tables, context: ReadContext) -> Header | None:
+    def known_if_mapped(names: list[str]) -> int:
+        return tables.known_in(names) if context.options.mapped.keys() & map(map_key, names) else 0
+
+    # One mapped name is enough to tell a header between blanks from prose.
+    header = find_header(head, tables.known_in) or find_header(head, known_if_mapped, prose_share=0)
+    return header or (header_given(names, head) if (names := context.options.column_names) else None)
+
+
+def _header_without_stamps(head: list[str], raw: Header | None, tables: Tables, context: ReadContext) -> Header | None:
+    """The header, if a shell has added times to this log. Those that start its rows may instead be its first column."""
+    is_prefixed = raw and raw.line and re.match(STAMP, head[raw.line - 1])
+    if raw and not is_prefixed and "time" in context.match(raw.names).roles:
+        return None
+    if (plain := unstamped(head)) == head or not (header := _header_in(plain, tables, context)):
+        return None
+    widths = [len(split_line(line, header.separator)) for line in plain[header.line :] if line.strip()]
+    fits = widths.count(len(header.names)) > len(widths) / 2
+    return header if fits and (is_prefixed or not raw or raw.separator == header.separator) else None

@@ -25,7 +25,7 @@ class TimeCells:
         self._context, self._relative_unit = context, unit or 1e6
         self._zone = zone or context.options.tz
         self._epoch_unit: float | None = None
-        self._text = TimeText(context, "Write dates as YYYY-MM-DD.")
+        self._text = TimeText(context, "Write dates as YYYY-MM-DD.", self._zone, may_stay_open=context.is_lone)
         self._days_passed, self._last_time_of_day = 0, 0
 
     def values(self, cells: pl.Series, lines: pl.Series, *, decimal_comma: bool = False) -> pl.Series:
@@ -69,6 +69,11 @@ class TimeCells:
         spellings = text.unique(maintain_order=True)
         parsed = self._text.parse(spellings, lines[0]).with_columns(text=spellings)
         parsed = text.to_frame("text").join(parsed, on="text", how="left", maintain_order="left")
+        if date := self._text.open_date:
+            self._context.note(f"{date} could have the day or the month first, so only the times of day are used.")
+            wall = parsed["wall"]
+            times = parsed["stated"].fill_null(wall.dt.epoch("us")) - wall.dt.truncate("1d").dt.epoch("us")
+            return self._settle(times, Clock.RELATIVE)
         return self._from_wall_clock(parsed["wall"], parsed["stated"])
 
     def _from_numbers(self, numbers: pl.Series) -> pl.Series:

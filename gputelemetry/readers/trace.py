@@ -31,13 +31,14 @@ class Trace:
     nodes_by_default: set[str]  # what each input's node is called if it names none
 
 
-def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally) -> Trace:
+def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, needs_dates: bool = False) -> Trace:
     inputs = list(inputs)
     batches: list[pl.DataFrame] = []
     contexts: dict[str, ReadContext] = {}
     remarks = []
     for item in inputs:
         context = start_reading(item, options)
+        context.is_lone = len(inputs) == 1 and not needs_dates
         try:
             batches += read_batches(item, context)
             contexts[item.label] = context

@@ -11,7 +11,7 @@ from gputelemetry.core.arrays import Bools, Floats, Ints
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure
-from gputelemetry.readers.options import LogKeywords, ReadOptions, shows_read_options
+from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.memory_fit import capacity_of
@@ -31,7 +31,7 @@ def collocate(
     gpu: float | str | None = None,
     margin_mib: float = RESERVE_MIB,
     max_activity: float = 1.0,
-    **keywords: Unpack[LogKeywords],
+    **keywords: Unpack[ReadKeywords],
 ) -> "Collocation":
     """Screen one-GPU jobs for pairs that could share a GPU. Measure a pair before you rely on it.
 

@@ -12,7 +12,7 @@ from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, TIME, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
-from gputelemetry.readers.options import LogKeywords, ReadOptions, shows_read_options
+from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.training import checks
 from gputelemetry.training.recorder import steps_of
 
@@ -34,7 +34,7 @@ def epochs(
     trace: Any = None,
     *,
     offset_s: float | None = None,
-    **keywords: Unpack[LogKeywords],
+    **keywords: Unpack[ReadKeywords],
 ) -> pl.DataFrame:
     """Make a row for each epoch. Without a trace, `energy_j`, `power_w` and `coverage` are null.
 

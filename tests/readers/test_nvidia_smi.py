@@ -1,7 +1,7 @@
 """nvidia-smi's CSV and dmon logs, which often lack an index, times or a header."""
 
 import pytest
-from helpers import at, write
+from helpers import REAL, at, needs_real, write
 from pytest import approx
 
 import gputelemetry as gt
@@ -37,6 +37,28 @@ def test_the_times_show_how_many_gpus_there_are(gpus, tmp_path, recwarn):
 def test_a_slow_answer_does_not_upset_the_sweeps(tmp_path):
     samples = gt.read(write(tmp_path / "log", HEADER, *sweeps(100, delays={(40, 1): 1.5})))
     assert (samples.height, powers(samples)) == (300, THREE)
+
+
+def test_the_values_cycle_excuses_slow_answers_in_a_row(tmp_path):
+    rows = sweeps(150, delays={(40, 1): 1.5, (41, 1): 1.5})
+    samples = gt.read(write(tmp_path / "log", HEADER, *rows))
+    assert (samples.height, powers(samples)) == (450, THREE)
+    with pytest.raises(gt.TelemetryError, match="--gpus N"):
+        gt.read(write(tmp_path / "flat", HEADER, *(row.split(",")[0] + ", 5 %, 9 W" for row in rows)))
+
+
+def test_a_cycle_of_values_alone_is_only_a_hint(tmp_path):
+    log = write(tmp_path / "log", *(line.split(", ", 1)[1] for line in (HEADER, *sweeps(20))))
+    with pytest.raises(gt.TelemetryError, match=r"--gpus N.*values repeat every 3 rows"):
+        gt.read(log)
+
+
+@needs_real
+def test_eight_h100s_without_an_index():
+    log = REAL / "wild/h100x8_no_index.csv.gz"
+    samples = gt.read(log)
+    assert (samples["gpu"].n_unique(), samples.height) == (8, 54_736)
+    assert samples.equals(gt.read(log, gpus=8))
 
 
 def test_sweeps_go_on_across_blocks(tmp_path, monkeypatch):
