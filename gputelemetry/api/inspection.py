@@ -84,7 +84,7 @@ def inspect_files(paths: Paths, options: ReadOptions, job_columns: str | None) -
     inputs, tally, found = list(find_inputs(paths)), Tally(), []
     for item in inputs:
         contents, records = Contents(start_reading(item, options)), None
-        contents.reading.is_lone = True
+        contents.context.is_lone = True
         try:
             _look_through(item, contents)
         except TelemetryError as error:

@@ -38,8 +38,8 @@ def unknown_format(path: Path, head: list[str]) -> NotTelemetryError:
     for tool, pattern in _OTHER_TOOLS.items():
         if any(re.search(pattern, line[:1000]) for line in head):
             return NotTelemetryError(f"this is the output of {tool}, which we do not read.", RECORD_CURE, path, number)
-    if not (rows := _table_in(head)):
-        cause = f"this is neither a log that we know nor a table of numbers; it starts {quoted(first)}."
+    if not (rows := max((_table_in(head, separator) for separator in SEPARATORS), key=len)):
+        cause = f"no header here names a GPU counter, and the lines are no table; it starts {quoted(first)}."
         return NotTelemetryError(cause, RECORD_CURE, path, number)
     if any(map(_NUMBER.fullmatch, rows[0])):
         cause = f"this log has no header; it starts {quoted(first)}."
@@ -53,15 +53,12 @@ def unknown_format(path: Path, head: list[str]) -> NotTelemetryError:
     return NotTelemetryError(cause, MAP_CURE, path, number)
 
 
-def _table_in(head: list[str]) -> list[list[str]]:
-    """The cells of the lines that have the usual width, if a separator makes rows with numbers of many lines."""
-    lines = [line for line in head[:50] if line.strip()]
-    for separator in SEPARATORS:
-        rows = [split_line(line, separator) for line in lines]
-        widths = Counter(len(row) for row in rows if _has_numbers(row, separator))
-        if widths and (usual := widths.most_common(1)[0])[1] >= len(lines) / 3:
-            return [row for row in rows if len(row) == usual[0]]
-    return []
+def _table_in(head: list[str], separator: str) -> list[list[str]]:
+    """The cells of the lines that have the usual width, if this separator makes rows with numbers of many lines."""
+    rows = [split_line(line, separator) for line in head[:50] if line.strip()]
+    widths = Counter(len(row) for row in rows if _has_numbers(row, separator))
+    width, count = widths.most_common(1)[0] if widths else (0, 0)
+    return [row for row in rows if len(row) == width] if count >= len(rows) / 3 else []
 
 
 def _has_numbers(row: list[str], separator: str) -> bool:

@@ -13,6 +13,7 @@ from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.dialects import with_vram_in_mib
+from gputelemetry.readers.headers import Column
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS, folded
@@ -57,8 +58,8 @@ class Table:
             context.format, context.default_interval = "NERSC export", _NERSC_INTERVAL_S
         elif any(_FROM_NVIDIA_SMI.match(name) for name in names):
             context.format = "nvidia-smi --query-gpu"
-        time = self._roles.get("time")
-        self._times = TimeCells(context, time and time.scale, "UTC" if from_nersc or (time and time.certain) else None)
+        time = self._roles.get("time", Column(0, "", "time"))
+        self._times = TimeCells(context, time.scale, "UTC" if from_nersc or time.certain else None)
 
     def samples(self, cells: pl.DataFrame, lines: pl.Series, *, decimal_comma: bool = False) -> pl.DataFrame:
         """Convert `cells`, whose columns stand in the order of the header. `lines` numbers its rows."""

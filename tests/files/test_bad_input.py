@@ -28,7 +28,7 @@ BAD = {
     "binary": (random.Random(0).randbytes(5000), "binary file"),
     "spreadsheet": (b"PK\x03\x04" + random.Random(0).randbytes(500), "save the spreadsheet as CSV"),
     "prose": (b"The power went out.\nNothing ran.\n", "no header here names a GPU counter"),
-    "other table": (b"city,people\nOslo,700000\n", "--columns"),
+    "other table": (b"city,people\nOslo,700000\n", "--map"),
     "job records": (b"JobID|Start|End\n1|2|3\n", "--jobs"),
     "only a header": (LDMS_HEADER.encode() + b"\n", "no samples"),
     "only bad rows": (b"time,gpu,power_w\nsoon,0,1\n", "no row could be read"),

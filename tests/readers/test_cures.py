@@ -16,7 +16,7 @@ CURABLE = {
     "no header": (["0, 100 W", "0, 100 W"], "--columns", "index,power.draw"),
     "no header, dates first": (["Thu Jan  1 00:00:00 UTC 2026, 100 W"], "--columns", "time,power.draw"),
     "no header, names first": (["Quadro P400, 100 W, [N/A]"], "--columns", "name,power.draw,fan.speed"),
-    "no header, one column": (["100 W", "100 W"], "--columns", "power.draw"),
+    "no header, one column": (["100 W"], "--columns", "power.draw"),
     "no header, under a title": (["GPU log", "0;100", "0;100"], "--columns", "index,power.draw"),
     "dmon without a header": (["    0    100     50      -"] * 2, "--columns", "gpu,pwr,gtemp,mtemp"),
     "dcgmi without a header": (["GPU 0   100.000 "] * 2, "--columns", "POWER"),
@@ -42,8 +42,8 @@ INCURABLE = {
     "nvidia-smi pmon": ["# gpu    pid  type  jpg  command", "    0   4711     C    -  python"],
     "run totals": ["timestamp,project_name,run_id,duration,gpu_power,gpu_energy", "2026-01-01T01:00:00,p,a,60,99,0.1"],
     "run totals, with a row": ["timestamp,project_name,duration,emissions", "2026-01-01T01:00:00,p,60,0.1"],
-    "nor a table": ["2026-01-01 00:00:00 INFO step 1 of the training is done, and the loss is falling"] * 3,
-    "nor a table of numbers": ["time=1,gpu=0,util=80,power=100,7"] * 3,
+    "no table": ["2026-01-01 00:00:00 INFO step 1 of the training is done, and the loss is falling"] * 3,
+    "are no table": ["time=1,gpu=0,util=80,power=100,7"] * 3,
 }
 
 
@@ -92,7 +92,7 @@ def test_the_recording_that_is_advised_reads_without_options(tmp_path):
 
 
 def test_the_training_tools_take_the_map_that_their_errors_ask_for(tmp_path):
-    steps = {"wait_s": [0], "compute_s": [2]}
+    steps = {"start_s": [T0], "wait_s": [0], "compute_s": [2]}
     log = write(tmp_path / "log", "time,Leistung", "0,100", "1,100", "2,100")
     with pytest.raises(gt.TelemetryError, match="--map"):
         gt.training.epochs(steps, log, offset_s=0)
