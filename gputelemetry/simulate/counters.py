@@ -16,7 +16,7 @@ START = 1_772_323_200  # 2026-03-01T00:00:00Z
 FIRST_NODE = 1000
 NOISE = 0.02
 _ROWS_PER_BLOCK = 450_000
-_RESERVED_MIB = {40960: 519, 81920: 870}
+RESERVED_MIB = {40960: 519, 81920: 870}
 
 
 def capacities_mib(nodes: int) -> Array:
@@ -102,7 +102,7 @@ def _counters(
     for run in runs:
         during = slice(*np.searchsorted(seconds, [run.start + run.workload.start_up_s, run.end]))
         used[during, run.gpus[run.workload.levels > 0]] = hbm_used_mib(run, capacity[run.gpus[0]])
-    usable = capacity - np.where(capacity == 81920, _RESERVED_MIB[81920], _RESERVED_MIB[40960])
+    usable = capacity - np.where(capacity == 81920, RESERVED_MIB[81920], RESERVED_MIB[40960])
     nvlink = by_run([load.nvlink_bytes_s for load in loads]) * activity
     # Nodes differ in cooling.
     base_temp_c = (24 + np.arange(len(capacity)) // GPUS_PER_NODE * 7 % 5).astype(np.float32)

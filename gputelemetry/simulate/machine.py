@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.jobs.hostlist import compress
 from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, capacities_mib
+from gputelemetry.simulate.quirks import Quirks
 from gputelemetry.simulate.schedule import Run, schedule
 from gputelemetry.simulate.truth import truth
 
@@ -36,6 +37,8 @@ class Machine:
             fault of the hardware or the sampler.
         trouble: Multiplies the number of the jobs that have such a hang or fault, which is about 4%.
         sampled_hours: Stop the samples after this long, while the job records go on.
+        quirks: What real telemetry does, each on one node: any of "rate_change", "mixed_rates", "offset_counters",
+            "swapped_cards", "returning_label", "left_running", "clock_step" and "power_spikes".
 
     >>> machine = Machine(nodes=2, hours=1)
     >>> machine.write("simulated")
@@ -53,23 +56,26 @@ class Machine:
         faults: bool = True,
         trouble: float = 1,
         sampled_hours: float | None = None,
+        quirks: Iterable[str] = (),
     ) -> None:
         if not (1 <= nodes <= 100_000 and 0.1 <= hours <= 10_000 and seed >= 0):
             cause = f"cannot simulate {nodes} nodes for {hours:g} hours with seed {seed}."
             raise TelemetryError(cause, "Give 1 to 100,000 nodes, 0.1 to 10,000 hours and a seed of 0 or more.")
         self._nodes, self._span_s, self._seed, self._faults = nodes, math.ceil(hours * 3600), seed, faults
         self._sampled_s = min(self._span_s, math.ceil((sampled_hours or hours) * 3600))
-        self._runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, trouble if faults else 0)
+        runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, trouble if faults else 0)
+        self._quirks = Quirks(quirks, runs, nodes)
+        self._runs = self._quirks.runs
 
     def frames(self) -> Iterator[pl.DataFrame]:
         """The samples, a few hundred thousand at a time, for `ingest` to take without any file between."""
         for rows in self._blocks():
             # The prefix tells the reader that these have DCGM's units.
-            yield rows.rename({name: f"dcgm_{name}" for name in rows.columns[4:]})
+            yield rows.rename({name: f"dcgm_{name}" for name in rows.columns[4:] if name != "gpu_model"})
 
     def truth(self) -> pl.DataFrame:
         """What the job table should say of each job, but for noise and gaps."""
-        return truth(self._runs, capacities_mib(self._nodes))
+        return truth(self._runs, capacities_mib(self._nodes), self._quirks.swapped())
 
     def sacct(self) -> str:
         """The job records, as `sacct -P` prints them with times in epoch seconds."""
@@ -101,7 +107,8 @@ class Machine:
             raise TelemetryError(cause, "Check the path, the space and the permissions.", folder) from error
 
     def _blocks(self) -> Iterator[pl.DataFrame]:
-        return blocks(self._runs, self._nodes, self._sampled_s, self._seed, self._faults)
+        tidy = blocks(self._runs, self._nodes, self._sampled_s, self._seed, self._faults)
+        return map(self._quirks.played, tidy) if self._quirks else tidy
 
     def _description(self) -> str:
         command = f"gputelemetry simulate DIR --nodes {self._nodes} --hours {self._span_s / 3600:g} --seed {self._seed}"
@@ -129,7 +136,8 @@ def _sacct_lines(run: Run) -> list[str]:
     gpus, nodes = len(run.gpus), len(run.nodes)
     hosts = compress("nid", [FIRST_NODE + node for node in run.nodes], 6)
     tres = f"billing={32 * gpus},cpu={32 * gpus},gres/gpu:a100={gpus},gres/gpu={gpus},node={nodes}"
-    ran = f"{START + run.start}|{START + run.end}|{run.end - run.start}|{nodes}|{hosts}|{tres}"
+    end = "Unknown" if run.state == "RUNNING" else START + run.end
+    ran = f"{START + run.start}|{end}|{run.end - run.start}|{nodes}|{hosts}|{tres}"
     account, qos = f"m{run.user // 3:04}_g", "gpu_shared" if run.is_shared else "gpu_regular"
     return [
         f"{run.job_id}|{run.raw_id}|simulated|user{run.user:03}|{account}|gpu|{qos}|{run.state}|{ran}"

@@ -1,0 +1,110 @@
+"""What real telemetry does and tidy telemetry does not. Each quirk strikes one node, and leaves the work as it was."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import PIPES, SECOND
+from gputelemetry.simulate.counters import FIRST_NODE, INTERVAL_S, RESERVED_MIB, START
+from gputelemetry.simulate.schedule import Run
+
+QUIRKS = (
+    "rate_change",
+    "mixed_rates",
+    "offset_counters",
+    "swapped_cards",
+    "returning_label",
+    "left_running",
+    "clock_step",
+    "power_spikes",
+)
+MODELS = {40960: "NVIDIA A100-SXM4-40GB", 81920: "NVIDIA A100-SXM4-80GB"}
+_KEYS = ("time_us", "ProducerName", "job_id", "gpu_id")
+_PROFILING = ("sm_active", "dram_active", *PIPES)
+_SLOWER = 3
+_OFFSET_US, _CLOCK_STEP_S = 3000, 45
+_SPIKE_W, _SWEEPS_PER_SPIKE = 2500.0, 23
+
+
+class Quirks:
+    """The chosen quirks of one schedule. The first is on node 0, the next on node 1, and so on around."""
+
+    def __init__(self, names: Iterable[str], runs: list[Run], nodes: int) -> None:
+        self._node_of = {name: number % nodes for number, name in enumerate(names)}
+        if unknown := [name for name in self._node_of if name not in QUIRKS]:
+            raise TelemetryError(f"there is no quirk {quoted(unknown[0])}.", f"Give a list of {', '.join(QUIRKS)}.")
+        self.runs = runs
+        if len(own := self._runs_alone("returning_label")) > 2:
+            first, again = own[0], own[2]
+            self._replace(first, state="REQUEUED")
+            self._replace(again, job_id=first.job_id, raw_id=first.raw_id, user=first.user, attempt=2)
+        if len(own := self._runs_alone("left_running")) > 2:
+            self._replace(own[1], state="RUNNING")
+
+    def __bool__(self) -> bool:
+        return bool(self._node_of)
+
+    def swapped(self) -> tuple[int, int] | None:
+        """The node that gets cards of 80 GB, and when."""
+        node = self._node_of.get("swapped_cards")
+        return None if node is None else (node, self._midway("swapped_cards"))
+
+    def played(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """A block of tidy rows, as they are with the quirks."""
+        time, free_mib = pl.col("time_us"), pl.col("fb_free")
+        sweep = (time // SECOND - START) // INTERVAL_S
+        is_skipped = sweep % _SLOWER != 0
+        if "swapped_cards" in self._node_of:
+            small, large = (capacity - RESERVED_MIB[capacity] for capacity in MODELS)
+            is_large = self._since_midway("swapped_cards") | (pl.col("fb_used") + free_mib > small)
+            rows = rows.with_columns(
+                fb_free=pl.when(is_large).then(large - pl.col("fb_used")).otherwise(free_mib),
+                gpu_model=pl.when(is_large).then(pl.lit(MODELS[81920])).otherwise(pl.lit(MODELS[40960])),
+            )
+        is_spike = self._on("power_spikes") & (sweep % _SWEEPS_PER_SPIKE == 1)
+        rows = rows.filter(~(self._since_midway("rate_change") & is_skipped)).with_columns(
+            pl.when(~(self._on("mixed_rates") & is_skipped)).then("gpu_utilization"),
+            # Without the counter, energy has to come from the power readings.
+            pl.when(~self._on("power_spikes")).then("total_energy_consumption"),
+            power_usage=pl.when(is_spike).then(_SPIKE_W).otherwise("power_usage"),
+            time_us=time - self._is_behind() * _CLOCK_STEP_S * SECOND,
+        )
+        is_split = self._on("offset_counters")
+        later = rows.filter(is_split).select(*_KEYS, *_PROFILING).with_columns(time + _OFFSET_US)
+        return pl.concat([rows.with_columns(pl.when(~is_split).then(pl.col(_PROFILING))), later], how="diagonal")
+
+    def _runs_on(self, quirk: str) -> list[Run]:
+        return [run for run in self.runs if self._node_of.get(quirk) in run.nodes]
+
+    def _runs_alone(self, quirk: str) -> list[Run]:
+        """Those that have all of the quirk's node and no other, and have only one attempt."""
+        own = (run for run in self._runs_on(quirk) if len(run.nodes) == 1 and not run.is_shared)
+        return [run for run in own if run.attempt == 1 and run.state != "REQUEUED"]
+
+    def _replace(self, old: Run, **changes: Any) -> None:
+        self.runs = [replace(run, **changes) if run is old else run for run in self.runs]
+
+    def _midway(self, quirk: str) -> int:
+        """The start of the middle one of the node's runs."""
+        own = self._runs_on(quirk)
+        return own[len(own) // 2].start if own else 0
+
+    def _on(self, quirk: str) -> pl.Expr:
+        node = self._node_of.get(quirk)
+        return pl.col("ProducerName") == ("" if node is None else f"nid{FIRST_NODE + node:06}")
+
+    def _since(self, second: float) -> pl.Expr:
+        return pl.col("time_us") >= (START + round(second)) * SECOND
+
+    def _since_midway(self, quirk: str) -> pl.Expr:
+        return self._on(quirk) & self._since(self._midway(quirk))
+
+    def _is_behind(self) -> pl.Expr:
+        """The clock steps back in the middle of the node's longest run, and is put right at its end."""
+        if not (own := self._runs_on("clock_step")):
+            return pl.lit(False)
+        run = max(own, key=lambda run: run.end - run.start)
+        return self._on("clock_step") & self._since((run.start + run.end) / 2) & ~self._since(run.end)
