@@ -70,7 +70,7 @@ def together(rows: pl.DataFrame, spans: pl.DataFrame, tally: Tally, *, also_at_o
     places = places.with_columns(pl.col(_PLACE).first().over("stay").name.prefix("first_"))
     if (elsewhere := places.filter(pl.col("first_node").n_unique().over("card") > 1)).height:
         tally.note(
-            f"the UUID {elsewhere['card'][0]} appears on several hosts, and counts as a GPU of each. If the host label"
+            f"GPU-{elsewhere['card'][0]} appears on several hosts, and counts as a GPU of each. If the host label"
             " names a pod, choose another with --map NAME=node."
         )
     if (moves := places.filter(~pl.col("stay").is_first_distinct())).is_empty():

@@ -60,6 +60,12 @@ def test_a_card_under_a_new_host_label_stays_one_gpu(start, in_one_file, tmp_pat
         assert gpus_in(tmp_path) == [("pod-b", 0, 50)]
 
 
+@pytest.mark.parametrize(("address", "nodes"), [("a:9400", ["n1"]), ("b:9400", ["n1", "n2"])])
+def test_a_made_up_uuid_is_one_card_only_at_one_address(address, nodes, tmp_path):
+    lines = util(50, UUID="GPU-0", instance="a:9400") + util(50, Hostname="n2", UUID="GPU-0", instance=address)
+    assert gpus_in(write(tmp_path / "a", *lines)) == [(node, 0, 50) for node in nodes]
+
+
 def test_a_card_that_moves_is_a_gpu_of_each_node(tmp_path):
     lines = util(50, UUID=UUID) + util(70, 86_400, 87_000, Hostname="n2", UUID=UUID)
     with pytest.warns(gt.TelemetryWarning, match="appears on several hosts"):

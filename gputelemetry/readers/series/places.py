@@ -30,7 +30,11 @@ def placed(series: pl.DataFrame, find_spans: Callable[[], pl.DataFrame], context
         return bool(series.drop_nulls(within).select((values.drop_nulls().n_unique().over(within) > 1).any()).item())
 
     if differs(pl.struct("node", "gpu"), "card"):
-        series = together(series, spans(), context.tally, also_at_one_time=_IS_WHOLE_UUID)
+        # A made-up id such as GPU-0 may be on every node, unless all of its series come from one address.
+        address = pl.col("scraped").cast(pl.String).fill_null("localhost")
+        is_local = (address.n_unique().over("card") == 1) & ~address.str.contains(f"^({LOOPBACK})$")
+        is_one_card = _IS_WHOLE_UUID | pl.col("card").is_in(series.filter(is_local)["card"].implode())
+        series = together(series, spans(), context.tally, also_at_one_time=is_one_card)
     if differs("cluster", "node") or differs("scraped", "node", "gpu"):
         _refuse_namesakes(spans(), context)
     if differs("card", "node", "gpu"):
