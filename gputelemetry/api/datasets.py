@@ -17,6 +17,7 @@ from gputelemetry.engine.run import compute
 from gputelemetry.insight.findings import with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.clusters import refuse_shared_node_names
 from gputelemetry.jobs.lost_gpus import lost_note
 from gputelemetry.jobs.records import doubts_about
 from gputelemetry.jobs.running import stale_note
@@ -45,6 +46,7 @@ class InMemory:
         if self._records.height and trace.clock is not Clock.ABSOLUTE:
             cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
             raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
+        refuse_shared_node_names(self._records)
         self._census = take_census(trace.samples)
         for note in misalignments(self._records, self._census) + doubts_about(self._records):
             trace.tally.note(note)

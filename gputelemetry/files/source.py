@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Self, cast
 
@@ -18,6 +19,10 @@ from gputelemetry.core.heap import keep_freed_memory
 
 BLOCK_BYTES = 24 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
 _HEAD_BYTES = 256 * 2**10
+_BLOCK_LINES = 2**20
+_MOST_HOLES = 100
+_ZEROS = re.compile(rb"\0+")
+_LINE_WITH_ZEROS = re.compile(rb"(?m)^[^\0\n]*+\0.*")
 _CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
 # Colour codes, in a log captured from a terminal; and byte-order marks, in files that were joined with cat.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|\ufeff")
@@ -58,6 +63,7 @@ class Source:
         self.unfinished_line: int | None = None  # the number of a last line without an end, once it is reached
         self.offset = 0  # of the end of the last whole line handed out
         self.next_line = 1
+        self.holes: dict[int, int] = {}  # runs of zeros, as {end: start}: data that has yet to arrive, or was lost
         self._encoding: str | None = None  # open for as long as all is ASCII
         self._decoder: codecs.IncrementalDecoder | None = None
         self._has_bom = self._lone_returns = False
@@ -85,8 +91,8 @@ class Source:
 
     @property
     def is_plain(self) -> bool:
-        """Whether offsets in what we hand out are offsets in the file."""
-        is_rewritten = self._decoder or self._lone_returns or self._has_bom
+        """Whether `offset` and `holes` are places in the file, at which reading can start."""
+        is_rewritten = self._encoding not in (None, "utf_8", "latin_1") or self._lone_returns or self._has_bom
         return self._stream is self._file and self._file.seekable() and not is_rewritten
 
     def head_lines(self, most: int = 200) -> list[str]:
@@ -95,6 +101,10 @@ class Source:
     def resume_at(self, offset: int, line: int) -> None:
         self._file.seek(offset)
         self._unread, self.offset, self.next_line = b"", offset, line
+
+    def skip_first_line(self) -> None:
+        line, _, self._unread = self._unread.partition(b"\n")
+        self.offset, self.next_line = self.offset + self._size_on_disk(line) + 1, 2
 
     def read_all(self, most: int, what: str, cure: str) -> bytes:
         """The whole content, which is refused if it has more than `most` bytes."""
@@ -118,18 +128,24 @@ class Source:
         while True:
             more = self._read(self._to_a_line_end(BLOCK_BYTES) if self.is_plain else BLOCK_BYTES)
             data = rest + more
+            if b"\0" in data:  # a hole can stand for the end of one line and the start of another
+                data = _LINE_WITH_ZEROS.sub(b"\0", data)
             cut = data.rfind(b"\n") + 1
             data, rest = data[:cut], data[cut:]
             if data:
-                self.offset += len(data)
-                yield self._block(data)
-            if len(rest.strip(b"\0")) > limits.LINE_BYTES:
+                if self.is_plain and b"\0" not in rest:
+                    self.offset = self._file.tell() - self._size_on_disk(rest)
+                yield from self._blocks_of(data)
+            if len(rest) > limits.LINE_BYTES:
                 raise self._line_too_long(self.next_line)
             if not more:
                 break
         if rest.strip(b" \t\r\x1a"):
             self.unfinished_line = self.next_line
             yield Block(rest + b"\n", self.next_line, 1, unfinished=True)
+
+    def _size_on_disk(self, data: bytes) -> int:
+        return len(data.decode() if self._decoder else data)  # of a plain file, so in Latin-1 if it is decoded
 
     def _to_a_line_end(self, size: int) -> int:
         """Stretch a read so that it ends with a line, which saves copying it to join the rest of one."""
@@ -139,19 +155,22 @@ class Source:
         self._file.seek(here)
         return size + rest_of_line
 
-    def _block(self, data: bytes) -> Block:
-        if b"\0" in data:
-            # A crash can leave megabytes of zeros in a file on Lustre or NFS. They spoil one line.
-            data = re.sub(rb"\0+", b"\0", data)
+    def _blocks_of(self, data: bytes) -> Iterator[Block]:
         start = 0
         while len(data) - start > limits.LINE_BYTES:
             end = data.rfind(b"\n", start, start + limits.LINE_BYTES + 1)
             if end < 0:
                 raise self._line_too_long(self.next_line + data.count(b"\n", 0, start))
             start = end + 1
-        block = Block(data, self.next_line, count_byte(data, b"\n"))
-        self.next_line += block.lines
-        return block
+        lines = count_byte(data, b"\n")
+        if lines > _BLOCK_LINES and data.strip():  # a line costs far more memory than its bytes
+            middle = data.index(b"\n", min(len(data) // 2, data.rindex(b"\n", 0, -1))) + 1
+            yield from self._blocks_of(data[:middle])
+            yield from self._blocks_of(data[middle:])
+            return
+        self.next_line += lines
+        if lines <= _BLOCK_LINES:
+            yield Block(data, self.next_line - lines, lines)
 
     def _line_too_long(self, line: int) -> LineTooLongError:
         cause = f"this line is longer than the limit of {limits.LINE_BYTES // 2**20} MiB."
@@ -160,6 +179,11 @@ class Source:
     def _read_head(self) -> None:
         self._stream = _decompressed(self._file)
         head = self._read_bytes(_HEAD_BYTES)
+        starts_late = head.startswith(bytes(8))  # a writer can go on at its old place in a file that was truncated
+        while starts_late and head.startswith(b"\0"):
+            text = head.lstrip(b"\0")
+            self.offset += len(head) - len(text)
+            head = text + self._read_bytes(_HEAD_BYTES - len(text))
         if len(head) == _HEAD_BYTES and head.count(b"\n") < 3:  # a header can name thousands of series
             head += self._read_bytes(limits.LINE_BYTES)
         self.is_parquet, self._has_bom = head.startswith(b"PAR1"), head.startswith(codecs.BOM_UTF8)
@@ -172,12 +196,14 @@ class Source:
         if not self.head.strip():
             cause = "the compressed file is cut short." if self.cut_short else "the file is empty."
             raise NoSamplesError(cause, "Check that whatever writes or copies it has finished.", self.path)
-        start = re.sub(rb"\0{256,}", b"\0", self.head[:4096])  # a hole left by a crash; see `_block`
+        start = re.sub(rb"\0{256,}", b"", self.head[:4096])  # a hole left by a crash
         if not self.is_parquet and len(start.translate(None, _CONTROL_BYTES)) < 0.98 * len(start):
             cure = "Give a text, JSON or Parquet file, plain or compressed with gzip, zstd, bzip2 or xz."
             if start.startswith(b"PK"):
                 cure = "Unpack the archive, or save the spreadsheet as CSV."
             raise NotTelemetryError("this is a binary file, not a table of text.", cure, self.path)
+        if b"\0" in self.head:
+            self.head = _LINE_WITH_ZEROS.sub(b"\0", self.head)
 
     def _read(self, size: int) -> bytes:
         data = self._read_bytes(size) if self.is_parquet else self._as_utf8(self._read_bytes(size))
@@ -195,7 +221,7 @@ class Source:
     def _read_bytes(self, size: int) -> bytes:
         if self._stream is self._file:
             try:
-                return self._file.read(size)
+                return self._noting_holes(self._file.read(size))
             except OSError as error:
                 raise TelemetryError(f"cannot be read: {error}.", "Check the disk.", self.path) from error
         # In small steps, so that a stream that is cut short still gives all that comes before.
@@ -210,6 +236,14 @@ class Source:
             cause = f"the compressed data is damaged ({error})."
             raise TelemetryError(cause, "Copy or compress the file again.", self.path) from error
         return b"".join(pieces)
+
+    def _noting_holes(self, data: bytes) -> bytes:
+        if len(self.holes) < _MOST_HOLES and (first := data.find(b"\0")) >= 0 and self._file.seekable():
+            start = self._file.tell() - len(data)
+            for hole in islice(_ZEROS.finditer(data, first), _MOST_HOLES):
+                begin, end = start + hole.start(), start + hole.end()
+                self.holes[end] = self.holes.pop(begin, begin)  # it may go on from the read before
+        return data
 
 
 def _decompressed(file: io.BufferedReader) -> io.BufferedIOBase:

@@ -4,6 +4,7 @@ import polars as pl
 
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
+from gputelemetry.samples.same_gpu import card
 
 # No card moves to another machine this fast. Spans are also cut to this length, since a card can go and come back.
 NEAR = 600 * SECOND
@@ -24,12 +25,6 @@ def by_their_cards(batches: list[pl.DataFrame], tally: Tally, *, may_join: bool)
 
 def _card_spans(rows: pl.DataFrame) -> pl.DataFrame:
     return spans_of(rows, *_PLACE, "gpu_uuid").with_columns(card())
-
-
-def card() -> pl.Expr:
-    """A UUID in one spelling. That of a MIG instance does not name its card."""
-    uuid = pl.col("gpu_uuid").cast(pl.String).str.to_lowercase()
-    return pl.when(~uuid.str.starts_with("mig-")).then(uuid.str.strip_prefix("gpu-")).alias("card")
 
 
 def spans_of(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:

@@ -1,6 +1,6 @@
 """What a reader is told about one input, and what it reports back besides rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -10,6 +10,7 @@ from gputelemetry.core.errors import place, quoted
 from gputelemetry.files.context import FileContext
 from gputelemetry.files.source import Source
 from gputelemetry.readers.headers import Headers, map_key, match_headers
+from gputelemetry.readers.namesakes import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace_format import Remark
 
@@ -24,7 +25,7 @@ class Clock(Enum):
 
 @dataclass(frozen=True)
 class Bookmark:
-    """Where to go on in a file that grows."""
+    """Where to go on in a file that grows, and under which header."""
 
     offset: int
     line: int
@@ -41,6 +42,15 @@ class ReadContext(FileContext):
     default_interval: float = 1.0
     user: str | None = None
     bookmark: Bookmark | None = None
+    holes: list[int] = field(default_factory=list)  # the first and last byte of each run of zeros
+    may_grow: bool = False  # whether the samples are kept, while the file may still be being written
+    known_headers: Mapping[str, str] = field(default_factory=dict)  # by `opening`; and by "", the last at this path
+    opening: str = ""  # a digest of the first lines of a file that goes on under an `inherited_header`
+    inherited_header: str | None = None
+    last_header: str | None = None
+    names_hosts: bool = False
+    hostless: HostlessFile | None = None
+    hosts: set[str] = field(default_factory=set)  # those that were written with a domain
     format: str = "table"
     headers_seen: set[str] = field(default_factory=set)
     repeated_headers: int = 0
@@ -58,7 +68,9 @@ class ReadContext(FileContext):
     def match(self, names: Sequence[str], *, dcgm: bool = False) -> Headers:
         """Match headers as the user's map and our own names say."""
         self.headers_seen.update(self.options.mapped.keys() & map(map_key, names))
-        return match_headers(names, dcgm=dcgm, column_map=self.options.mapped)
+        headers = match_headers(names, dcgm=dcgm, column_map=self.options.mapped)
+        self.names_hosts |= bool({"node", "instance"} & headers.roles.keys())
+        return headers
 
     def resume(self, source: Source) -> str | None:
         """Go on where an earlier ingest stopped, if one did. Returns the header that held there."""

@@ -18,6 +18,9 @@ from gputelemetry.readers.layouts import AnyTable
 
 _PROBE_BYTES = 2**16
 _LINES_PER_ODD_LINE = 5000  # with more of them, a piece costs more to start than to read line by line
+# The first digits of a number with an exponent, or of one of DCGM's sentinels.
+_MAY_START_A_SMALLER_VALUE = re.compile(r"[1-9](\.\d*)?|.*\d[eE][-+]?\d")
+_SENTINELS = ("2147483632", "140737488355328", "9223372036854775792")
 _BARE_NUMBER = re.compile(r"[-+.\deE]*")
 _NUMERIC_ROLES = {"time": pl.Float64(), "value": pl.Float64()} | dict.fromkeys(
     ("gpu", "index", "microseconds"), pl.Int32()
@@ -36,12 +39,26 @@ class Layout:
 
 
 class DelimitedRows:
-    """Reads blocks under a header that may recur or change. `find_layout` recognizes a header line."""
+    """Reads blocks under a header that may recur or change. `find_layout` recognizes a header line.
 
-    def __init__(self, layout: Layout, find_layout: Callable[[str], Layout | None], context: ReadContext) -> None:
+    `ends_every_line` says so of the writer, which makes a last line without an end more likely cut.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        find_layout: Callable[[str], Layout | None],
+        context: ReadContext,
+        *,
+        ends_every_line: bool = False,
+    ) -> None:
         self.layout, self._find_layout, self._context = layout, find_layout, context
+        self._ends_every_line, self._lines_above = ends_every_line, b""
+        context.last_header = layout.header
 
     def samples(self, block: Block, *, distrust_last_cell: bool = False) -> Iterator[pl.DataFrame]:
+        if not block.unfinished:
+            self._lines_above = block.data[-_PROBE_BYTES:]
         if not block.lines:
             return
         if not block.unfinished and (rows := self._regular(block)) is not None:
@@ -54,8 +71,7 @@ class DelimitedRows:
 
     def _line_by_line(self, block: Block, distrust_last_cell: bool) -> Iterator[pl.DataFrame]:
         lines = block.to_frame()
-        # No cell of a header starts with a digit.
-        numeric = rf"""(^|{re.escape(self.layout.separator)})\s*"?[-+]?\.?\d"""
+        numeric = has_number(self.layout.separator)
         wordy = lines.filter(~pl.col("text").str.contains(numeric)) if not block.unfinished else lines.clear()
         layouts = {text: self._layout_of(text) for text in wordy["text"].unique()}
         headers = wordy.filter(pl.col("text").is_in([text for text, layout in layouts.items() if layout]))
@@ -68,6 +84,7 @@ class DelimitedRows:
             above = lines["line"].search_sorted(line)
             yield from self._irregular(lines[:above], block.unfinished, distrust_last_cell)
             lines, self.layout = lines[above:], layouts[text] or self.layout
+            self._context.last_header = self.layout.header
         yield from self._irregular(lines, block.unfinished, distrust_last_cell)
 
     def _layout_of(self, text: str) -> Layout | None:
@@ -105,21 +122,51 @@ class DelimitedRows:
             self._context.skip_lines("under a header without GPU counters", lines.height, lines["line"][0])
             return
         names = layout.table.headers.names
-        # Zeros are what a crash leaves, and may stand for the end of one line and the start of another.
-        text = lines["text"].set(lines["text"].str.contains("\0"), None)
+        text = lines["text"].set(lines["text"] == "\0", None)  # all that is left of a line with a hole
         cells, fits = split_rows(text, layout.separator, names)
         if not unfinished and not fits.all():
             self._context.first_damaged_line = self._context.first_damaged_line or lines.filter(~fits)["line"][0]
         lines = self._context.without(lines, because(~fits, "wrong number of fields"))
         if lines.is_empty():
             return
-        if unfinished and distrust_last:
+        if unfinished and self._context.may_grow and _ends_with_a_key(layout.table):
+            self._context.skip_lines("last line cut short", 1, lines["line"][0])
+            return
+        if unfinished and (distrust_last or self._may_be_cut((cells.item(0, cells.width - 1) or "").strip())):
             what = f"{names[-1]} = {cells.item(0, cells.width - 1)!r}"
             self._context.set_cells_aside("may be cut short by the end of the file", 1, lines["line"][0], what)
             cells = cells.with_columns(pl.lit(None, pl.String).alias(cells.columns[-1]))
         elif unfinished:
             self._context.note("the last line has no line end; if the file was cut, its last value may be too.")
         yield layout.table.samples(cells, lines["line"], decimal_comma=layout.decimal_comma)
+
+    def _may_be_cut(self, cell: str) -> bool:
+        """Judge the last cell of a line without an end by the cells above it.
+
+        Of two values for one sample the larger stays. So a store can put right a number that was cut, unless the
+        whole one turns out to be smaller, or no reading at all.
+        """
+        separator = self.layout.separator
+        rows = decode(self._lines_above.rpartition(b"#")[2]).splitlines()
+        widths = [len(split_line(row, separator)[-1]) for row in rows[-50:] if re.search(has_number(separator), row)]
+        if self._ends_every_line and len(cell) < max(widths, default=len(cell) + 1):
+            return True
+        return self._context.may_grow and bool(
+            len(cell) < min(widths, default=0)
+            or _MAY_START_A_SMALLER_VALUE.fullmatch(cell)
+            or any(sentinel.startswith(cell) for sentinel in _SENTINELS)
+        )
+
+
+def has_number(separators: str) -> str:
+    """A pattern for a line in which a cell starts with a digit, as none does in a header."""
+    return rf"""(^|[{re.escape(separators)}])\s*"?[-+]?\.?\d"""
+
+
+def _ends_with_a_key(table: AnyTable) -> bool:
+    """Whether the last column says whose sample a row is. Cut short, it would name another host, GPU or time."""
+    roles = {role for role, column in table.headers.roles.items() if column.position == len(table.headers.names) - 1}
+    return bool(roles - {"value", "job_id", "phase", "gpu_model"})
 
 
 def _around_odd_lines(block: Block, separator: str) -> list[Block]:

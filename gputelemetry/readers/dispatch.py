@@ -8,9 +8,11 @@ from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, Telemetr
 from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, smi_dmon, tegrastats, text_table
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.namesakes import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.readers.series import api_json, exposition, line_protocol
+from gputelemetry.readers.truncated import inherit_header
 
 _TEXT_READERS = (
     collected,
@@ -27,10 +29,9 @@ _TEXT_READERS = (
 
 
 def start_reading(item: Input, options: ReadOptions) -> ReadContext:
-    # A dot would later be taken for the start of a domain.
     return ReadContext(
         str(item.content) if item.path or isinstance(item.content, Stretch) else "data frame",
-        item.label.replace(".", "_"),
+        item.node or item.node_names[0],
         options,
     )
 
@@ -47,6 +48,10 @@ def read_batches(
     for batch in batches:
         if batch.height:
             found = True
+            if context.hostless:
+                context.hostless.extend(batch)
+            elif item.path and not context.names_hosts:
+                context.hostless = HostlessFile.of(item.path, context.node, batch)
             yield batch
     if not found and not is_resumed:
         if losses := context.tally.losses():
@@ -64,10 +69,18 @@ def read_batches(
 def _read_file(item: Input, context: ReadContext, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
     with context.open(item.content) as source:
         reader = frames if source.is_parquet else next(reader for reader in _TEXT_READERS if reader.sniff(source))
+        if (
+            reader in (ldms, text_table)
+            and not ldms.header_file(source.path)
+            and (header := inherit_header(source, context))
+        ):
+            reader = ldms if ldms.is_header(header) else text_table
         context.format = reader.FORMAT
         for batch in reader.read(source, context):
             yield batch
             on_progress(source.position)
+        if source.is_plain:
+            context.holes += [at for end, start in source.holes.items() for at in (start, end - 1)]
 
 
 def pass_over(error: TelemetryError, item: Input, context: ReadContext, *, is_alone: bool) -> None:

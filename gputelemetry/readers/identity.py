@@ -12,8 +12,11 @@ _NO_LABEL = r"(?i)^(|\[.*\]|<<<.*>>>|n/a|nan|null)$"
 _INDEX_IN_TEXT = r"(?i)^(?:gpu|nvidia|cuda|card)?[ _:#-]?(\d{1,6})(?:[.,]0+)?$"
 
 
-def labels(cells: pl.Series, meaning: str) -> pl.Series:
-    """Tidy a column of repeated text. Only its distinct values are looked at, which is what makes it cheap."""
+def labels(cells: pl.Series, meaning: str, long_names: set[str] | None = None) -> pl.Series:
+    """Tidy a column of repeated text. Only its distinct values are looked at, which is what makes it cheap.
+
+    The host names that lose a domain are added to `long_names`.
+    """
     if cells.dtype.is_float():
         cells = cells.cast(pl.Int64, strict=False)
     if cells.dtype.is_integer() and not cells.has_nulls():
@@ -28,6 +31,8 @@ def labels(cells: pl.Series, meaning: str) -> pl.Series:
     tidy = tidy.set(tidy.str.contains(_NO_LABEL), None)
     if meaning == "node" and tidy.str.contains("[.:]").any():
         tidy = tidy.str.replace(r"^([^:]+|\[.*\]):\d{4,5}$", "$1")  # a port
+        if long_names is not None:
+            long_names.update(name for name in tidy if name and name != short_host(name))
         tidy = pl.Series([name and (short_host(name) or None) for name in tidy], dtype=pl.String)
     if meaning == "job_id":
         tidy = tidy.str.replace(r"^(\d+)\.0+$", "$1")

@@ -12,21 +12,35 @@ from gputelemetry.core.errors import TelemetryError
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import COMPRESSED, find_files
 from gputelemetry.readers.prometheus.server import Prometheus
+from gputelemetry.readers.rotation import unrotated
 
 _SUFFIXES = re.compile(rf"(\.(csv|tsv|txt|log|out|dat|jsonl?|ndjson|parquet|pq))?{COMPRESSED}", re.I)
 
 
 @dataclass(frozen=True)
 class Input:
-    """A file, a frame, or a stretch of a server's time. `label` is short, and differs between files."""
+    """A file, a frame, or a stretch of a server's time.
+
+    `label` is short, and differs between files. `node` is for samples that name no host; see `node_names`.
+    """
 
     content: Any
     label: str
     in_folder: bool = False
+    node: str | None = None
 
     @property
     def path(self) -> Path | None:
         return self.content if isinstance(self.content, Path) else None
+
+    @property
+    def node_names(self) -> list[str]:
+        """The file's name, whatever rotation and compression added; then longer ones, to tell it from a namesake."""
+        names = [self.label]
+        if self.path:
+            stem = _stem(unrotated(self.path))
+            names[:0] = [stem, f"{self.path.absolute().parent.name}/{stem}"]
+        return [name.replace(".", "_") for name in names]  # a dot would later be taken for the start of a domain
 
     def absolute(self) -> "Input":
         """The same input for a worker, which has a working folder of its own."""
@@ -60,9 +74,13 @@ def _frame_inputs(first: Any, rest: Iterator[Any]) -> Iterator[Input]:
         yield Input(frame, f"trace{number}")
 
 
+def _stem(path: Path) -> str:
+    return _SUFFIXES.sub("", path.name) or path.name
+
+
 def _labels(paths: list[Path]) -> list[str]:
     """Name each file by its stem, or by as much more of its path as it takes to tell it from the others."""
-    stems = [_SUFFIXES.sub("", path.name) or path.name for path in paths]
+    stems = list(map(_stem, paths))
     labels = stems
     for longer in (
         [f"{path.absolute().parent.name}/{stem}" for path, stem in zip(paths, stems, strict=True)],

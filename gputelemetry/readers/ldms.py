@@ -7,11 +7,13 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import NotTelemetryError
+from gputelemetry.core.schema import SECOND
 from gputelemetry.files.delimited import split_line
 from gputelemetry.files.paths import COMPRESSED
 from gputelemetry.files.source import Source
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.delimited import DelimitedRows, Layout
+from gputelemetry.readers.rotation import unrotated
 from gputelemetry.readers.table import Table
 
 FORMAT = "LDMS store_csv"
@@ -22,38 +24,55 @@ _ROW = re.compile(r"\d{10}\.\d{6},\d{1,6},|\d{13},\d{1,3},")
 
 def sniff(source: Source) -> bool:
     first = source.head_lines(1)[0]
-    return bool(_HEADER.match(first) or _ROW.match(first) or _header_file(source.path))
+    return bool(is_header(first) or _ROW.match(first) or header_file(source.path))
+
+
+def is_header(line: str) -> bool:
+    return bool(_HEADER.match(line))
 
 
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     context.clock, context.default_interval = Clock.ABSOLUTE, _INTERVAL_S
 
     def find_layout(line: str) -> Layout | None:
-        return _layout(line, context) if _HEADER.match(line) else None
+        return _layout(line, context) if is_header(line) else None
 
     header, header_line = source.head_lines(1)[0], 1
-    if not _HEADER.match(header):
-        header, header_line = _separate_header(source, context), 0
     if resumed := context.resume(source):
         header, header_line = resumed, 0
-    rows = DelimitedRows(_layout(header, context), find_layout, context)
+    elif not is_header(header):
+        header, header_line = context.inherited_header or _separate_header(source, context), 0
+    rows = DelimitedRows(_layout(header, context), find_layout, context, ends_every_line=True)
     if rows.layout.table is None and source.head.count(b"#") <= 1 and not context.bookmark:
         cause = "this LDMS dump has no GPU counters."
         raise NotTelemetryError(cause, "Give the files of the dcgm_sampler's schema.", source.path)
 
-    lines_above = b""
     for block in source.blocks():
-        is_suspect = block.unfinished and _may_be_cut(block.data, lines_above)
-        yield from rows.samples(block.after(header_line), distrust_last_cell=is_suspect)
-        lines_above = block.data[-8192:]
-    context.set_bookmark(source, rows.layout.header)
+        for samples in rows.samples(block.after(header_line)):
+            if not context.names_hosts:
+                _refuse_several_nodes(samples, context)
+            yield samples
+    # GPUs that have only a UUID are numbered as they first appear, so such a dump is always read from its start.
+    is_indexed = rows.layout.table is None or {"gpu", "instance"} & rows.layout.table.headers.roles.keys()
+    context.bookmark = None
+    if is_indexed:
+        context.set_bookmark(source, rows.layout.header)
 
 
-def _may_be_cut(line: bytes, lines_above: bytes) -> bool:
-    """LDMS ends every line, so one without an end may stop in mid-number: unless none above is longer."""
-    rows = lines_above.rpartition(b"#")[2].splitlines()[1:]
-    longest = max((len(row.rpartition(b",")[2]) for row in rows), default=len(line))
-    return len(line.rstrip().rpartition(b",")[2]) < longest
+def _refuse_several_nodes(samples: pl.DataFrame, context: ReadContext) -> None:
+    """An aggregator writes all its nodes into one file. Their clocks tick together, and their energy counts differ."""
+    gap = pl.col("time").diff().over("gpu")
+    is_other_node = gap < pl.min_horizontal(gap.mean() / 10, SECOND // 20)
+    if "energy_j" in samples:
+        is_other_node |= pl.col("energy_j").diff().over("gpu") < 0
+    shared = samples.unique().sort("time").select(is_other_node).to_series()
+    if shared.sum() > max(shared.count() / 5, 1):
+        cause = "the rows are from several nodes, and no column says which node a row is from."
+        cure = (
+            "If a column does tell them apart, name it, as in --map component_id=node. Otherwise have ldmsd store"
+            ' the producer: leave out the decomposition, or use a static one with {"src": "producer"}.'
+        )
+        raise context.error(cause, cure)
 
 
 def _layout(header: str, context: ReadContext) -> Layout:
@@ -66,19 +85,29 @@ def _layout(header: str, context: ReadContext) -> Layout:
 def _separate_header(source: Source, context: ReadContext) -> str:
     if names := context.options.column_names:
         return ",".join(names)
-    if path := _header_file(source.path):
+    if path := header_file(source.path):
         with Source(path) as header:
             return header.head_lines(1)[0]
     cure = "Put its .HEADER file in the same folder, or name the columns with --columns."
     raise context.error("this looks like an LDMS dump, but it has no header.", cure, 1)
 
 
-def _header_file(path: Path) -> Path | None:
-    """`dcgm` pairs with `dcgm.HEADER`, and after a rollover `dcgm.<epoch>` with `dcgm.HEADER.<epoch>`."""
+def header_file(path: Path) -> Path | None:
+    """`dcgm` pairs with `dcgm.HEADER`, and after a rollover `dcgm.<epoch>` with `dcgm.HEADER.<epoch>`.
+
+    A `rename_template` can put the kind of file anywhere in the name, or in the folder's: `DATA`, or `HEADER`.
+    """
     name = re.sub(COMPRESSED, "", path.name)
     schema, _, epoch = name.rpartition(".")
     names = [f"{name}.HEADER"]
     if epoch.isdigit():
         names += [f"{schema}.HEADER.{epoch}", f"{schema}.HEADER"]
-    candidates = (path.with_name(name + suffix) for name in names for suffix in ("", path.suffix))
+    elif (log := unrotated(path).name) != name:
+        names.append(f"{log}.HEADER")
+    plain = [path.with_name(name) for name in names]
+    if "DATA" in name:
+        plain.insert(0, path.with_name(name.replace("DATA", "HEADER")))
+    elif path.parent.name == "DATA":
+        plain.append(path.parent.with_name("HEADER") / name)
+    candidates = (file.with_name(file.name + suffix) for file in plain for suffix in ("", path.suffix))
     return next((candidate for candidate in candidates if candidate.is_file()), None)

@@ -26,7 +26,9 @@ _NERSC_INTERVAL_S = 10.0
 _FROM_NVIDIA_SMI = re.compile(r"(utilization|memory|power|clocks|temperature)\.[a-z]")
 _NO_GPU = {False: "GPU index missing or unreadable", True: "in a sweep that lacks a row, so of an unknown GPU"}
 # Columns that LDMS and pandas add, which nobody expects us to use.
-_BOOKKEEPING = re.compile(r"app_id|component_id|.*\.userdata|index|__index_level_\d+__|Unnamed: \d+")
+_BOOKKEEPING = re.compile(
+    r"app_id(\.value)?|component_id(\.value)?|.*\.userdata|index|__index_level_\d+__|Unnamed: \d+"
+)
 
 
 class Table:
@@ -102,9 +104,9 @@ class Table:
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
         if "node" in role:
-            return labels(role["node"], "node")
+            return labels(role["node"], "node", self._context.hosts)
         if "instance" in role:  # LDMS writes nid001234/gpu_2, and Prometheus nid001234:9400
-            return labels(role["instance"].cast(pl.String).str.extract(r"^([^/:]+)"), "node")
+            return labels(role["instance"].cast(pl.String).str.extract(r"^([^/:]+)"), "node", self._context.hosts)
         return pl.repeat(self._context.node, rows, dtype=pl.Categorical, eager=True).alias("node")
 
     def _read_times(self, role: dict[str, pl.Series], lines: pl.Series, decimal_comma: bool) -> pl.Series:

@@ -42,7 +42,9 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 
     is_dmon = not header_line and smi_dmon.has_own_names(names)
     table = smi_dmon.table(names, context) if is_dmon else tables.under(names)
-    layout = Layout(head[header_line - 1] if header_line else "", separator, table, decimal_comma)
+    layout = Layout(
+        head[header_line - 1] if header_line else context.inherited_header or "", separator, table, decimal_comma
+    )
     rows = DelimitedRows(layout, find_layout, context)
     for block in blocks:
         yield from rows.samples(block.after(header_line))
@@ -53,6 +55,8 @@ def _header_in(head: list[str], tables: Tables, context: ReadContext) -> Header 
     def known_if_mapped(names: list[str]) -> int:
         return tables.known_in(names) if context.options.mapped.keys() & map(map_key, names) else 0
 
+    if inherited := find_header([context.inherited_header or ""], tables.known_in):
+        return inherited._replace(line=0)
     # One mapped name is enough to tell a header between blanks from prose.
     header = find_header(head, tables.known_in) or find_header(head, known_if_mapped, prose_share=0)
     return header or (header_given(names, head) if (names := context.options.column_names) else None)

@@ -12,6 +12,7 @@ from gputelemetry.readers.cards import by_their_cards
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.namesakes import refuse_two_domains, shared_nodes, table_of
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace_format import Remark
 from gputelemetry.samples.consolidate import consolidate
@@ -33,22 +34,26 @@ class Trace:
 
 def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, needs_dates: bool = False) -> Trace:
     inputs = list(inputs)
-    batches: list[pl.DataFrame] = []
+    batches_of: dict[str, list[pl.DataFrame]] = {}
     contexts: dict[str, ReadContext] = {}
     remarks = []
     for item in inputs:
         context = start_reading(item, options)
         context.is_lone = len(inputs) == 1 and not needs_dates
         try:
-            batches += read_batches(item, context)
+            batches_of[item.label] = list(read_batches(item, context))
             contexts[item.label] = context
         except TelemetryError as error:
             pass_over(error, item, context, is_alone=len(inputs) == 1)
         tally.add(context.tally)
         remarks.append(context.remarks)
-    if not batches:
+    if not batches_of:
         raise no_samples(tally)
 
+    refuse_two_domains(set().union(*(context.hosts for context in contexts.values())))
+    for label, node in _namesakes_apart(inputs, contexts).items():
+        batches_of[label] = [batch.with_columns(node=pl.lit(node, pl.Categorical)) for batch in batches_of[label]]
+    batches = [batch for label in contexts for batch in batches_of.pop(label)]
     clock = _common_clock(list(contexts.values()))
     if clock is Clock.ZONELESS:
         tally.note("the times have no zone, and are shown as if they were UTC (--tz).")
@@ -69,6 +74,18 @@ def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, n
 def no_samples(tally: Tally) -> NoSamplesError:
     reasons = "".join(f"\n  {note}" for note in tally.notes[:5])
     return NoSamplesError(f"no GPU samples were found.{reasons}", "Check the paths.")
+
+
+def _namesakes_apart(inputs: list[Input], contexts: dict[str, ReadContext]) -> dict[str, str]:
+    """Longer node names, by label, for files of one name that were written side by side on several machines."""
+    files = {label: context.hostless for label, context in contexts.items() if context.hostless}
+    renamed: dict[str, str] = {}
+    for level in (1, 2) if len({file.node for file in files.values()}) < len(files) else ():
+        shared = shared_nodes(table := table_of(files.values()), table)
+        for item in inputs:
+            if item.label in files and files[item.label].node in shared:
+                renamed[item.label] = files[item.label].node = item.node_names[level]
+    return renamed
 
 
 def _common_clock(contexts: list[ReadContext]) -> Clock:

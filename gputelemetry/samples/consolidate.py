@@ -9,6 +9,7 @@ import polars as pl
 from gputelemetry.core.arrays import Bools, Ints, changes, run_starts
 from gputelemetry.core.schema import KEYS, in_order
 from gputelemetry.core.tally import Tally
+from gputelemetry.samples.same_gpu import refuse_two_gpus_as_one
 
 
 def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
@@ -29,6 +30,7 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
         order = by_time[np.argsort(series[by_time], kind="stable")]
         sorted_time = time[order]
 
+    refuse_two_gpus_as_one(rows, order, series)
     new_sample = new_series | changes(sorted_time)
     if not new_sample.all():
         order, new_sample = _without_copies(rows, order, new_sample, tally)

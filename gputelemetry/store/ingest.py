@@ -18,6 +18,7 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import PathLike
 from gputelemetry.jobs.alignment import misalignments
+from gputelemetry.jobs.clusters import refuse_shared_node_names
 from gputelemetry.jobs.records import Jobs, doubts_about, faults, job_files, merge_records, records_given
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.jobs.side_files import apart_from_side_files
@@ -28,6 +29,7 @@ from gputelemetry.readers.trace import no_samples
 from gputelemetry.store import ledger
 from gputelemetry.store.loader import Loader, load
 from gputelemetry.store.manifest import is_store, load_manifest
+from gputelemetry.store.node_names import NodeNames
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.store import Store
 from gputelemetry.store.transaction import Transaction, transaction
@@ -111,17 +113,21 @@ def _land(
 ) -> None:
     """Add inputs and records in one commit. `expected` lists the inputs, as far as they are known beforehand."""
     with begin() as change:
-        before, tables = change.before, {}
-        known = change.table("ledger", ledger.SCHEMA)
-        is_alone = len(expected) == 1 and bool(expected[0].path)
-        loader = Loader(options, ledger.entries_for(known, expected, options), is_alone)
-        slices = load(inputs, loader, change, executor, show)
+        before, known, names = change.before, change.table("ledger", ledger.SCHEMA), NodeNames(change)
+        entries, headers = ledger.entries_for(known, expected, options), ledger.headers_by_opening(known)
+        while True:
+            loader = Loader(options, entries, headers, is_alone=len(expected) == 1 and bool(expected[0].path))
+            slices = load(names.given_to(inputs), loader, change, executor, show)
+            if not names.must_be_longer(loader.hostless):
+                break
+        tables = names.tables(loader.hosts, loader.hostless)
         tally.add(loader.tally)
         if loader.entries:
             tables["ledger"] = ledger.updated(known, loader.entries)
         if records is not None:
             stored = change.table("jobs", STORED_RECORDS)
             if not (merged := merge_records([stored, records])).equals(stored):
+                refuse_shared_node_names(merged)
                 tables["jobs"] = merged
                 for note in doubts_about(merged, stored):
                     tally.note(note)

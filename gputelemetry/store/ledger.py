@@ -1,19 +1,20 @@
 """Remember how far each file or server has been read, so that ingesting it again costs only what is new.
 
-The ledger only saves time: rows that are read twice merge into one sample anyway.
+Rows that are read twice merge into one sample anyway. The ledger also keeps the headers of logs that lose theirs.
 """
 
 import hashlib
 import os
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.readers.context import Bookmark
+from gputelemetry.readers.context import Bookmark, ReadContext
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
+from gputelemetry.readers.rotation import unrotated
 
 SCHEMA = pl.Schema(
     {
@@ -31,7 +32,11 @@ _FINGERPRINT_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Entry:
-    """A file as it was when read. `fingerprint` covers both ends of its first `size` bytes."""
+    """A file as it was when read.
+
+    `fingerprint` is a digest of both ends of its first `size` bytes; and then, after colons, the places at which it
+    had holes. An entry of size 0 with a `header` is for the file that opens with certain lines, whatever its name.
+    """
 
     path_hash: str
     size: int
@@ -40,6 +45,14 @@ class Entry:
     offset: int | None = None
     line: int | None = None
     header: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return self.fingerprint.split(":")[0]
+
+    @property
+    def holes(self) -> list[int]:
+        return [int(place) for place in self.fingerprint.split(":")[1:]]
 
 
 def key_of(item: Input, options: ReadOptions) -> str | None:
@@ -68,27 +81,54 @@ def look_at(item: Input, options: ReadOptions) -> Entry | None:
         return None
 
 
-def is_unchanged(now: Entry, before: Entry) -> bool:
-    return astuple(now)[:4] == astuple(before)[:4]
+def is_unchanged(item: Input, now: Entry, before: Entry) -> bool:
+    is_alike = (now.size, now.modified_ns, now.digest) == (before.size, before.modified_ns, before.digest)
+    return is_alike and _are_zeros(item.content, before.holes)
 
 
 def bookmark(path: Path, now: Entry, before: Entry) -> Bookmark | None:
     """Where to go on, if the file has only grown."""
     if before.offset is None or before.line is None or now.size <= before.size or now.size < before.offset:
         return None
-    is_same_file = _fingerprint(path, before.size) == before.fingerprint
+    is_same_file = _fingerprint(path, before.size) == before.digest and _are_zeros(path, before.holes)
     return Bookmark(before.offset, before.line, before.header) if is_same_file else None
 
 
+def entries_after(now: Entry, reading: ReadContext) -> list[Entry]:
+    """What there is to remember of an input that has been read."""
+    fingerprint = ":".join([now.digest, *map(str, sorted(set(reading.holes)))])
+    entry = replace(now, fingerprint=fingerprint, header=reading.last_header or None)
+    entries = [replace(entry, **vars(reading.bookmark)) if reading.bookmark else entry]
+    return entries + [Entry(reading.opening, 0, 0, "", header=reading.inherited_header)] * bool(reading.opening)
+
+
 def entries_for(ledger: pl.DataFrame, items: list[Input], options: ReadOptions) -> dict[str, Entry]:
-    keys = pl.Series([key_of(item, options) for item in items], dtype=pl.String)
+    keys = pl.Series([key for item in items for key in keys_near(item, options)], dtype=pl.String)
     known = ledger.filter(pl.col("path_hash").is_in(keys.implode()))
     return {row[0]: Entry(*row) for row in known.iter_rows()}
+
+
+def keys_near(item: Input, options: ReadOptions) -> list[str]:
+    """The keys of an input, and of the log that it was rotated from."""
+    log = [replace(item, content=unrotated(item.path))] if item.path and unrotated(item.path) != item.path else []
+    return [key for near in (item, *log) if (key := key_of(near, options))]
+
+
+def headers_by_opening(ledger: pl.DataFrame) -> dict[str, str]:
+    return dict(ledger.filter(size=0).select("path_hash", "header").drop_nulls().iter_rows())
 
 
 def updated(ledger: pl.DataFrame, entries: list[Entry]) -> pl.DataFrame:
     new = pl.DataFrame([astuple(entry) for entry in entries], SCHEMA, orient="row")
     return pl.concat([ledger, new]).unique("path_hash", keep="last", maintain_order=True)
+
+
+def _are_zeros(path: Path, places: list[int]) -> bool:
+    """A hole can fill without a change of size or time, as when a client of NFS or Lustre flushes late."""
+    if not places:
+        return True
+    with path.open("rb") as file:
+        return all(file.seek(place) == place and file.read(1) == b"\0" for place in places)
 
 
 def _fingerprint(path: Path, size: int) -> str:

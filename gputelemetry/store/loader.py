@@ -1,17 +1,19 @@
 """Read inputs into the slices of a transaction, here or on workers."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gputelemetry.core.errors import NoSamplesError, TelemetryError
+from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError
 from gputelemetry.core.executors import Progress, workers
 from gputelemetry.core.tally import Tally
 from gputelemetry.readers.context import Clock
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.namesakes import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.samples.spill import Spill
@@ -29,46 +31,68 @@ class Loader:
 
     options: ReadOptions
     known: dict[str, ledger.Entry]
+    headers: dict[str, str]  # of files that lack one, by how they open
     is_alone: bool
     tally: Tally = field(default_factory=Tally)
     entries: list[ledger.Entry] = field(default_factory=list)
+    refusals: list[TelemetryError] = field(default_factory=list)
+    hosts: set[str] = field(default_factory=set)
+    hostless: list[HostlessFile] = field(default_factory=list)
     default_interval: float = 0
     failure: TelemetryError | None = None  # of a server; what came before it is still to be committed
 
     def load(self, item: Input, sorter: Sorter, on_progress: Callable[[int], None] = lambda at: None) -> None:
         reading = start_reading(item, self.options)
+        reading.may_grow = True
         now = ledger.look_at(item, self.options)
         if now and (before := self.known.get(now.path_hash)):
-            if ledger.is_unchanged(now, before):
+            if ledger.is_unchanged(item, now, before):
                 self.tally.files_unchanged += 1
                 return
             reading.bookmark = ledger.bookmark(item.content, now, before)
+            reading.holes = before.holes if reading.bookmark else []
+        near = [self.known[key] for key in ledger.keys_near(item, self.options) if key in self.known]
+        reading.known_headers = ChainMap(self.headers, {"": near[-1].header or ""} if near else {})
+        has_given_rows = False
         try:
             for batch in read_batches(item, reading, on_progress):
                 if reading.clock is Clock.ZONELESS:
                     cause = "the times have no zone, and a store keeps UTC."
                     raise reading.error(cause, "Give their zone with --tz, such as --tz Europe/Oslo.")
                 sorter.add(batch)
+                has_given_rows = True
         except TelemetryError as error:
             if isinstance(item.content, Stretch) and not isinstance(error, NoSamplesError):
                 self.failure = error
+            elif item.in_folder and not has_given_rows and not isinstance(error, NoSamplesError | NotTelemetryError):
+                # One file must not keep out the others of a watched folder. It is tried again by the next ingest.
+                self.refusals.append(error)
+                reading.tally = Tally(files_skipped=1)
+                reading.note(f"passed over: {error.cause} {error.cure}", error.line)
             else:
                 pass_over(error, item, reading, is_alone=self.is_alone)
         else:
             if reading.clock is Clock.RELATIVE:
                 reading.note("there are no clock times, so its samples count from 1970 and match no job record.")
             self.default_interval = max(self.default_interval, reading.interval)
+            self.hosts |= reading.hosts
+            if reading.hostless and not reading.holes:  # once they have filled, it would not pass for the same file
+                self.hostless.append(reading.hostless)
             if now and not (reading.is_partial and isinstance(item.content, Stretch)):
-                self.entries.append(replace(now, **vars(reading.bookmark)) if reading.bookmark else now)
+                self.entries += ledger.entries_after(now, reading)
         self.tally.add(reading.tally)
 
     def for_files(self, items: list[Input]) -> "Loader":
-        hashes = (ledger.key_of(item, self.options) or "" for item in items)
-        return Loader(self.options, {key: self.known[key] for key in hashes if key in self.known}, self.is_alone)
+        keys = (key for item in items for key in ledger.keys_near(item, self.options))
+        known = {key: self.known[key] for key in keys if key in self.known}
+        return Loader(self.options, known, self.headers, self.is_alone)
 
     def add(self, other: "Loader") -> None:
         self.tally.add(other.tally)
         self.entries += other.entries
+        self.refusals += other.refusals
+        self.hosts |= other.hosts
+        self.hostless += other.hostless
         self.default_interval = max(self.default_interval, other.default_interval)
 
 
@@ -103,6 +127,8 @@ def load(
                 if loader.failure:
                     break
 
+        if loader.refusals and not (loader.tally.files_read or loader.tally.files_unchanged):
+            raise loader.refusals[0]
         periods = sorter.unwritten()
         for count, written in enumerate(pool.in_order(period.write for period in periods), 1):
             sorter.record(*written)
@@ -137,4 +163,7 @@ def _groups(files: Iterable[Input]) -> list[list[Input]]:
 
 
 def _size(item: Input) -> int:
-    return item.path.stat().st_size if item.path and item.path.is_file() else 0
+    try:
+        return item.path.stat().st_size if item.path else 0
+    except OSError:  # it was rotated away after the folder was listed
+        return 0

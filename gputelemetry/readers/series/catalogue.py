@@ -89,7 +89,9 @@ class Catalogue:
             told = {uuid: known.get(role) for uuid, known in self._info.items()}
             of_uuid = pl.col("gpu_uuid").replace_strict(told, default=None, return_dtype=pl.String)
             series = series.with_columns(pl.coalesce(role, of_uuid))
-        series = series.with_columns(labels(series[name], name) for name in ("node", *LABELS, *MIG_COLUMNS))
+        series = series.with_columns(
+            labels(series[name], name, self._context.hosts) for name in ("node", *LABELS, *MIG_COLUMNS)
+        )
         if not series["job_id"].count():
             self._report_pods()
         series = placed(series, find_spans, self._context)

@@ -27,6 +27,9 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     points, numbers = Points(context), dict[str, int | None]()
     has_times: bool | None = None
     for block in source.blocks():
+        if block.unfinished and context.may_grow and not block.data.startswith(b"#"):
+            context.skip_lines("last line cut short", 1, block.first_line)  # its time or value may go on
+            break
         lines = _split(block)
         spellings = lines["series"].unique(maintain_order=True).to_list()
         for spelling in spellings:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.readers.cards import apart, at_one_time, card, together
+from gputelemetry.readers.cards import apart, at_one_time, together
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
+from gputelemetry.samples.same_gpu import card
 
 LOOPBACK = r"localhost(\..*)?|127\.[\d.]+|0\.0\.0\.0|::1"  # every machine has these names
 _IS_WHOLE_UUID = pl.col("card").str.contains(r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
@@ -17,7 +18,9 @@ def placed(series: pl.DataFrame, find_spans: Callable[[], pl.DataFrame], context
     """`find_spans` says when each `series` has readings. That reads them all, so it waits for labels that disagree."""
     scraped = series["instance"].str.extract(r"^(?:\w+://)?(\[.*\]|[^/:]+)").str.strip_chars("[]")
     series = series.with_columns(
-        card(), scraped=labels(scraped, "node"), series=pl.int_range(pl.len(), dtype=pl.UInt32)
+        card(),
+        scraped=labels(scraped, "node", context.hosts if series["node"].has_nulls() else None),
+        series=pl.int_range(pl.len(), dtype=pl.UInt32),
     )
     series = series.with_columns(node=_node(context.node))
     series = series.with_columns(_gpus(series, context))
