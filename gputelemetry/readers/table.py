@@ -23,6 +23,7 @@ from gputelemetry.readers.sweeps import SweepSplitter, timed_by_sweep
 from gputelemetry.readers.times import TimeCells
 
 _NERSC_INTERVAL_S = 10.0
+_SMI_QUERY = "nvidia-smi --query-gpu"
 _FROM_NVIDIA_SMI = re.compile(r"(utilization|memory|power|clocks|temperature)\.[a-z]")
 _NO_GPU = {False: "GPU index missing or unreadable", True: "in a sweep that lacks a row, so of an unknown GPU"}
 # Columns that LDMS and pandas add, which nobody expects us to use.
@@ -59,7 +60,7 @@ class Table:
         if from_nersc:
             context.format, context.default_interval = "NERSC export", _NERSC_INTERVAL_S
         elif any(_FROM_NVIDIA_SMI.match(name) for name in names):
-            context.format = "nvidia-smi --query-gpu"
+            context.format = _SMI_QUERY
         time = self._roles.get("time", Column(0, "", "time"))
         self._times = TimeCells(context, time.scale, "UTC" if from_nersc or time.certain else None)
 
@@ -127,7 +128,9 @@ class Table:
         if "index" in role:
             indices = gpu_indices(role["index"])
             if self._index_is_gpu is None:
-                self._index_is_gpu = _is_gpu_index(indices, rows.get_column("time", default=None))
+                # A few rows of nvidia-smi's, as after a rotation in mid-sweep, need not repeat an index.
+                is_short_log = self._context.format == _SMI_QUERY and len(indices) <= 16 and (indices.diff() != 1).any()
+                self._index_is_gpu = is_short_log or _is_gpu_index(indices, rows.get_column("time", default=None))
             if self._index_is_gpu:
                 return indices
         for name in ("gpu_uuid", "pci_bus_id"):
