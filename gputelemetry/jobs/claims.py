@@ -8,6 +8,7 @@ from gputelemetry.jobs import tres
 from gputelemetry.jobs.gpu_log import by_either_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus
 from gputelemetry.jobs.node_sizes import with_node_sizes
+from gputelemetry.jobs.own_traces import neighbours_of, traced_nodes
 from gputelemetry.jobs.running import ended_by_others, ended_by_samples
 from gputelemetry.samples.census import Census
 from gputelemetry.samples.hardware import stretches
@@ -135,6 +136,8 @@ def _with_named_gpus(
     jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame, census: Census
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Names settle a job if, with the whole of any nodes that lack them, they add up to its count."""
+    if (traced := traced_nodes(jobs, census)).height:
+        jobs = jobs.with_columns(is_exact=pl.col("is_exact") & ~_among(neighbours_of(traced, jobs, job_nodes)))
     candidates = jobs.filter(pl.col("obstacle").is_null())
     named = named_gpus(candidates, candidates.filter(~pl.col("is_exact") | pl.col("gpus").is_null()), census)
     unnamed = job_nodes.filter(_among(named)).join(named, on=["job", "node"], how="anti")
@@ -159,7 +162,8 @@ def _with_named_gpus(
 
     jobs = jobs.update(settled.select("job", "gpus", is_exact=True), on="job", maintain_order="left")
     if (labelled := settled.filter("by_label")).height:
-        jobs = _made_ambiguous(jobs, _among(_on_overbooked_nodes(labelled, jobs, job_nodes, claims)), _OVERBOOKED)
+        overbooked = _on_overbooked_nodes(labelled, jobs, job_nodes, claims)
+        jobs = _made_ambiguous(jobs, _among(overbooked.join(traced, on=["job", "node"], how="anti")), _OVERBOOKED)
     return jobs, claims
 
 

@@ -164,6 +164,15 @@ def test_a_trace_finds_its_record_by_its_label(trace, job, expected):
     )
 
 
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_jobs_own_trace_does_not_make_its_node_seem_small(index, tmp_path):
+    trace = gpu(index, count=10, start=1, gpu_util=0.5, job_id="1", gpu_minor=str(index))
+    records = (record(job, job - 1, 101, tres="gres/gpu=1") for job in (1, 2, 3))
+    table = gt.characterize(gt.ingest(trace, tmp_path / "store", jobs=write(tmp_path / "sacct", HEADER, *records)))
+    assert table["attribution"].to_list() == ["exact", "ambiguous", "ambiguous"]
+    assert table.select("gpu_hours", "activity_mean").row(0) == (approx(101 / 3600), 0.5)
+
+
 def test_a_heterogeneous_job_is_ambiguous_if_a_part_is_and_needs_no_first_part(tmp_path):
     parts = record("50+1", 0, 100, raw=51), record("50+2", 0, 100, "n2", "gres/gpu=1", raw=52)
     samples = together(*(node(name, 2, count=10, gpu_util=0.5) for name in ("n1", "n2")))
