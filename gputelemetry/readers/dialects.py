@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from gputelemetry.files.spelling import spelling
+
 _WANDB = re.compile(r"system[./]gpu\.(\d+)\.(\w+)")
 _WANDB_NAMES = {"gpu": "gpu_util [%]", "memory": "mem_util [%]", "memoryallocatedbytes": "hbm_used [B]"}
 # Each tool's table has its first name, and some of the others. An empty meaning is for a column to be left out.
 _DIALECTS = (
     # rocm-smi's ids are the product's and the kernel's, not a GPU's index and a host.
-    ("device", ("guid", "card series", "device rev", "gpu use (%)"), {"gpu id": "", "device id": "", "node id": ""}),
+    ("device", ("gpu_use", "guid", "card_series", "temperature_sensor_edge_c"), {"gpu_id": "", "device_id": ""}),
+    ("device", ("guid",), {"node_id": ""}),
     # amd-smi metric. rocm-smi has a GFX Activity too, but as a running total.
     (
         "gpu",
@@ -46,10 +49,10 @@ def plain_names(keys: Sequence[str]) -> dict[str, str]:
     >>> plain_names(["system.gpu.1.gpu", "system.gpu.1.powerwatts", "system.cpu"])
     {'system.gpu.1.gpu': 'gpu1 gpu_util [%]', 'system.gpu.1.powerwatts': 'gpu1 power [W]'}
     """
-    plain, present = dict[str, str](), set(keys)
+    plain, present = dict[str, str](), {spelling(key): key for key in keys}
     for first, others, meanings in _DIALECTS:
-        if first in present and present.intersection(others):
-            plain |= meanings
+        if first in present and present.keys() & others:
+            plain |= {present[name]: meaning for name, meaning in meanings.items() if name in present}
     for found in filter(None, map(_WANDB.fullmatch, keys)):
         plain[found[0]] = f"gpu{found[1]} {_WANDB_NAMES.get(found[2], found[2].replace('watts', ' [W]'))}"
     return plain

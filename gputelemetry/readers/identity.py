@@ -9,7 +9,7 @@ from gputelemetry.core.hosts import short_host
 from gputelemetry.samples.consolidate import distinct_labels
 
 _NO_LABEL = r"(?i)^(|\[.*\]|<<<.*>>>|n/a|nan|null)$"
-_INDEX_IN_TEXT = r"(?i)^(?:gpu|nvidia|cuda|card)?[ _:#-]?(\d{1,6})(?:[.,]0+)?$"
+_INDEX_IN_TEXT = r"(?i)^(?:gpu|nvidia|cuda|card)?[ _:#-]?(\d{1,6})(?:[.,]0+)?(?:e\+00)?$"
 
 
 def labels(cells: pl.Series, meaning: str, long_names: set[str] | None = None) -> pl.Series:

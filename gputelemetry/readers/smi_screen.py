@@ -65,8 +65,10 @@ def _check_start(source: Source) -> None:
     if _CURSOR_MOVE.search(source.head):
         cause = "this is a recording of a screen, as from `watch`, which holds only the characters that changed."
         raise NotTelemetryError(cause, RECORD_CURE, source.path)
-    lines = (line for line in decode(source.head).split("\n") if re.search(_BUS_ID, line))
-    for line in unstamped(list(lines)[:1]):
-        if (found := re.search(_UPPER, line)) and not re.fullmatch(_MARGIN, prefix := line[: found.start()]):
-            cause = f"nvidia-smi's lines start with {quoted(prefix)} here, so they may be of several nodes."
-            raise NotTelemetryError(cause, "Give a file for each node, without that prefix.", source.path)
+    lines = (line for line in decode(source.head).split("\n") if re.search(_UPPER, line[:200]))
+    if not (first := unstamped([next(lines, "")])[0]):
+        cause = "these are parts of nvidia-smi's tables, without a line that names a GPU."
+        raise NotTelemetryError(cause, RECORD_CURE, source.path)
+    if not re.fullmatch(_MARGIN, prefix := first.partition("|")[0]):
+        cause = f"nvidia-smi's lines start with {quoted(prefix)} here, so they may be of several nodes."
+        raise NotTelemetryError(cause, "Give a file for each node, without that prefix.", source.path)

@@ -38,6 +38,11 @@ def test_amds_tools_need_no_options(tool, tmp_path):
     assert samples.select(COLUMNS).rows() == [("n1", 3, approx(0.01), 500, 60, 50, 2048, 196608)]
 
 
+def test_a_node_id_is_a_host_outside_rocm_smis_product_names(tmp_path):
+    log = write(tmp_path / "log", "device,node_id,GPU use (%)", "0.000e+00,a,5", "0.000e+00,b,5")
+    assert gt.read(log).select("node", "gpu").rows() == [("a", 0), ("b", 0)]
+
+
 def test_amd_smi_counts_energy_in_joules(tmp_path):
     log = write(tmp_path / "n1.csv", "gpu,socket_power,total_energy_consumption", "0,500,1234.5")
     assert gt.read(log)["energy_j"].item() == 1234.5
