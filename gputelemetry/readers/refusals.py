@@ -16,9 +16,10 @@ RECORD_CURE = (
 )
 # Logs that look more or less like tables, but that no option makes readable.
 _OTHER_TOOLS = {
-    "gpustat": r"^\[\d+\] .*\|.*\d+ ?/ ?\d+ M",
-    "nvidia-smi -q": r"=NVSMI LOG=|<nvidia_smi_log>",
-    "nvidia-smi pmon": r"^# *(\w+ +)*gpu +pid ",
+    "gpustat": (r"^\[\d+\] [^|]*\|[^|]*\| *\d+ */ *\d+ M", RECORD_CURE),
+    "nvidia-smi -q": (r"=NVSMI LOG=|<nvidia_smi_log>", RECORD_CURE),
+    "nvidia-smi pmon": (r"^# *(\w+ +)*gpu +pid ", RECORD_CURE),
+    "rocm-smi without --csv": (r"= ?ROCm System Management", "Record with `amd-smi monitor --csv -w 1`."),
 }
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)? ?[%°A-Za-z/]{0,5}")
 
@@ -35,9 +36,9 @@ def unknown_format(path: Path, head: list[str]) -> NotTelemetryError:
     if re.search(r"\bJobID(Raw)?\b|\b(billing|cpu|gres/gpu)=\d", first):
         cure = "Give it with --jobs; without a header, add --job-columns."
         return NotTelemetryError("this holds job records, not GPU samples.", cure, path, number)
-    for tool, pattern in _OTHER_TOOLS.items():
+    for tool, (pattern, cure) in _OTHER_TOOLS.items():
         if any(re.search(pattern, line[:1000]) for line in head):
-            return NotTelemetryError(f"this is the output of {tool}, which we do not read.", RECORD_CURE, path, number)
+            return NotTelemetryError(f"this is the output of {tool}, which we do not read.", cure, path, number)
     if not (rows := max((_table_in(head, separator) for separator in SEPARATORS), key=len)):
         cause = f"no header here names a GPU counter, and the lines are no table; it starts {quoted(first)}."
         return NotTelemetryError(cause, RECORD_CURE, path, number)

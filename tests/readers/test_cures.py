@@ -41,6 +41,7 @@ INCURABLE = {
     "nvidia-smi -q": ["==============NVSMI LOG==============", "Attached GPUs : 1", "    Gpu : 80 %"],
     "nvidia-smi pmon": ["# gpu    pid  type  jpg  command", "    0   4711     C    -  python"],
     "parts of nvidia-smi": ["| N/A   55C    P0    30W /  70W |    900MiB / 15360MiB |     50%      Default |"] * 3,
+    "rocm-smi": ["===== ROCm System Management Interface =====", "GPU  AvgPwr  GPU%", "0    90.0W   5%"],
     "run totals": ["timestamp,project_name,run_id,duration,gpu_power,gpu_energy", "2026-01-01T01:00:00,p,a,60,99,0.1"],
     "run totals, with a row": ["timestamp,project_name,duration,emissions", "2026-01-01T01:00:00,p,60,0.1"],
     "no table": ["2026-01-01 00:00:00 INFO step 1 of the training is done, and the loss is falling"] * 3,
