@@ -44,7 +44,7 @@ def _gib(mib: pl.Expr) -> pl.Expr:
     return pl.format("{} GiB", (mib / 1024).round(1))
 
 
-_START, _END = col("start").cast(pl.Int64), col("end").cast(pl.Int64)
+_START, _DURATION = col("start").cast(pl.Int64), col("elapsed_us")
 _WORKING_HOURS = col("hours_busy") + col("hours_imbalance") + col("hours_stalled")
 _USED_HOURS = _WORKING_HOURS + col("hours_startup") + col("hours_tail")
 _WAITING = ratio(col("hours_imbalance"), col("hours_busy") + col("hours_imbalance"))
@@ -63,7 +63,7 @@ _STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours
 
 
 def _lasts(time: pl.Expr, limits: Limits) -> pl.Expr:
-    return (time >= limits["min_seconds"] * SECOND) & (time >= limits["min_share"] * (_END - _START))
+    return (time >= limits["min_seconds"] * SECOND) & (time >= limits["min_share"] * _DURATION)
 
 
 def is_trusted() -> pl.Expr:
@@ -120,9 +120,7 @@ RULES = (
         id="imbalanced",
         summary="loaded its GPUs unevenly",
         limits={"min_imbalance": 0.2, "min_seconds": 120},
-        applies=lambda limits: (
-            (_WAITING >= limits["min_imbalance"]) & (_END - _START >= limits["min_seconds"] * SECOND)
-        ),
+        applies=lambda limits: (_WAITING >= limits["min_imbalance"]) & (_DURATION >= limits["min_seconds"] * SECOND),
         unless=("probable_hang",),
         evidence=pl.format(
             "At any time, the GPUs in use did on average {} less than the busiest. Their mean"
@@ -144,7 +142,7 @@ RULES = (
         evidence=pl.format(
             "The GPUs waited {} before any work, {} of the job.",
             _minutes(_STARTUP),
-            _percent(_STARTUP / (_END - _START)),
+            _percent(_STARTUP / _DURATION),
         ),
         advice="Move downloads, compilation and preprocessing to a CPU job that this one depends on.",
         since=_START,
@@ -156,7 +154,7 @@ RULES = (
         limits={"min_seconds": 300, "min_share": 0.1},
         applies=lambda limits: _lasts(_TAIL, limits),
         evidence=pl.format(
-            "The GPUs sat idle for the last {}, {} of the job.", _minutes(_TAIL), _percent(_TAIL / (_END - _START))
+            "The GPUs sat idle for the last {}, {} of the job.", _minutes(_TAIL), _percent(_TAIL / _DURATION)
         ),
         advice="End the job when the GPU work ends, and move post-processing to a CPU job.",
         since=col("work_until"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from gputelemetry.core.errors import warn
 from gputelemetry.core.executors import workers
 from gputelemetry.samples.census import SCHEMAS, Census, merge_censuses
 from gputelemetry.store.manifest import Manifest, SliceEntry
@@ -15,6 +16,7 @@ from gputelemetry.store.tables import is_whole_census, pack_census, read_table, 
 
 _UNSETTLED_SLICES = 6  # late rows usually land in the newest few slices
 _CENSUSES_PER_MERGE = 48
+_SLOW_TO_READ_SLICES = 48
 # The labels, or the work that stands in for them, are by far the largest part.
 _SMALL_TABLES = [name for name in SCHEMAS if name not in ("labels", "work")]
 
@@ -52,6 +54,11 @@ def _is_whole(path: Path) -> bool:
 @lru_cache(maxsize=1)
 def _taken_again(root: Path, slices: tuple[SliceEntry, ...]) -> Census:
     """A reader cannot write it down, so it keeps it for its next question. Slices' names are never reused."""
+    if len(slices) >= _SLOW_TO_READ_SLICES:
+        warn(
+            "an older version wrote this store, so all its samples are read first. Its owner can spare readers"
+            " that with any ingest, even of files that it already has."
+        )
     return _extended(root, Census.empty(), slices)
 
 

@@ -63,6 +63,12 @@ def test_a_label_that_comes_back_has_only_its_own_time(tmp_path):
     assert (part.duration_s, part.gpu_hours * 3600, part.coverage) == approx((600, 600, 1))
 
 
+def test_a_share_of_a_job_is_one_of_the_time_that_it_held():
+    first = gpu(gpu_util=[0.0] * 60 + [0.9] * 60 + [0.0], job_id=[7] * 120 + [0])
+    job = gt.classify(together(first, gpu(start=DAY, count=60, gpu_util=0.9, job_id=7)), job=7)
+    assert job.findings == ["slow_start"] and "10 min before any work, 33%" in job.finding_details[0]["evidence"]
+
+
 def test_a_label_job_keeps_silent_time_but_not_the_wait_for_another_node(tmp_path):
     with_a_gap = together(*(gpu(start=start, count=20, gpu_util=0.9, job_id=7) for start in (0, 400)))
     falls_silent, given_up = gpu(1, count=30, gpu_util=0.9, job_id=7), gpu(2, gpu_util=0.9, job_id=[7] * 30 + [0] * 30)
@@ -114,7 +120,9 @@ def census_file(store):
 
 def test_a_store_of_the_release_gets_its_census_on_any_ingest(tmp_path, monkeypatch):
     store = shutil.copytree(PROJECT / "tests/stores/format-1/store", tmp_path / "store")
-    old, table = census_file(store), gt.characterize(store)
+    monkeypatch.setattr(censuses, "_SLOW_TO_READ_SLICES", 1)
+    with pytest.warns(gt.TelemetryWarning, match="an older version wrote this store"):
+        old, table = census_file(store), gt.characterize(store)
     with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
         killed.setattr(transaction, "save_manifest", Mock(side_effect=KeyboardInterrupt))
         gt.ingest([], store)
