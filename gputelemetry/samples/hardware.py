@@ -60,6 +60,9 @@ def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.Data
 
 def _last_readings(samples: pl.DataFrame, starts: Ints) -> pl.Series:
     is_reading = pl.any_horizontal(False, *(pl.col(name).is_not_null() for name in _READINGS if name in samples))
+    last_rows = samples[run_ends(starts, samples.height) - 1]
+    if last_rows.select(is_reading.all()).item():  # as it nearly always is, which spares a pass over all rows
+        return last_rows["time"]
     rows = samples.with_columns(is_reading=is_reading)["is_reading"].to_numpy()
     found = np.maximum.reduceat(rows * np.arange(1, len(rows) + 1, dtype=np.uint32), starts)
     return samples["time"].gather(pl.Series(found).replace(0, None) - 1)
