@@ -9,7 +9,7 @@ import os
 import sys
 import warnings
 
-from gputelemetry.core.errors import TelemetryError, TelemetryWarning
+from gputelemetry.core.errors import TelemetryError, TelemetryWarning, quoted
 from gputelemetry.core.text import printable
 
 USER_ERROR = 2
@@ -32,14 +32,20 @@ def main() -> None:
             finally:
                 print(end="", flush=True)  # a full disk may show only now
         except TelemetryError as error:
-            tell(f"error: {error}")
-            sys.exit(USER_ERROR)
+            _fail(error)
+        except UnicodeEncodeError as error:
+            cause = f"{quoted(error.object)} cannot be written in {error.encoding}."
+            _fail(TelemetryError(cause, "Use names in UTF-8, and a locale such as C.UTF-8."))
         except OSError as error:
-            # Python would try to write the rest once more as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            if not isinstance(error, BrokenPipeError):
-                tell(f"error: {TelemetryError(f'{error}.', 'Check the space and permissions.')}")
-            sys.exit(USER_ERROR)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries to write the rest once more as it exits
+            if isinstance(error, BrokenPipeError):
+                sys.exit(1)
+            _fail(TelemetryError(f"{error}.", "Check the space and permissions."))
+
+
+def _fail(error: TelemetryError) -> None:
+    tell(f"error: {error}")
+    sys.exit(USER_ERROR)
 
 
 def tell(message: object) -> None:

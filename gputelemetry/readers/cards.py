@@ -8,6 +8,7 @@ from gputelemetry.samples.same_gpu import card
 
 # No card moves to another machine this fast. Spans are also cut to this length, since a card can go and come back.
 NEAR = 600 * SECOND
+_FEWEST_DIGITS = 4
 _PLACE = ("node", "gpu")
 _FIRST, _LAST = pl.col("first"), pl.col("last")
 
@@ -20,7 +21,9 @@ def by_their_cards(batches: list[pl.DataFrame], tally: Tally, *, may_join: bool)
     batches.clear()
     if may_join:
         rows = together(rows, _card_spans(rows), tally, also_at_one_time=pl.lit(False))
-    return [apart(rows, _card_spans(rows), tally)]
+    # One input may have the ids cut short, as dcgmi prints them.
+    shortest = pl.col("card").str.len_chars().min().clip(_FEWEST_DIGITS)
+    return [apart(rows, _card_spans(rows).with_columns(pl.col("card").str.head(shortest)), tally)]
 
 
 def _card_spans(rows: pl.DataFrame) -> pl.DataFrame:

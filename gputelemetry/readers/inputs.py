@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.text import printable
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import COMPRESSED, find_files
 from gputelemetry.readers.prometheus.server import Prometheus
@@ -40,7 +41,8 @@ class Input:
         if self.path:
             stem = _stem(unrotated(self.path))
             names[:0] = [stem, f"{self.path.absolute().parent.name}/{stem}"]
-        return [name.replace(".", "_") for name in names]  # a dot would later be taken for the start of a domain
+        # A dot would later be taken for the start of a domain.
+        return [printable(name).replace(".", "_") for name in names]
 
     def absolute(self) -> "Input":
         """The same input for a worker, which has a working folder of its own."""
@@ -71,6 +73,8 @@ def _frame_inputs(first: Any, rest: Iterator[Any]) -> Iterator[Input]:
     yield Input(first, "trace1")
     del first
     for number, frame in enumerate(rest, 2):
+        if not is_frame(frame):
+            raise TelemetryError(f"cannot read a {type(frame).__name__} among frames.", "Give only frames.")
         yield Input(frame, f"trace{number}")
 
 
@@ -88,4 +92,4 @@ def _labels(paths: list[Path]) -> list[str]:
     ):
         counts = Counter(labels)
         labels = [short if counts[short] == 1 else long for short, long in zip(labels, longer, strict=True)]
-    return labels
+    return list(map(printable, labels))  # a name need not be UTF-8

@@ -57,6 +57,7 @@ def test_every_argument_refuses_an_object_of_no_use(store):
         ({"site": 3}, "Give a path."),
         ({"source": ""}, "'' is not a path"),
         ({"source": ["a\0"]}, "is not a path"),
+        ({"source": [SAMPLES, 3]}, "Give only frames"),
         ({"jobs": ""}, "'' is not a path"),
     ],
 )
@@ -90,6 +91,12 @@ def test_a_job_table_is_said_to_be_one(name, store, tmp_path):
     SAMPLES.write_csv(tmp_path / "run.csv")
     with pytest.warns(gt.TelemetryWarning, match="passed over: this is a job table"):
         assert gt.characterize(tmp_path)["job_id"].to_list() == ["run"]
+
+
+def test_a_files_name_need_not_be_utf_8(tmp_path):
+    (tmp_path / "caf\udce9.csv").write_text(SAMPLES.drop("node").write_csv())
+    assert gt.characterize(tmp_path)["job_id"].to_list() == [r"caf\udce9"]
+    assert gt.ingest(tmp_path, tmp_path / "store").sql("select distinct node from samples").item() == r"caf\udce9"
 
 
 def test_sql_gives_types_that_polars_lacks(store):

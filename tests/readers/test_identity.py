@@ -38,12 +38,29 @@ def test_two_uuids_at_one_time_are_two_gpus(host, addresses, in_one_file, offset
         assert gpus_in(tmp_path) == [("n1", 0, 90), ("n2", 0, 0)]
 
 
+@pytest.mark.parametrize("in_one_call", [True, False])
+def test_a_store_refuses_two_uuids_at_one_time_and_the_cure_works(in_one_call, tmp_path):
+    paths = [write(tmp_path / f"{n}.prom", *util(50, n, instance=f"m{n}:9400", UUID=f"GPU-{n}")) for n in (1, 2)]
+    if not in_one_call:
+        gt.ingest(paths[0], tmp_path / "store")
+    with pytest.raises(gt.TelemetryError, match=r"GPU 0 of 'n1' is both.*\n.*--map COLUMN=node"):
+        gt.ingest(paths, tmp_path / "store")
+    for label, nodes in (("instance", ["m1", "m2"]), ("UUID", ["GPU-1", "GPU-2"])):
+        store = gt.ingest(paths, tmp_path / label, column_map=f"{label}=node")
+        assert gpus_in(store.scan()) == [(node, 0, 50) for node in nodes]
+
+
 def test_two_uuids_in_an_ordinary_table_are_two_gpus():
     samples = together(gpu(count=5, gpu_util=0.9, uuid="GPU-1"), gpu(count=5, gpu_util=0.1, uuid="GPU-2"))
     samples = samples.with_columns(rack=pl.col("uuid").str.replace("GPU-", "r"))
     with pytest.warns(gt.TelemetryWarning, match="several UUIDs are GPU 0 of n1.*--map NAME=node"):
         assert gpus_in(samples) == [("n1/1", 0, 90), ("n1/2", 0, 10)]
     assert gpus_in(samples, column_map="rack=node") == [("r1", 0, 90), ("r2", 0, 10)]
+
+
+def test_a_uuid_that_is_cut_short_is_the_same_card():
+    frames = [gpu(count=5, gpu_util=0.9, uuid=UUID), gpu(count=5, power_w=99, uuid=UUID[:12])]
+    assert gpus_in(frames) == [("n1", 0, 90)]
 
 
 def test_a_card_that_is_swapped_and_comes_back_stays_one_gpu(tmp_path):
