@@ -8,15 +8,13 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from gputelemetry.core.schema import HOUR, SAMPLES, SECOND
-from gputelemetry.core.tally import Tally
 from gputelemetry.samples.census import merge_censuses, take_census
-from gputelemetry.samples.consolidate import consolidate
 
 
 def census_of(rows):
     frame = pl.DataFrame(rows, infer_schema_length=None)
     frame = frame.select(pl.col(name).cast(SAMPLES[name]) for name in frame.columns if frame[name].count())
-    return take_census(consolidate([frame], Tally()))
+    return take_census(frame.sort("node", "gpu", "time"))
 
 
 def changing_rows(rng):
