@@ -41,7 +41,8 @@ def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, n
         context = start_reading(item, options)
         context.is_lone = len(inputs) == 1 and not needs_dates
         try:
-            batches_of[item.label] = list(read_batches(item, context))
+            # A server's hours have one label.
+            batches_of[item.label] = [*batches_of.get(item.label, []), *read_batches(item, context)]
             contexts[item.label] = context
         except TelemetryError as error:
             pass_over(error, item, context, is_alone=len(inputs) == 1)
