@@ -66,13 +66,16 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     assert first is not None
     rows = DelimitedRows(first, find_layout, context)
     is_padded = head[min(number + 1, len(head) - 1)].rstrip("\r").endswith(" ")
+    # dmon repeats its header, so a log that was truncated has rows above the first.
+    above = split_line(head[number - 2].strip(), first.separator) if number > 1 else []
+    starts_with_rows = len(above) == len(_names(first.header)) and above[0][:1].isdigit()
     # With -o T, the rows start with times of their own, which are no stamps unless the header has one too.
     has_own_times = "time" in map(map_key, _names(first.header)) and first.header in source.head_lines(50)
     for block in source.blocks() if has_own_times else unstamped_blocks(source, context):
         # Where dmon pads its last cell, a value with no blank after it was cut.
         is_suspect = block.unfinished and is_padded and not block.data.endswith(b" \n")
         without_units = replace(block, data=_UNITS_LINE.sub(b"", block.data))
-        yield from rows.samples(without_units.after(number), distrust_last_cell=is_suspect)
+        yield from rows.samples(without_units.after(0 if starts_with_rows else number), distrust_last_cell=is_suspect)
 
 
 def table(names: Sequence[str], context: ReadContext) -> Table:

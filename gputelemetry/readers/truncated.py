@@ -31,7 +31,8 @@ def inherit_header(source: Source, context: ReadContext) -> str | None:
     if header := known.get(opening) or _in_older_copies(source.path, context) or known.get(""):
         context.opening, context.inherited_header = opening, header
         start, *starts = (re.sub(r"\d", "0", re.split(r"[,;\t|]", line)[0]) for line in (first, *others))
-        if first and any(starts) and start not in starts and not context.bookmark:  # its first cell is of another form
+        # Going by the form of the first cell, with all digits alike, it is the end of a longer one.
+        if first and start not in starts and any(other.endswith(start) for other in starts) and not context.bookmark:
             source.skip_first_line()
             context.skip_lines("first line cut short", 1, 1)
     return header

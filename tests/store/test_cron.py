@@ -159,6 +159,15 @@ def test_a_line_that_truncation_split_is_counted_and_names_no_host(logs):
     assert (all_samples(store).height, set(all_samples(store)["node"])) == (len(ROWS) - 1, {"n1", "n12"})
 
 
+@pytest.mark.parametrize("later_header", [True, False])
+def test_a_truncated_dmon_log_keeps_its_first_rows(later_header, logs):
+    header = ["#Date Time gpu pwr sm", "#YYYYMMDD HH:MM:SS Idx W %"]
+    rows = [f" 20260101 00:00:0{second} 0 100 1 " for second in range(6)]
+    write(logs / "n1.txt.1", *header, *rows[:2])
+    write(logs / "n1.txt", *rows[2:4], *header * later_header, *rows[4:])
+    assert all_samples(ingest(logs))["gpu_util"].to_list() == pytest.approx([0.01] * 6)
+
+
 BAD_FILES = {
     "no header": f"{T0}.000000,0,n2,0,250\n".encode(),
     "half a document": json.dumps([{"time": T0, "gpu": 0, "power_w": 1}] * 3, indent=1).encode()[:-9],
