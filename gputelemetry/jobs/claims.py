@@ -5,6 +5,7 @@ import polars as pl
 from gputelemetry.core import limits, mig
 from gputelemetry.core.schema import SECOND
 from gputelemetry.jobs import tres
+from gputelemetry.jobs.context import Authority
 from gputelemetry.jobs.gpu_log import by_either_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus
 from gputelemetry.jobs.node_sizes import with_node_sizes
@@ -16,6 +17,7 @@ from gputelemetry.samples.hardware import stretches
 _JOB_NODE = ("job", "node_id")
 _SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
 _IS_MIG = pl.col("gpu_model").str.contains(mig.PROFILE).fill_null(False)
+_HAD_GPUS = pl.col("gpus").is_not_null() | (pl.col("authority") != int(Authority.COMPLETION_LOG))  # it lists all jobs
 _MIG = "The job held MIG slices, and the samples are of whole cards, which other jobs can use at the same time."
 _SHARDS = "The job held part of a card, through shards or MPS, and other jobs can use the card at the same time."
 _OVERBOOKED = (
@@ -51,7 +53,7 @@ def claims_of(records: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> tup
 def _claims(jobs: pl.DataFrame, job_nodes: pl.DataFrame, census: Census) -> tuple[pl.DataFrame, pl.DataFrame]:
     per_job = job_nodes.group_by("job").agg(sampled_node=pl.min("node_id"), known_gpus=_gpus_of_nodes())
     jobs = jobs.join(per_job, on="job", how="left", maintain_order="left").with_columns(
-        is_exact=(pl.col("gpus") >= pl.col("known_gpus")).fill_null(True) & pl.col("obstacle").is_null(),
+        is_exact=(pl.col("gpus") >= pl.col("known_gpus")).fill_null(_HAD_GPUS) & pl.col("obstacle").is_null(),
     )
     # Jobs on a silent node may well have shared it, so they make no claim on it.
     claims = job_nodes.drop_nulls("node_id").select(*_JOB_NODE, first_gpu=0, end_gpu="node_gpus")

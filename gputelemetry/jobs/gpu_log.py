@@ -38,9 +38,11 @@ def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
     )
     runs = runs.with_row_index("run").join(ids, on="run", how="left", maintain_order="left").drop("run")
     if (is_asked := runs["authority"] == int(Authority.COMPLETION_LOG)).any():
-        # Under --exclusive a job gets more GPUs than it asked for.
+        # Under --exclusive a job gets more GPUs than it asked for, and without slurmdbd there is no count.
         indices = pl.col("gpu_ids").list.eval(pl.element().str.contains(r":\d+$")).list.sum().cast(pl.Int32)
-        return runs.with_columns(gpus=pl.when(is_asked).then(pl.max_horizontal("gpus", indices)).otherwise("gpus"))
+        return runs.with_columns(
+            gpus=pl.when(is_asked).then(pl.max_horizontal("gpus", indices.replace(0, None))).otherwise("gpus")
+        )
     return runs
 
 

@@ -38,6 +38,7 @@ from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
 
+_EXPLAINED = (int(Authority.SIDE_FILE), int(Authority.COMPLETION_LOG))  # sources whose lack of a count has its own note
 _DATED = re.compile(r"@\d{4}-\d\d-\d\d$")
 
 
@@ -142,9 +143,11 @@ def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
         where = ", ".join(map(str, paths[:5])) + ", ..." * (len(paths) > 5)
         tally.note(f"{where}: no record of a GPU job that ran.{hint * (NO_GPUS in tally.records_set_aside)}")
     uncounted = runs_in(records).filter(pl.col("gpus").is_null(), pl.col("gpu_ids").is_null())
+    if int(Authority.COMPLETION_LOG) in uncounted["authority"]:
+        tally.note("without slurmdbd, jobcomp counts no GPUs. A job that no prolog log names may have had none.")
     if int(Authority.SIDE_FILE) in uncounted["authority"]:
         tally.note("side files give no number of GPUs, so their jobs are taken to hold all the GPUs of their nodes.")
-    if (uncounted := uncounted.filter(pl.col("authority") != int(Authority.SIDE_FILE))).height:
+    if (uncounted := uncounted.filter(~pl.col("authority").is_in(_EXPLAINED))).height:
         tally.note(
             f"the records give no number of GPUs for {counted(uncounted.height, 'job')}, such as"
             f" {quoted(uncounted['job_id'][0])}. Such a job is taken to hold all the GPUs of its nodes."

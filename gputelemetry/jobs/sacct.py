@@ -50,7 +50,8 @@ def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     is_nowhere = pl.col("nodelist").is_null() & ("nodelist" in has) & pl.coalesce("nnodes", "gpucount").is_null()
     never_ran = pl.col("start").is_null() | pl.col("nodelist").is_in(_NO_NODES) | is_nowhere
     fields = context.without(fields, because(never_ran, NEVER_RAN))
-    fields = _with_gpus(_without_cut_cells(fields, context), context, is_slurms="alloctres" in has)
+    is_counted = "alloctres" in has and context.authority is not Authority.COMPLETION_LOG
+    fields = _with_gpus(_without_cut_cells(fields, context), context, is_counted=is_counted)
     fields = _with_hosts(fields, context)
     fields = context.parsed(fields, "constraints", tres.hbm_requested_mib, pl.Float64()).with_columns(
         hbm_requested_mib=pl.coalesce(pl.col("hbmrequestedmib").cast(pl.Float64, strict=False), "value"),
@@ -123,7 +124,9 @@ def _count(name: str) -> pl.Expr:
     return pl.col(name).str.extract(r"(?i)^([0-9]{1,8})(?:[.,]0{1,2})?(?: ?(?:gpu|node)s?)?$").cast(pl.Int32)
 
 
-def _with_gpus(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool) -> pl.DataFrame:
+def _with_gpus(fields: pl.DataFrame, context: RecordsContext, *, is_counted: bool) -> pl.DataFrame:
+    """Where every GPU `is_counted` in the TRES, a record without a TRES had none."""
+
     def parse(text: str) -> dict[str, Any]:
         return dict(zip(("gpus", "gpu_model"), tres.gpus_in(text), strict=True))
 
@@ -132,7 +135,7 @@ def _with_gpus(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool
         pl.col(name).is_not_null() & _count(name).is_null() for name in ("gpucount", "gpuspernode")
     )
     fields = context.without(fields.unnest("value"), because(unreadable, "the GPU count is unreadable")).with_columns(
-        gpus=pl.coalesce(_count("gpucount"), "gpus", 0 if is_slurms else None),
+        gpus=pl.coalesce(_count("gpucount"), "gpus", 0 if is_counted else None),
         gpu_model=pl.coalesce("gpu_model", "gpumodel"),
     )
     has_none = pl.coalesce("gpus", _count("gpuspernode")) == 0

@@ -91,6 +91,30 @@ def test_jobcomp(samples, tmp_path):
     assert store.jobs().filter(job_id="11")["state"].to_list() == ["REQUEUED", "COMPLETED"]
 
 
+def test_jobcomp_without_slurmdbd_does_not_tell_gpu_jobs_from_others(tmp_path):
+    jobcomp = HERE / "jobcomp-without-slurmdbd.txt"
+    log = write(tmp_path / "log", "time=1798208066 job=1 node=n1 gpu_ids=0,1")
+    with pytest.warns(gt.TelemetryWarning, match="jobcomp counts no GPUs"):
+        store = gt.ingest(
+            node(count=9, start=1_798_208_062 - T0, step=1, power_w=70), tmp_path / "s", jobs=jobcomp, tz="UTC"
+        )
+    assert gt.characterize(store)["attribution"].to_list() == ["ambiguous"] * 2
+    table = gt.characterize(gt.ingest([], store, jobs=log))
+    assert table.select("gpus", "power_w_mean").rows() == [(2, 70), (None, None)]
+
+
+def test_a_damaged_line_of_jobcomp_is_counted(tmp_path):
+    first, second = (HERE / "jobcomp-without-slurmdbd.txt").read_text().splitlines()
+    with pytest.warns(gt.TelemetryWarning, match="2 job records set aside: the record is cut short"):
+        assert gt.read_jobs(write(tmp_path / "log", first[3:], second, first[3:]), tz="UTC").height == 1
+
+
+def test_the_controller_without_slurmdbd_still_tells_a_gpu_jobs_end(tmp_path):
+    dumps = write(tmp_path / "dumps", (HERE / "scontrol-requeued.txt").read_text().replace(",gres/gpu=2", ""))
+    runs = gt.read_jobs(dumps, tz="UTC").select("end", "gpus").rows()
+    assert runs == [(at(ZERO + 854), 2), (at(ZERO + 997), 2)]
+
+
 @quiet
 def test_the_controller_alone_tells_when_a_run_was_requeued_or_resized(samples, tmp_path):
     store = gt.ingest(samples, tmp_path, jobs=[HERE / "scontrol.txt", HERE / "scontrol-requeued.txt"], tz="UTC")

@@ -11,6 +11,7 @@ from gputelemetry.jobs.formats.scontrol import CUT_SHORT, common_fields, pairs_i
 from gputelemetry.jobs.tres import gpus_in
 
 _START = re.compile(r"JobId=\d+ UserId=\S* GroupId=\S* Name=")
+_ANY_START = re.compile(r".{0,200}? GroupId=")  # so that a damaged line is counted, and not taken for part of a name
 _AFTER_NAME = re.compile(r" (?=JobState=\w+ Partition=\S* TimeLimit=)")
 
 
@@ -20,12 +21,12 @@ def sniff(source: Source) -> bool:
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     context.authority = Authority.COMPLETION_LOG
-    yield context.converted(records_in(source, _START), _row)
+    yield context.converted(records_in(source, _ANY_START), _row)
 
 
 def _row(text: str) -> dict[str, str | None]:
     pairs = pairs_in(text, _AFTER_NAME)
-    if "ExitCode" not in pairs:
+    if not pairs.keys() >= {"JobId", "UserId", "ExitCode"}:
         raise ValueError(CUT_SHORT)
     row = common_fields(pairs) | {"cluster": pairs.get("Cluster"), "alloctres": _held(pairs)}
     if row["state"] == "RESIZING" and row["start"] == row["end"]:
@@ -33,9 +34,11 @@ def _row(text: str) -> dict[str, str | None]:
     return row | {"state": "REQUEUED"} if row["state"] == "PENDING" else row
 
 
-def _held(pairs: dict[str, str]) -> str:
+def _held(pairs: dict[str, str]) -> str | None:
     """`Tres` is what the job asked for, even after it has given up nodes."""
     tres = pairs.get("Tres", "")
+    if not pairs.get("QOS") and "gres/" not in tres:
+        return None  # without slurmdbd there is no QOS, and Slurm counts no GPUs
     asked, left = re.search(r"\bnode=([0-9]{1,9})\b", tres), re.fullmatch("[0-9]{1,9}", pairs.get("NodeCnt", ""))
     if not (asked and left and 0 < int(left[0]) < int(asked[1])):
         return tres

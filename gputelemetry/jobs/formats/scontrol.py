@@ -15,6 +15,7 @@ _START = re.compile(r"\s*JobId=\d+ (?:\w+=\S+ )*?(?:Job)?Name=")
 _AFTER_NAME = re.compile(r"\s(?=UserId=\S*\(\d+\) GroupId=)")
 _BETWEEN_PAIRS = re.compile(r"\s(?=[A-Z][\w:/]*+=)")
 _NODE_DETAIL = re.compile(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
+_JOB_GPUS = re.compile(r"(?:^|,)gpu(?::[^:,]*+)?:([0-9]{1,8})(?![^,(])")
 _FIELDS = {
     "jobidraw": "JobId",
     "jobname": "Name",
@@ -81,4 +82,8 @@ def _row(text: str) -> dict[str, str | None]:
     if tres is None or not pairs.keys() >= {"UserId", "NodeList"} or not re.search(r"TRES=\S*\s+\S", body):
         raise ValueError(CUT_SHORT)
     row = common_fields(pairs) | {"alloctres": tres} | {field: pairs.get(key) for field, key in _HISTORY.items()}
-    return as_accounted(add_gres(row, _NODE_DETAIL.findall(body)))
+    row = add_gres(row, _NODE_DETAIL.findall(body))
+    # Without slurmdbd, only this still counts the GPUs of a job that has ended.
+    if "gres/gpu" not in str(row["alloctres"]) and (counts := _JOB_GPUS.findall(pairs.get("JOB_GRES", ""))):
+        row["alloctres"] = f"gres/gpu={sum(map(int, counts))}"
+    return as_accounted(row)
