@@ -1,8 +1,9 @@
 """docs/metrics.md in plain Python, a sample at a time. It shares no code with the package."""
 
 from collections import Counter, defaultdict
-from itertools import groupby, pairwise
-from statistics import fmean
+from itertools import groupby, pairwise, product
+from operator import methodcaller
+from statistics import fmean, median
 
 DIRECT = ("gpu_util", "gr_active", "sm_active")
 PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
@@ -15,8 +16,14 @@ def known(sample, names):
 
 
 def activity(sample):
-    direct = known(sample, DIRECT)
-    return direct[0] if direct else max(known(sample, (*PIPES, "dram_active")), default=None)
+    if sample["direct"]:
+        return next(iter(known(sample, sample["direct"])), None)
+    return max(known(sample, (*PIPES, "dram_active")), default=None)
+
+
+def time_mean(samples, value_of):
+    pairs = [(value, sample["interval"]) for sample in samples if (value := value_of(sample)) is not None]
+    return fmean(*zip(*pairs, strict=True)) if pairs else None
 
 
 def mean(values):
@@ -31,14 +38,83 @@ def by_gpu(samples):
     return groups
 
 
-def interval(samples, default):
-    beats = [sample for sample in samples if activity(sample) is not None] or samples
-    spacings = Counter(
-        round(float(f"{after['time'] - before['time']:.2g}"))
-        for series in by_gpu(beats).values()
-        for before, after in pairwise(series)
-    )
-    return min(spacings, key=lambda spacing: (-spacings[spacing], spacing), default=default)
+def as_one_series(samples):
+    """One GPU's rows, with those merged that come within half a second and have no counter in common."""
+    merged, last_time = [], None
+    for sample in samples:
+        readings = {
+            name: value for name, value in sample.items() if value is not None and name not in ("time", "node", "gpu")
+        }
+        if merged and sample["time"] - last_time < SECOND / 2 and not known(merged[-1], readings):
+            merged[-1] |= readings
+        else:
+            merged.append(dict(sample))
+        last_time = sample["time"]
+    return merged
+
+
+def direct_counters(own):
+    rows = [sample for sample in own if known(sample, DIRECT)]
+    for count, name in enumerate(DIRECT, 1):
+        has = [sample.get(name) is not None for sample in rows]
+        if any(has):
+            is_slower = sum(has) >= 4 and sum(a and b for a, b in pairwise(has)) < sum(has) / 4
+            return DIRECT[:count] if is_slower else DIRECT
+    return ()
+
+
+def long_runs(times):
+    """The first time and the median of each run of like spacings that is too long for chance."""
+    runs = []
+    for before, after in pairwise(times):
+        if runs and 1 / 1.15 <= (after - before) / runs[-1][1][-1] <= 1.15:
+            runs[-1][1].append(after - before)
+        else:
+            runs.append((before, [after - before]))
+    runs = [(first, len(spacings), median(spacings)) for first, spacings in runs if len(spacings) >= 4]
+    base = min((level for _, _, level in runs), default=1)
+    return [(first, level) for first, n, level in runs if level / base < 1.3 or n * (level / base - 1) >= 11.5]
+
+
+def with_rates(gpus, spans, default):
+    """A node's samples in each GPU's span, each with its `interval` and the `direct` counters that count."""
+    rows, timed, runs = {}, {}, {}
+    for key, (start, end) in spans.items():
+        series = gpus[key]
+        if own := [sample for sample in series if start <= sample["time"] < end]:
+            earlier = [sample for sample in series if start - 3600 * SECOND <= sample["time"] < start][-64:]
+            powers = [sample["time"] for sample in own if known(sample, ["power_w"])]
+            spacings = sorted(after - before for before, after in pairwise(powers)) or [0]
+            facts = {"direct": direct_counters(own), "power_interval": spacings[int((len(spacings) - 1) / 10 + 0.5)]}
+            rows[key] = [sample | facts for sample in earlier + own]
+            is_silent = all(activity(sample) is None for sample in rows[key][len(earlier) :])
+            timed[key] = [sample["time"] for sample in rows[key] if is_silent or activity(sample) is not None]
+            runs[key] = long_runs(timed[key])
+    levels = sorted(level for own in runs.values() for _, level in own)
+
+    def regime(key, time):
+        level = next((level for first, level in reversed(runs[key]) if first <= time), runs[key] and runs[key][0][1])
+        return sum(faster * 1.3 <= slower <= (level or 0) for faster, slower in pairwise(levels))
+
+    own_spacings, all_spacings = defaultdict(Counter), defaultdict(Counter)
+    for key, times in timed.items():
+        for before, after in pairwise(times):
+            for spacings in (all_spacings, own_spacings)[: 1 + (before >= spans[key][0])]:
+                spacings[regime(key, before)][round(float(f"{after - before:.2g}"))] += 1
+
+    def interval(key, time):
+        number = regime(key, max(time, next(time for time in timed[key] if time >= spans[key][0])))
+        counts = own_spacings[number] if own_spacings[number].total() >= 30 else all_spacings[number]
+        return min(counts, key=lambda spacing: (-counts[spacing], spacing), default=default)
+
+    return [s | {"interval": interval(key, s["time"])} for key in rows for s in rows[key] if s["time"] >= spans[key][0]]
+
+
+def with_believed_power(sample):
+    power, limit, direct = sample.get("power_w"), sample.get("power_limit_w"), known(sample, DIRECT)
+    is_spike = power is not None and limit is not None and power > 2 * limit
+    is_dead = power == 0 and direct and (direct[0] > 0.05 or sample.get("energy_j") is None)
+    return sample | {"power_w": None} if is_spike or is_dead else sample
 
 
 def node_size(samples, job):
@@ -50,8 +126,8 @@ def node_size(samples, job):
 def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
     """`samples` are dicts; `jobs` are dicts with job_id, start, end, hosts and gpus. Times are microseconds."""
     on_node = defaultdict(list)
-    for sample in samples:
-        on_node[sample["node"]].append(sample)
+    for (node, _), series in by_gpu(samples).items():
+        on_node[node] += as_one_series(series)
     sizes = {job["job_id"]: {node: node_size(on_node[node], job) for node in job["hosts"]} for job in jobs}
 
     def is_exact(job):
@@ -72,19 +148,22 @@ def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
             hours = job["gpus"] * (job["end"] - job["start"]) / 3600e6
             rows[job["job_id"]] = {"attribution": "ambiguous", "bound": "unknown", "gpu_hours": hours, "coverage": None}
             continue
-        held, stretches = 0, []
+        held, stretches = defaultdict(list), []
         gpus = [(node, gpu) for node, size in sizes[job["job_id"]].items() for gpu in range(size)]
-        for node, gpu in gpus:
-            for is_mine, steps in groupby(
-                pairwise(moments), lambda step, g=(node, gpu), j=job: owner(*g, step[0]) is j
-            ):
-                steps = list(steps)
-                if is_mine:
-                    held += steps[-1][1] - steps[0][0]
-                    own = (s for s in on_node[node] if s["gpu"] == gpu and steps[0][0] <= s["time"] < steps[-1][1])
-                    stretches += by_gpu(own).values()
-        gpu_time = job["gpus"] * (held / len(gpus) if gpus else job["end"] - job["start"])
-        spacing = max(interval(on_node[node], default_interval) for node in job["hosts"])
+        for key, (since, until) in product(gpus, pairwise(moments)):
+            if owner(*key, since) is job:
+                goes_on = held[key] and held[key][-1][1] == since
+                held[key].append((held[key].pop()[0] if goes_on else since, until))
+        for node in job["hosts"]:
+            spans = {key: (own[0][0], own[-1][1]) for key, own in held.items() if key[0] == node}
+            for key, own in by_gpu(with_rates(by_gpu(on_node[node]), spans, default_interval)).items():
+                turns = (
+                    [with_believed_power(s) for s in own if since <= s["time"] < until] for since, until in held[key]
+                )
+                stretches += filter(None, turns)
+        held_time = sum(until - since for own in held.values() for since, until in own)
+        gpu_time = job["gpus"] * (held_time / len(gpus) if gpus else job["end"] - job["start"])
+        spacing = max((sample["interval"] for stretch in stretches for sample in stretch), default=0)
         rows[job["job_id"]] = {"attribution": "exact", **_metrics(stretches, job["start"], gpu_time, spacing, paper)}
         if gpu_time == job["gpus"] * (job["end"] - job["start"]):  # the split is only approximate under suspension
             rows[job["job_id"]] |= _hours(stretches, job, spacing, 0 if paper else 0.005)
@@ -96,10 +175,10 @@ def _hours(stretches, job, spacing, threshold):
     window, cells = max(60 * SECOND, 2 * spacing), defaultdict(list)
     for stretch in stretches:
         active = [sample for sample in stretch if activity(sample) is not None]
-        if active and mean(map(activity, active)) <= threshold:
+        if active and time_mean(active, activity) <= threshold:
             return {}
         for number, inside in groupby(active, lambda sample: (sample["time"] - job["start"]) // window):
-            cells[number].append(mean(map(activity, inside)))
+            cells[number].append(time_mean(inside, activity))
     working = [number for number, means in cells.items() if max(means) > threshold]
     hours = dict.fromkeys(("busy", "imbalance", "stalled", "startup", "tail", "unused"), 0.0)
     for number, means in cells.items():
@@ -118,24 +197,27 @@ def _metrics(stretches, start, gpu_time, spacing, paper):
     threshold, window = 0 if paper else 0.005, max(60 * SECOND, 2 * spacing)
     samples = [sample for stretch in stretches for sample in stretch]
     gpus = by_gpu(samples)
-    means = {key: value for key, own in gpus.items() if (value := mean(map(activity, own))) is not None}
+    means = {key: value for key, own in gpus.items() if (value := time_mean(own, activity)) is not None}
     used = [key for key in means if means[key] > threshold]
     unused = [
         key
         for key in means
         if key not in used
         and any(known(sample, DIRECT) for sample in gpus[key])
-        and (mean(sample.get("power_w") for sample in gpus[key]) or 0) < 200
+        and (time_mean(gpus[key], methodcaller("get", "power_w")) or 0) < _idle_below_w(gpus[key])
     ]
     energy, stale = _energy(stretches, window)
     is_stale = stale > sum(stretch[-1]["time"] - stretch[0]["time"] for stretch in stretches) / 2
     peaks = {key: max(activity(sample) or 0 for sample in gpus[key]) for key in used}
-    observed = sum(activity(sample) is not None for sample in samples)
+    observed = sum(sample["interval"] for sample in samples if activity(sample) is not None)
     return {
         "gpu_hours": gpu_time / 3600e6,
-        "coverage": min(observed * spacing / gpu_time, 1) if gpu_time else 0,
+        "coverage": min(observed / gpu_time, 1) if gpu_time else 0,
         "activity_mean": mean(means.values()),
-        **{f"{name}_mean": mean(mean(s.get(name) for s in own) for own in gpus.values()) for name in AVERAGED},
+        **{
+            f"{name}_mean": mean(time_mean(own, methodcaller("get", name)) for own in gpus.values())
+            for name in AVERAGED
+        },
         "unused_gpus": len(unused) if means else None,
         "spatial_imbalance": _spatial(samples, start, window, threshold) if used else None,
         "temporal_imbalance": max(1 - means[key] / peaks[key] for key in used) if used and not is_stale else None,
@@ -145,12 +227,17 @@ def _metrics(stretches, start, gpu_time, spacing, paper):
     }
 
 
+def _idle_below_w(samples):
+    limit = max((value for sample in samples for value in known(sample, ["power_limit_w"])), default=None)
+    return 200 if limit is None else min(max(limit / 2, 200), 0.8 * limit)
+
+
 def _spatial(samples, start, window, threshold):
     windows = defaultdict(list)
     for sample in samples:
         if activity(sample) is not None:
             windows[(sample["time"] - start) // window].append(sample)
-    cells = [[mean(map(activity, own)) for own in by_gpu(inside).values()] for inside in windows.values()]
+    cells = [[time_mean(own, activity) for own in by_gpu(inside).values()] for inside in windows.values()]
     return mean(1 - mean(means) / max(means) for means in cells if max(means) > threshold)
 
 
@@ -163,12 +250,12 @@ def _roofline(samples, means, used, unused, paper):
         pipes, dram = known(sample, PIPES[:1] if paper else PIPES), sample.get("dram_active")
         if pipes and dram is not None:
             work = max(*pipes, dram)
-            weight = (work > 0) if paper else work
+            weight = ((work > 0) if paper else work) * sample["interval"]
             total += weight
             compute += weight if max(pipes) > dram else 0
-            if known(sample, DIRECT):
-                direct_work += work
-                direct_activity += activity(sample)
+            if known(sample, sample["direct"]):
+                direct_work += work * sample["interval"]
+                direct_activity += activity(sample) * sample["interval"]
     roof = min(direct_work / direct_activity, 1) if direct_activity else None
     if not total or (not paper and roof is not None and roof < 0.01):
         return {"bound": "unknown", "compute_share": None, "roof_fraction": roof}
@@ -180,23 +267,38 @@ def _roofline(samples, means, used, unused, paper):
 
 
 def _energy(stretches, window):
-    joules = measured = stale = 0
+    gpus = defaultdict(list)
+    for stretch in stretches:
+        gpus[stretch[0]["node"], stretch[0]["gpu"]].append(stretch)
+    joules, measured, stale = map(
+        sum, zip((0, 0, 0), *(_gpu_energy(own, window) for own in gpus.values()), strict=True)
+    )
+    if measured == stale:
+        return {"energy_j": None, "energy_wh_per_gpu_hour": None}, stale
+    return {"energy_j": joules, "energy_wh_per_gpu_hour": joules / (measured - stale) * SECOND}, stale
+
+
+def _gpu_energy(stretches, window):
+    by_counter = by_power = signed = measured = stale = steps = falls = 0
     for stretch in stretches:
         flat = 0
         for before, after in pairwise(sample for sample in stretch if known(sample, ("energy_j", "power_w"))):
             step = after["time"] - before["time"]
             counters, powers = (known(before, [name]) + known(after, [name]) for name in ("energy_j", "power_w"))
             rise = counters[1] - counters[0] if len(counters) == 2 else None
-            if rise is not None and 0 <= rise <= 3000 * (step / SECOND + 1):
-                joules, measured = joules + rise, measured + step
-            elif len(powers) == 2 and step <= window:
-                joules, measured = joules + fmean(powers) * step / SECOND, measured + step
+            is_short = len(powers) == 2 and step <= max(window, 2 * before["power_interval"])
+            trapezoid = fmean(powers) * step / SECOND if is_short else None
+            joules = rise if rise is not None and 0 <= rise <= 3000 * (step / SECOND + 1) else trapezoid
+            if joules is not None:
+                by_counter, by_power = by_counter + joules, by_power + (joules if trapezoid is None else trapezoid)
+                measured, steps = measured + step, steps + 1
+            falls += rise is not None and rise < 0
+            signed += rise if rise is not None and -rise <= min(counters[0] / 2, 180_000) else joules or 0
             if rise == 0 and powers != [0, 0]:
                 flat += step
             else:
                 stale, flat = stale + (flat if flat >= 300 * SECOND else 0), 0
         stale += flat if flat >= 300 * SECOND else 0
-    measured -= stale
-    if not measured:
-        return {"energy_j": None, "energy_wh_per_gpu_hour": None}, stale
-    return {"energy_j": joules, "energy_wh_per_gpu_hour": joules / measured * SECOND}, stale
+    if falls >= max(2, steps / 4) or (measured >= 2 * SECOND and by_counter < by_power / 4 and not stale):
+        return by_power, measured, stale
+    return min(by_counter, signed) if signed > 0 else by_counter, measured, stale

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 import polars as pl
 
-from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, silence_note
+from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, silence_note, with_sampling
 from gputelemetry.api.folder import characterize_folder
 from gputelemetry.api.profile import JobAddress, JobProfile, profile_of
 from gputelemetry.core.arguments import check_arguments
@@ -199,9 +199,9 @@ def _every_job(
     notes = misalignments(records, census)
     if records.is_empty() and census.labels.is_empty() and dataset.slices:
         notes.append(_ONE_FRAME if isinstance(dataset, InMemory) else _ONE_STORE)
-    allocation = all_jobs(dataset.name, records, census, dataset.default_interval)
+    allocation = all_jobs(dataset.name, records, census)
     del records, census
     notes += job_notes(dataset, allocation, held_only=False)
-    allocation = allocation.only(in_range)
+    allocation = with_sampling(dataset, allocation.only(in_range))
     table, silent = request.job_table(dataset, allocation, pool, show)
     return table, notes + silence_note(silent, table.height)

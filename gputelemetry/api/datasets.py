@@ -14,6 +14,7 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.engine.chunk import Chunk, chunk_of
 from gputelemetry.engine.run import compute
+from gputelemetry.engine.sampling import sampled
 from gputelemetry.insight.findings import with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
@@ -80,6 +81,10 @@ def on_dataset(source: InMemory | Path, read: Callable[[Dataset], T]) -> T:
     return on_whole_state(source, read)
 
 
+def with_sampling(dataset: Dataset, allocation: Allocation) -> Allocation:
+    return sampled(allocation, dataset.slices, dataset.census(labels=False).steady, dataset.default_interval)
+
+
 @dataclass(frozen=True)
 class Request:
     """What is to be worked out for each job."""
@@ -91,7 +96,7 @@ class Request:
     def job_table(
         self, dataset: Dataset, allocation: Allocation, pool: Workers, show: Progress = no_progress
     ) -> tuple[pl.DataFrame, int]:
-        """Also returns how many of the jobs whose GPUs are known had no samples."""
+        """Of an allocation `with_sampling`. Also returns how many jobs had no samples, though their GPUs are known."""
         plan = plan_metrics(self.settings, in_detail=self.findings, extra=self.extra)
         with failures_named(self.extra):
             table = compute(dataset.slices, allocation, plan, pool, show)

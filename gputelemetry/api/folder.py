@@ -5,7 +5,7 @@ from itertools import chain
 
 import polars as pl
 
-from gputelemetry.api.datasets import InMemory, Request, silence_note
+from gputelemetry.api.datasets import InMemory, Request, silence_note, with_sampling
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.executors import Progress, Workers, workers
 from gputelemetry.core.tally import Tally
@@ -56,4 +56,6 @@ def _rows_of(items: list[Input], options: ReadOptions, request: Request) -> tupl
     runs = [] if records is None else records.select("job_id", "attempt").rows()
     data = InMemory(trace, records)
     with workers(None, most_threads=1) as pool:
-        return [request.job_table(data, one_job(data, *run), pool) for run in runs or [(None, None)]], tally
+        return [
+            request.job_table(data, with_sampling(data, one_job(data, *run)), pool) for run in runs or [(None, None)]
+        ], tally

@@ -13,13 +13,14 @@ from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import Paths
 from gputelemetry.jobs.context import NotJobRecordsError
 from gputelemetry.jobs.records import load_records, runs_in
+from gputelemetry.metrics.frames import commonest_interval
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples
 from gputelemetry.report.inspected import JOB_RECORDS, Inspected
-from gputelemetry.samples.census import take_census
+from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import consolidate
 
 _ROWS_FOR_THE_INTERVAL = 1_000_000
@@ -155,6 +156,4 @@ def _look_through(item: Input, contents: Contents) -> None:
         if contents.rows < _ROWS_FOR_THE_INTERVAL:
             first_batches.append(batch)
         contents.add(batch)
-    census = take_census(consolidate(first_batches, contents.context.tally))
-    if census.spacings.height:
-        contents.interval = census.nodes(SECOND).join(census.spacings, on="node", how="semi")["interval"].mode()[0]
+    contents.interval = commonest_interval(aligned(consolidate(first_batches, contents.context.tally)))

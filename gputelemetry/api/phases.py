@@ -59,9 +59,7 @@ def phases(
 
 
 def _summary(trace: Trace, keys: list[str | pl.Expr], settings: Settings) -> pl.DataFrame:
-    return summarize_groups(
-        to_public(trace.samples), keys, pl.lit(0), settings, default_interval=trace.default_interval
-    )
+    return summarize_groups(to_public(trace.samples), keys, settings, default_interval=trace.default_interval)
 
 
 def _from_labels(trace: Trace, settings: Settings) -> pl.DataFrame:

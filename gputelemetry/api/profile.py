@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import polars as pl
 
-from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset
+from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, with_sampling
 from gputelemetry.api.marks import labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
@@ -35,7 +35,10 @@ class JobAddress:
     part: Part
 
     def read(self, read: Callable[[Dataset, Allocation], T]) -> T:
-        return on_dataset(self.source, lambda data: read(data, self.part.of(one_job(data, self.job, self.attempt))))
+        def look_up(dataset: Dataset) -> T:
+            return read(dataset, self.part.of(with_sampling(dataset, one_job(dataset, self.job, self.attempt))))
+
+        return on_dataset(self.source, look_up)
 
 
 def profile_of(address: JobAddress, request: Request) -> "JobProfile":
@@ -87,7 +90,7 @@ class JobProfile:
     def _picture(self) -> Picture:
         def draw(dataset: Dataset, allocation: Allocation) -> Picture:
             job = allocation.jobs.with_columns(pl.col("start", "end").cast(pl.Int64)).row(0, named=True)
-            interval = job["interval"] or dataset.default_interval
+            interval = allocation.holdings.select(pl.max("interval")).item() or dataset.default_interval
             frames = dataset.samples_of(allocation)
             return picture_of(frames, job["start"], job["end"], interval, job["gpu_time"] / interval, self._settings)
 
@@ -124,9 +127,9 @@ class JobProfile:
             keys.insert(0, "node")
         allocation = self._address.read(lambda _, allocation: allocation)
         start, interval = allocation.jobs.select(pl.col("start").cast(pl.Int64), "interval").row(0)
-        tenancy = pl.lit(allocation.holding_of(self.samples))
+        holding = allocation.holding_of(self.samples)
         return summarize_groups(
-            self.samples, keys, tenancy, self._settings, extra, origin=start, default_interval=interval
+            self.samples, keys, self._settings, extra, holding=holding, origin=start, default_interval=interval
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

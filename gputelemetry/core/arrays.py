@@ -1,5 +1,6 @@
 """Small numpy tools for sorted arrays that are cut into runs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,22 @@ def search_within(values: Ints, lower: Ints, upper: Ints, targets: Ints) -> Ints
         below = np.where(values[ahead] < targets, ahead, below)
     found[inside] = below + 1
     return found
+
+
+def stretches_of(series: Ints, starts: Ints, time: Ints, wanted: Ints, moments: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """Find moments in sorted series, which begin at `starts`. `wanted` says in which series each is, and is sorted.
+
+    Returns the places in `wanted` whose series there is; and for each list of moments, the first row at or after each.
+
+    >>> stretches_of(np.array([7, 9]), np.array([0, 2]), np.array([1, 5, 2, 4]), np.array([8, 9]), [np.array([0, 3])])
+    (array([1]), array([[3]]))
+    """
+    lowest = wanted.searchsorted(series)
+    counts = wanted.searchsorted(series, side="right") - lowest
+    found = ranges(lowest, counts)
+    lower, upper = (np.tile(np.repeat(rows, counts), len(moments)) for rows in (starts, run_ends(starts, len(time))))
+    rows = search_within(time, lower, upper, np.concatenate([moment[found] for moment in moments]))
+    return found, rows.reshape(len(moments), -1)
 
 
 def union(*parts: Ints) -> Ints:

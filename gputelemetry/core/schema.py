@@ -14,7 +14,10 @@ TIME = pl.Datetime("us", "UTC")
 
 DIRECT_ACTIVITY = ("gpu_util", "gr_active", "sm_active")
 PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
-ACTIVITY_SOURCES = (*DIRECT_ACTIVITY, *PIPES, "dram_active")
+# Few sources have the integer pipe. It counts where it is present, and is not missed where it is not.
+ANY_PIPES = (*PIPES, "int_active")
+INDIRECT_ACTIVITY = (*ANY_PIPES, "dram_active")
+ACTIVITY_SOURCES = (*DIRECT_ACTIVITY, *INDIRECT_ACTIVITY)
 FRACTIONS = counters.FRACTIONS
 
 KEYS = pl.Schema({"time": pl.Int64(), "node": pl.Categorical(), "gpu": pl.Int16()})

@@ -13,6 +13,7 @@ from gputelemetry.engine import steps, windows
 from gputelemetry.engine.chunk import Chunk
 from gputelemetry.engine.column import Column
 from gputelemetry.engine.segments import Pieces, Segments
+from gputelemetry.metrics.definitions import SAMPLE_FACTS
 from gputelemetry.metrics.plan import Plan, aggregates, each_fold
 from gputelemetry.samples.hardware import with_models
 
@@ -20,7 +21,10 @@ from gputelemetry.samples.hardware import with_models
 # Every table has a column `job`.
 Partial: TypeAlias = dict[str, pl.DataFrame]
 
-_KEYS = {"job": pl.UInt32, **dict.fromkeys(("piece", "series", "window_us", "first_sample", "last_sample"), pl.Int64)}
+_KEYS = {
+    "job": pl.UInt32,
+    **dict.fromkeys(("piece", "series", "longest_step_us", "first_sample", "last_sample"), pl.Int64),
+}
 
 
 def reduce_slice(chunks: Iterable[Chunk], pieces: Pieces, plan: Plan) -> Partial:
@@ -38,13 +42,18 @@ def reduce_slice(chunks: Iterable[Chunk], pieces: Pieces, plan: Plan) -> Partial
 
 
 def _reduce_chunk(chunk: Chunk, pieces: Pieces, plan: Plan) -> dict[str, dict[str, Array]]:
-    time = chunk.samples["time"].to_physical().to_numpy()
-    if not (segments := Segments.of(chunk, time, pieces)):
+    time = chunk.time
+    if not (segments := Segments.of(chunk, pieces)):
         return {}
-    terms = plan.terms_of(chunk.samples)
+    terms = plan.terms_of(chunk.samples.with_columns_seq(segments.fact(name, len(time)) for name in SAMPLE_FACTS))
     step_folds, runs = steps.reduce(terms, segments, plan)
     ends = {"first_sample": time[segments.first], "last_sample": time[segments.end - 1]}
-    tables = {"pieces": segments.piece | ends | segments.folds(plan.sample_folds, terms) | step_folds}
+    tables = {
+        "pieces": segments.piece
+        | ends
+        | segments.folds(plan.sample_folds, terms, segments.piece["interval"])
+        | step_folds
+    }
     for term in plan.window_aggregates:
         tables[f"cells {term}"], tables[f"windows {term}"] = windows.reduce(time, segments, Column(terms[term]))
     return tables | {f"runs {condition}": table for condition, table in runs.items()}
@@ -71,7 +80,7 @@ def merge(partials: Sequence[Partial], until: int, plan: Plan) -> Partial:
         pl.concat([pieces, border_folds], how="diagonal")
         .lazy()
         .group_by("piece")
-        .agg(pl.min("job", "series", "window_us", "first_sample"), pl.max("last_sample"), *_folded_again(plan))
+        .agg(pl.min("job", "series", "longest_step_us", "first_sample"), pl.max("last_sample"), *_folded_again(plan))
     )
     outermost = (
         pieces.lazy().drop_nulls("first_time").group_by("piece").agg(pl.first(*steps.FIRSTS), pl.last(*steps.LASTS))

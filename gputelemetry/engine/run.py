@@ -1,47 +1,37 @@
 """Drive reduce, merge and finish over the slices of a store, or over the one slice that a trace is."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Protocol
 
 import polars as pl
 
 from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.limits import GPUS_PER_NODE
-from gputelemetry.engine.chunk import Chunk
+from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.partials import Partial, finish, merge, reduce_slice
 from gputelemetry.engine.segments import Pieces
 from gputelemetry.jobs.allocation import Allocation, series
-from gputelemetry.metrics.definitions import window_us
+from gputelemetry.metrics.definitions import SAMPLE_FACTS, longest_step_us, window_us
 from gputelemetry.metrics.plan import Plan, with_model_facts
+from gputelemetry.samples.hardware import with_models
 
 # Partials are merged, and the jobs that have ended are folded to a row each, once they have this many rows.
 _FOLD_AT_ROWS = 100_000
 _SLICES_PER_LOOKUP = 48
 
 
-class Slice(Protocol):
-    """The samples with `start` <= time < `end`."""
-
-    @property
-    def start(self) -> int: ...
-
-    @property
-    def end(self) -> int: ...
-
-    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterable[Chunk]:
-        """At least the series of the given nodes, whose names are sorted."""
-
-
 def compute(
     slices: Sequence[Slice], allocation: Allocation, plan: Plan, workers: Workers, progress: Progress = no_progress
 ) -> pl.DataFrame:
-    """A row for each job, with its facts and the plan's formulas. The slices are in time order."""
+    """A row for each job, with its facts and the plan's formulas. The slices are in time order.
+
+    The allocation comes from `sampled`.
+    """
     jobs, gpus = allocation.jobs, allocation.gpus.drop("node", "node_id")
     models = with_model_facts(allocation.models)
-    window = window_us(pl.col("interval"), plan.settings)
-    timing = jobs.select("job", pl.col("start", "end").cast(pl.Int64), window_us=window)
-    tasks = (partial(_reduce, part, pieces, plan) for part, pieces in _work(slices, allocation, timing))
+    windows = allocation.holdings.group_by("job").agg(window_us=window_us(pl.max("interval"), plan.settings))
+    timing = jobs.select("job", pl.col("start", "end").cast(pl.Int64)).join(windows, on="job")
+    tasks = (partial(_reduce, part, pieces, plan) for part, pieces in _work(slices, allocation, timing, models))
 
     summaries, unmerged, rows = [], [reduce_slice([], Pieces({}, {}), plan)], 0
     for until, reduced in workers.in_order(tasks):
@@ -62,9 +52,11 @@ def _reduce(part: Slice, pieces: Pieces, plan: Plan) -> tuple[int, Partial]:
     return part.end, reduce_slice(part.chunks(list(pieces.node_ids), plan.inputs), pieces, plan)
 
 
-def _work(slices: Sequence[Slice], allocation: Allocation, timing: pl.DataFrame) -> Iterator[tuple[Slice, Pieces]]:
+def _work(
+    slices: Sequence[Slice], allocation: Allocation, timing: pl.DataFrame, models: pl.DataFrame
+) -> Iterator[tuple[Slice, Pieces]]:
     """Each slice in which some job held a GPU, with the pieces that reach into it."""
-    holdings = allocation.holdings.with_columns(holding=pl.int_range(pl.len()))
+    holdings, limits = allocation.holdings, models.select("series", "first", "last", "model_power_limit_w")
     nodes = allocation.gpus.select("node", "node_id").unique().sort("node_id")
     for at in range(0, len(slices), _SLICES_PER_LOOKUP):
         near = slices[at : at + _SLICES_PER_LOOKUP]
@@ -73,9 +65,29 @@ def _work(slices: Sequence[Slice], allocation: Allocation, timing: pl.DataFrame)
             .join(timing, on="job")
             .with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu"))
             .explode("gpu")
-            .with_columns(series(), piece=pl.col("holding") * GPUS_PER_NODE + pl.col("gpu"))
-            .select("job", "series", "piece", "from", "to", "start", "window_us")
+            .with_columns(
+                series(),
+                piece=pl.col("holding").cast(pl.Int64) * GPUS_PER_NODE + pl.col("gpu"),
+                longest_step_us=longest_step_us(),
+                last_moment=pl.col("to") - 1,
+            )
+            .lazy()
+            .pipe(with_models, limits, at="last_moment", by=["series"])
+            .select(
+                "job",
+                "series",
+                "piece",
+                "from",
+                "to",
+                "start",
+                "window_us",
+                "interval",
+                "longest_step_us",
+                *SAMPLE_FACTS,
+            )
+            .with_columns(pl.col("model_power_limit_w").fill_null(0))
             .sort("series", "from")
+            .collect(engine="in-memory")
         )
         for part in near:
             pieces = nearby.filter(pl.col("from") < part.end, pl.col("to") > part.start)

@@ -6,11 +6,10 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from gputelemetry.core import limits
-from gputelemetry.core.arrays import Array, Ints, ranges, run_ends, search_within
+from gputelemetry.core.arrays import Array, Ints, stretches_of
 from gputelemetry.engine.chunk import Chunk
 from gputelemetry.engine.column import Column
-from gputelemetry.metrics.definitions import Fold
+from gputelemetry.metrics.definitions import WEIGHTED, Fold
 from gputelemetry.metrics.plan import Folds
 
 
@@ -18,7 +17,8 @@ from gputelemetry.metrics.plan import Folds
 class Pieces:
     """Stretches of time in which one job held one GPU, sorted by series and time.
 
-    `columns` has `piece`, `job`, `series`, `from`, `to`, and the job's `start` and `window_us`.
+    `columns` has `piece`, `job`, `series`, `from`, `to`, `interval`, `longest_step_us`, the `SAMPLE_FACTS`, and
+    the job's `start` and `window_us`. Where the rate changes, a piece goes on in another row.
     """
 
     columns: dict[str, Ints]
@@ -34,43 +34,39 @@ class Segments:
     piece: dict[str, Ints]
 
     @classmethod
-    def of(cls, chunk: Chunk, time: Ints, pieces: Pieces) -> "Segments":
+    def of(cls, chunk: Chunk, pieces: Pieces) -> "Segments":
         """Those of the pieces that have samples in a chunk."""
-        node_ids = np.array([pieces.node_ids.get(node, -1) for node in chunk.node_names])[chunk.nodes]
-        series = node_ids * limits.GPUS_PER_NODE + chunk.gpus
-        lowest = np.searchsorted(pieces.columns["series"], series)
-        counts = np.searchsorted(pieces.columns["series"], series, side="right") - lowest
-        piece = ranges(lowest, counts)
-        lower, upper = (
-            np.tile(np.repeat(rows, counts), 2) for rows in (chunk.starts, run_ends(chunk.starts, len(time)))
-        )
-        times = np.append(pieces.columns["from"][piece], pieces.columns["to"][piece])
-        first, end = search_within(time, lower, upper, times).reshape(2, -1)
+        wanted, ends = pieces.columns["series"], [pieces.columns["from"], pieces.columns["to"]]
+        piece, (first, end) = stretches_of(chunk.series(pieces.node_ids), chunk.starts, chunk.time, wanted, ends)
         found = end > first
         return cls(first[found], end[found], {name: column[piece[found]] for name, column in pieces.columns.items()})
 
     def __len__(self) -> int:
         return len(self.first)
 
-    def folds(self, folds: Folds, terms: pl.DataFrame) -> dict[str, Array]:
+    def folds(self, folds: Folds, terms: pl.DataFrame, weights: Array | int = 1) -> dict[str, Array]:
         """NaN stands for null. The folds of a term that is all null are left out."""
         results = {}
         for name, hows in folds.items():
             if (term := terms.get_column(name)).null_count() < terms.height:
                 column = Column(term) if term.dtype != pl.Boolean or hows - {"sum"} else None
                 for how in hows:
-                    results[f"{name}_{how}"] = (
-                        self._fold(how, column) if column else self.count_among(term.arg_true().to_numpy())
-                    )
+                    values = self._fold(how, column) if column else self.count_among(term.arg_true().to_numpy())
+                    results[f"{name}_{how}"] = values * weights if how in WEIGHTED else values
         return results
+
+    def fact(self, name: str, rows: int) -> pl.Expr:
+        """A column of the pieces, for each row. Nearly always all have one value, which then costs nothing."""
+        values = self.piece[name]
+        return pl.lit(values[0].item() if (values == values[0]).all() else self.spread(values, 0, rows)).alias(name)
 
     def count_among(self, rows: Ints) -> Ints:
         """How many of the sorted `rows` each segment has."""
         return np.diff(rows.searchsorted(self._bounds))[::2]
 
-    def spread(self, per_segment: Ints, elsewhere: int, rows: int) -> Ints:
+    def spread(self, per_segment: Array, elsewhere: int, rows: int) -> Ints:
         """Repeat each segment's value over its rows."""
-        values = np.full(len(self._bounds) + 1, elsewhere)
+        values = np.full(len(self._bounds) + 1, elsewhere, per_segment.dtype)
         values[1::2] = per_segment
         return np.repeat(values, np.diff(self._bounds, prepend=0, append=rows))
 

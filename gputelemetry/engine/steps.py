@@ -31,10 +31,9 @@ def reduce(
     if readings.is_empty():
         return {}, {}
     # Step i leads from reading i to the next, so a segment has one step fewer than it has readings.
-    steps = Segments(first, np.maximum(end - 1, first), segments.piece)
-    windows = segments.piece["window_us"]
-    window = int(windows[0]) if (windows == windows[0]).all() else steps.spread(windows, 0, readings.height)[:-1]
-    terms = _terms(readings[:-1], readings[1:], pl.lit(window * 1.0), plan)
+    first_step = np.minimum(first, readings.height - 1)
+    steps = Segments(first_step, np.maximum(end - 1, first_step), segments.piece)
+    terms = _terms(readings[:-1], readings[1:], steps.fact("longest_step_us", readings.height - 1), plan)
 
     outermost = readings[np.append(first, end - 1).clip(0, readings.height - 1)].cast(pl.Float64).to_numpy()
     outermost = np.where(np.tile(end > first, 2)[:, None], outermost, np.nan)
@@ -43,9 +42,9 @@ def reduce(
     return columns | steps.folds(plan.step_folds, terms), runs
 
 
-def _terms(starts: pl.DataFrame, ends: pl.DataFrame, window: pl.Expr, plan: Plan) -> pl.DataFrame:
+def _terms(starts: pl.DataFrame, ends: pl.DataFrame, longest: pl.Expr, plan: Plan) -> pl.DataFrame:
     pairs = starts.hstack([column.alias(f"next_{column.name}") for column in ends])
-    return plan.step_terms.added_to(pairs.with_columns_seq(window_us=window))
+    return plan.step_terms.added_to(pairs.with_columns_seq(longest.cast(pl.Float64)))
 
 
 def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: float) -> dict[str, Array]:
@@ -64,7 +63,7 @@ def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: flo
 def across_borders(pieces: pl.DataFrame, plan: Plan) -> pl.DataFrame:
     """The steps between a piece's rows, which are in time order, with their terms."""
     borders = (
-        pieces.select("job", "series", "piece", "window_us", *FIRSTS, *LASTS)
+        pieces.select("job", "series", "piece", "longest_step_us", *FIRSTS, *LASTS)
         .drop_nulls("first_time")
         .sort("piece", maintain_order=True)
         .with_columns(pl.col(LASTS).shift(), follows=pl.col("piece") == pl.col("piece").shift())
@@ -74,7 +73,9 @@ def across_borders(pieces: pl.DataFrame, plan: Plan) -> pl.DataFrame:
         borders.select(edge).rename(dict(zip(edge, _READING, strict=True))).cast({"time": pl.Int64})
         for edge in (LASTS, FIRSTS)
     )
-    return _terms(starts, ends, pl.lit(borders["window_us"]), plan).hstack(borders.select("job", "series", "piece"))
+    return _terms(starts, ends, pl.lit(borders["longest_step_us"]), plan).hstack(
+        borders.select("job", "series", "piece")
+    )
 
 
 def joined_runs(runs: pl.DataFrame, borders: pl.DataFrame) -> pl.DataFrame:

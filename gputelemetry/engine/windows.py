@@ -40,8 +40,8 @@ def reduce(time: Ints, segments: Segments, term: Column) -> tuple[dict[str, Arra
         "job": segments.piece["job"][owner],
         "series": segments.piece["series"][owner],
         "window_end": bins.origins[owner] + (cell_bins[cell] + 1) * length[owner],
-        "sum": sums[cell],
-        "count": counts[cell],
+        "sum": sums[cell] * segments.piece["interval"][owner],
+        "count": counts[cell] * segments.piece["interval"][owner],
     }
 
     empty = incomplete[counts[incomplete] == 0]

@@ -1,16 +1,17 @@
 """One job's samples boiled down to what a plot can show, in memory that does not grow with the job's length."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
 import polars as pl
 
-from gputelemetry.core.schema import COUNTERS, PIPES, SAMPLES, conform
+from gputelemetry.core.schema import COUNTERS, KEYS, PIPES, SAMPLES, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.activity import sample_activity
-from gputelemetry.metrics.definitions import STEPPED
+from gputelemetry.metrics.frames import with_facts
 from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.roofline import busiest_pipe, is_right_of_ridge
 from gputelemetry.metrics.spans import energy_steps
 from gputelemetry.metrics.symptoms import is_capped, is_slowed
@@ -18,7 +19,7 @@ from gputelemetry.metrics.symptoms import is_capped, is_slowed
 _MOST_BINS = 240
 _MOST_POINTS = 6000
 _GPU = ("node", "gpu")
-_READING = (*_GPU, "time", *STEPPED)
+_ROWS_AT_ONCE = 300_000
 _MEASURES = (*COUNTERS, "activity", "pipe", "is_capped", "is_slowed")
 
 
@@ -45,18 +46,32 @@ def picture_of(
     width = max(-(-(end - start) // _MOST_BINS), 2 * interval if end - start > 4 * interval else interval)
     bins = max((end - start - interval) // width + 1, 1)  # a sliver at the end joins the bin before it
     number = ((pl.col("time") - start) // width).clip(upper_bound=bins - 1)
-    sums: list[pl.DataFrame] = []
-    points, latest = [], SAMPLES.to_frame().select(_READING)
-    for frame in chain([SAMPLES.to_frame()], frames):
-        rows = _with_terms(conform(frame, SAMPLES), settings)
+    no_rows = SAMPLES.to_frame()
+    sums, points, latest = [no_rows.select(*_GPU, bin=number)], [], no_rows.select(KEYS.names())
+    for batch in _batches(frames):
+        rows = _with_terms(batch, settings)
         points.append(_roofline_points(rows).sample(fraction=min(_MOST_POINTS / max(samples, 1), 1), seed=0))
         sums.append(_sums(rows.drop("energy_j").with_columns(bin=number)))
         if rows["energy_j"].count():
-            steps, latest = _energy_steps(pl.concat([latest, rows.select(_READING)]), settings)
+            steps, latest = _energy_steps(pl.concat([latest, batch], how="diagonal"), settings)
             sums.append(_sums(steps.with_columns(bin=number)))
         if len(sums) > 64:
             sums = [_merged(sums)]
-    return Picture(_means(_merged(sums)), pl.concat(points), bins, width / 1e6)
+    return Picture(_means(_merged(sums)), pl.concat(points) if points else pl.DataFrame(), bins, width / 1e6)
+
+
+def _batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """A job has few rows in each of a store's many row groups."""
+    waiting: list[pl.DataFrame] = []
+    for frame in chain(frames, [None]):
+        waiting += [] if frame is None or frame.is_empty() else [frame]
+        if waiting and (frame is None or sum(map(len, waiting)) >= _ROWS_AT_ONCE):
+            yield _in_order(pl.concat(waiting, how="diagonal"))
+            waiting = []
+
+
+def _in_order(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.sort(pl.col("node").to_physical(), "gpu", "time")
 
 
 def _with_terms(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
@@ -65,9 +80,11 @@ def _with_terms(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         "activity": plan[sample_activity],
         "pipe": plan[busiest_pipe],
         "bound": pl.when(plan[is_right_of_ridge]).then(pl.lit("compute")).otherwise(pl.lit("memory")),
+        "power_w": plan[believed_power_w],
         "throttle_reasons": plan[is_capped] | plan[is_slowed],
     }
-    return plan.terms_of(rows).with_columns(**terms)
+    rows = with_facts(rows)
+    return plan.terms_of(conform(rows, pl.Schema({**SAMPLES, **rows.schema}))).with_columns(**terms)
 
 
 def _roofline_points(rows: pl.DataFrame) -> pl.DataFrame:
@@ -85,10 +102,10 @@ def _roofline_points(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _energy_steps(readings: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Each step's joules at its end; and each GPU's last reading, from which a step leads into the next frame."""
-    readings = readings.filter(pl.any_horizontal(pl.col(STEPPED).is_not_null())).sort(*_GPU, "time")
+    readings = _in_order(readings)
     steps = energy_steps(readings, settings).drop_nulls("joules")
     end = pl.col("time") + pl.col("step_us").cast(pl.Int64)
-    return steps.select(*_GPU, end, energy_j="joules"), readings.unique(_GPU, keep="last")
+    return steps.select(*_GPU, end, energy_j="joules"), readings.drop_nulls("energy_j").unique(_GPU, keep="last")
 
 
 def _sums(rows: pl.DataFrame) -> pl.DataFrame:

@@ -331,6 +331,18 @@ RULES = (
         advice="Collect DCGM fields 203 and 1004 to 1008.",
     ),
     Rule(
+        id="impossible_power",
+        about="data",
+        summary="has power readings that cannot be right",
+        applies=lambda limits: col("impossible_power_us") > 0,
+        evidence=pl.format(
+            "In {} s of GPU time, power read over twice the card's limit, or 0 W on a GPU that was on.",
+            whole(col("impossible_power_us") / SECOND).clip(1),
+        ),
+        advice="Those readings were left out. Check the sensor; on a card of two dies, one reports the power of both.",
+        where="impossible_power_at",
+    ),
+    Rule(
         id="energy_mismatch",
         about="data",
         summary="has an energy counter that disagrees with its power",
@@ -339,7 +351,8 @@ RULES = (
         evidence=pl.format(
             "On the worst GPU, the counter and the power readings differ by {}.", _percent(col("energy_misfit"))
         ),
-        advice="The counter's figure is the one reported. Check the sensors, and the unit of the energy column.",
+        advice="Check the sensors, and the unit of the energy column. The counter's figure is the one reported,"
+        " unless it keeps falling or is under a quarter of the power's.",
         where="misfit_at",
     ),
 )

@@ -1,7 +1,7 @@
 """Who held which GPU when: from job records, from the samples' job labels, or for a bare trace."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -50,27 +50,33 @@ HOLDINGS = pl.Schema(
 class Allocation:
     """Jobs, what they held, the GPUs seen, and the spans of their models.
 
-    A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`.
+    A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`. Once the holdings have their sampling rates, only
+    those with samples are left, and `granted` has them all as they were.
     """
 
     jobs: pl.DataFrame
     holdings: pl.DataFrame
     gpus: pl.DataFrame
     models: pl.DataFrame
+    granted: pl.DataFrame = field(default_factory=HOLDINGS.to_frame)
 
     def with_intervals(self, intervals: pl.DataFrame) -> "Allocation":
         """Finish the open jobs, given the `interval` of each `job`."""
         jobs = self.jobs.drop("interval").join(intervals, on="job", how="left", maintain_order="left")
-        interval = pl.col("interval").fill_null(0)
+        interval, end = pl.col("interval").fill_null(0), pl.col("end").cast(pl.Int64)
+        tail = (interval - 1).clip(0) * pl.col("is_open")
+        tails = jobs.filter("is_open", pl.col("attribution") == "exact").select("job", to=end, tail=tail)
+        granted = self.holdings.join(tails, on=["job", "to"], how="left")
+        granted = granted.with_columns(pl.col("to") + pl.col("tail").fill_null(0)).drop("tail")
         jobs = jobs.with_columns(
-            end=pl.col("end").cast(pl.Int64) + (interval - 1).clip(0) * pl.col("is_open"),
+            end=end + tail,
             gpu_time=pl.col("gpu_time") + interval * pl.col("open_gpus"),
             elapsed_us=pl.col("elapsed_us") + interval * pl.col("open_runs"),
             is_open=False,
             open_gpus=0,
             open_runs=0,
         )
-        return replace(self, jobs=conform(jobs, JOBS))
+        return replace(self, jobs=conform(jobs, JOBS), granted=granted)
 
     def only(self, wanted: pl.Expr) -> "Allocation":
         jobs = self.jobs.filter(wanted)
@@ -83,8 +89,8 @@ class Allocation:
         return self.gpus.join(self.holdings, on="node_id", how="semi")["node"].unique().sort().to_list()
 
     def holding_of(self, samples: pl.DataFrame) -> pl.Series:
-        """Number the holdings of one job, and give each of its samples' number. It changes after a suspension."""
-        held = self.holdings.join(self.gpus.select("node_id", "node").unique(), on="node_id").with_row_index("holding")
+        """The `holding` of each of one job's samples, once it has its rates. It changes after a suspension."""
+        held = self.holdings.join(self.gpus.select("node_id", "node").unique(), on="node_id")
         held = held.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int16)).explode("gpu").sort("from")
         rows = samples.select("node", "gpu", pl.col("time").cast(pl.Int64))
         return rows.join_asof(held, left_on="time", right_on="from", by=["node", "gpu"], check_sortedness=False)[

@@ -16,7 +16,8 @@ def as_one(parts: Allocation, records: pl.DataFrame) -> Allocation:
     is_known = "ambiguous" not in parts.jobs["attribution"]
     whole = parts.jobs.with_columns(
         pl.col("job", "start").min(),
-        pl.col("end", "elapsed_us", "interval", "obstacle", "is_stale").max(),
+        pl.col("end", "elapsed_us", "is_open", "open_runs", "obstacle", "is_stale").max(),
+        pl.sum("open_gpus"),
         pl.when(~pl.col("gpu_time").has_nulls()).then(pl.sum("gpu_time")),
         pl.when(pl.n_unique("gpu_model") == 1).then("gpu_model"),
         job_id=whole_job_id(),

@@ -24,9 +24,6 @@ class Dataset(Protocol):
     def name(self) -> str: ...
 
     @property
-    def default_interval(self) -> int: ...
-
-    @property
     def columns(self) -> list[str]: ...
 
     def records(self) -> pl.DataFrame: ...
@@ -38,23 +35,14 @@ class Dataset(Protocol):
     def census(self, *, labels: bool) -> Census: ...
 
 
-def all_jobs(name: str, records: pl.DataFrame, census: Census, default_interval: int) -> Allocation:
+def all_jobs(name: str, records: pl.DataFrame, census: Census) -> Allocation:
     records, labels = runs_in(records), census.labels
     census = replace(census, labels=for_each_job(labels))
     if records.height:
         allocation = from_records(records, census)
     else:
         allocation = from_labels(census) if census.labels.height else as_one_job(name, census)
-    return with_shared_gpus(_with_commonest_spacings(allocation, census, default_interval), labels, records)
-
-
-def _with_commonest_spacings(allocation: Allocation, census: Census, default_interval: int) -> Allocation:
-    """A job's interval is the longest of its nodes'."""
-    gpus = allocation.gpus.join(census.nodes(default_interval).rename({"interval": "node_interval"}), on="node")
-    job_nodes = [allocation.holdings.select("job", "node_id"), allocation.jobs.select("job", node_id="sampled_node")]
-    intervals = pl.concat(job_nodes).join(gpus.select("node_id", "node_interval").unique(), on="node_id")
-    intervals = intervals.group_by("job").agg(interval=pl.max("node_interval"))
-    return replace(allocation, gpus=gpus).with_intervals(intervals)
+    return with_shared_gpus(allocation, labels, records)
 
 
 def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
@@ -73,11 +61,11 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
     if (record := find_record(records, str(job), attempt, lambda runs: _is_sampled(runs, dataset))).height:
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
         concurrent = records.filter(bears_on(record, records))
-        allocation = all_jobs(dataset.name, concurrent, _census_for(concurrent, dataset), dataset.default_interval)
+        allocation = all_jobs(dataset.name, concurrent, _census_for(concurrent, dataset))
         meant = concurrent.with_row_index("job").join(record, on=[*JOB_KEY, "start"], how="semi", nulls_equal=True)
         return as_one(allocation.only(pl.col("job").is_in(meant["job"].implode())), record)
 
-    labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True), dataset.default_interval)
+    labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True))
     found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
     if found.jobs.is_empty():
         known = (records if records.height else labelled.jobs)["job_id"].head(3)
@@ -90,7 +78,7 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
 def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
     """The ids of the jobs that ran where and when there are samples, above all by their labels; or else of all."""
     census = dataset.census(labels=True)
-    jobs = all_jobs(dataset.name, records, census, dataset.default_interval).jobs
+    jobs = all_jobs(dataset.name, records, census).jobs
     first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
     start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
     sampled = jobs.filter(pl.col("sampled_node").is_not_null(), start <= (last or 0), end > (first or 0))

@@ -44,21 +44,18 @@ class Part:
             cure = f"Choose a --from and a later --to within the job's {(job['end'] - job['start']) / SECOND:g} s."
             raise TelemetryError("--from and --to select none of the job's time.", cure)
 
-        held = (
-            whole.holdings.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int32))
-            .explode("gpu")
-            .with_columns(series(), pl.col("from", "to").clip(start, end), first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
-        )
+        held, granted = (_each_gpu(spans, start, end) for spans in (whole.holdings, whole.granted))
         counts = {}
         if self.gpus is not None:
-            held = self._chosen(held.join(whole.gpus.select("node_id", "node").unique(), on="node_id"))
-            counts = {"gpus": held["series"].n_unique(), "nodes": held["node_id"].n_unique()}
+            granted = self._chosen(granted.join(whole.gpus.select("node_id", "node").unique(), on="node_id"))
+            held = held.join(granted, on="series", how="semi")
+            counts = {"gpus": granted["series"].n_unique(), "nodes": granted["node_id"].n_unique()}
         # A label's holdings end with its samples. A record's leave out only what another job took.
-        lost = held["series"].n_unique() * (end - start) - int((held["to"] - held["from"]).sum())
+        lost = granted["series"].n_unique() * (end - start) - int((granted["to"] - granted["from"]).sum())
         gpu_time = counts.get("gpus", job["gpus"]) * (end - start) - lost * (job["attribution"] == "exact")
         facts = {"start": start, "end": end, "gpu_time": gpu_time, "elapsed_us": end - start, **counts}
         if job["attribution"] == "label" and job["gpu_time"] < job["gpus"] * (job["end"] - job["start"]):
-            facts |= _time_with_label(held, job["interval"], end)
+            facts |= _time_with_label(granted, job["interval"], end)
         jobs = whole.jobs.with_columns(pl.lit(facts[name]).cast(whole.jobs.schema[name]).alias(name) for name in facts)
         return replace(
             whole, jobs=jobs, holdings=held.filter(pl.col("to") > pl.col("from")).select(whole.holdings.columns)
@@ -94,6 +91,14 @@ class Part:
         if unknown := [name for name in wanted if name not in held["index"] and name not in held["name"]]:
             raise TelemetryError(f"the job has no GPU {quoted(unknown[0])}.", cure)
         return held.filter(pl.col("index").is_in(wanted) | pl.col("name").is_in(wanted))
+
+
+def _each_gpu(holdings: pl.DataFrame, start: int, end: int) -> pl.DataFrame:
+    return (
+        holdings.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int32))
+        .explode("gpu")
+        .with_columns(series(), pl.col("from", "to").clip(start, end), first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
+    )
 
 
 def _time_with_label(held: pl.DataFrame, interval: int, end: int) -> dict[str, int]:

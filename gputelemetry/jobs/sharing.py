@@ -33,12 +33,12 @@ def with_shared_gpus(allocation: Allocation, labels: pl.DataFrame, records: pl.D
     stays = (
         for_each_job(shared.with_row_index("span"))
         .join(ids.select("job", "job_id"), on="job_id")
-        .join(jobs.select("job", "interval", pl.col("start", "end").cast(pl.Int64)), on="job")
+        .join(jobs.select("job", pl.col("start", "end").cast(pl.Int64)), on="job")
         .select(
             *("span", "job", "node", "gpu"),
             duration=end - start,
             start=pl.max_horizontal(start, "first"),
-            end=pl.min_horizontal(end, pl.col("last") + pl.col("interval")),
+            end=pl.min_horizontal(end, pl.coalesce("after", pl.col("last") + 1)),
         )
     )
     overlap = (pl.min_horizontal(end, "end_right") - pl.max_horizontal(start, "start_right")).clip(0)

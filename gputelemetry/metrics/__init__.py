@@ -12,7 +12,7 @@ It sees no sample outside the group, so for parts of a job's time, take the ener
 Each takes `method=`, which is "default", "paper" or a `Settings`.
 """
 
-from gputelemetry.metrics.activity import activity_mean, sample_activity
+from gputelemetry.metrics.activity import activity_mean
 from gputelemetry.metrics.energy import energy_j, energy_wh_per_gpu_hour
 from gputelemetry.metrics.groups import summarize
 from gputelemetry.metrics.imbalance import steadiness, temporal_imbalance
@@ -28,7 +28,6 @@ __all__ = [
     "hbm_peak_mib",
     "intensity_ratio",
     "roof_fraction",
-    "sample_activity",
     "steadiness",
     "summarize",
     "temporal_imbalance",

@@ -1,39 +1,37 @@
-"""How busy each GPU was, and whether it was used at all."""
+"""How busy each GPU was."""
 
 import polars as pl
 
-from gputelemetry.core.schema import DIRECT_ACTIVITY, PIPES
+from gputelemetry.core.schema import ANY_PIPES, DIRECT_ACTIVITY
 from gputelemetry.metrics.definitions import Scope, largest, metric, per_job, per_sample
 
 
 @per_sample
 def direct_activity(m: Scope) -> pl.Expr:
-    return pl.coalesce(m[name] for name in DIRECT_ACTIVITY)
+    return pl.coalesce(pl.when(m["direct_counters"] > at).then(m[name]) for at, name in enumerate(DIRECT_ACTIVITY))
 
 
 @per_sample
 def busiest_of_all_pipes(m: Scope) -> pl.Expr:
-    return largest(*(m[name] for name in PIPES))
+    return largest(*(m[name] for name in ANY_PIPES))
 
 
 @per_sample
 def sample_activity(m: Scope) -> pl.Expr:
     """How busy a GPU is in each sample, from 0 to 1.
 
-    The first of `gpu_util`, `gr_active` and `sm_active` that is known. Without one, the largest of the pipes and
-    `dram_active`, which is only a lower bound. Null without any of them.
-
-    >>> samples = pl.DataFrame({"gpu_util": [0.9, None, None], "dram_active": [0.2, 0.2, None]})
-    >>> samples.select(gt.metrics.sample_activity()).to_series().to_list()
-    [0.9, 0.2, None]
+    The first of `gpu_util`, `gr_active` and `sm_active` that is known. On a GPU that has none of them, it is the
+    largest of the pipes and `dram_active`, which is only a lower bound. Otherwise null.
     """
-    return pl.coalesce(m[direct_activity], largest(m[busiest_of_all_pipes], m["dram_active"]))
+    indirect = largest(m[busiest_of_all_pipes], m["dram_active"])
+    return pl.when(m["direct_counters"] > 0).then(m[direct_activity]).otherwise(indirect)
 
 
 @metric()
 def activity_mean(m: Scope) -> pl.Expr:
-    """The mean over GPUs of each GPU's mean activity, from 0 to 1.
+    """The mean over GPUs of each GPU's mean activity over time, from 0 to 1.
 
+    The activity is the first known of `gpu_util`, `gr_active` and `sm_active`; on a GPU without any, of pipes and DRAM.
     A GPU without activity readings is left out, since silence is not idleness. Null if all are.
 
     >>> samples = pl.DataFrame({"gpu": [0, 0, 1, 2], "gpu_util": [1.0, 0.5, 0.25, None]})
@@ -43,46 +41,7 @@ def activity_mean(m: Scope) -> pl.Expr:
     return m.mean_over_gpus(sample_activity)
 
 
-def is_used(m: Scope) -> pl.Expr:
-    """For each GPU. Like `is_unused` and `is_doubtful`, it is null without activity readings."""
-    return m.mean(sample_activity) > m.settings.used_above
-
-
-def idle_below_w(m: Scope) -> pl.Expr:
-    return (pl.col("model_power_limit_w") / 2).fill_null(m.settings.idle_power_below_w)
-
-
-def is_unused(m: Scope) -> pl.Expr:
-    """A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one."""
-    is_believable = (m.count(direct_activity) > 0) & (m.mean("power_w") < idle_below_w(m)).fill_null(True)
-    return pl.when(is_used(m).is_not_null()).then(~is_used(m) & is_believable)
-
-
-def is_doubtful(m: Scope) -> pl.Expr:
-    return ~is_used(m) & ~is_unused(m)
-
-
 @per_job
-def activity_readings(m: Scope) -> pl.Expr:
+def observed_us(m: Scope) -> pl.Expr:
+    """The GPU time that has an activity reading."""
     return m.over_gpus(m.count(sample_activity).sum())
-
-
-@per_job
-def used_gpus(m: Scope) -> pl.Expr:
-    return m.over_gpus(is_used(m).sum())
-
-
-@per_job
-def doubtful_gpus(m: Scope) -> pl.Expr:
-    return m.over_gpus(is_doubtful(m).sum())
-
-
-@metric(pl.Int32)
-def unused_gpus(m: Scope) -> pl.Expr:
-    """How many GPUs are shown to have done nothing. Null without activity readings.
-
-    >>> samples = pl.DataFrame({"gpu": [0, 1, 2], "gpu_util": [0.9, 0.0, 0.0], "power_w": [300, 50, 300]})
-    >>> gt.metrics.summarize(gt.read(samples))["unused_gpus"].item()
-    1
-    """
-    return pl.when(m[activity_readings] > 0).then(m.over_gpus(is_unused(m).sum()))

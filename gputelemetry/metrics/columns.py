@@ -6,13 +6,15 @@ import polars as pl
 
 from gputelemetry.core.schema import AVERAGED, FINDING, HOURS, JOB_FACTS, JOB_KEY, SAMPLES
 from gputelemetry.core.settings import Settings
-from gputelemetry.metrics import activity, coverage, energy, imbalance, memory, roofline, roofline_class
-from gputelemetry.metrics.definitions import DEFINITIONS
+from gputelemetry.metrics import activity, coverage, energy, imbalance, memory, roofline, roofline_class, usage
+from gputelemetry.metrics.definitions import DEFINITIONS, Value
 from gputelemetry.metrics.hours import hours
 from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.symptoms import symptoms
 
-_SUBJECTS = (coverage, roofline_class, activity, imbalance, memory, roofline, energy)
+_SUBJECTS = (coverage, roofline_class, activity, usage, imbalance, memory, roofline, energy)
+_CHECKED: dict[str, Value] = {"power_w": believed_power_w}
 _METRICS = {
     getattr(subject, name): definition.dtype
     for subject in _SUBJECTS
@@ -39,7 +41,7 @@ def plan_metrics(settings: Settings, *, in_detail: bool, extra: Mapping[str, pl.
     plan = Plan(settings)
     for kernel in _METRICS:
         plan[kernel]
-    more = {f"{name}_mean": plan.mean_over_gpus(name) for name in AVERAGED}
+    more = {f"{name}_mean": plan.mean_over_gpus(_CHECKED.get(name, name)) for name in AVERAGED}
     more["gpu_model"] = pl.coalesce(plan.over_gpus(pl.col("gpu_model").drop_nulls().mode().min()), "gpu_model")
     for name, expression in (extra or {}).items():
         if expression.meta.has_multiple_outputs():  # it has a selector, which could match any column

@@ -3,7 +3,7 @@
 import polars as pl
 
 from gputelemetry.core.schema import HOUR, SECOND
-from gputelemetry.metrics.activity import activity_readings
+from gputelemetry.metrics.activity import observed_us
 from gputelemetry.metrics.definitions import Scope, metric, per_job, ratio
 
 
@@ -31,13 +31,13 @@ def gpu_hours(m: Scope) -> pl.Expr:
 
 @metric()
 def coverage(m: Scope) -> pl.Expr:
-    """Samples with an activity × interval / allocated GPU time, at most 1. Null if the job's GPUs are not known.
+    """The share of the allocated GPU time that has an activity reading. Null if the job's GPUs are not known.
 
     >>> samples = pl.DataFrame({"time": [0, 10, 20, 30], "gpu_util": [0.5, 0.5, None, None]})
     >>> gt.metrics.summarize(gt.read(samples))["coverage"].item()
     0.5
     """
-    seen = ratio(m[activity_readings] * pl.col("interval"), pl.col("gpu_time"))
+    seen = ratio(m[observed_us], pl.col("gpu_time"))
     return pl.when(~is_ambiguous()).then(seen.clip(upper_bound=1).fill_null(0))
 
 

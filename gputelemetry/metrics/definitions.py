@@ -24,7 +24,11 @@ Value: TypeAlias = Kernel | str  # or the name of a counter
 Fold: TypeAlias = Literal["sum", "count", "max", "min"]
 
 # A step leads from a sample that has one of these to the GPU's next that has.
-STEPPED = ("energy_j", "power_w")
+STEPPED = ("energy_j", "believed_power_w")
+# What a term can know of a sample's GPU at that time, besides its counters.
+SAMPLE_FACTS = ("direct_counters", "model_power_limit_w")
+# In these folds a sample counts for the microseconds that it stands for. A step counts once.
+WEIGHTED = ("sum", "count")
 
 
 class Definition(NamedTuple):
@@ -44,7 +48,9 @@ class Scope(ABC):
 
     @abstractmethod
     def __getitem__(self, value: Value) -> pl.Expr:
-        """Another declaration; a counter, null if it was not collected; or `time`, `window_us` or `sampled_us`."""
+        """Another declaration; a counter, null if it was not collected; or `time`, `longest_step_us`,
+        `sampled_us` or one of the `SAMPLE_FACTS`.
+        """
 
     @abstractmethod
     def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
@@ -52,7 +58,7 @@ class Scope(ABC):
 
     @abstractmethod
     def fold(self, how: Fold, term: Value) -> pl.Expr:
-        """For each GPU, in 64 bits, skipping nulls."""
+        """For each GPU, in 64 bits, skipping nulls. Those that are `WEIGHTED` are over time, not over rows."""
 
     @abstractmethod
     def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
@@ -119,14 +125,21 @@ def metric(dtype: pl.DataType | type[pl.DataType] = pl.Float64) -> Callable[[For
     return lambda formula: _declare("job", formula, dtype() if isinstance(dtype, type) else dtype)
 
 
+def is_declared(value: Value) -> bool:
+    """A term can be given by its name too. Only a metric can share its name with a counter."""
+    return not isinstance(value, str) or (value in DEFINITIONS and DEFINITIONS[value].level != "job")
+
+
 def name_of(value: Value) -> str:
     return value if isinstance(value, str) else value.__name__
 
 
-def folded(how: Fold, term: pl.Expr) -> pl.Expr:
+def folded(how: Fold, term: pl.Expr, weight: pl.Expr | None = None) -> pl.Expr:
     """A fold as polars does it. In 32 bits, a long sum would be percents off."""
-    aggregate: pl.Expr = getattr(term.cast(pl.Float64), how)()
-    return aggregate.cast(pl.Float64)
+    values = (term.is_not_null() if how == "count" else term).cast(pl.Float64)
+    if how in WEIGHTED:
+        return (values if weight is None else values * weight).sum()
+    return values.max() if how == "max" else values.min()
 
 
 def in_long_run(holds: pl.Expr, start: pl.Expr, end: pl.Expr, least_us: float) -> pl.Expr:
@@ -140,6 +153,11 @@ def in_long_run(holds: pl.Expr, start: pl.Expr, end: pl.Expr, least_us: float) -
 def window_us(interval: pl.Expr, settings: Settings) -> pl.Expr:
     """A window has room for two samples, so that jitter leaves none empty."""
     return pl.max_horizontal(round(settings.window_s * SECOND), 2 * interval)
+
+
+def longest_step_us() -> pl.Expr:
+    """Power is integrated across a gap only up to this. It can be sampled less often than activity."""
+    return pl.max_horizontal("window_us", 2 * pl.col("power_interval"))
 
 
 def ratio(numerator: pl.Expr, denominator: pl.Expr) -> pl.Expr:

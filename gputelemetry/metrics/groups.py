@@ -16,6 +16,7 @@ from gputelemetry.files.times import duration_us
 from gputelemetry.metrics.columns import METRICS, extra_columns, plan_metrics
 from gputelemetry.metrics.frames import run_plan
 from gputelemetry.metrics.user_terms import checked_extra, evaluated, failures_named, unknown_column
+from gputelemetry.samples.align import aligned
 
 Key: TypeAlias = str | timedelta | pl.Expr
 Grouping: TypeAlias = Key | Sequence[Key] | None
@@ -61,21 +62,27 @@ def summarize(
     if not is_frame(samples):
         raise TelemetryError(f"the samples are a {type(samples).__name__}, not a data frame.", _CURE)
     samples = to_polars(samples)
-    tenancy = pl.col("job_id") if "job_id" in samples.columns else pl.lit(0)
-    return summarize_groups(samples, by, tenancy, choose_settings(method, site), extra)
+    label = pl.coalesce(pl.col("^job_id$").cast(pl.String), pl.lit(""))
+    return summarize_groups(
+        samples, by, choose_settings(method, site), extra, tenant=label.cast(pl.Categorical).to_physical()
+    )
 
 
 def summarize_groups(
     samples: pl.DataFrame,
     by: Grouping,
-    tenancy: pl.Expr,
     settings: Settings,
     extra: Mapping[str, pl.Expr] | None = None,
     *,
+    tenant: pl.Expr | int = 0,
+    holding: pl.Series | int = 0,
     origin: int | None = None,
     default_interval: int = SECOND,
 ) -> pl.DataFrame:
-    """No step is counted where a GPU's `tenancy` changes. Durations count from `origin`, or from the first sample."""
+    """`tenant` numbers the real jobs, and `holding` the times that one had a GPU: no step leads from one to the next.
+
+    Durations count from `origin`, or from the first sample.
+    """
     rows = _typed(samples)
     extra = checked_extra(extra, rows.columns)
     elapsed = rows["time"] - (rows["time"].min() if origin is None else origin)
@@ -86,13 +93,13 @@ def summarize_groups(
     groups = keys.unique().sort(keys.columns, nulls_last=True).with_row_index("group number") if keys.width else None
     numbers = pl.lit(0) if groups is None else _numbers(keys, groups)
 
-    rows = rows.with_columns(job=numbers, tenancy=samples.with_columns(tenancy=tenancy)["tenancy"])
-    rows = rows.sort(pl.col("node").to_physical(), "gpu", "time")
-    rows = rows.with_columns(stretch=pl.struct("node", "gpu", "tenancy").rle_id())
+    parts = samples.with_columns(job=numbers, tenant=tenant, holding=holding).select("job", "tenant", "holding")
+    rows = aligned(rows.hstack(parts).sort(pl.col("node").to_physical(), "gpu", "time"))
+    rows = rows.with_columns(stretch=pl.struct("node", "gpu", "tenant", "holding").rle_id())
     plan = plan_metrics(settings, in_detail=False, extra=extra)
     with failures_named(extra):
-        table = conform(run_plan(rows, plan, default_interval).sort("job"), schema)
-    return table if groups is None else groups.drop("group number").hstack(table)
+        table = conform(found := run_plan(rows, plan, default_interval).sort("job"), schema)
+    return table if groups is None else groups.drop("group number")[found["job"]].hstack(table)
 
 
 def _numbers(keys: pl.DataFrame, groups: pl.DataFrame) -> pl.Series:

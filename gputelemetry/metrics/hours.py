@@ -10,10 +10,11 @@ from functools import partial
 import polars as pl
 
 from gputelemetry.core.schema import HOUR
-from gputelemetry.metrics.activity import is_unused, is_used, sample_activity
+from gputelemetry.metrics.activity import sample_activity
 from gputelemetry.metrics.coverage import gpu_hours
 from gputelemetry.metrics.definitions import Scope, ratio
 from gputelemetry.metrics.imbalance import is_active_window
+from gputelemetry.metrics.usage import is_unused, is_used
 
 
 def hours(m: Scope) -> dict[str, pl.Expr]:
@@ -30,7 +31,7 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
     before, after = (over_windows((length * gpus * part).sum()) for part in (is_before, is_after))
     working = over_windows((working_length * gpus).sum())
 
-    seen = m.count(sample_activity) * pl.col("node_interval")
+    seen = m.count(sample_activity)
     used, unused, stray_activity = (
         m.over_gpus(ratio((seen * weight).sum(), seen.sum()))
         for weight in (is_used(m), is_unused(m), ~is_used(m) * m.mean(sample_activity))

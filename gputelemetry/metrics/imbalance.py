@@ -2,10 +2,11 @@
 
 import polars as pl
 
-from gputelemetry.metrics.activity import is_used, sample_activity, used_gpus
+from gputelemetry.metrics.activity import sample_activity
 from gputelemetry.metrics.coverage import sampled_gpu_us
 from gputelemetry.metrics.definitions import Scope, metric
 from gputelemetry.metrics.energy import stale_us
+from gputelemetry.metrics.usage import is_used, used_gpus
 
 
 def is_active_window(m: Scope) -> pl.Expr:

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from gputelemetry.core.schema import DIRECT_ACTIVITY
 from gputelemetry.metrics.definitions import (
     DEFINITIONS,
     STEPPED,
@@ -11,9 +12,11 @@ from gputelemetry.metrics.definitions import (
     Value,
     folded,
     in_long_run,
+    is_declared,
     name_of,
     window_us,
 )
+from gputelemetry.samples.rates import OTHER_RATE, direct_counters
 
 # As long as the frame, whichever columns it has. A bare literal would be one value for the whole group.
 _NULLS = pl.when(pl.first().is_null()).then(None)
@@ -28,37 +31,54 @@ _TIME = pl.coalesce(_column("time"), _NULLS).cast(pl.Datetime("us")).cast(pl.Int
 _GPU = pl.struct(_column("node"), _column("gpu"))
 
 
-def _for_each_gpu(aggregate: pl.Expr, *, in_time_order: bool = False) -> pl.Expr:
-    return aggregate.over(_GPU, order_by=_TIME if in_time_order else None, mapping_strategy="explode")
+_SPACING = _TIME.diff().shift(-1).forward_fill()
+_LEAST_RUN = 8
+
+
+def _for_each_gpu(aggregate: pl.Expr) -> pl.Expr:
+    return aggregate.over(_GPU, order_by=_TIME, mapping_strategy="explode")
+
+
+def _interval() -> pl.Expr:
+    """What each of a GPU's samples stands for: the shortest spacing nearby, which a gap does not change."""
+    shortest = _SPACING.rolling_min(_LEAST_RUN)
+    local = shortest.reverse().rolling_max(_LEAST_RUN, min_samples=1).reverse()
+    typical = _SPACING.median().round_sig_figs(2)
+    is_other_rate = ~(local / typical).is_between(1 / OTHER_RATE, OTHER_RATE)
+    return pl.when(is_other_rate).then(local).otherwise(typical).fill_null(1)
 
 
 class Inline(Scope):
-    """A group can hold any number of GPUs, in any order. It is taken for one job that was sampled throughout."""
+    """A group can hold any number of GPUs, in any order. It is taken for one job, on GPUs of no known model."""
 
     def __getitem__(self, value: Value) -> pl.Expr:
-        if not isinstance(value, str):
-            return DEFINITIONS[value.__name__].formula(self)
-        interval = _TIME.sort().diff().round_sig_figs(2).drop_nulls().mode().min()
-        facts = {
-            "time": _TIME,
-            "window_us": window_us(interval, self.settings),
-            "sampled_us": _for_each_gpu(_TIME.max() - _TIME.min()),
-        }
-        return facts[value] if value in facts else _column(value).cast(pl.Float64)
+        if is_declared(value):
+            return DEFINITIONS[name_of(value)].formula(self)
+        match value:
+            case "time":
+                return _TIME
+            case "sampled_us":
+                return _for_each_gpu(_TIME.max() - _TIME.min())
+            case "direct_counters":
+                return direct_counters([_column(name).is_not_null() for name in DIRECT_ACTIVITY])
+            case "longest_step_us":
+                start, end = self.step("time")
+                return window_us((end - start).round_sig_figs(2).drop_nulls().mode().min(), self.settings)
+        return _column(name_of(value)).cast(pl.Float64)
 
     def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
         readings = self[counter].filter(pl.any_horizontal(self[name].is_not_null() for name in STEPPED))
         return readings, readings.shift(-1)
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
-        is_step = not isinstance(term, str) and DEFINITIONS[name_of(term)].level == "step"
-        return _for_each_gpu(folded(how, self[term]), in_time_order=is_step)
+        is_step = is_declared(term) and DEFINITIONS[name_of(term)].level == "step"
+        return _for_each_gpu(folded(how, self[term], None if is_step else _interval()))
 
     def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
         start, end = self.step("time")
         is_long = in_long_run(self[condition], start, end, least_us)
         length, first = (end - start).filter(is_long).sum(), start.filter(is_long).min()
-        return _for_each_gpu(length, in_time_order=True), _for_each_gpu(first, in_time_order=True)
+        return _for_each_gpu(length), _for_each_gpu(first)
 
     def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
         return aggregate

@@ -9,7 +9,18 @@ import polars as pl
 from gputelemetry.core.hardware import find_model
 from gputelemetry.core.schema import SAMPLES, to_public
 from gputelemetry.core.settings import Settings
-from gputelemetry.metrics.definitions import DEFINITIONS, STEPPED, Fold, Kernel, Scope, Value, folded, name_of
+from gputelemetry.metrics.definitions import (
+    DEFINITIONS,
+    SAMPLE_FACTS,
+    STEPPED,
+    Fold,
+    Kernel,
+    Scope,
+    Value,
+    folded,
+    is_declared,
+    name_of,
+)
 
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 PUBLIC_SAMPLES = to_public(SAMPLES.to_frame()).schema
@@ -22,8 +33,8 @@ def each_fold(folds: Folds) -> list[tuple[str, Fold, str]]:
     return [(f"{term}_{how}", how, term) for term, hows in folds.items() for how in sorted(hows)]
 
 
-def aggregates(folds: Folds) -> list[pl.Expr]:
-    return [folded(how, pl.col(term)).alias(name) for name, how, term in each_fold(folds)]
+def aggregates(folds: Folds, weight: pl.Expr | None = None) -> list[pl.Expr]:
+    return [folded(how, pl.col(term), weight).alias(name) for name, how, term in each_fold(folds)]
 
 
 class Stages:
@@ -54,7 +65,7 @@ class Plan(Scope):
     Whoever runs it adds `terms` to the samples and `step_terms` to their steps, and makes two kinds of table:
 
     - a row for each `job` and GPU, with the folds, `<run>_us` and `<run>_from` for each of the `runs`,
-      `sampled_us`, `last_sample`, `gpu_name`, `node_interval` and what `with_model_facts` adds;
+      `sampled_us`, `last_sample`, `gpu_name`, and what `with_model_facts` adds;
     - for each of `window_aggregates`, a row for each `job` and window, with `window_start`, `window_end` and
       `sum`, `peak` and `gpus`.
 
@@ -72,7 +83,7 @@ class Plan(Scope):
 
     def __getitem__(self, value: Value) -> pl.Expr:
         name = name_of(value)
-        if not isinstance(value, str):
+        if is_declared(value):
             level, formula, _ = DEFINITIONS[name]
             stages = {"sample": self.terms, "step": self.step_terms, "job": self.formulas}[level]
             if name not in stages.stage_of:
@@ -80,6 +91,9 @@ class Plan(Scope):
         return pl.col(name).cast(pl.Int64) if name == "time" else pl.col(name)
 
     def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
+        if counter in STEPPED:
+            for name in STEPPED:
+                self._needed(name)
         return pl.col(counter), pl.col(f"next_{counter}")
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
@@ -102,9 +116,10 @@ class Plan(Scope):
     @property
     def inputs(self) -> set[str]:
         """The columns of samples that it reads."""
-        return {*self.terms.inputs, *STEPPED}
+        return self.terms.inputs - set(SAMPLE_FACTS)
 
     def terms_of(self, samples: pl.DataFrame) -> pl.DataFrame:
+        """The samples have the `SAMPLE_FACTS`."""
         return self.terms.added_to(
             samples.with_columns_seq(_NULLS[name] for name in self.inputs - set(samples.columns))
         )
@@ -137,4 +152,4 @@ def with_model_facts(gpus: pl.DataFrame) -> pl.DataFrame:
     models = {name: model for name in gpus["gpu_model"].unique() if (model := find_model(name))}
     known = [(name, model.hbm_mib, model.power_limit_w) for name, model in models.items()]
     schema = pl.Schema({"gpu_model": pl.String, "model_hbm_mib": pl.Float64, "model_power_limit_w": pl.Float64})
-    return gpus.join(pl.DataFrame(known, schema, orient="row"), on="gpu_model", how="left")
+    return gpus.join(pl.DataFrame(known, schema, orient="row"), on="gpu_model", how="left", maintain_order="left")

@@ -7,9 +7,14 @@ when its busiest pipe exceeds its DRAM activity.
 
 import polars as pl
 
-from gputelemetry.core.schema import PIPES
-from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, used_gpus
+from gputelemetry.core.schema import ANY_PIPES, PIPES
+from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity
 from gputelemetry.metrics.definitions import Scope, largest, metric, per_job, per_sample, ratio
+from gputelemetry.metrics.usage import used_gpus
+
+
+def _counted_pipes(m: Scope) -> tuple[str, ...]:
+    return ANY_PIPES if set(m.settings.roofline_pipes) == set(PIPES) else tuple(m.settings.roofline_pipes)
 
 
 @per_sample
@@ -20,9 +25,9 @@ def busiest_pipe(m: Scope) -> pl.Expr:
     >>> samples.select(gt.metrics.busiest_pipe(), paper=gt.metrics.busiest_pipe(method="paper")).row(0)
     (0.6, 0.1)
     """
-    if set(m.settings.roofline_pipes) == set(PIPES):
+    if _counted_pipes(m) == ANY_PIPES:
         return m[busiest_of_all_pipes]
-    return largest(*(m[name] for name in m.settings.roofline_pipes))
+    return largest(*(m[name] for name in _counted_pipes(m)))
 
 
 @per_sample
@@ -97,7 +102,7 @@ def roof_fraction(m: Scope) -> pl.Expr:
     return pl.when(m[used_gpus] > 0).then(fraction.clip(upper_bound=1))
 
 
-def _pipe_means(m: Scope, pipes: tuple[str, ...] = PIPES) -> dict[str, pl.Expr]:
+def _pipe_means(m: Scope, pipes: tuple[str, ...] = ANY_PIPES) -> dict[str, pl.Expr]:
     return {pipe.removesuffix("_active"): m.mean_over_gpus(pipe) for pipe in pipes}
 
 
@@ -131,4 +136,4 @@ def intensity_ratio(m: Scope) -> pl.Expr:
     >>> pl.DataFrame({"fp32_active": [0.5], "dram_active": [0.25]}).select(gt.metrics.intensity_ratio()).item()
     2.0
     """
-    return ratio(pl.max_horizontal(_pipe_means(m, m.settings.roofline_pipes).values()), m.mean_over_gpus("dram_active"))
+    return ratio(pl.max_horizontal(_pipe_means(m, _counted_pipes(m)).values()), m.mean_over_gpus("dram_active"))

@@ -3,10 +3,11 @@
 import polars as pl
 
 from gputelemetry.core.schema import PIPES
-from gputelemetry.metrics.activity import activity_readings, doubtful_gpus, used_gpus
+from gputelemetry.metrics.activity import observed_us
 from gputelemetry.metrics.coverage import is_ambiguous, sampled_gpu_us
 from gputelemetry.metrics.definitions import Scope, metric, whole
 from gputelemetry.metrics.roofline import compute_share, placed_samples, votes
+from gputelemetry.metrics.usage import doubtful_gpus, used_gpus
 
 
 @metric(pl.String)
@@ -34,7 +35,7 @@ def _in_words(pipes: list[str], conjunction: str) -> str:
 
 def _cases(m: Scope) -> list[tuple[pl.Expr, str, str | pl.Expr]]:
     """A condition, a class and a reason. The first that applies decides."""
-    share, none_used = m[compute_share], (m[activity_readings] > 0) & (m[used_gpus] == 0)
+    share, none_used = m[compute_share], (m[observed_us] > 0) & (m[used_gpus] == 0)
     counted = [pipe for pipe in PIPES if pipe in m.settings.roofline_pipes]
     left_out = [pipe for pipe in PIPES if pipe not in counted]
     pipes = " or ".join(counted) if left_out else "a pipe counter"

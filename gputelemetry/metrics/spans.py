@@ -7,25 +7,27 @@ from gputelemetry.core.arrays import Ints
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics import energy
-from gputelemetry.metrics.definitions import window_us
-from gputelemetry.metrics.frames import described_gpus, steps_of
+from gputelemetry.metrics.definitions import ratio, window_us
+from gputelemetry.metrics.frames import step_aggregates, steps_of, with_facts
 from gputelemetry.metrics.plan import Plan
 
 
 def energy_steps(samples: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Each reading in consolidated samples, with the `joules` and `measured_s` of the step from it to the next."""
-    plan = Plan(settings)
-    plan[energy.energy_j]
-    rows = samples.join(described_gpus(samples), on=["node", "gpu"], maintain_order="left").with_columns(
-        window_us=window_us(pl.col("node_interval"), settings), stretch=pl.struct("node", "gpu").rle_id()
-    )
-    is_measured = pl.col("step_j").is_not_null() & ~pl.col("is_flat_long")
-    return steps_of(rows, plan).select(
-        "node",
-        "gpu",
+    plan, gpu = Plan(settings), ("node", "gpu")
+    is_no_counter, total = energy.is_no_counter(plan), energy.gpu_energy_j(plan)
+    is_measured = plan[energy.measured_step_us].is_not_null() & ~pl.col("is_flat_long")
+    rows = with_facts(samples).with_columns(stretch=pl.struct(gpu).rle_id())
+    steps = steps_of(plan.terms_of(rows.with_columns(window_us=window_us(pl.max("interval"), settings))), plan)
+    gpus = steps.group_by(gpu).agg(step_aggregates(plan)).select(*gpu, is_no_counter=is_no_counter, total=total)
+    joules = pl.when("is_no_counter").then("power_first_j").otherwise("step_j")
+    # What the GPU's total is capped by is taken from all its steps alike.
+    joules *= ratio(pl.col("total"), joules.sum().over(gpu)).fill_null(1)
+    return steps.join(gpus, on=gpu, maintain_order="left").select(
+        *gpu,
         "time",
         "step_us",
-        joules=pl.when(is_measured).then("step_j"),
+        joules=pl.when(is_measured).then(joules),
         measured_s=pl.when(is_measured).then(pl.col("step_us") / SECOND),
     )
 

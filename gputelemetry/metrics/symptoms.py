@@ -2,11 +2,13 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import PIPES, SECOND
-from gputelemetry.metrics import activity, energy
-from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, is_used, sample_activity
+from gputelemetry.core.schema import INDIRECT_ACTIVITY, SECOND
+from gputelemetry.metrics import energy, usage
+from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, sample_activity
 from gputelemetry.metrics.definitions import Scope, per_sample, ratio
 from gputelemetry.metrics.memory import gpu_peak_fraction
+from gputelemetry.metrics.power import believed_power_w, is_impossible_power
+from gputelemetry.metrics.usage import is_used
 
 _SPINNING_ABOVE, _WORKING_ABOVE = 0.9, 0.01
 _SLOWDOWN_BITS = 0x8 | 0x20 | 0x40 | 0x80  # hardware slowdown, software and hardware thermal, power brake
@@ -38,7 +40,7 @@ def is_spinning(m: Scope) -> pl.Expr:
 
 @per_sample
 def spinning_power_w(m: Scope) -> pl.Expr:
-    return pl.when(m[is_spinning]).then(m["power_w"])
+    return pl.when(m[is_spinning]).then(m[believed_power_w])
 
 
 @per_sample
@@ -63,19 +65,19 @@ def time_of_slowdown(m: Scope) -> pl.Expr:
 
 def _is_dead(m: Scope) -> pl.Expr:
     """Whether a GPU's counters read zero although its utilization or power shows work."""
-    profiling = [m.mean(name) for name in ("gr_active", "sm_active", "sm_occupancy", "dram_active", *PIPES)]
+    profiling = [m.mean(name) for name in ("gr_active", "sm_active", "sm_occupancy", *INDIRECT_ACTIVITY)]
     is_zeroed = (m.mean("gpu_util") > 0.1) & (m.mean("dram_active") == 0) & (pl.max_horizontal(profiling) == 0)
-    return (is_zeroed | (activity.is_doubtful(m) & (m.count(direct_activity) > 0))).fill_null(False)
+    return (is_zeroed | (usage.is_doubtful(m) & (m.count(direct_activity) > 0))).fill_null(False)
 
 
 def _energy_misfit(m: Scope) -> pl.Expr:
-    """By what fraction a GPU's energy differs from what its power readings imply."""
+    """By what fraction a GPU's energy counter differs from what its power readings imply."""
     measured_us = m.sum(energy.measured_step_us)
     is_comparable = (measured_us >= 300 * SECOND) & energy.stale_runs(m)[1].is_null()
     # The counter spans gaps and the power readings do not, so after a long gap they may rightly differ.
-    is_comparable &= m.count("power_w") * pl.col("node_interval") >= 0.8 * measured_us
+    is_comparable &= m.count(believed_power_w) >= 0.8 * measured_us
     counted_w = ratio(m.sum(energy.step_j), measured_us / SECOND)
-    return pl.when(is_comparable).then(ratio(counted_w, m.mean("power_w")) - 1).abs()
+    return pl.when(is_comparable).then(ratio(counted_w, m.mean(believed_power_w)) - 1).abs()
 
 
 def symptoms(m: Scope) -> dict[str, pl.Expr]:
@@ -91,9 +93,10 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "most_activity": level.max(),
         "dead_gpus": _is_dead(m).sum(),
         "inferred_gpus": (is_used(m) & (m.count(direct_activity) == 0)).sum(),
-        "spinning_us": (m.sum(is_spinning) * pl.col("node_interval")).sum(),
+        "spinning_us": m.sum(is_spinning).sum(),
+        "impossible_power_us": m.sum(is_impossible_power).sum(),
         "spinning_w": ratio(m.sum(spinning_power_w).sum(), m.count(spinning_power_w).sum()),
-        "idle_below_w": activity.idle_below_w(m).max(),
+        "idle_below_w": usage.idle_below_w(m).max(),
         "last_work": m.max(time_of_work).max(),
         "last_sample": pl.col("last_sample").max(),
         "slowed_share": slowed.max(),
@@ -104,7 +107,8 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     }
     is_above = level > (level.min() + level.max()) / 2
     places = {
-        "unused_at": activity.is_unused(m),
+        "unused_at": usage.is_unused(m),
+        "impossible_power_at": m.sum(is_impossible_power) > 0,
         "dead_at": _is_dead(m),
         "stale_at": stale_from.is_not_null(),
         # Of the busier and the quieter GPUs, the smaller group is the one to look at.

@@ -15,6 +15,7 @@ from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.namesakes import refuse_two_domains, shared_nodes, table_of
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace_format import Remark
+from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import consolidate
 
 
@@ -60,9 +61,12 @@ def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, n
         tally.note("the times have no zone, and are shown as if they were UTC (--tz).")
     # The collector asks the kernel for its host, and files without clock times only seem to be of one time.
     may_join = clock is not Clock.RELATIVE and not any(remarks)
+    rows = consolidate(by_their_cards(batches, tally, may_join=may_join), tally)
+    samples = aligned(rows)
+    tally.rows_merged += rows.height - samples.height
     return Trace(
         name=next(iter(contexts)),
-        samples=consolidate(by_their_cards(batches, tally, may_join=may_join), tally),
+        samples=samples,
         clock=clock,
         default_interval=round(max(context.interval for context in contexts.values()) * SECOND),
         user=next((context.user for context in contexts.values() if context.user), None),

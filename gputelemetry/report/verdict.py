@@ -113,7 +113,7 @@ def _activity(job: Row) -> str:
 
 
 def _roofline(job: Row) -> str:
-    names = ("fp64", "fp32", "fp16", "tensor", "dram")
+    names = ("fp64", "fp32", "fp16", "tensor", "int", "dram")
     means = [f"{name} {percent(mean)}" for name in names if (mean := job[f"{name}_active_mean"]) is not None]
     roof = "" if job["roof_fraction"] is None else f"; at {percent(job['roof_fraction'])} of its roof while busy"
     return ", ".join(means) + roof if means else "not measured"

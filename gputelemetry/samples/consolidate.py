@@ -47,6 +47,11 @@ def _gathered(column: pl.Series, order: Ints) -> pl.Series:
     return column.rechunk().gather(order)
 
 
+def series_starts(samples: pl.DataFrame) -> Ints:
+    """Where each GPU's rows start in consolidated samples."""
+    return run_starts(samples["node"].to_physical().to_numpy(), samples["gpu"].to_numpy())
+
+
 def label_runs(column: pl.Series) -> Ints:
     """Where each run of one label, or of nulls, starts in a categorical column."""
     return run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())

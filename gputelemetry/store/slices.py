@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from gputelemetry.core.arrays import run_ends, run_starts
 from gputelemetry.core.schema import KEYS, SAMPLES, SECOND, TIME, to_public
 from gputelemetry.engine.chunk import Chunk
+from gputelemetry.samples.align import aligned_series
 from gputelemetry.samples.census import COLUMNS as CENSUS_COLUMNS
 from gputelemetry.samples.census import Census, take_census
 from gputelemetry.samples.consolidate import label_runs
@@ -183,4 +184,5 @@ def _chunk(table: Any, columns: Collection[str]) -> Chunk:
         samples = to_public(samples)
     gpu = samples["gpu"].to_numpy()
     starts = run_starts(node, gpu)
-    return Chunk(samples, starts, names.dictionary.to_pylist(), node[starts], gpu[starts])
+    samples, aligned_starts = aligned_series(samples, starts)
+    return Chunk(samples, aligned_starts, names.dictionary.to_pylist(), node[starts], gpu[starts])

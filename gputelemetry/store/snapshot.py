@@ -12,6 +12,7 @@ from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.records import as_stored, has_id, runs_in
 from gputelemetry.jobs.running import bears_on
 from gputelemetry.jobs.sacct import STORED_RECORDS
+from gputelemetry.samples.align import aligned
 from gputelemetry.samples.census import Census
 from gputelemetry.store.censuses import census_of
 from gputelemetry.store.manifest import Manifest, load_manifest
@@ -69,7 +70,7 @@ class Snapshot:
         names = allocation.nodes()
         start, end = allocation.holdings.select(pl.col("from").min(), pl.col("to").max()).row(0)
         near = (part for part in self.slices if names and part.start < end and part.end > start)
-        return allocation.own(frame for part in near for frame in part.frames(names))
+        return allocation.own(aligned(frame) for part in near for frame in part.frames(names))
 
     def census(self, *, labels: bool) -> Census:
         return census_of(self.root, self.manifest, labels=labels)

@@ -36,7 +36,7 @@ def test_a_term_sees_samples_as_read_gives_them(source):
     extra = {
         "second": pl.col("time").dt.second(),
         "named": pl.col("node").str.ends_with("2") & (pl.col("gpu") == 0) & (pl.col("job_id") == "8"),
-        "ours": gt.metrics.sample_activity() * 2,
+        "ours": gt.metrics.busiest_pipe().fill_null(pl.col("gpu_util")) * 2,
         "undefined": pl.col("gpu_util") * 0 / 0,
     }
     table = gt.characterize(source, extra=extra, findings=False)
@@ -59,7 +59,7 @@ def test_a_term_sees_samples_as_read_gives_them(source):
         ({"x": pl.col("node")}, "gives String"),
         ({"x": 3}, "not a polars expression"),
         ({"power_w": pl.col("gpu_util")}, "would replace the job table's power_w_mean"),
-        ([pl.col("gpu_util")], "Give a name for each term"),
+        ([pl.col("gpu_util")], "Give a dict"),
     ],
 )
 def test_a_mistake_is_named(source, extra, message):

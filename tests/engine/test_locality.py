@@ -12,7 +12,6 @@ MODELS = ("NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3", "Tesla T4", None)
 STEP_S, JOB_S = 10, 300
 JOBS = 4
 END_S = JOBS * JOB_S
-NOT_YET = pytest.mark.xfail(strict=True, raises=AssertionError, reason="rates are not local")
 
 
 def node_samples(rng, name, indices, start, count, step, label_of, **more):
@@ -70,7 +69,7 @@ def later(rng, steps, labels):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("has_records", [True, False], ids=["records", "labels"])
-@pytest.mark.parametrize("steps", [[STEP_S], pytest.param([1, 2, 60], marks=NOT_YET)], ids=["same rate", "other rates"])
+@pytest.mark.parametrize("steps", [[STEP_S], [1, 2, 60]], ids=["same rate", "other rates"])
 def test_later_data_leaves_finished_jobs_alone(steps, has_records, seed, tmp_path):
     rng = random.Random(seed)
     samples, records = past(rng, tmp_path)

@@ -187,7 +187,7 @@ def test_a_trace_without_a_clock_counts_from_its_start():
 
 def test_planted_problems_are_recovered(tmp_path):
     scores = runpy.run_path(str(PROJECT / "benchmarks/findings.py"))["scores"](seed=11, folder=tmp_path)
-    assert set(scores["id"]) == set(BY_ID)
+    assert set(scores["id"]) == set(BY_ID) - {"impossible_power"}  # which the default machine does not play
     assert scores.filter((pl.col("cases") < 30) | (pl.min_horizontal("precision", "recall") < 0.95)).is_empty(), scores
 
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import at, gpu, node, sacct, together, write
+from helpers import T0, at, gpu, node, sacct, together, write
 from pytest import approx
 
 import gputelemetry as gt
@@ -96,3 +96,52 @@ def test_another_cell_missing_in_each_row(tmp_path):
     rows = ["0,N/A,100,40", "1,0.5,N/A,40", "2,0.5,100,N/A"]
     samples = gt.read(write(tmp_path / "t", "time,sm_active,power_w,gpu_temp", *rows))
     assert samples.select(pl.col("sm_active", "power_w", "gpu_temp_c").count()).row(0) == (2, 2, 2)
+
+
+@pytest.mark.parametrize("back_s", [15, 45, 59, 400])
+def test_a_clock_that_steps_back_adds_no_energy(back_s):
+    counter = [1e6 + 3000 * n for n in range(120)]
+    later = gpu(power_w=300, energy_j=counter[60:], start=600.5 - back_s)
+    samples = together(gpu(power_w=300, energy_j=counter[:60]), later)
+    energy_j = gt.classify(samples).energy_j
+    assert 300 * (1190 - back_s) <= energy_j <= 357_000
+    assert samples.select(gt.metrics.energy_j()).item() == approx(energy_j)
+    assert gt.training.epochs({"start_s": [T0], "wait_s": 0, "compute_s": 1190.5 - back_s}, samples)[
+        "energy_j"
+    ].item() == approx(energy_j)
+
+
+@pytest.mark.parametrize("watts", [list(range(100, 301, 20)), [50, 400] * 5 + [50], [200] * 11])
+def test_joules_per_step_are_not_a_counter(watts):
+    job = gt.classify(gpu(step=1, power_w=watts, energy_j=watts))
+    assert job.energy_j == sum(watts) - (watts[0] + watts[-1]) / 2
+
+
+@pytest.mark.parametrize("limit", [{"power_limit_w": 70}, {"gpu_model": "Tesla T4"}])
+def test_power_far_above_the_limit_is_left_out(limit):
+    job = gt.classify(gpu(gpu_util=0.5, power_w=[40, 40, 2500, 40, 100, 40], **limit))
+    assert (job.power_w_mean, job.energy_j, job.findings) == (52, 2600, ["impossible_power"])
+    assert job.by("gpu")["energy_j"].item() == 2600
+
+
+def test_a_peak_above_a_low_cap_is_believed():
+    samples = gpu(gpu_util=0.5, power_w=[100, 300], power_limit_w=100, gpu_model="NVIDIA A100-SXM4-40GB")
+    assert gt.classify(samples).power_w_mean == 200
+
+
+def test_no_utilization_at_full_power_is_doubtful():
+    cards = [gpu(index, count=60, gpu_util=util, power_w=100, power_limit_w=100) for index, util in enumerate([1, 0])]
+    job = gt.classify(together(*cards))
+    assert (job.unused_gpus, advice(job)) == (0, [])
+
+
+def test_a_die_that_reads_no_power_has_no_energy():
+    job = gt.classify(gpu(gpu_util=[0.9, 0.9, 0, 0], power_w=0))
+    assert (job.energy_j, job.power_w_mean, job.findings) == (None, None, ["impossible_power"])
+
+
+def test_integer_work_is_a_pipe():
+    samples = gpu(count=60, gpu_util=1.0, int_active=0.7, dram_active=0.05, **ALL_PIPES)
+    job = gt.classify(samples)
+    assert (job.bound, job.pipes, job.roof_fraction, job.findings) == ("compute", ["int"], approx(0.7), [])
+    assert gt.classify(samples, method="paper").bound == "memory"

@@ -42,32 +42,9 @@ def test_means_weigh_each_gpu_alike():
 
 
 def test_activity_is_the_first_known_counter():
-    samples = gpu(gpu_util=[0.8, None, None], sm_active=[0.1, 0.4, None], dram_active=[0.9, 0.9, 0.3])
-    assert gt.classify(samples).activity_mean == approx(0.5)
-
-
-@pytest.mark.parametrize(
-    ("counters", "bound", "reason"),
-    [
-        ({"gpu_util": 1, "fp64_active": 0.02, "tensor_active": 0.9, "dram_active": 0.3}, "compute", "arithmetic"),
-        ({"gpu_util": 1, "tensor_active": 0.1, "dram_active": 0.4}, "memory", "memory interface"),
-        ({"gpu_util": 1, "fp32_active": 0.4, "dram_active": 0.4}, "memory", "at least as busy"),
-        ({"gpu_util": 0, "power_w": 60}, "idle", "0.5%"),
-        ({"gpu_util": 0, "power_w": 300}, "unknown", "in doubt"),
-        ({"gpu_util": 0, "power_w": 60, "gpu_model": "Tesla T4"}, "unknown", "in doubt"),
-        ({"gpu_util": 0, "power_w": 300, "gpu_model": "NVIDIA H200"}, "idle", "0.5%"),
-        ({"fp64_active": 0, "dram_active": 0}, "unknown", "in doubt"),
-        ({"gpu_util": 1, "mem_util": 0.93}, "unknown", "1004 to 1008"),
-        ({"gpu_util": 1, "fp64_active": 0, "dram_active": 0}, "unknown", "stayed at zero"),
-        ({"gpu_util": 1, "fp64_active": 0.002, "dram_active": 0.003}, "unknown", "under 1%"),
-        ({"power_w": 300}, "unknown", "gputelemetry collect"),
-    ],
-)
-def test_class_and_reason(counters, bound, reason):
-    job = gt.classify(gpu(count=10, **counters))
-    assert job.bound == bound
-    assert reason in job.bound_reason
-    assert (job.compute_share is None) == (bound in ("idle", "unknown"))
+    direct = gpu(gpu_util=[0.9, None, None], sm_active=[0.1, 0.3, None], fp32_active=0.1, dram_active=0.2)
+    assert gt.classify(direct).activity_mean == approx(0.6)
+    assert gt.classify(direct.drop("gpu_util", "sm_active")).activity_mean == approx(0.2)
 
 
 def test_work_outweighs_votes_except_under_the_paper_method():

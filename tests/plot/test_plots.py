@@ -89,9 +89,16 @@ def test_energy_counts_from_the_start_across_a_reset():
 def test_a_picture_is_the_same_in_any_pieces_and_does_not_grow():
     row = pl.int_range(20_000)
     samples = pl.select(
-        time=row * SECOND, node=pl.lit("n"), gpu=0, energy_j=row * 100, fp32_active=0.5, dram_active=0.1
+        time=row * SECOND,
+        node=pl.lit("n", pl.Categorical),
+        gpu=pl.lit(0, pl.Int16),
+        energy_j=row * 100,
+        fp32_active=0.5,
+        dram_active=0.1,
     )
-    whole, pieces = (picture_of(samples.iter_slices(n), 0, 20_000 * SECOND, SECOND, 20_000) for n in (20_000, 250))
+    whole, pieces = (
+        picture_of(samples.iter_slices(n), 0, 20_000 * SECOND, SECOND, 20_000, gt.Settings()) for n in (20_000, 250)
+    )
     assert pieces.cells.sort("bin")["energy_j"].to_list() == approx(whole.cells.sort("bin")["energy_j"].to_list())
     assert pieces.cells["energy_j"].max() == approx(19_999 * 100)
     assert pieces.cells.height <= 240 and pieces.points.height <= 6000

@@ -22,13 +22,10 @@ def stored(simulated, folder):
     return gt.ingest(folder / "dumps/ldms", folder / "store", jobs=folder / "dumps/sacct.txt")
 
 
-NOT_YET = pytest.mark.xfail(strict=True, raises=AssertionError, reason="rates are not local, nor readings checked")
 OF_RATES_AND_READINGS = ("rate_change", "mixed_rates", "offset_counters", "power_spikes")
 
 
-@pytest.mark.parametrize(
-    "quirk", ["returning_label", "left_running", *(pytest.param(q, marks=NOT_YET) for q in OF_RATES_AND_READINGS)]
-)
+@pytest.mark.parametrize("quirk", ["returning_label", "left_running", *OF_RATES_AND_READINGS])
 def test_the_plan_is_recovered(quirk, tmp_path):
     simulated, tidy = machine(quirk), machine()
     assert simulated.sacct() != tidy.sacct() or not pl.concat(simulated.frames()).equals(pl.concat(tidy.frames()))
@@ -44,7 +41,6 @@ def assert_recovers(table, truth):
     assert table["coverage"].min() > 0.85
 
 
-@NOT_YET
 def test_a_clock_step_adds_no_energy(tmp_path):
     simulated = machine("clock_step")
     assert_recovers(table := gt.characterize(stored(simulated, tmp_path / "stepped")), simulated.truth())

@@ -2,20 +2,22 @@
 
 import polars as pl
 
+from gputelemetry.core.arrays import run_starts
 from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.readers.context import ReadContext
+from gputelemetry.samples.align import aligned_series
 
 _LONGEST_STAGGER = 5 * SECOND
 _LONGEST_CACHED = 120 * SECOND
 
 
-def repair_series(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
+def repair_series(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     counters = [name for name in rows.columns if name in COUNTERS]
-    rows = _without_second_scrapers(rows, counters, reading)
-    rows = _one_time_for_each_sweep(rows, counters, reading)
-    return _without_cached_energy(rows, reading).drop("entity", "scraper")
+    rows = _without_second_scrapers(rows, counters, context)
+    rows = _one_time_for_each_sweep(rows, counters, context)
+    return _without_cached_energy(rows, context).drop("entity", "scraper")
 
 
 def _step(column: str = "time") -> pl.Expr:
@@ -23,7 +25,7 @@ def _step(column: str = "time") -> pl.Expr:
     return pl.when(pl.col("entity") == pl.col("entity").shift()).then(pl.col(column).diff())
 
 
-def _without_second_scrapers(rows: pl.DataFrame, counters: list[str], reading: ReadContext) -> pl.DataFrame:
+def _without_second_scrapers(rows: pl.DataFrame, counters: list[str], context: ReadContext) -> pl.DataFrame:
     """Two servers that scrape one exporter see each moment twice, at times of their own."""
     if not rows.select((_step("scraper") != 0).any()).item():
         return rows
@@ -48,27 +50,26 @@ def _without_second_scrapers(rows: pl.DataFrame, counters: list[str], reading: R
         )
         .filter((pl.col("time") - pl.col("main_time")).abs() <= 0.6 * pl.col("spacing_main"))
     )
-    reading.tally.set_aside(reading.tally.rows_set_aside, "a second scraper's copy", copies.height, None)
+    context.tally.set_aside(context.tally.rows_set_aside, "a second scraper's copy", copies.height, None)
     return rows.join(copies, on=["entity", "time"], how="anti", maintain_order="left")
 
 
-def _one_time_for_each_sweep(rows: pl.DataFrame, counters: list[str], reading: ReadContext) -> pl.DataFrame:
+def _one_time_for_each_sweep(rows: pl.DataFrame, counters: list[str], context: ReadContext) -> pl.DataFrame:
     """A script that queries metric after metric stamps each a little later, and no row then has them all."""
     counters = [name for name in counters if rows[name].count()]
     if sum(rows[name].count() for name in counters) >= 0.8 * rows.height * len(counters):
         return rows
     spacings = (rows.drop_nulls(name).select(_step().median()).item() for name in counters)
     longest = min(_LONGEST_STAGGER, *((spacing or 2**62) / 3 for spacing in spacings))
-    sweeps = rows.group_by(sweep=(_step() > longest).fill_null(True).cum_sum(), maintain_order=True)
-    merged = sweeps.agg(pl.all().first(ignore_nulls=True)).drop("sweep")
-    if merged.height == rows.height or any(merged[name].count() < rows[name].count() for name in counters):
+    merged, _ = aligned_series(rows, run_starts(rows["entity"].to_numpy()), longest)
+    if merged.height == rows.height:
         return rows
-    reading.tally.rows_merged += rows.height - merged.height
-    reading.note("each GPU's counters are stamped a little apart; those of one sweep were taken for one sample.")
+    context.tally.rows_merged += rows.height - merged.height
+    context.note("each GPU's counters are stamped a little apart; those of one sweep were taken for one sample.")
     return merged
 
 
-def _without_cached_energy(rows: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
+def _without_cached_energy(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     """Scraped much faster than DCGM refreshes it, the counter stands still and then leaps.
 
     Such a leap would not be believed, and the standing still would count as no energy. Power is then the better guide.
@@ -86,5 +87,5 @@ def _without_cached_energy(rows: pl.DataFrame, reading: ReadContext) -> pl.DataF
     is_cached = pl.col("entity").is_in(gpus["entity"].implode())
     if count := rows.filter(is_cached)["energy_j"].count():
         reason = "energy counter scraped faster than it is refreshed, so power is used"
-        reading.tally.set_aside(reading.tally.cells_set_aside, reason, count, None)
+        context.tally.set_aside(context.tally.cells_set_aside, reason, count, None)
     return rows.with_columns(pl.when(~is_cached).then("energy_j"))

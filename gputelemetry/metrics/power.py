@@ -1,0 +1,25 @@
+"""Power readings, checked against the card's limit and its activity."""
+
+import polars as pl
+
+from gputelemetry.core.schema import DIRECT_ACTIVITY
+from gputelemetry.metrics.definitions import Scope, per_sample
+
+_MOST_TIMES_THE_LIMIT = 2  # a card does overshoot its limit for a moment
+_BUSY_ABOVE = 0.05
+
+
+@per_sample
+def is_impossible_power(m: Scope) -> pl.Expr:
+    """A cap can be set far below the model's limit, and it does not hold back a short peak."""
+    power, limit = m["power_w"], pl.max_horizontal(m["power_limit_w"], m["model_power_limit_w"])
+    is_spike = (limit > 0) & (power > _MOST_TIMES_THE_LIMIT * limit)
+    # A GPU that answers is powered. Only an energy counter that stands still too can bear out an idle one's zero.
+    awake_above = pl.when(m["energy_j"].is_null()).then(-1).otherwise(_BUSY_ABOVE)
+    is_awake = pl.coalesce(m[name] for name in DIRECT_ACTIVITY) > awake_above
+    return (is_spike | ((power == 0) & is_awake)).fill_null(False)
+
+
+@per_sample
+def believed_power_w(m: Scope) -> pl.Expr:
+    return pl.when(~m[is_impossible_power]).then(m["power_w"])

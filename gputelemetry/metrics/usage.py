@@ -1,0 +1,50 @@
+"""Whether each of a job's GPUs was used at all."""
+
+import polars as pl
+
+from gputelemetry.metrics.activity import direct_activity, observed_us, sample_activity
+from gputelemetry.metrics.definitions import Scope, metric, per_job
+from gputelemetry.metrics.power import believed_power_w
+
+
+def is_used(m: Scope) -> pl.Expr:
+    """For each GPU. Like `is_unused` and `is_doubtful`, it is null without activity readings."""
+    return m.mean(sample_activity) > m.settings.used_above
+
+
+def idle_below_w(m: Scope) -> pl.Expr:
+    """Half of what the card can draw. One that is capped below that is not idle at its cap."""
+    limit, fallback = m.max("power_limit_w"), m.settings.idle_power_below_w
+    half = pl.coalesce(pl.col("model_power_limit_w") / 2, pl.max_horizontal(limit / 2, fallback))
+    return pl.min_horizontal(half, pl.when(limit > 0).then(0.8 * limit))
+
+
+def is_unused(m: Scope) -> pl.Expr:
+    """A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one."""
+    is_believable = (m.count(direct_activity) > 0) & (m.mean(believed_power_w) < idle_below_w(m)).fill_null(True)
+    return pl.when(is_used(m).is_not_null()).then(~is_used(m) & is_believable)
+
+
+def is_doubtful(m: Scope) -> pl.Expr:
+    return ~is_used(m) & ~is_unused(m)
+
+
+@per_job
+def used_gpus(m: Scope) -> pl.Expr:
+    return m.over_gpus(is_used(m).sum())
+
+
+@per_job
+def doubtful_gpus(m: Scope) -> pl.Expr:
+    return m.over_gpus(is_doubtful(m).sum())
+
+
+@metric(pl.Int32)
+def unused_gpus(m: Scope) -> pl.Expr:
+    """How many GPUs are shown to have done nothing. Null without activity readings.
+
+    >>> samples = pl.DataFrame({"gpu": [0, 1, 2], "gpu_util": [0.9, 0.0, 0.0], "power_w": [300, 50, 300]})
+    >>> gt.metrics.summarize(gt.read(samples))["unused_gpus"].item()
+    1
+    """
+    return pl.when(m[observed_us] > 0).then(m.over_gpus(is_unused(m).sum()))

@@ -1,0 +1,94 @@
+"""A sample stands for its time, and counters of any rates make one series."""
+
+import polars as pl
+import pytest
+from helpers import assert_same_table, at, gpu, sacct, together
+from pytest import approx
+
+import gputelemetry as gt
+from gputelemetry.samples import rates, timing
+
+
+@pytest.fixture(params=["trace", "store"])
+def classify(request, tmp_path):
+    """Classifies frames that are given together, or ingested one by one in reverse."""
+
+    def through_a_store(*frames):
+        for frame in reversed(frames):
+            store = gt.ingest(frame, tmp_path / "store", slice_seconds=600)
+        return gt.classify(store)
+
+    return through_a_store if request.param == "store" else lambda *frames: gt.classify(together(*frames))
+
+
+@pytest.mark.parametrize("steps", [(10, 60), (60, 10), (1, 300), (10, 20)])
+def test_a_sample_stands_for_its_time(classify, steps):
+    first, second = steps
+    job = classify(
+        gpu(gpu_util=1.0, power_w=300, step=first, count=1800 // first),
+        gpu(gpu_util=0.2, power_w=140, step=second, count=1800 // second, start=1800),
+    )
+    assert (job.activity_mean, job.power_w_mean, job.coverage, job.duration_s) == approx((0.6, 220, 1, 3600))
+    assert job.by("node")["activity_mean"].item() == approx(0.6)
+
+
+def test_an_expression_weighs_by_time_too():
+    samples = together(gpu(gpu_util=1.0, count=180), gpu(gpu_util=0.2, step=60, count=30, start=1800))
+    assert samples.select(gt.metrics.activity_mean()).item() == approx(0.6)
+
+
+def test_gaps_are_not_another_rate(classify):
+    samples = gpu(gpu_util=[1.0] * 50 + [0.0] * 50).with_row_index()
+    job = classify(samples.filter(~pl.col("index").is_in([60, 62, 64, 66, 68, *range(80, 85)])).drop("index"))
+    assert (job.activity_mean, job.coverage) == approx((50 / 90, 0.9))
+
+
+@pytest.mark.parametrize("faster", [{"dram_active": 0.2, "fp64_active": 0.3}, {"sm_active": 0.4}])
+def test_faster_counters_do_not_stand_in_for_a_slower_one(classify, faster):
+    job = classify(gpu(gpu_util=0.9, count=360), gpu(step=1, count=3600, **faster))
+    assert (job.activity_mean, job.steadiness, job.coverage, job.hours_busy) == approx((0.9, 1, 1, 0.9))
+    assert job.samples.select(gt.metrics.activity_mean()).item() == approx(0.9)
+    assert job.by("30m")["duration_s"].to_list() == [1800, 1800]
+
+
+def test_power_that_is_slower_than_a_window_is_still_integrated(classify):
+    assert classify(gpu(gpu_util=0.9, count=360), gpu(power_w=300, step=120, count=30)).energy_j == 300 * 3480
+
+
+@pytest.mark.parametrize("energy_step", [10, 30])
+def test_counters_milliseconds_apart_are_one_sample(classify, energy_step):
+    counters = {"gpu_util": 0.9, "dram_active": 0.2, "fp64_active": 0.6, "power_w": 300}
+    job = classify(
+        *(gpu(start=0.002 * at, count=360, **{name: value}) for at, (name, value) in enumerate(counters.items())),
+        gpu(start=0.009, step=energy_step, energy_j=[1e6 + 300 * t for t in range(0, 3600, energy_step)]),
+    )
+    assert (job.activity_mean, job.coverage, job.energy_j) == approx((0.9, 1, 1_077_000))
+    assert (job.bound, job.samples.height, job.end) == ("compute", 360, at(3600))
+
+
+def test_a_fast_log_keeps_its_rows():
+    samples = together(gpu(power_w=100, step=0.01, count=1000), gpu(gpu_util=0.5, start=0.003, step=1, count=10))
+    assert gt.read(samples).select(pl.len(), pl.col("power_w", "gpu_util").count()).row(0) == (1000, 1000, 10)
+
+
+def test_each_job_has_the_rate_of_its_own_time(tmp_path):
+    samples = together(
+        gpu(gpu_util=0.8, power_w=300, count=720),
+        gpu(gpu_util=0.8, power_w=300, count=60, start=7200, step=120),
+        gpu(gpu_util=0.8, power_w=300, count=60, start=14400, step=1),
+    )
+    records = sacct(tmp_path / "s", (1, 0, 7200, "n1", 1), (2, 7200, 14400, "n1", 1), (3, 14400, 18000, "n1", 1))
+    table = gt.characterize(gt.ingest(samples, tmp_path / "store", jobs=records))
+    assert table.select("coverage", "energy_j").rows() == [(1, 2_157_000), (1, 2_124_000), (approx(1 / 60), 17_700)]
+
+
+def test_steady_sampling_is_not_looked_at_and_looking_changes_nothing(simulated, monkeypatch):
+    looked_at = []
+    monkeypatch.setattr(timing, "rates_of", lambda rows: looked_at.append(rows.height) or rates.rates_of(rows))
+    quick = gt.characterize(simulated / "store")
+    assert sum(looked_at) < 0.05 * gt.Store(simulated / "store").scan().collect().height
+
+    monkeypatch.setattr(timing, "ENOUGH_SPACINGS", 10**6)
+    monkeypatch.setattr(timing, "_ROWS_AT_ONCE", 20_000)
+    assert_same_table(gt.characterize(simulated / "store"), quick)
+    assert len(looked_at) > 3
