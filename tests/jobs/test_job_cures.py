@@ -65,3 +65,10 @@ def test_the_accounting_log_of_pbs(tmp_path):
     subprocess.run(error.value.cure.partition(": ")[2], shell=True, cwd=tmp_path, check=True)
     jobs = gt.read_jobs(tmp_path / "jobs.csv").select("job_id", "user", "start", "end", "hosts", "gpus")
     assert jobs.rows() == [("9.srv", "u", at(0), at(600), ["n1", "n2"], 4)]
+
+
+@pytest.mark.parametrize("line", ["JobID|User|Start|End", "03/01/2026 01:00:00;E;9.srv;user=u group=g"])
+def test_records_given_as_samples_are_sent_to_the_jobs_option(tmp_path, line):
+    (path := tmp_path / "records.txt").write_text(f"{line}\n")
+    with pytest.raises(gt.TelemetryError, match="--jobs"):
+        gt.classify(path)
