@@ -51,9 +51,9 @@ def is_falling(m: Scope) -> pl.Expr:
 @per_step
 def signed_j(m: Scope) -> pl.Expr:
     """With the small falls that a clock leaves when it steps back, and samples of two times are sorted together."""
-    (before, _), rise = m.step("energy_j"), m[counter_rise_j]
-    is_setback = m[is_falling] & (-rise <= before / 2) & (-rise <= m.settings.max_power_w * m.settings.window_s)
-    return pl.when(is_setback | (m[step_j].ne_missing(rise) & (rise > 0))).then(rise).otherwise(m[step_j])
+    (_, after), rise = m.step("energy_j"), m[counter_rise_j]
+    is_no_reset = (rise >= -m.settings.max_power_w * m.settings.window_s) & (rise + after >= 0)  # half is left
+    return pl.when(is_no_reset).then(rise).otherwise(m[step_j])
 
 
 @per_step
