@@ -16,7 +16,7 @@ from gputelemetry.readers.layouts import Tables
 from gputelemetry.readers.rotation import older_copies
 
 _IS_ROW = has_number(SEPARATORS.strip(" "))
-_TWO_NAMES = re.compile(r"[^\W\d]{3}.*\W[^\W\d]{3}")
+_TWO_NAMES = re.compile(r"[^\W\d]{3}.{0,200}\W[^\W\d]{3}")
 
 
 def inherit_header(source: Source, context: ReadContext) -> str | None:
