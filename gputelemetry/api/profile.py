@@ -111,7 +111,7 @@ class JobProfile:
 
         Args:
             by: "gpu", "node", "phase" or another column of `samples`; a duration such as "30s", counted from the
-                job's start; an expression; or a list of them.
+                job's start; an expression; or a list of them. Phases come in the order in which they began.
             extra: Terms of your own, by name. Each adds `<name>_mean` and `<name>_max`.
 
         >>> job = gt.classify("data/sample/one_job.csv")  # simulated
@@ -128,9 +128,12 @@ class JobProfile:
         allocation = self._address.read(lambda _, allocation: allocation)
         start, interval = allocation.jobs.select(pl.col("start").cast(pl.Int64), "interval").row(0)
         holding = allocation.holding_of(self.samples)
-        return summarize_groups(
+        table = summarize_groups(
             self.samples, keys, self._settings, extra, holding=holding, origin=start, default_interval=interval
         )
+        if table.columns[0] != "phase":
+            return table
+        return table.sort(pl.col("start").min().over("phase"), maintain_order=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the verdict and its plots as one self-contained `.html` file.

@@ -120,7 +120,7 @@ def test_a_phase_that_recurs_has_a_row_each_time():
         ("eval", 10, 2000),
         ("train", 20, 2000),
     ]
-    assert gt.classify(trace).by("phase").select("phase", "duration_s").rows() == [("eval", 10), ("train", 40)]
+    assert gt.classify(trace).by("phase").select("phase", "duration_s").rows() == [("train", 40), ("eval", 10)]
 
 
 def test_the_collectors_marks_are_phases_too():
