@@ -9,6 +9,8 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.samples.consolidate import series_starts
 
 SWEEP_US = SECOND // 2
+# A card's capacity and limit can come with every row, whichever counters that has.
+_READINGS = set(COUNTERS) - {"hbm_total_mib", "power_limit_w"}
 
 
 def aligned(samples: pl.DataFrame) -> pl.DataFrame:
@@ -25,7 +27,7 @@ def aligned_series(samples: pl.DataFrame, firsts: Ints, within_us: float = SWEEP
     >>> aligned_series(rows, np.array([0]))[0].rows()
     [(0, 0.5, 90), (10000000, 0.6, None)]
     """
-    counters = [column for column in samples if column.name in COUNTERS and column.null_count() < len(column)]
+    counters = [column for column in samples if column.name in _READINGS and column.null_count() < len(column)]
     if len(counters) < 2 or not all(column.has_nulls() for column in counters):
         return samples, firsts
     time = samples["time"].to_physical().to_numpy()

@@ -26,7 +26,7 @@ _KEYS = ("time_us", "ProducerName", "job_id", "gpu_id")
 _PROFILING = ("sm_active", "dram_active", *PIPES)
 _SLOWER = 3
 _OFFSET_US, _CLOCK_STEP_S = 3000, 45
-_SPIKE_W, _SWEEPS_PER_SPIKE = 2500.0, 23
+_LIMIT_W, _SPIKE_W, _SWEEPS_PER_SPIKE = 400.0, 2500.0, 23
 
 
 class Quirks:
@@ -64,6 +64,8 @@ class Quirks:
                 fb_free=pl.when(is_large).then(large - pl.col("fb_used")).otherwise(free_mib),
                 gpu_model=pl.when(is_large).then(pl.lit(MODELS[81920])).otherwise(pl.lit(MODELS[40960])),
             )
+        if "power_spikes" in self._node_of:  # LDMS names no model, so only this tells what the card can draw
+            rows = rows.with_columns(power_mgmt_limit=pl.lit(_LIMIT_W))
         is_spike = self._on("power_spikes") & (sweep % _SWEEPS_PER_SPIKE == 1)
         rows = rows.filter(~(self._since_midway("rate_change") & is_skipped)).with_columns(
             pl.when(~(self._on("mixed_rates") & is_skipped)).then("gpu_utilization"),

@@ -47,8 +47,8 @@ def test_the_spans_of_slices_merge_into_those_of_the_whole(seed):
 def test_only_a_like_row_without_the_label_ends_it():
     counters = ["gpu_util", "power_w", "dram_active", "gpu_util", "gpu_util", "gpu_util"]
     labels = ["7", None, None, "7", None, "7"]
-    rows = [{"time": n, "node": "a", "gpu": 0, counters[n]: 0.5, "job_id": labels[n]} for n in range(6)]
-    assert census_of(rows).labels.select("before", "first", "last", "after").rows() == [
+    rows = [{"time": n * 10**6, "node": "a", "gpu": 0, counters[n]: 0.5, "job_id": labels[n]} for n in range(6)]
+    assert census_of(rows).labels.select(pl.col("before", "first", "last", "after") // 10**6).rows() == [
         (None, 0, 3, 4),
         (4, 5, 5, None),
     ]
