@@ -113,7 +113,7 @@ def with_rates(gpus, spans, default):
 def with_believed_power(sample):
     power, limit, direct = sample.get("power_w"), sample.get("power_limit_w"), known(sample, DIRECT)
     is_spike = power is not None and limit is not None and power > 2 * limit
-    is_dead = power == 0 and direct and (direct[0] > 0.05 or sample.get("energy_j") is None)
+    is_dead = power == 0 and direct and (max(direct) > 0.05 or sample.get("energy_j") is None)
     return sample | {"power_w": None} if is_spike or is_dead else sample
 
 

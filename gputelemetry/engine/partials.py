@@ -49,7 +49,7 @@ def _reduce_chunk(chunk: Chunk, pieces: Pieces, plan: Plan) -> dict[str, dict[st
     ends = {"first_sample": time[segments.first], "last_sample": time[segments.end - 1]}
     tables = {"pieces": segments.piece | ends | segments.folds(plan.sample_folds, terms, segments.piece["interval"])}
     for term in plan.window_aggregates:
-        tables[f"cells {term}"], tables[f"windows {term}"] = windows.reduce(time, segments, Column(terms[term]))
+        tables[f"cells {term}"], tables[f"windows {term}"] = windows.reduce(time, segments, Column.of(terms[term]))
     terms = terms.select_seq("time", *STEPPED)  # the steps then reuse the others' memory, which is in the cache
     step_folds, runs = steps.reduce(terms, segments, plan)
     tables["pieces"] |= step_folds

@@ -8,7 +8,7 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array, Ints, stretches_of
 from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.column import Column
+from gputelemetry.engine.column import Column, has_many_nulls, known_rows
 from gputelemetry.metrics.definitions import WEIGHTED, Fold
 from gputelemetry.metrics.plan import Folds
 
@@ -49,9 +49,9 @@ class Segments:
         results = {}
         for name, hows in folds.items():
             if (term := terms.get_column(name)).null_count() < terms.height:
-                column = Column(term) if term.dtype != pl.Boolean or hows - {"sum"} else None
+                segments, column = self._without_nulls(term) if has_many_nulls(term) else (self, Column.of(term))
                 for how in hows:
-                    values = self._fold(how, column) if column else self.count_among(term.arg_true().to_numpy())
+                    values = segments._fold(how, column)
                     results[f"{name}_{how}"] = values * weights if how in WEIGHTED else values
         return results
 
@@ -74,13 +74,19 @@ class Segments:
     def _bounds(self) -> Ints:
         return np.column_stack([self.first, self.end]).ravel()
 
+    def _without_nulls(self, term: pl.Series) -> tuple["Segments", Column]:
+        rows, column = known_rows(term)
+        return Segments(rows.searchsorted(self.first), rows.searchsorted(self.end), self.piece), column
+
     def _fold(self, how: Fold, column: Column) -> Array:
         if how == "count":
             return self.end - self.first - self.count_among(column.missing)
+        if how == "sum" and column.values.dtype == bool:
+            return self.count_among(column.filled(False, wide=False).nonzero()[0])
         if how == "sum":
             return self._reduce(np.add, column.filled(0), 0)
         function, worst = (np.maximum, -np.inf) if how == "max" else (np.minimum, np.inf)
-        extremes = self._reduce(function, column.filled(worst, wide=False), worst)
+        extremes = self._reduce(function, column.filled(worst, wide=column.values.dtype.kind != "f"), worst)
         return np.where(extremes == worst, np.nan, extremes)
 
     def _reduce(self, function: np.ufunc, values: Array, of_nothing: float) -> Array:

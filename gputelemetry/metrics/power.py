@@ -15,8 +15,9 @@ def is_impossible_power(m: Scope) -> pl.Expr:
     power, limit = m["power_w"], pl.max_horizontal(m["power_limit_w"], m["model_power_limit_w"])
     is_spike = (limit > 0) & (power > _MOST_TIMES_THE_LIMIT * limit)
     # A GPU that answers is powered. Only an energy counter that stands still too can bear out an idle one's zero.
-    awake_above = pl.when(m["energy_j"].is_null()).then(-1).otherwise(_BUSY_ABOVE)
-    is_awake = pl.coalesce(m[name] for name in DIRECT_ACTIVITY) > awake_above
+    is_busy = pl.any_horizontal(m[name] > _BUSY_ABOVE for name in DIRECT_ACTIVITY)
+    answers = pl.any_horizontal(m[name].is_not_null() for name in DIRECT_ACTIVITY)
+    is_awake = is_busy | (answers & m["energy_j"].is_null())
     return (is_spike | ((power == 0) & is_awake)).fill_null(False)
 
 

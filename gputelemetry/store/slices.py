@@ -39,7 +39,13 @@ def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> Slic
     text = [name for name in _TEXT if name in samples.columns]
     numbers = samples.drop(text).with_columns(pl.col("time").cast(TIME)).to_arrow()
     as_text = pa.dictionary(pa.int32(), pa.large_string())
-    schema = pa.schema(pa.field(name, as_text) if name in text else numbers.field(name) for name in samples.columns)
+    # A column that cannot be null is quicker to write and to decode.
+    schema = pa.schema(
+        pa.field(column.name, as_text)
+        if column.name in text
+        else numbers.field(column.name).with_nullable(column.has_nulls())
+        for column in samples
+    )
     # Splitting numbers into byte planes leaves long runs, which LZ4 packs nearly as well as zstd, in half the time.
     encodings = {name: "BYTE_STREAM_SPLIT" for name in samples.columns if name not in text}
     with pq.ParquetWriter(

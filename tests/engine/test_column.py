@@ -1,9 +1,11 @@
 """Terms on their way from polars to numpy."""
 
+import numpy as np
 import polars as pl
 import pytest
 
 from gputelemetry.engine import column
+from gputelemetry.engine.segments import Segments
 
 
 @pytest.mark.parametrize("rows_worth_arrow", [0, 1000])
@@ -12,6 +14,21 @@ def test_nulls_are_found_in_any_slice(dtype, rows_worth_arrow, monkeypatch):
     monkeypatch.setattr(column, "_ROWS_WORTH_ARROW", rows_worth_arrow)
     whole = pl.Series([None if row % 7 == 0 else row for row in range(40)], dtype=dtype)
     for term in (whole, whole[3:30], whole[9:], pl.concat([whole[:5], whole[11:]], rechunk=False)):
-        assert column.Column(term).missing.tolist() == term.is_null().arg_true().to_list()
-        assert column.Column(term).filled(-1).tolist() == term.fill_null(-1).to_list()
+        assert column.Column.of(term).missing.tolist() == term.is_null().arg_true().to_list()
+        assert column.Column.of(term).filled(-1).tolist() == term.fill_null(-1).to_list()
     assert whole.null_count() == 6
+
+
+@pytest.mark.parametrize("null_share", [0, 0.01, 0.6])
+@pytest.mark.parametrize("dtype", [pl.Float32, pl.Float64, pl.Int64, pl.Int16, pl.Boolean])
+def test_folds_of_a_long_term_are_those_of_polars(dtype, null_share):
+    rng = np.random.default_rng(0)
+    term = (
+        pl.Series("x", rng.integers(0, 9, 60_000)).cast(dtype).set(pl.Series(rng.random(60_000) < null_share), None)[3:]
+    )
+    first = np.array([0, 7, 8, 500, 40_000])
+    end = np.array([5, 8, 400, 40_000, len(term)])
+    folds = Segments(first, end, {}).folds({"x": {"sum", "count", "max", "min"}}, term.to_frame())
+    for how in ("sum", "count", "max", "min"):
+        expected = [getattr(term[a:b].cast(pl.Float64), how)() for a, b in zip(first, end, strict=True)]
+        assert pl.Series(folds[f"x_{how}"], dtype=pl.Float64).fill_nan(None).to_list() == expected
