@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import polars as pl
 
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.core.settings import Settings, choose_settings
 
 Formula: TypeAlias = Callable[["Scope"], pl.Expr]
@@ -156,8 +156,8 @@ def window_us(interval: pl.Expr, settings: Settings) -> pl.Expr:
 
 
 def longest_step_us() -> pl.Expr:
-    """Power is integrated across a gap only up to this. It can be sampled less often than activity."""
-    return pl.max_horizontal("window_us", 2 * pl.col("power_interval"))
+    """Power is integrated across a gap only up to this. It can be sampled less often than activity, within reason."""
+    return pl.max_horizontal("window_us", (2 * pl.col("power_interval")).clip(upper_bound=HOUR))
 
 
 def ratio(numerator: pl.Expr, denominator: pl.Expr) -> pl.Expr:

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import assert_same_table, at, gpu, sacct, together
+from helpers import T0, assert_same_table, at, gpu, sacct, together
 from pytest import approx
 
 import gputelemetry as gt
@@ -92,3 +92,8 @@ def test_steady_sampling_is_not_looked_at_and_looking_changes_nothing(simulated,
     monkeypatch.setattr(timing, "_ROWS_AT_ONCE", 20_000)
     assert_same_table(gt.characterize(simulated / "store"), quick)
     assert len(looked_at) > 3
+
+
+def test_two_power_readings_days_apart_are_no_rate():
+    samples = pl.DataFrame({"time": [T0, T0 + 10, T0 + 20, T0, T0 + 900_000], "gpu": [0, 0, 0, 1, 1], "power_w": 100})
+    assert gt.classify(samples).energy_j == 2000
