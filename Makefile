@@ -5,8 +5,9 @@ PYTHON ?= python3
 demo: .venv-demo/installed
 	.venv-demo/bin/gputelemetry demo
 
+# Three workers keep two cores busy while tests wait for the disk or for a child.
 test: .venv/installed
-	.venv/bin/pytest -q -n 2
+	.venv/bin/pytest -q -n 3 --dist worksteal
 
 lint: .venv/installed
 	.venv/bin/ruff check .

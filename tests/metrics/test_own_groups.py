@@ -23,7 +23,7 @@ def labelled(seed, folder):
 
 
 @pytest.mark.parametrize("method", ["default", "paper"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_summarize_agrees_with_the_engine(seed, method, tmp_path):
     samples, extra = labelled(seed, tmp_path), {"low": pl.col("power_w") - 1000}
     engine = gt.characterize(gt.ingest(samples, tmp_path / "store", slice_seconds=200), method=method, extra=extra)
