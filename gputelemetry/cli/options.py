@@ -8,11 +8,13 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from gputelemetry.core.arguments import checked_path
 from gputelemetry.core.errors import TelemetryError, quoted
 
+StorePath = Annotated[Path, Argument(metavar="STORE", parser=checked_path, help="The store's folder.")]
+Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a page with plots.")]
 JobFiles = Annotated[
     list[Path] | None,
     Option(

@@ -55,6 +55,25 @@ JOB_RECORDS = pl.Schema(
     }
 )
 HOURS = tuple(f"hours_{part}" for part in ("busy", "imbalance", "stalled", "startup", "tail", "unused", "unobserved"))
+# A row for each GPU, clock hour and stretch of it that one job held, or that none did: then the job's key is null.
+GPU_HOURS = pl.Schema(
+    {
+        **dict.fromkeys(("hour", "start", "end"), TIME),
+        "node": pl.String(),
+        "gpu": pl.Int16(),
+        "gpu_model": pl.String(),
+        **JOB_KEY,
+        **dict.fromkeys(
+            (
+                *("gpu_hours", "observed_hours", "busy_hours", "busy_hours_at_roof", "energy_j"),
+                *("activity_mean", "power_w_mean", "sm_clock_mhz_mean", "gpu_temp_c_mean"),
+                *("loaded_hours", "loaded_power_w", "loaded_clock_mhz", "loaded_temp_c", "loaded_work"),
+                *("slowed_hours", "capped_hours"),
+            ),
+            pl.Float64(),
+        ),
+    }
+)
 FINDING = pl.Struct(
     {
         "id": pl.String(),

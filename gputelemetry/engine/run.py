@@ -8,7 +8,8 @@ import polars as pl
 from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.limits import GPUS_PER_NODE
 from gputelemetry.engine.chunk import Slice
-from gputelemetry.engine.partials import Partial, finish, merge, reduce_slice
+from gputelemetry.engine.partials import finish, merge
+from gputelemetry.engine.reduce import Partial, reduce_slice
 from gputelemetry.engine.segments import Pieces
 from gputelemetry.jobs.allocation import Allocation, series
 from gputelemetry.metrics.definitions import SAMPLE_FACTS, longest_step_us, window_us

@@ -1,0 +1,5 @@
+"""The command about the GPUs' health."""
+
+from typer import Typer
+
+app = Typer()
