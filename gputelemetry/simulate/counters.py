@@ -7,8 +7,9 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array, Floats
 from gputelemetry.core.schema import PIPES
+from gputelemetry.simulate.cards import Cards
 from gputelemetry.simulate.faults import apply_fault, blank_readings, draw_deliveries, reset_counters
-from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, large_nodes
+from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
 from gputelemetry.simulate.workload import IDLE_POWER_W
 
 INTERVAL_S = 10
@@ -19,30 +20,29 @@ _ROWS_PER_BLOCK = 450_000
 RESERVED_MIB = {40960: 519, 81920: 870}
 
 
-def capacities_mib(nodes: int) -> Array:
-    per_node = np.where(np.arange(nodes) >= nodes - large_nodes(nodes), 81920, 40960)
-    return np.repeat(per_node, GPUS_PER_NODE)
+def node_name(node: int) -> str:
+    return f"nid{FIRST_NODE + node:06}"
 
 
 def hbm_used_mib(run: Run, capacity_mib: int) -> int:
     return round(run.workload.hbm_fraction * capacity_mib)
 
 
-def blocks(runs: list[Run], nodes: int, span_s: int, seed: int, faults: bool) -> Iterator[pl.DataFrame]:
+def blocks(runs: list[Run], cards: Cards, span_s: int, seed: int, faults: bool) -> Iterator[pl.DataFrame]:
     """Yield the rows in time order, in blocks that never cross an hour."""
-    rng = np.random.default_rng([seed, 1])
-    gpus, sweeps = nodes * GPUS_PER_NODE, -(-span_s // INTERVAL_S)
+    rng, instants = np.random.default_rng([seed, 1]), np.random.default_rng([seed, 4])
+    gpus, sweeps = len(cards.capacities_mib), -(-span_s // INTERVAL_S)
+    nodes = gpus // GPUS_PER_NODE
     per_block = next((n for n in (360, 180, 120, 60, 30, 15, 5) if n * gpus <= _ROWS_PER_BLOCK), 1)
-    capacity = capacities_mib(nodes)
-    names = pl.Series([f"nid{FIRST_NODE + node:06}" for node in range(nodes)], dtype=pl.Categorical)
+    names = pl.Series([node_name(node) for node in range(nodes)], dtype=pl.Categorical)
     energy_mj = rng.integers(10**9, 10**12, gpus)
     starts, ends = np.array([run.start for run in runs]), np.array([run.end for run in runs])
 
     for first in range(0, sweeps, per_block):
         seconds = np.arange(first, min(first + per_block, sweeps)) * INTERVAL_S
         active = [runs[at] for at in np.flatnonzero((starts <= seconds[-1]) & (ends > seconds[0]))]
-        activity, owner, label = _plan(active, seconds, gpus)
-        columns = _counters(rng, active, seconds, activity, owner, capacity)
+        activity, owner, label = _plan(instants, active, seconds, gpus)
+        columns = _counters(rng, active, seconds, activity, owner, cards)
 
         steps = np.rint(columns["power_usage"] * (1000 * INTERVAL_S)).astype(np.int64)
         delivered = draw_deliveries(rng, len(seconds), nodes) if faults else np.ones((len(seconds), gpus), bool)
@@ -69,7 +69,7 @@ def blocks(runs: list[Run], nodes: int, span_s: int, seed: int, faults: bool) ->
         yield rows.filter(delivered.ravel())
 
 
-def _plan(runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Array]:
+def _plan(rng: np.random.Generator, runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Array]:
     """Grids of sweep × GPU: the planted activity, the run that causes it (from 1), and the node's job label."""
     shape = (len(seconds), gpus)
     activity, owner = np.zeros(shape, np.float32), np.zeros(shape, np.intp)
@@ -78,13 +78,15 @@ def _plan(runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Ar
         during = slice(*np.searchsorted(seconds, [run.start, run.end]))
         time_profile = run.workload.time_profile(seconds[during] - run.start, run.end - run.start)
         activity[during, run.gpus] = time_profile[:, None] * run.workload.levels
+        if (caught := run.workload.caught_share) < 1:
+            activity[during, run.gpus] *= (rng.random((len(time_profile), len(run.gpus))) < caught) / caught
         owner[during, run.gpus] = number
         label[during, run.nodes] = run.raw_id
     return activity, owner, np.repeat(label, GPUS_PER_NODE, axis=1)
 
 
 def _counters(
-    rng: np.random.Generator, runs: list[Run], seconds: Array, planted: Floats, owner: Array, capacity: Array
+    rng: np.random.Generator, runs: list[Run], seconds: Array, planted: Floats, owner: Array, cards: Cards
 ) -> dict[str, Array]:
     def noisy(values: Floats, spread: float = NOISE) -> Floats:
         return np.asarray(values * (1 - spread + 2 * spread * rng.random(values.shape, np.float32)))
@@ -95,7 +97,7 @@ def _counters(
     def ratio(values: Floats) -> Floats:
         return np.asarray(np.rint(values * 1e6), np.float64) / 1e6
 
-    loads = [run.workload for run in runs]
+    loads, capacity = [run.workload for run in runs], cards.capacities_mib
     activity = noisy(planted)
     power = noisy(IDLE_POWER_W + by_run([load.watts for load in loads]) * activity)
     used = np.zeros(planted.shape, np.int64)
@@ -104,23 +106,26 @@ def _counters(
         used[during, run.gpus[run.workload.levels > 0]] = hbm_used_mib(run, capacity[run.gpus[0]])
     usable = capacity - np.where(capacity == 81920, RESERVED_MIB[81920], RESERVED_MIB[40960])
     nvlink = by_run([load.nvlink_bytes_s for load in loads]) * activity
-    # Nodes differ in cooling.
-    base_temp_c = (24 + np.arange(len(capacity)) // GPUS_PER_NODE * 7 % 5).astype(np.float32)
+    pcie = by_run([load.pcie_bytes_s for load in loads]) * activity
+    is_working = planted > 0
     # 0x1 only says that the GPU is idle, and a busy one brushes its power cap (0x4) now and then.
-    reasons = (planted == 0) + 4 * (power > 345) * (rng.random(power.shape, np.float32) < 0.2)
+    reasons = ~is_working + 4 * (power > 345) * (rng.random(power.shape, np.float32) < 0.2)
     pipe_activity = noisy(activity)
+    sm_active = noisy(activity * by_run([load.sm_share for load in loads]))
     return {
         "gpu_utilization": np.rint(activity * 100).astype(np.int64),
-        "sm_active": ratio(noisy(activity * by_run([load.sm_share for load in loads]))),
+        "sm_active": ratio(sm_active),
+        "sm_occupancy": ratio(sm_active * by_run([load.occupancy for load in loads])),
         "dram_active": ratio(noisy(activity) * by_run([load.dram for load in loads])),
         **{name: ratio(pipe_activity * by_run([load.pipes[at] for load in loads])) for at, name in enumerate(PIPES)},
         "fb_used": used,
         "fb_free": usable - used,
         "power_usage": np.rint(power * 1000).astype(np.float64) / 1000,
-        "gpu_temp": np.rint(noisy(base_temp_c + 0.13 * power)).astype(np.int64),
+        "gpu_temp": np.rint(noisy(cards.temp_c(power, is_working))).astype(np.int64),
+        "sm_clock": cards.clock_mhz(power, is_working),
         "current_clock_throttle_reasons": reasons,
         "nvlink_tx_bytes": noisy(nvlink, 0.3).astype(np.int64),
         "nvlink_rx_bytes": noisy(nvlink, 0.3).astype(np.int64),
-        "pcie_tx_bytes": noisy(2e5 + 4e7 * activity, 0.3).astype(np.int64),
-        "pcie_rx_bytes": noisy(3e5 + 2e8 * activity, 0.3).astype(np.int64),
+        "pcie_tx_bytes": noisy(2e5 + 0.4 * pcie, 0.3).astype(np.int64),
+        "pcie_rx_bytes": noisy(3e5 + 0.6 * pcie, 0.3).astype(np.int64),
     }

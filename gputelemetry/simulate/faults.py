@@ -9,7 +9,7 @@ from gputelemetry.core.schema import PIPES
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
 
 _BLANK_DOUBLE, _BLANK_INTEGER = 2.0**47, 0x7FFF_FFFF_FFFF_FFF0
-_PROFILING = ("sm_active", "dram_active", *PIPES)
+PROFILING = ("sm_active", "sm_occupancy", "dram_active", *PIPES)
 _HUNG_POWER_W = 75
 
 
@@ -21,7 +21,7 @@ def apply_fault(run: Run, seconds: Array, columns: dict[str, Array], energy_step
     everywhere, on_one = (during, run.gpus), (during, run.gpus[fault.gpu])
     if fault.id == "probable_hang":
         energy_steps[everywhere] = energy_steps[everywhere] * _HUNG_POWER_W / columns["power_usage"][everywhere]
-        hung = {**dict.fromkeys(_PROFILING, 0), "gpu_utilization": 100, "sm_active": 0.05, "power_usage": _HUNG_POWER_W}
+        hung = {**dict.fromkeys(PROFILING, 0), "gpu_utilization": 100, "sm_active": 0.05, "power_usage": _HUNG_POWER_W}
         for name, value in hung.items():
             columns[name][everywhere] = value
     elif fault.id == "throttled":
@@ -29,7 +29,7 @@ def apply_fault(run: Run, seconds: Array, columns: dict[str, Array], energy_step
     elif fault.id == "low_coverage":
         delivered[everywhere] = False
     elif fault.id == "dead_counters":
-        for name in _PROFILING:
+        for name in PROFILING:
             columns[name][on_one] = 0
     elif fault.id == "stale_counters":
         energy_steps[everywhere] = 0
@@ -57,7 +57,7 @@ def blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
     sweeps, gpus = columns["sm_active"].shape
     # A profiler pauses DCGM's own profiling for a while.
     for sweep, gpu in _random_cells(rng, sweeps, gpus, rate=3e-4):
-        for name in _PROFILING:
+        for name in PROFILING:
             columns[name][sweep : sweep + 4, gpu] = _BLANK_DOUBLE
     for name in ("gpu_utilization", "power_usage", "total_energy_consumption", "gpu_temp"):
         blank = _BLANK_DOUBLE if columns[name].dtype.kind == "f" else _BLANK_INTEGER

@@ -3,19 +3,22 @@
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.jobs.hostlist import compress
-from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, capacities_mib
+from gputelemetry.simulate.cards import Cards
+from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, node_name
+from gputelemetry.simulate.limiters import with_limiter
 from gputelemetry.simulate.quirks import Quirks
-from gputelemetry.simulate.schedule import Run, schedule
+from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, schedule
 from gputelemetry.simulate.truth import truth
 
 _MARK = "SIMULATED.md"
@@ -23,7 +26,8 @@ _SACCT_HEADER = (
     "JobID|JobIDRaw|Cluster|User|Account|Partition|QOS|State|Start|End|ElapsedRaw|NNodes|NodeList|AllocTRES"
     "|Constraints|JobName"
 )
-_PROGRAMS = ("lattice_qcd", "molecular_dynamics", "dft_relax", "train_model", "plasma_pic", "climate_run")
+_PROGRAMS = ("lattice_qcd", "molecular_dynamics", "dft_relax", "train_model", "plasma_pic", "climate_model")
+_RUN_NAMES = ("{}_{}", "{}-{:03}", "{}.{}", "{}")
 
 
 class Machine:
@@ -39,6 +43,10 @@ class Machine:
         sampled_hours: Stop the samples after this long, while the job records go on.
         quirks: What real telemetry does, each on one node: any of "rate_change", "mixed_rates", "offset_counters",
             "swapped_cards", "returning_label", "left_running", "clock_step" and "power_spikes".
+        sick_gpus: A sickness for each GPU that is to have one; `gpu_truth` says which those are. A "gross" one runs
+            at half its clock and 88 °C, and holds up its jobs' other GPUs. A "subtle" one is hot, and 3% slow.
+        improvements: Users who take advice, and after how many hours, as in {"user000": 24}. Until then their jobs
+            are underfed, and from then on efficient. user000 has the most jobs, user001 the next most, and so on.
 
     >>> machine = Machine(nodes=2, hours=1)
     >>> machine.write("simulated")
@@ -57,6 +65,8 @@ class Machine:
         trouble: float = 1,
         sampled_hours: float | None = None,
         quirks: Iterable[str] = (),
+        sick_gpus: Iterable[str] = (),
+        improvements: Mapping[str, float] | None = None,
     ) -> None:
         if not (1 <= nodes <= 100_000 and 0.1 <= hours <= 10_000 and seed >= 0):
             cause = f"cannot simulate {nodes} nodes for {hours:g} hours with seed {seed}."
@@ -64,7 +74,9 @@ class Machine:
         self._nodes, self._span_s, self._seed, self._faults = nodes, math.ceil(hours * 3600), seed, faults
         self._sampled_s = min(self._span_s, math.ceil((sampled_hours or hours) * 3600))
         runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, trouble if faults else 0)
-        self._quirks = Quirks(quirks, runs, nodes)
+        self._cards = Cards(np.random.default_rng([seed, 3]), nodes, sick_gpus)
+        runs = _with_limiters(np.random.default_rng([seed, 2]), runs, improvements or {})
+        self._quirks = Quirks(quirks, [self._cards.slowed(run) for run in runs], nodes)
         self._runs = self._quirks.runs
 
     def frames(self) -> Iterator[pl.DataFrame]:
@@ -75,7 +87,17 @@ class Machine:
 
     def truth(self) -> pl.DataFrame:
         """What the job table should say of each job, but for noise and gaps."""
-        return truth(self._runs, capacities_mib(self._nodes), self._quirks.swapped())
+        return truth(self._runs, self._cards.capacities_mib, self._quirks.swapped())
+
+    def gpu_truth(self) -> pl.DataFrame:
+        """The sick GPUs, in the order of `sick_gpus`: `gpu` as node:index, and `sickness`.
+
+        >>> Machine(nodes=1, hours=1, sick_gpus=["gross"]).gpu_truth().rows()
+        [('nid001000:0', 'gross')]
+        """
+        sick = self._cards.sick.items()
+        rows = [(f"{node_name(gpu // GPUS_PER_NODE)}:{gpu % GPUS_PER_NODE}", kind) for gpu, kind in sick]
+        return pl.DataFrame(rows, {"gpu": pl.String, "sickness": pl.String}, orient="row")
 
     def sacct(self) -> str:
         """The job records, as `sacct -P` prints them with times in epoch seconds."""
@@ -107,7 +129,7 @@ class Machine:
             raise TelemetryError(cause, "Check the path, the space and the permissions.", folder) from error
 
     def _blocks(self) -> Iterator[pl.DataFrame]:
-        tidy = blocks(self._runs, self._nodes, self._sampled_s, self._seed, self._faults)
+        tidy = blocks(self._runs, self._cards, self._sampled_s, self._seed, self._faults)
         return map(self._quirks.played, tidy) if self._quirks else tidy
 
     def _description(self) -> str:
@@ -118,6 +140,18 @@ class Machine:
             "- `sacct.txt`: the job records.\n"
             "- `truth.csv`: what the simulator planted in each job.\n"
         )
+
+
+def _with_limiters(rng: np.random.Generator, runs: list[Run], improvements: Mapping[str, float]) -> list[Run]:
+    if absent := sorted(improvements.keys() - {run.user_name for run in runs}):
+        raise TelemetryError(f"{quoted(absent[0])} has no job to improve.", "Give a user who has, such as user000.")
+    styled = [with_limiter(rng, run.workload, run.end - run.start) for run in runs]
+    # These are drawn last, so that everyone else's jobs are the same with and without them.
+    for at, run in enumerate(runs):
+        if run.user_name in improvements:
+            style = "efficient" if run.start >= improvements[run.user_name] * 3600 else "underfed"
+            styled[at] = with_limiter(rng, run.workload, run.end - run.start, style)
+    return [replace(run, workload=load) for run, load in zip(runs, styled, strict=True)]
 
 
 def _as_store_csv(rows: pl.DataFrame) -> pl.DataFrame:
@@ -139,8 +173,10 @@ def _sacct_lines(run: Run) -> list[str]:
     end = "Unknown" if run.state == "RUNNING" else START + run.end
     ran = f"{START + run.start}|{end}|{run.end - run.start}|{nodes}|{hosts}|{tres}"
     account, qos = f"m{run.user // 3:04}_g", "gpu_shared" if run.is_shared else "gpu_regular"
+    partition = "gpu_80gb" if "hbm80g" in run.constraints else "gpu"
+    name = _RUN_NAMES[run.user % len(_RUN_NAMES)].format(_PROGRAMS[run.user % len(_PROGRAMS)], run.raw_id % 1000)
     return [
-        f"{run.job_id}|{run.raw_id}|simulated|user{run.user:03}|{account}|gpu|{qos}|{run.state}|{ran}"
-        f"|{run.constraints}|{_PROGRAMS[run.user % len(_PROGRAMS)]}",
+        f"{run.job_id}|{run.raw_id}|simulated|{run.user_name}|{account}|{partition}|{qos}|{run.state}|{ran}"
+        f"|{run.constraints}|{name}",
         f"{run.job_id}.extern|{run.raw_id}.extern|simulated||{account}|||COMPLETED|{ran}||extern",
     ]

@@ -7,8 +7,9 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import PIPES, SECOND
-from gputelemetry.simulate.counters import FIRST_NODE, INTERVAL_S, RESERVED_MIB, START
+from gputelemetry.core.schema import SECOND
+from gputelemetry.simulate.counters import INTERVAL_S, RESERVED_MIB, START, node_name
+from gputelemetry.simulate.faults import PROFILING
 from gputelemetry.simulate.schedule import Run
 
 QUIRKS = (
@@ -23,7 +24,6 @@ QUIRKS = (
 )
 MODELS = {40960: "NVIDIA A100-SXM4-40GB", 81920: "NVIDIA A100-SXM4-80GB"}
 _KEYS = ("time_us", "ProducerName", "job_id", "gpu_id")
-_PROFILING = ("sm_active", "dram_active", *PIPES)
 _SLOWER = 3
 _OFFSET_US, _CLOCK_STEP_S = 3000, 45
 _LIMIT_W, _SPIKE_W, _SWEEPS_PER_SPIKE = 400.0, 2500.0, 23
@@ -75,8 +75,8 @@ class Quirks:
             time_us=time - self._is_behind() * _CLOCK_STEP_S * SECOND,
         )
         is_split = self._on("offset_counters")
-        later = rows.filter(is_split).select(*_KEYS, *_PROFILING).with_columns(time + _OFFSET_US)
-        return pl.concat([rows.with_columns(pl.when(~is_split).then(pl.col(_PROFILING))), later], how="diagonal")
+        later = rows.filter(is_split).select(*_KEYS, *PROFILING).with_columns(time + _OFFSET_US)
+        return pl.concat([rows.with_columns(pl.when(~is_split).then(pl.col(PROFILING))), later], how="diagonal")
 
     def _runs_on(self, quirk: str) -> list[Run]:
         return [run for run in self.runs if self._node_of.get(quirk) in run.nodes]
@@ -96,7 +96,7 @@ class Quirks:
 
     def _on(self, quirk: str) -> pl.Expr:
         node = self._node_of.get(quirk)
-        return pl.col("ProducerName") == ("" if node is None else f"nid{FIRST_NODE + node:06}")
+        return pl.col("ProducerName") == ("" if node is None else node_name(node))
 
     def _since(self, second: float) -> pl.Expr:
         return pl.col("time_us") >= (START + round(second)) * SECOND

@@ -30,6 +30,10 @@ class Run:
     workload: Workload
 
     @property
+    def user_name(self) -> str:
+        return f"user{self.user:03}"
+
+    @property
     def is_shared(self) -> bool:
         return len(self.gpus) < GPUS_PER_NODE
 

@@ -8,13 +8,14 @@ import polars as pl
 from gputelemetry.core.arrays import Array
 from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.simulate.counters import INTERVAL_S, hbm_used_mib
+from gputelemetry.simulate.limiters import limit_of
 from gputelemetry.simulate.quirks import MODELS
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
 from gputelemetry.simulate.workload import IDLE_POWER_W
 
 _COLUMNS = (
     "job_id attempt gpus gpu_hours attribution bound activity_mean unused_gpus spatial_imbalance"
-    " temporal_imbalance hbm_peak_mib hbm_capacity_mib energy_wh_per_gpu_hour findings"
+    " temporal_imbalance hbm_peak_mib hbm_capacity_mib energy_wh_per_gpu_hour findings limiter"
 )
 _OVER_TIME = ("activity_mean", "temporal_imbalance", "energy_wh_per_gpu_hour")
 
@@ -32,7 +33,9 @@ def truth(runs: list[Run], capacities_mib: Array, swapped: tuple[int, int] | Non
             row = {name: row[name] for name in row if name not in _OVER_TIME}
             row["gpu_hours"] = len(run.gpus) * (end - run.start) / 3600
         rows.append(row)
-    return pl.DataFrame(rows, {name: JOB_TABLE[name] for name in _COLUMNS.split() + ["gpu_model"] * bool(swapped)})
+    return pl.DataFrame(
+        rows, {name: JOB_TABLE.get(name, pl.String()) for name in _COLUMNS.split() + ["gpu_model"] * bool(swapped)}
+    )
 
 
 def _row(run: Run, planned_mib: int, cards_mib: Array) -> dict[str, Any]:
@@ -40,7 +43,12 @@ def _row(run: Run, planned_mib: int, cards_mib: Array) -> dict[str, Any]:
     row = {"job_id": run.job_id, "attempt": run.attempt, "gpus": len(run.gpus)}
     row["gpu_hours"] = len(run.gpus) * duration_s / 3600
     if run.is_shared:  # sacct does not say which GPU it had, so nothing more can be known
-        return row | {"attribution": "ambiguous", "bound": "unknown", "findings": ["ambiguous_gpus"]}
+        return row | {
+            "attribution": "ambiguous",
+            "bound": "unknown",
+            "limiter": "unknown",
+            "findings": ["ambiguous_gpus"],
+        }
 
     peak_mib, problems = hbm_used_mib(run, planned_mib), set(load.problems)
     if load.kind != "idle" and load.hbm_fraction * planned_mib / cards_mib.min() > 0.95:
@@ -60,10 +68,13 @@ def _row(run: Run, planned_mib: int, cards_mib: Array) -> dict[str, Any]:
     if load.fault:  # its counters do not follow its plan
         return row
 
+    limit = limit_of(load, duration_s)
+    row["limiter"] = limit.limiter if limit.is_clear else None
     time_profile = load.time_profile(np.arange(-run.start % INTERVAL_S, duration_s, INTERVAL_S), duration_s)
     activity = time_profile.mean() * load.levels.mean()
     row |= {"activity_mean": activity, "energy_wh_per_gpu_hour": IDLE_POWER_W + load.watts * activity}
     if load.kind != "idle":
-        row["spatial_imbalance"] = 1 - load.levels.mean() / load.levels.max()
-        row["temporal_imbalance"] = 1 - time_profile.mean() / time_profile.max()
+        if load.caught_share == 1:  # otherwise it is mostly chance
+            row["spatial_imbalance"] = 1 - load.levels.mean() / load.levels.max()
+        row["temporal_imbalance"] = 1 - load.caught_share * time_profile.mean() / time_profile.max()
     return row

@@ -45,7 +45,10 @@ class Fault:
 
 @dataclass(frozen=True)
 class Workload:
-    """A GPU's activity is its `level` times the job's `time_profile`; its other counters follow its activity."""
+    """A GPU's activity is its `level` times the job's `time_profile`; its other counters follow its activity.
+
+    A job whose steps are shorter than the sampling interval is caught at work by only `caught_share` of the samples.
+    """
 
     kind: str
     levels: Floats
@@ -62,6 +65,20 @@ class Workload:
     sm_share: float
     problems: frozenset[str]
     fault: Fault | None
+    occupancy: float = 0.0
+    pcie_bytes_s: float = 0.0
+    caught_share: float = 1.0
+
+    @property
+    def roof(self) -> float:
+        """The activity of the busiest of its pipes and DRAM, while it runs."""
+        return max(self.dram, *self.pipes)
+
+    def mean_pace(self, duration_s: float) -> float:
+        """The mean of `time_profile` between start-up and the tail."""
+        working_s, full_s = duration_s - self.start_up_s - self.tail_s, self.duty * self.period_s
+        periods, rest_s = divmod(working_s, self.period_s)
+        return self.quiet_level + (1 - self.quiet_level) * (periods * full_s + min(rest_s, full_s)) / working_s
 
     def time_profile(self, since_start_s: Floats | Ints, duration_s: float) -> Floats:
         """0 during start-up and the tail; between them 1, or `quiet_level` in the quiet part of each period."""

@@ -10,7 +10,7 @@ from gputelemetry.simulate import Machine
 
 EXACT = ("attribution", "bound", "hbm_capacity_mib", "gpu_model")
 # Wide enough for a short, bursty job that is sampled every 30 s.
-TOLERANCES = {"gpu_hours": 1e-5, "activity_mean": 0.06, "energy_wh_per_gpu_hour": 20}
+TOLERANCES = {"gpu_hours": 1e-5, "activity_mean": 0.07, "energy_wh_per_gpu_hour": 20}
 
 
 def machine(*quirks):

@@ -11,10 +11,10 @@ from gputelemetry.simulate.workload import FAULTS
 
 EXACT = ("gpus", "attribution", "bound", "unused_gpus", "hbm_peak_mib", "hbm_capacity_mib")
 # The samples have 2% noise and gaps, and utilization is rounded to whole percent, which tells most on short
-# and quiet jobs. The typical job must come three times closer than this.
+# and quiet jobs: one sample is a twelfth of the shortest. The typical job must come six times closer than this.
 TOLERANCES = {
     "gpu_hours": 1e-5,
-    "activity_mean": 0.03,
+    "activity_mean": 0.06,
     "spatial_imbalance": 0.07,
     "temporal_imbalance": 0.07,
     "energy_wh_per_gpu_hour": 20,
@@ -28,9 +28,14 @@ def assert_recovers(table, folder):
     for name in EXACT:
         assert both[name].to_list() == both[f"{name}_planted"].to_list(), name
     sound = both.filter(~pl.col("findings_planted").fill_null("").is_in(FAULTS))
+    # Where samples catch a job at work only by chance, the truth has no spatial imbalance, and means are rough.
+    is_choppy = pl.col("spatial_imbalance_planted").is_null() & pl.col("temporal_imbalance_planted").is_not_null()
+    choppy, sound = sound.filter(is_choppy), sound.filter(~is_choppy)
+    assert choppy["activity_mean"].to_list() == pytest.approx(choppy["activity_mean_planted"].to_list(), abs=0.06)
+    assert (choppy["spatial_imbalance"] > 0.2).all()
     for name, tolerance in TOLERANCES.items():
         assert sound[name].to_list() == pytest.approx(sound[f"{name}_planted"].to_list(), abs=tolerance), name
-        assert (sound[name] - sound[f"{name}_planted"]).abs().median() < tolerance / 3, name
+        assert (sound[name] - sound[f"{name}_planted"]).abs().median() < tolerance / 6, name
 
 
 def test_the_planted_truth_is_recovered(simulated):

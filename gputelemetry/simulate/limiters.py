@@ -1,0 +1,103 @@
+"""What holds a simulated job back. The ranges bracket real traces of each kind."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gputelemetry.simulate.workload import Workload
+
+_Range = tuple[float, float]
+_AT_ROOF, _LARGE_LOSS, _MARGIN = 0.4, 0.4, 0.08
+_BUSY_NVLINK, _BUSY_PCIE = 10e9, 5e9
+_TRIES = 20
+
+
+class Style(NamedTuple):
+    share_of_jobs: float
+    activity: _Range
+    sm_share: _Range  # of the activity
+    roof_share: _Range  # of the SMs' activity
+    occupancy: _Range  # likewise
+    nvlink_bytes_s: _Range = (1e7, 2e9)
+    pcie_bytes_s: _Range = (5e7, 5e8)
+
+
+STYLES = {
+    "efficient": Style(0.36, (0.88, 0.97), (0.88, 0.97), (0.68, 0.87), (0.25, 0.7)),
+    "latency": Style(0.08, (0.88, 0.97), (0.88, 0.97), (0.18, 0.33), (0.1, 0.3)),
+    "underfed": Style(0.32, (0.15, 0.48), (0.45, 0.9), (0.45, 0.85), (0.2, 0.6)),
+    "transfer": Style(0.06, (0.25, 0.48), (0.45, 0.9), (0.45, 0.85), (0.2, 0.6), pcie_bytes_s=(3e10, 4.5e10)),
+    "communication": Style(0.11, (0.9, 0.97), (0.28, 0.45), (0.55, 0.75), (0.2, 0.4), nvlink_bytes_s=(3e10, 9e10)),
+    "small_kernels": Style(0.07, (0.9, 0.97), (0.24, 0.36), (0.6, 0.7), (0.03, 0.12)),
+}
+_NAMES = list(STYLES)
+_CUMULATIVE_SHARES = np.cumsum([style.share_of_jobs for style in STYLES.values()])
+
+
+class Limit(NamedTuple):
+    """`is_clear` is false near a threshold, where noise may rightly give another answer."""
+
+    limiter: str
+    is_costly: bool
+    is_clear: bool
+
+
+def with_limiter(rng: np.random.Generator, load: Workload, duration_s: float, style: str | None = None) -> Workload:
+    """Give a workload a style, or draw one, so that what limits it is clear. Its class and its timing stay."""
+    if load.kind == "idle":
+        return load
+    if load.fault:  # an otherwise healthy job
+        style = "efficient"
+    for _ in range(_TRIES):
+        name = style or _NAMES[int(_CUMULATIVE_SHARES.searchsorted(rng.random() * _CUMULATIVE_SHARES[-1]))]
+        styled = _styled(rng, load, name, duration_s)
+        if limit_of(styled, duration_s).is_clear:
+            break
+    return styled
+
+
+def _styled(rng: np.random.Generator, load: Workload, name: str, duration_s: float) -> Workload:
+    activity, sm_share, roof_share, occupancy, nvlink, pcie = (
+        low + (high - low) * draw for (low, high), draw in zip(STYLES[name][1:], rng.random(6).tolist(), strict=True)
+    )
+    # These two are defined by how little they reach of the roofs.
+    keeps_roof = load.kind == "latency" or (load.fault and load.fault.id == "partial_counters")
+    scale = 1 if keeps_roof else sm_share * roof_share / load.roof
+    is_choppy = name == "underfed" and duration_s >= 1200 and not load.problems and rng.random() < 0.4
+    return replace(
+        load,
+        levels=load.levels * (activity / load.levels.max()),
+        sm_share=sm_share,
+        pipes=tuple(pipe * scale for pipe in load.pipes),
+        dram=load.dram * scale,
+        occupancy=occupancy,
+        nvlink_bytes_s=nvlink if np.count_nonzero(load.levels) > 1 else 0.0,
+        pcie_bytes_s=pcie,
+        caught_share=activity / 0.95 if is_choppy else 1.0,
+    )
+
+
+def limit_of(load: Workload, duration_s: float) -> Limit:
+    """The job's limiter, from the shares of its used GPUs' time between its first and its last work."""
+    if load.kind == "idle":
+        return Limit("idle", is_costly=False, is_clear=True)
+    levels, pace = load.levels[load.levels > 0], load.mean_pace(duration_s)
+    busiest, activity = pace * float(levels.max()), pace * float(levels.sum()) / len(levels)
+    at_roof = activity * load.roof
+    if at_roof >= _AT_ROOF:
+        return Limit("compute" if load.kind == "compute" else "bandwidth", False, at_roof >= _AT_ROOF + _MARGIN)
+
+    nvlink, pcie = activity * load.nvlink_bytes_s / _BUSY_NVLINK, activity * load.pcie_bytes_s / _BUSY_PCIE
+    *_, (second, _), (loss, limiter) = sorted(
+        [
+            (busiest - activity, "imbalance"),
+            (1 - busiest, "transfer" if pcie >= 1 else "host"),
+            (activity * (1 - load.sm_share), "communication" if nvlink >= 1 else "small_kernels"),
+            (activity * load.sm_share - at_roof, "latency"),
+        ]
+    )
+    gaps = (_AT_ROOF - at_roof, loss - second, abs(loss - _LARGE_LOSS))
+    # A link is clearly busy or quiet whether its two directions are added or not, and over the whole job too.
+    are_links_clear = not any(0.4 < rate < 1.5 for rate in (nvlink, pcie))
+    return Limit(limiter, loss >= _LARGE_LOSS, min(gaps) >= _MARGIN and are_links_clear)
