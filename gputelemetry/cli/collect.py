@@ -25,11 +25,20 @@ def collect(
         bool, Option("--all-gpus", help="Every GPU that the driver shows, not just the job's.")
     ] = False,
     job: Annotated[str | None, Option(metavar="ID", help="The job id for the samples, in place of Slurm's.")] = None,
+    dcgm: Annotated[
+        bool | None,
+        Option(
+            "--dcgm/--no-dcgm",
+            help="Ask DCGM for pipe activity on GPUs before Hopper, which locks profilers out of the whole node."
+            " By default it is asked unless COMMAND is a profiler.",
+        ),
+    ] = None,
     no_verdict: Annotated[bool, Option("--no-verdict", help="Do not classify the trace at the end.")] = False,
 ) -> None:
     """Record this node's GPUs while a command runs, and say what it did."""
     from gputelemetry.collect import command as running
-    from gputelemetry.collect.request import Request
+    from gputelemetry.collect.request import Request, why_dcgm_is_off
 
-    request = Request(str(output.expanduser()), interval, duration, all_gpus, job, once_per_step=True)
+    off = why_dcgm_is_off(dcgm, command or [])
+    request = Request(str(output.expanduser()), interval, duration, all_gpus, job, once_per_step=True, dcgm_is_off=off)
     raise Exit(running.collect(request, command or [], with_verdict=not no_verdict))

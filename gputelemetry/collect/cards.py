@@ -52,7 +52,7 @@ def call_or_none(call: Callable[..., Any], *arguments: object) -> Any:
     """The result of an NVML call, or None if it fails."""
     try:
         return call(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # under WSL, drivers 555.85 and 555.99 garble the name
         return None
 
 

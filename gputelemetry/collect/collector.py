@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from gputelemetry.collect.link import SamplerLink
-from gputelemetry.collect.request import Request
+from gputelemetry.collect.request import Request, why_dcgm_is_off
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 
@@ -35,6 +35,8 @@ class Collector:
         duration: Stop sampling after so many seconds.
         all_gpus: Record every GPU that the driver shows, not only the job's.
         job: The job id for the samples, in place of Slurm's.
+        dcgm: Whether to ask DCGM for pipe activity on GPUs before Hopper, which locks profilers out of the whole node.
+            By default it is asked unless this process runs under Nsight.
 
     >>> with gt.Collector("trace") as collector:  # doctest: +SKIP
     ...     collector.mark("train")
@@ -51,6 +53,7 @@ class Collector:
         duration: float | None = None,
         all_gpus: bool = False,
         job: str | int | None = None,
+        dcgm: bool | None = None,
     ) -> None:
         check_arguments(Collector.__init__, locals())
         self._request = Request(
@@ -59,6 +62,7 @@ class Collector:
             None if duration is None else float(duration),
             bool(all_gpus),
             None if job is None else str(job),
+            dcgm_is_off=why_dcgm_is_off(dcgm),
         )
         self._sampler: SamplerLink | None = None
         self._notes: list[str] = []

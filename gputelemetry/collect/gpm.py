@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -11,70 +10,133 @@ from typing import Any
 import pynvml
 
 from gputelemetry.collect.cards import Card, call_or_none, gpu_instances
-from gputelemetry.collect.nvml import Query
+from gputelemetry.collect.probe import Note, Query, refusal
 from gputelemetry.core.counters import COUNTERS, FRACTIONS, MIB
-from gputelemetry.core.mig import Share, share_of_slices, share_that_weighs
+from gputelemetry.core.mig import share_of_slices, share_that_weighs
 from gputelemetry.readers.trace_format import Values
 
 _METRICS = {name: getattr(pynvml, f"NVML_GPM_METRIC_{each.gpm}") for name, each in COUNTERS.items() if each.gpm}
-_SHORTEST_SPAN_S = 0.1  # NVML's own limit
+_SHORTEST_SPAN_S = 0.1001  # the driver refreshes its counters every 100 ms, so nvml.h wants snapshots further apart
+_TRIES = 3
 
 
-def open_gpm(card: Card) -> Query | None:
-    """A reader of the card's activity since it was last read; None if GPM does not work on it."""
-    support = call_or_none(pynvml.nvmlGpmQueryDeviceSupport, card.handle)
-    if not support or not support.isSupportedDevice:
-        return None
-    with suppress(pynvml.NVMLError):
-        if card.instances is None:
-            return _Monitor(partial(pynvml.nvmlGpmSampleGet, card.handle)).read
-        instances = gpu_instances(card)
-        shares = [share_of_slices(each.slices, card.model) for each in instances if each.slices]
-        if instances and all(each.slices and each.gpu_instance is not None for each in instances):
-            fillers = (partial(pynvml.nvmlGpmMigSampleGet, card.handle, each.gpu_instance) for each in instances)
-            return partial(_mean_of_instances, [_Monitor(fill) for fill in fillers], shares)
-    return None
+def open_gpm(cards: dict[int, Card], node: str, interval: float, note: Note) -> dict[int, Query | str]:
+    """For each card that has GPM, a reader of its activity or the reason why that does not work."""
+    monitors: dict[int, _Monitor] = {}
+    found: dict[int, Query | str] = {}
+    for index, card in cards.items():
+        if (support := call_or_none(pynvml.nvmlGpmQueryDeviceSupport, card.handle)) and support.isSupportedDevice:
+            try:
+                monitors[index] = _Monitor(card, f"GPU {index} of {node}", interval, note)
+            except pynvml.NVMLError as error:
+                found[index] = str(error)
+    # Each has its first snapshot by now, so they wait out their first span together.
+    return found | {index: monitor.failure() or monitor.read for index, monitor in monitors.items()}
 
 
 class _Monitor:
-    """Two snapshots of the counters, which take turns at being the older."""
+    """Means between two snapshots of a card's counters or, under MIG, of each of its `instances`."""
 
-    def __init__(self, fill: Callable[[Any], object]) -> None:
-        self._fill = fill
-        self._older, self._newer = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
-        self._request = pynvml.c_nvmlGpmMetricsGet_t()
-        self._request.version, self._request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_METRICS)
-        self._results = dict(zip(_METRICS, self._request.metrics, strict=False))
-        for column, result in self._results.items():
-            result.metricId = _METRICS[column]
-        fill(self._older)
-        self._older_at: float | None = time.monotonic()
+    def __init__(self, card: Card, name: str, interval: float, note: Note) -> None:
+        self._card, self._name, self._note = card, name, note
+        # Samples 0.1 s apart are a hair too close for GPM, so a sample waits a little for it.
+        self._patience_s = min(interval, _SHORTEST_SPAN_S) / 4
+        self._instances = [each for each in gpu_instances(card) if each.slices and each.gpu_instance is not None]
+        self._fills = [partial(pynvml.nvmlGpmMigSampleGet, card.handle, each.gpu_instance) for each in self._instances]
+        if card.instances is None:
+            self._fills = [partial(pynvml.nvmlGpmSampleGet, card.handle)]
+        # A link belongs to the card, so an instance has no rates.
+        self._columns = [column for column in _METRICS if card.instances is None or column in FRACTIONS]
+        self._request = _Request(self._columns)
+        self._older, self._newer = ([pynvml.nvmlGpmSampleAlloc() for _ in self._fills] for _ in range(2))
+        self._has_snapshot, self._snapshot_at, self._values_at = False, -math.inf, -math.inf
+        self._values: Values = {}
+        call_or_none(self._measure)
+
+    def failure(self) -> str | None:
+        """Take a first reading, and ask from then on only for what the driver gives. If that is no activity, why."""
+        if not self._fills or len(self._instances) < len(gpu_instances(self._card)):
+            return "the driver does not describe the MIG instances"
+        reason, answered = "it gives no activity", list[str]()
+        for _ in range(_TRIES):
+            try:
+                if answered := self._measure():
+                    break
+            except pynvml.NVMLError as error:
+                reason = str(error)
+        else:  # one metric may fail the whole request
+            answered = [column for column in self._columns if self._has_snapshot and self._answers(column)]
+            self._request = _Request(answered)
+        if not set(answered) & set(FRACTIONS):
+            return reason
+        if refused := [column for column in self._columns if column not in answered]:
+            self._note(refusal("GPM", refused))
+        return None
 
     def read(self) -> Values:
-        if self._older_at is not None and time.monotonic() - self._older_at <= _SHORTEST_SPAN_S:
-            return {}
+        """The latest means. Samples that come faster than the driver's refresh share them."""
+        if self._wait_s() <= self._patience_s:
+            try:
+                self._measure()
+            except pynvml.NVMLError as error:
+                self._values = {}
+                self._note(f"GPM failed on {self._name} ({error}); its columns are empty while that lasts.")
+        return self._values
+
+    def _wait_s(self) -> float:
+        return max(self._snapshot_at + _SHORTEST_SPAN_S - time.monotonic(), 0)
+
+    def _measure(self) -> list[str]:
+        """Take a snapshot as soon as the driver allows. Returns the columns that it answered for."""
+        if wait_s := self._wait_s():
+            time.sleep(wait_s)
+        # After a failure, a mean back to the last good snapshot would be put down to one sample.
+        has_pair, self._has_snapshot = self._has_snapshot, False
+        self._older, self._newer = self._newer, self._older
         try:
-            self._fill(self._newer)
-        except pynvml.NVMLError:
-            self._older_at = None  # a profiler may hold the counters, and a mean across that would be false
-            return {}
-        has_pair = self._older_at is not None
-        self._request.sample1, self._request.sample2 = self._older, self._newer
-        self._older, self._newer, self._older_at = self._newer, self._older, time.monotonic()
-        if not has_pair or call_or_none(pynvml.nvmlGpmMetricsGet, self._request) is None:
-            return {}
+            for fill, snapshot in zip(self._fills, self._newer, strict=True):
+                fill(snapshot)
+        finally:
+            self._snapshot_at = time.monotonic()
+        self._has_snapshot = True
+        means = self._means(self._request) if has_pair else {}
+        known = {column: mean for column, mean in means.items() if math.isfinite(mean)}
+        # If the driver's refresh was late, activity is NaN, and a rate is a false 0.
+        if not known.keys().isdisjoint(FRACTIONS):
+            self._values, self._values_at = known, self._snapshot_at
+        elif self._snapshot_at - self._values_at > 2.5 * _SHORTEST_SPAN_S:
+            self._values = {}
+        return list(means)
+
+    def _answers(self, column: str) -> bool:
+        return bool(call_or_none(self._means, _Request([column])))
+
+    def _means(self, request: "_Request") -> Values:
+        readings = [request.between(*pair) for pair in zip(self._older, self._newer, strict=True)]
+        if self._card.instances is None:
+            return readings[0]
+        shares = [share_of_slices(each.slices or 0, self._card.model) for each in self._instances]
         return {
-            column: value * (0.01 if column in FRACTIONS else MIB)
-            for column, result in self._results.items()
-            if result.nvmlReturn == pynvml.NVML_SUCCESS and math.isfinite(value := result.value)
+            column: fmean([each[column] for each in readings], [getattr(s, share_that_weighs(column)) for s in shares])
+            for column in set(readings[0]).intersection(*readings)
         }
 
 
-def _mean_of_instances(monitors: list[_Monitor], shares: list[Share]) -> Values:
-    """Only over those that the driver shows us. The rest of the card may be another job's, so it is not known idle."""
-    readings = [monitor.read() for monitor in monitors]
-    return {
-        column: fmean((each[column] for each in readings), [getattr(one, share_that_weighs(column)) for one in shares])
-        for column in FRACTIONS
-        if all(column in reading for reading in readings)
-    }
+class _Request:
+    """What `nvmlGpmMetricsGet` takes, for these columns."""
+
+    def __init__(self, columns: Iterable[str]) -> None:
+        self._request = pynvml.c_nvmlGpmMetricsGet_t()
+        self._results = dict(zip(columns, self._request.metrics, strict=False))
+        self._request.version, self._request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(self._results)
+        for column, result in self._results.items():
+            result.metricId = _METRICS[column]
+
+    def between(self, older: Any, newer: Any) -> Values:
+        self._request.sample1, self._request.sample2 = older, newer
+        pynvml.nvmlGpmMetricsGet(self._request)
+        return {
+            column: result.value * (0.01 if column in FRACTIONS else MIB)
+            for column, result in self._results.items()
+            if result.nvmlReturn == pynvml.NVML_SUCCESS
+        }

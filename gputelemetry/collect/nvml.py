@@ -1,14 +1,13 @@
 """The counters that NVML gives on any GPU."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import pynvml
 
 from gputelemetry.collect.cards import Card, gpu_instances
-from gputelemetry.collect.probe import Note
+from gputelemetry.collect.probe import Note, Query, subject
 from gputelemetry.core.counters import COUNTERS, MIB, NvmlCall
 from gputelemetry.readers.trace_format import Values
 
@@ -27,20 +26,21 @@ _NEVER_WORKS = (
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
 )
-
-Query = Callable[[], Values]
+# The two calls for PCIe rates each block for the 20 ms that they measure.
+SHORTEST_INTERVAL_FOR_PCIE_S = 0.1
 
 
 class NvmlCounters:
     """Reads one card. `profiler` gives its pipes, if anything does, and `name` is what notes call it."""
 
-    def __init__(self, card: Card, name: str, profiler: Query | None, note: Note) -> None:
+    def __init__(self, card: Card, name: str, profiler: Query | None, interval: float, note: Note) -> None:
         self._card, self._name, self._profiler, self._note = card, name, profiler, note
         self._link_totals: dict[str, tuple[float, int]] = {}
-        holders = [[card.handle]] + ([[each.handle for each in gpu_instances(card)]] if card.instances else [])
+        # Under MIG, the card's memory includes other jobs'.
+        holders = ([[each.handle for each in gpu_instances(card)]] if card.instances else []) + [[card.handle]]
         # Each subject has its ways of asking, the best first. One that the driver refuses is not tried again.
         self._subjects: dict[str, list[Query]] = {
-            **{_subject(COUNTERS[name].label): self._queries(name, call) for name, call in _CALLS.items() if call},
+            **{subject(name): self._queries(name, call) for name, call in _CALLS.items() if call},
             "memory clock": self._queries("mem_clock_mhz", NvmlCall("ClockInfo", "CLOCK_MEM")),
             "utilization": [self._utilization],
             "memory": [partial(_memory, each, form) for each in holders for form in (pynvml.nvmlMemory_v2, None)],
@@ -49,16 +49,17 @@ class NvmlCounters:
         self._pcie = {
             column: self._queries(column, NvmlCall("PcieThroughput", way, scale=1024))
             for column, way in (("pcie_tx_bytes_s", "PCIE_UTIL_TX_BYTES"), ("pcie_rx_bytes_s", "PCIE_UTIL_RX_BYTES"))
+            if interval >= SHORTEST_INTERVAL_FOR_PCIE_S
         }
 
     def read(self) -> Values:
         values: Values = {}
         try:
-            for subject, queries in self._subjects.items():
-                values |= self._first_answer(subject, queries)
+            for what, queries in self._subjects.items():
+                values |= self._first_answer(what, queries)
             if self._profiler:
                 values |= self._profiler()
-            # These block for 20 ms each and see only that long, so a profiler's mean is better in every way.
+            # These see only a moment, so a profiler's mean is better in every way.
             for column, queries in self._pcie.items():
                 if column not in values:
                     values |= self._first_answer("PCIe rate", queries)
@@ -66,7 +67,7 @@ class NvmlCounters:
             self._note(f"{self._name} was lost by the driver, and has no samples while that lasts.")
         return values
 
-    def _first_answer(self, subject: str, queries: list[Query]) -> Values:
+    def _first_answer(self, what: str, queries: list[Query]) -> Values:
         while queries:
             try:
                 return queries[0]()
@@ -74,7 +75,7 @@ class NvmlCounters:
                 raise
             except pynvml.NVMLError as error:
                 if error.value not in _NEVER_WORKS:
-                    self._note(f"{self._name} failed to give its {subject} ({error}); those cells are empty.")
+                    self._note(f"{self._name} failed to give its {what} ({error}); those cells are empty.")
                     break
                 del queries[0]
         return {}
@@ -108,11 +109,6 @@ class NvmlCounters:
             if now > then and value >= kib_then:
                 values[column] = (value - kib_then) * 1024 / (now - then)
         return values
-
-
-def _subject(label: str) -> str:
-    """A counter's label, for the middle of a sentence."""
-    return label if label[:2].isupper() else label.lower()
 
 
 def _memory(handles: list[Any], version: int | None) -> Values:

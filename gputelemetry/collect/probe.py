@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gputelemetry.core.counters import COUNTERS
 from gputelemetry.readers.trace_format import Values
 
 Note = Callable[[str], object]
+Query = Callable[[], Values]
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,17 @@ class Probe:
     index: int
     model: str | None
     facts: dict[str, object]
-    read: Callable[[], Values]
+    read: Query
     uuid: str | None = None
     bus_id: str | None = None
     minor: int | None = None
+
+
+def subject(column: str) -> str:
+    """A counter's label, for the middle of a sentence."""
+    label = COUNTERS[column].label
+    return label if label[:2].isupper() else label.lower()
+
+
+def refusal(source: str, columns: list[str]) -> str:
+    return f"{source} does not give {', '.join(map(subject, columns))} here; all its other counters are recorded."

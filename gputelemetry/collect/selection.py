@@ -7,15 +7,18 @@ import re
 import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from gputelemetry.collect.cards import Card
+from gputelemetry.collect.cards import Card, Instance
 from gputelemetry.collect.probe import Note
 from gputelemetry.core.errors import TelemetryError, quoted
 
 # Neither a cgroup nor a container hides anything in here.
 _DRIVERS_DEVICES = Path("/sys/bus/pci/drivers/nvidia")
 _BUS_ID = re.compile(r"([0-9a-f]+):([0-9a-f]{2}):([0-9a-f]{2})\.[0-7]", re.I)
+# Before driver 470, an instance was MIG-<its card's UUID>/<GPU instance>/<compute instance>.
+_OLD_MIG_ID = re.compile(r"mig-(gpu-[^/]+)/(\d+)")
 
 Environment = Mapping[str, str]
 
@@ -40,7 +43,7 @@ def by_node_index(
 
 
 def cards_of_job(cards: dict[int, Card], environment: Environment, note: Note) -> dict[int, Card]:
-    """The cards that CUDA would show the job."""
+    """The cards that CUDA would show the job, each with only the MIG instances that are the job's."""
     listed = environment.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         granted = _slurm_indices(environment)
@@ -48,20 +51,20 @@ def cards_of_job(cards: dict[int, Card], environment: Environment, note: Note) -
     entries = [entry.strip() for entry in listed.split(",")]
     if set(entries) == set(map(str, cards)):  # all that the cgroup has, under their node-wide numbers
         return cards
-    chosen: dict[int, Card] = {}
+    chosen: dict[int, list[str]] = {}
     for entry in entries:
         if (index := _named(entry, cards)) is None:
             if chosen and entry:
                 note(f"{quoted(entry)} in CUDA_VISIBLE_DEVICES is no GPU here, so as in CUDA the list ends there.")
             break
-        chosen[index] = cards[index]
+        chosen.setdefault(index, []).append(entry)
     if not chosen:
         cause = f"CUDA_VISIBLE_DEVICES is {quoted(listed)}, which names none of the {len(cards)} GPU(s) here."
         raise TelemetryError(cause, "Correct or unset it, or record every GPU with --all-gpus.")
     is_order_open = len({card.model for card in cards.values()}) > 1 and len(chosen) < len(cards)
     if is_order_open and entries[0].isdecimal() and environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         note("the GPUs differ, so CUDA may number them in another order than ours. Set CUDA_DEVICE_ORDER=PCI_BUS_ID.")
-    return dict(sorted(chosen.items()))
+    return {index: _with_instances(cards[index], chosen[index]) for index in sorted(chosen)}
 
 
 def is_first_to_record(index: int, folder: str, node: str, cleanup: ExitStack) -> bool:
@@ -84,12 +87,23 @@ def is_first_to_record(index: int, folder: str, node: str, cleanup: ExitStack) -
 def _named(entry: str, cards: dict[int, Card]) -> int | None:
     if entry.isdecimal():
         return list(cards)[int(entry)] if int(entry) < len(cards) else None
-    # Before driver 470, an instance was MIG-<its card's UUID>/<GPU instance>/<compute instance>.
-    prefix = re.sub(r"^mig-(gpu-[^/]+)/.*", r"\1", entry.lower())
+    prefix = old[1] if (old := _OLD_MIG_ID.match(entry.lower())) else entry.lower()
     matches = [
         index for index, card in cards.items() if any(uuid and uuid.lower().startswith(prefix) for uuid in _uuids(card))
     ]
     return matches[0] if len(matches) == 1 and len(prefix) > len("gpu-") else None
+
+
+def _with_instances(card: Card, entries: list[str]) -> Card:
+    """Entries that name only the card leave it every instance that the driver shows."""
+    named = tuple(each for each in card.instances or () if any(_names(entry.lower(), each) for entry in entries))
+    return replace(card, instances=named) if named else card
+
+
+def _names(entry: str, instance: Instance) -> bool:
+    if old := _OLD_MIG_ID.match(entry):
+        return int(old[2]) == instance.gpu_instance
+    return (instance.uuid or "").lower().startswith(entry)
 
 
 def _uuids(card: Card) -> list[str | None]:

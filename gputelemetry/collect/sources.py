@@ -7,15 +7,16 @@ from functools import partial
 
 import pynvml
 
-from gputelemetry.collect.cards import Card, call_or_none, find_cards
+from gputelemetry.collect.cards import Card, call_or_none, find_cards, gpu_instances
 from gputelemetry.collect.dcgm import open_dcgm
 from gputelemetry.collect.gpm import open_gpm
-from gputelemetry.collect.nvml import NvmlCounters, Query
-from gputelemetry.collect.probe import Note, Probe
+from gputelemetry.collect.nvml import SHORTEST_INTERVAL_FOR_PCIE_S, NvmlCounters
+from gputelemetry.collect.probe import Note, Probe, Query
 from gputelemetry.collect.request import Request
 from gputelemetry.collect.selection import by_node_index, cards_of_job, is_first_to_record
 from gputelemetry.collect.tegra import open_tegra
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.mig import share_of_slices
 
 
 def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> list[Probe]:
@@ -28,13 +29,15 @@ def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> 
     if request.once_per_step:
         cards = {index: card for index, card in cards.items() if is_first_to_record(index, request.path, node, cleanup)}
     if any(card.instances is not None for card in cards.values()):
-        note("MIG is on. A row is a whole card: its power is counted once, and includes other jobs on that card.")
+        note("MIG is on. Activity and memory are those of the job's instances, but power is the whole card's.")
 
-    profilers = _profilers(cards, request.interval, note, cleanup)
+    profilers = _profilers(cards, request, node, note, cleanup)
+    if request.interval < SHORTEST_INTERVAL_FOR_PCIE_S and len(profilers) < len(cards):
+        note(f"without GPM or DCGM, there are no PCIe rates at an interval under {SHORTEST_INTERVAL_FOR_PCIE_S} s.")
     probes = []
     for index, card in cards.items():
         source, profiler = profilers.get(index, ("nvml", None))
-        counters = NvmlCounters(card, f"GPU {index} of {node}", profiler, note)
+        counters = NvmlCounters(card, f"GPU {index} of {node}", profiler, request.interval, note)
         facts = _facts(card) | {"source": source}
         probes.append(Probe(index, card.model, facts, counters.read, card.uuid, card.bus_id, card.minor))
     return probes
@@ -49,20 +52,47 @@ def _nvml_sees_utilization() -> bool:
     return any(call_or_none(pynvml.nvmlDeviceGetUtilizationRates, card.handle) for card in cards)
 
 
-def _profilers(cards: dict[int, Card], interval: float, note: Note, cleanup: ExitStack) -> dict[int, tuple[str, Query]]:
-    found = {index: ("nvml+gpm", read) for index, card in cards.items() if (read := open_gpm(card))}
-    if not (others := {index: card.uuid or "" for index, card in cards.items() if index not in found}):
-        return found
-    feed = open_dcgm(list(others.values()), interval, note)
-    if isinstance(feed, str):
-        which = f"GPU {', '.join(map(str, others))}" if found else "these GPUs"
+def _profilers(
+    cards: dict[int, Card], request: Request, node: str, note: Note, cleanup: ExitStack
+) -> dict[int, tuple[str, Query]]:
+    """What gives each card's pipe activity, and its name: GPM where that works, or else DCGM."""
+    gpm = open_gpm(cards, node, request.interval, note)
+    found = {index: ("nvml+gpm", read) for index, read in gpm.items() if not isinstance(read, str)}
+    others = {index: card for index, card in cards.items() if index not in found}
+    without: dict[str, list[str]] = {}
+    for index, dcgm in _dcgm(others, request, note, cleanup).items():
+        why = f"GPM does not work ({gpm[index]})" if index in gpm else "GPM, which came with Hopper, is not available"
+        if isinstance(dcgm, str):
+            without.setdefault(f"{why}, and {dcgm}", []).append(str(index))
+            continue
+        found[index] = "nvml+dcgm", dcgm
+        if index in gpm:
+            note(f"{why}, so pipe activity comes from DCGM.")
+    for reason, indices in without.items():
+        which = "these GPUs" if len(indices) == len(cards) else f"GPU {', '.join(indices)}"
         note(
-            f"there is no pipe or DRAM activity for {which}: GPM, which came with Hopper, is not available, and {feed}."
+            f"there is no pipe or DRAM activity for {which}: {reason}."
             " Those columns are empty, and the class needs them; all else is recorded."
         )
+    return found
+
+
+def _dcgm(cards: dict[int, Card], request: Request, note: Note, cleanup: ExitStack) -> dict[int, Query | str]:
+    """For each card, a reader of its activity or the reason why there is none."""
+    found: dict[int, Query | str] = dict.fromkeys(cards, "DCGM's would include other jobs' MIG instances")
+    if not (uuids := {index: card.uuid or "" for index, card in cards.items() if request.all_gpus or _is_whole(card)}):
         return found
+    feed = request.dcgm_is_off or open_dcgm(list(uuids.values()), request.interval, note)
+    if isinstance(feed, str):
+        return found | dict.fromkeys(uuids, feed)
     cleanup.callback(feed.close)
-    return found | {index: ("nvml+dcgm", partial(feed.latest, uuid)) for index, uuid in others.items()}
+    return found | {index: partial(feed.latest, uuid) for index, uuid in uuids.items()}
+
+
+def _is_whole(card: Card) -> bool:
+    """Whether no other job can have a MIG instance on it."""
+    slices = sum(each.slices or 0 for each in gpu_instances(card))
+    return card.instances is None or share_of_slices(slices, card.model).compute >= 1
 
 
 def _facts(card: Card) -> dict[str, object]:

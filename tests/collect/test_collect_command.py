@@ -3,6 +3,7 @@
 import ctypes.util
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,17 @@ from contextlib import contextmanager, suppress
 
 import pytest
 from helpers import COMMAND, T0, run, sacct
-from standins.fixtures import descendants, is_running, needs_standins, node, rows, sampler_of, wait_for, wait_for_rows
+from standins.fixtures import (
+    calls,
+    descendants,
+    is_running,
+    needs_standins,
+    node,
+    rows,
+    sampler_of,
+    wait_for,
+    wait_for_rows,
+)
 
 import gputelemetry as gt
 
@@ -173,6 +184,14 @@ def test_without_a_gpu_it_exits_2_before_the_command(node, tmp_path, options, sa
     result = run("collect", "-o", tmp_path / "trace", "--", "sh", "-c", "echo ran")
     assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (2, "", [])
     assert said in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("flags", "is_started"), [([], False), (["--dcgm"], True)])
+def test_dcgm_gives_way_to_a_profiler(node, tmp_path, flags, is_started):
+    node("a100", tools=["dcgmi"], STANDIN_CALLS=tmp_path / "calls")
+    (tmp_path / "ncu").symlink_to(shutil.which("sleep"))
+    result = run("collect", "-o", tmp_path / "trace", *QUICK, *flags, tmp_path / "ncu", 0)
+    assert (result.returncode, "dcgmi" in calls(), "lock ncu out" in result.stderr) == (0, is_started, not is_started)
 
 
 def test_a_misspelt_command_leaves_no_trace(node, tmp_path):

@@ -9,6 +9,7 @@ from helpers import T0
 import gputelemetry as gt
 from gputelemetry.collect import trace_file
 from gputelemetry.collect.cards import Card, Instance
+from gputelemetry.collect.request import why_dcgm_is_off
 from gputelemetry.collect.schedule import Schedule
 from gputelemetry.collect.selection import by_node_index, cards_of_job
 from gputelemetry.readers.trace_format import Remark, label_cells, row
@@ -93,6 +94,27 @@ def test_indices_among_different_models_come_with_a_warning():
     notes = []
     cards_of_job(dict(enumerate(cards(0, 1, models="ab"))), {"CUDA_VISIBLE_DEVICES": "0"}, notes.append)
     assert "CUDA_DEVICE_ORDER" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "profiler"),
+    [
+        (["nsys", "profile", "python", "train.py"], "nsys"),
+        (["mpirun", "-n", "4", "/opt/cuda/bin/ncu", "./a.out"], "ncu"),
+        (["sh", "-c", "module load cuda;nvprof ./a.out"], "nvprof"),
+        (["python", "train.py", "--profiler", "nsys"], None),
+        (["./ncurses-demo", "ncu.log"], None),
+    ],
+)
+def test_a_profiler_is_known_behind_a_launcher(command, profiler):
+    reason = why_dcgm_is_off(None, command)
+    assert f"lock {profiler} out" in reason if profiler else reason is None
+    assert (why_dcgm_is_off(True, command), why_dcgm_is_off(False, command)) == (None, "DCGM was turned off")
+
+
+def test_a_profiler_is_known_when_it_runs_us(monkeypatch):
+    monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
+    assert "lock nsys out" in why_dcgm_is_off(None)
 
 
 def test_a_long_full_disk_keeps_memory_flat_and_counts_what_is_lost(tmp_path, monkeypatch):

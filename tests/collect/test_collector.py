@@ -12,7 +12,17 @@ from pathlib import Path
 import pandas as pd
 import polars as pl
 import pytest
-from standins.fixtures import descendants, is_running, needs_standins, node, rows, sampler_of, wait_for, wait_for_rows
+from standins.fixtures import (
+    calls,
+    descendants,
+    is_running,
+    needs_standins,
+    node,
+    rows,
+    sampler_of,
+    wait_for,
+    wait_for_rows,
+)
 
 import gputelemetry as gt
 
@@ -36,11 +46,11 @@ def last(collector, gpu=0, having="time"):
 
 def test_an_h100_gives_every_counter_in_our_units(node):
     node("h100,h100")
-    collector, _ = collected(2, gpus=(0, 1), having="dram_active")
+    collector, notes = collected(2, gpus=(0, 1), having="dram_active")
     sample = last(collector, 1, "dram_active")
     expected = {
         **{"gpu_util": 0.9, "mem_util": 0.4, "gr_active": 0.91, "sm_active": 0.84, "sm_occupancy": 0.35},
-        **{"dram_active": 0.14, "fp64_active": 0.01, "fp32_active": 0.07, "fp16_active": None, "tensor_active": 0.7},
+        **{"dram_active": 0.14, "fp64_active": 0.01, "fp32_active": 0.07, "fp16_active": 0.02, "tensor_active": 0.7},
         **{"hbm_used_mib": 30000, "hbm_total_mib": 81920, "power_w": 310, "gpu_temp_c": 61, "mem_temp_c": 70},
         **{"sm_clock_mhz": 1980, "throttle_reasons": 0x100, "pcie_tx_bytes_s": 3 * MIB, "pcie_rx_bytes_s": 4 * MIB},
         **{"nvlink_tx_bytes_s": 5 * MIB, "nvlink_rx_bytes_s": 6 * MIB, "node": "n1", "job_id": None},
@@ -48,7 +58,7 @@ def test_an_h100_gives_every_counter_in_our_units(node):
         **{"gpu_model": "Simulated H100", "gpu_uuid": "GPU-1000aaaa-0000-0000-0000-000000000000"},
     }
     assert {name: sample[name] for name in expected} == pytest.approx(expected)
-    assert "index=1 power_limit_w=700" in collector.path.read_text()
+    assert "GPM" not in notes and "index=1 power_limit_w=700" in collector.path.read_text()
     assert collector.samples().select("gpu", "pci_bus_id", "gpu_minor").row(-1) == (1, "ffff:1b:00.0", "1")
     assert (collector.classify().bound, collector.classify().gpus) == ("compute", 2)
 
@@ -78,14 +88,6 @@ def test_an_a100_without_dcgm_says_so_at_the_start_and_gives_the_rest(node):
     assert job.energy_wh_per_gpu_hour == pytest.approx(300, rel=0.5)
 
 
-def test_an_old_driver_is_asked_the_old_way(node):
-    node("a100", driver="old")
-    sample = last(collected(2)[0])
-    assert (sample["hbm_used_mib"], sample["gpu_temp_c"], sample["throttle_reasons"]) == (30500, 60, 0x2)
-    assert (sample["energy_j"], sample["mem_temp_c"], sample["nvlink_tx_bytes_s"]) == (None, None, None)
-    assert sample["power_w"] == 300
-
-
 def test_dcgm_is_joined_by_uuid_and_watches_only_the_jobs_gpus(node):
     node("a100,a100,a100,a100", tools=["dcgmi"], STANDIN_CGROUP="23")
     with gt.Collector(interval=0.1) as collector:
@@ -103,35 +105,20 @@ def test_dcgm_is_joined_by_uuid_and_watches_only_the_jobs_gpus(node):
     assert collector.classify().bound == "memory"
 
 
-def test_dcgm_is_asked_for_less_if_a_field_is_missing(node):
-    node("a100", tools=["dcgmi"], STANDIN_DCGMI="no_fp64")
-    sample = last(collected(having="dram_active")[0], having="dram_active")
-    assert (sample["dram_active"], sample["fp64_active"]) == (pytest.approx(0.6), None)
+@pytest.mark.parametrize("interval", [0.01, 0.1])
+def test_a_short_interval_makes_no_call_that_blocks_and_every_row_has_the_pipes(node, tmp_path, interval):
+    node("h100,wsl", STANDIN_CALLS=tmp_path / "calls")
+    with warnings.catch_warnings(action="ignore"), gt.Collector(interval=interval) as collector:
+        wait_for(lambda: calls().count("nvmlGpmMetricsGet") >= 12)
+    assert "nvmlDeviceGetPcieThroughput" not in calls() and "GPM" not in collector.path.read_text()
+    found = {(row["gpu_model"], row["tensor_active"], row["pcie_rx_bytes_s"]) for row in rows(collector.path)}
+    assert found == {("Simulated H100", "0.7", str(4 * MIB)), ("", "0.7", str(4 * MIB))}
 
 
-@pytest.mark.parametrize(("fault", "said"), [("down", "unable to establish"), ("not_root", "Result: -29")])
-def test_a_dcgm_that_fails_is_quoted(node, fault, said):
-    node("a100,h100", tools=["dcgmi"], STANDIN_DCGMI=fault)
-    collector, notes = collected()
-    assert said in notes and "activity for GPU 0:" in notes
-    assert (last(collector)["dram_active"], last(collector)["power_w"]) == (None, 300)
-
-
-def test_a_dcgm_that_ends_is_started_again(node):
-    node("a100", tools=["dcgmi"], STANDIN_DCGMI="quits")
-    with gt.Collector(interval=0.1) as collector:
-        wait_for(lambda: "started again" in collector.path.read_text())
-        before = len(rows(collector.path)) + 1
-        wait_for(lambda: any(row["dram_active"] for row in rows(collector.path)[before:]))
-    assert {row["dram_active"] for row in rows(collector.path)} == {"", "0.6"}
-
-
-def test_a_dcgm_that_freezes_does_not_pass_for_steady_work(node):
-    node("a100", tools=["dcgmi"], STANDIN_DCGMI="freezes")
-    with gt.Collector(interval=0.1) as collector:
-        wait_for_rows(collector.path, 10)
-        wait_for(lambda: not rows(collector.path)[-1]["dram_active"])
-    assert rows(collector.path)[-1]["power_w"] == "300"
+def test_dcgm_can_be_left_off(node, tmp_path):
+    node("a100", tools=["dcgmi"], STANDIN_CALLS=tmp_path / "calls")
+    assert "DCGM was turned off" in collected(dcgm=False)[1]
+    assert "dcgmi" not in calls()
 
 
 def test_mig_gives_one_row_for_the_card(node):
@@ -192,7 +179,7 @@ def test_marks_make_phases(node, tmp_path):
     with gt.Collector(tmp_path / "trace", interval=0.12) as collector:
         collector.mark('multiply, "#1"\n=2')
         wait_for_rows(collector.path, 4, having="dram_active")
-        work.write_text("memory")
+        work.write_text("90 84 0 7 77 4")
         collector.mark("copy")
         wait_for(lambda: sum(row["dram_active"] == "0.77" for row in rows(collector.path)) >= 4)
     named = collector.phases().drop_nulls("phase")

@@ -1,5 +1,6 @@
 """The collector on real hardware: `pytest -m gpu`, with PyTorch, on a GPU that nothing else is using."""
 
+import shutil
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import gputelemetry as gt
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a real NVIDIA GPU")
 def test_a_matrix_product_is_compute_bound_and_a_copy_is_memory_bound():
     torch = pytest.importorskip("torch", reason="needs PyTorch and a real NVIDIA GPU")
     if not torch.cuda.is_available():

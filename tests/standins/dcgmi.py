@@ -1,7 +1,8 @@
 """A stand-in for `dcgmi dmon`. All that it prints is simulated.
 
 It sees the whole node, and numbers the GPUs of STANDIN_GPUS backwards, so that only a join by UUID comes out right.
-STANDIN_DCGMI picks a fault: down, not_root, no_fp64, quits (after four sweeps) or freezes (likewise).
+STANDIN_DCGMI picks a fault: down, not_root, quits (after four sweeps), or the ids of fields that it lacks,
+any of which fails a whole request. Each run adds a line to STANDIN_CALLS.
 """
 
 import itertools
@@ -10,14 +11,16 @@ import sys
 import time
 
 options = dict(zip(sys.argv[2::2], sys.argv[3::2], strict=True))
-fields, fault = options["-e"].split(","), os.environ.get("STANDIN_DCGMI")
+fields, fault = options["-e"].split(","), os.environ.get("STANDIN_DCGMI", "")
 gpus = len(os.environ["STANDIN_GPUS"].split(","))
 entities = [int(entity) for entity in options["-i"].split(",")] if "-i" in options else range(gpus)
 
+if calls := os.environ.get("STANDIN_CALLS"):
+    os.write(os.open(calls, os.O_WRONLY | os.O_CREAT | os.O_APPEND), b"dcgmi\n")
 if fault == "down":
     sys.exit("Error: unable to establish a connection to the specified host: localhost")
-if (fault == "not_root" and "1004" in fields) or (fault == "no_fp64" and "1006" in fields):
-    print("Error setting watches. Result: -29" if fault == "not_root" else "Error setting watches. Result: -6")
+if (fault == "not_root" and fields != ["54"]) or set(fault.split(",")) & set(fields):
+    print("Error setting watches. Result:", "-29" if fault == "not_root" else "-6: Feature not supported")
     sys.exit(1)
 
 
@@ -31,8 +34,6 @@ def cell(field, gpu, sweep):
 for sweep in range(int(options["-c"])) if "-c" in options else itertools.count():
     if sweep == 4 and fault == "quits":
         break
-    if sweep == 4 and fault == "freezes":
-        time.sleep(600)
     if sweep % 3 == 0:
         print("#Entity   " + "".join(f"{field:<13}" for field in fields), "ID", sep="\n")
     for entity in entities:

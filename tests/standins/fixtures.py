@@ -1,16 +1,21 @@
 """What the collector's tests share. They wait for what they need, never for a time, so that load cannot fail them."""
 
 import csv
+import ctypes
 import os
 import shutil
 import sys
 import time
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+import pynvml
 import pytest
 
 import standins
+from gputelemetry.collect.request import Request
+from gputelemetry.collect.sources import open_probes
 
 needs_standins = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("cc"), reason="the stand-in driver needs Linux and a C compiler"
@@ -36,6 +41,27 @@ def node(tmp_path_factory, monkeypatch):
             monkeypatch.setenv(name, value)
 
     return move_in
+
+
+@pytest.fixture
+def opened(node, tmp_path, monkeypatch):
+    """Call it for the probes of a simulated node, in this process, and the list that their notes go to."""
+
+    def open_node(*gpus, interval=0.1, all_gpus=False, **options):
+        node(*gpus, STANDIN_CALLS=tmp_path / "calls", **options)
+        driver = Path(os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0], "libnvidia-ml.so.1")
+        monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver)))
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        notes = []
+        return open_probes(Request("", interval, None, all_gpus, None), "n1", notes.append, cleanup), notes
+
+    with ExitStack() as cleanup:
+        yield open_node
+
+
+def calls():
+    """The name of each call so far to the driver about a GPU, and "dcgmi" for each run of that."""
+    return Path(os.environ["STANDIN_CALLS"]).read_text().split()
 
 
 def wait_for(condition):
