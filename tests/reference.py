@@ -189,8 +189,65 @@ def _hours(stretches, job, spacing, threshold):
                 shares = {"startup" if number < min(working) else "tail": 1}
             for part, share in shares.items():
                 hours[part] += share * length
+    if working:
+        _move_idle_edges(hours, stretches, job, window, working, threshold)
+    if not all(known(sample, DIRECT) for stretch in stretches for sample in stretch if activity(sample) is not None):
+        if any(known(sample, DIRECT) for stretch in stretches for sample in stretch):
+            return {}
+        hours |= dict.fromkeys(("imbalance", "stalled", "startup", "tail"), 0.0)
     hours["unobserved"] = job["gpus"] * (job["end"] - job["start"]) / 3600e6 - sum(hours.values())
-    return {f"hours_{part}": spent for part, spent in hours.items()}
+    split = {f"busy_hours_{part}": share * hours["busy"] for part, share in _busy_shares(stretches).items()}
+    return {f"hours_{part}": spent for part, spent in hours.items()} | split
+
+
+def _move_idle_edges(hours, stretches, job, window, working, threshold):
+    """Six or more idle samples before the first work, or after the last, are not a stall."""
+    samples = [sample for stretch in stretches for sample in stretch]
+    times, interval = [sample["time"] for sample in samples], max(sample["interval"] for sample in samples)
+    at_work = [sample["time"] for sample in samples if (activity(sample) or 0) > threshold]
+    since = max(job["start"] + min(working) * window, min(times))
+    until = min(job["start"] + (max(working) + 1) * window, job["end"], max(times) + interval)
+    gpus = len(by_gpu(sample for sample in samples if activity(sample) is not None))
+    for part, idle in (("startup", min(at_work) - since), ("tail", until - max(at_work) - interval)):
+        moved = min(idle * gpus / 3600e6, hours["stalled"]) if idle > 5.5 * interval else 0
+        hours[part], hours["stalled"] = hours[part] + moved, hours["stalled"] - moved
+
+
+def _busy_shares(stretches):
+    """Those parts of the busy hours that the counters can tell."""
+    gpus = by_gpu(sample for stretch in stretches for sample in stretch).values()
+
+    def sms(sample):
+        return (
+            min([sample["sm_active"], *filter(_is_known, [activity(sample)])]) if known(sample, ["sm_active"]) else None
+        )
+
+    def roof(sample):
+        if known(sample, PIPES) and known(sample, ["dram_active"]):
+            return min(
+                [max(known(sample, (*PIPES, "dram_active"))), *filter(_is_known, [sms(sample), activity(sample)])]
+            )
+        return None
+
+    def share(value_of):
+        level = busy = 0
+        for own in gpus:
+            if _is_known(time_mean(own, value_of)) and _is_known(time_mean(own, activity)):
+                seen = sum(sample["interval"] for sample in own if _is_known(activity(sample)))
+                level, busy = level + seen * time_mean(own, value_of), busy + seen * time_mean(own, activity)
+        return min(level / busy, 1) if busy else None
+
+    s, w = share(sms), share(roof)
+    shares = {} if w is None else {"at_roof": w if s is None else min(w, s)}
+    if s is not None and w is not None:
+        shares["below_roof"] = max(s - w, 0)
+    if s is not None and any(known(sample, DIRECT[:2]) for own in gpus for sample in own):
+        shares["sms_idle"] = 1 - s
+    return shares
+
+
+def _is_known(value):
+    return value is not None
 
 
 def _metrics(stretches, start, gpu_time, spacing, paper):

@@ -28,12 +28,21 @@ class Settings:
         weigh_by_work: Whether a sample counts for the class by how much work it did. If not, each sample with any
             work has one vote [False].
         min_roof_fraction: The `roof_fraction` under which the class is "unknown" [0].
+        min_share_at_roof: The share of its working time at a roof from which that roof is a job's `limiter`.
+        busy_nvlink_gb_s: The GB/s of each GPU, in one direction, from which NVLink can be what a job waits for.
+        busy_pcie_gb_s: The same for PCIe.
         idle_power_below_w: The power under which a GPU of unknown model can count as unused.
         max_power_w: The energy counter is not believed where it rises faster than this.
         stale_after_s: How long the energy counter may stand still before it is not believed.
         hbm_capacity_mib: The memory of GPUs whose samples do not give it.
         findings: Limits and exemptions, by a finding's id, as in {"slow_start": {"min_seconds": 900}} or
             {"bursty": {"enabled": False}}; or for all advice, as in {"exempt_qos": ["interactive"]}.
+        tz: For reports: the site's time zone, in which days and months begin. Otherwise UTC.
+        installed_gpus: For reports: how many GPUs the machine has. Otherwise, those that the store has seen.
+        price_per_kwh: For reports: the price of electricity. Without it, no cost is given.
+        currency: For reports: what to write after a cost, such as "EUR".
+        pue: For reports: the facility's energy over that of its computers, by which cost and CO2 are multiplied.
+        co2_g_per_kwh: For reports: the grid's emissions. Without it, no CO2 is given.
 
     >>> gt.classify("data/sample/one_job.csv").findings
     ['imbalanced']
@@ -49,11 +58,20 @@ class Settings:
     roofline_pipes: tuple[str, ...] = PIPES
     weigh_by_work: bool = True
     min_roof_fraction: float = 0.01
+    min_share_at_roof: float = 0.4
+    busy_nvlink_gb_s: float = 10.0
+    busy_pcie_gb_s: float = 5.0
     idle_power_below_w: float = 200.0
     max_power_w: float = 3000.0
     stale_after_s: float = 300.0
     hbm_capacity_mib: float | None = None
     findings: dict[str, Any] = field(default_factory=dict, hash=False)
+    tz: str | None = None
+    installed_gpus: int | None = None
+    price_per_kwh: float | None = None
+    currency: str | None = None
+    pue: float | None = None
+    co2_g_per_kwh: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -61,7 +79,8 @@ class Settings:
                 raise TelemetryError(f"the setting {name} is {value!r}.", f"Give {expected}.")
 
 
-_FRACTIONS = ("used_above", "window_active_above", "pipe_used_above", "min_roof_fraction")
+REPORT_SETTINGS = ("tz", "installed_gpus", "price_per_kwh", "currency", "pue", "co2_g_per_kwh")  # in no job's row
+_FRACTIONS = ("used_above", "window_active_above", "pipe_used_above", "min_roof_fraction", "min_share_at_roof")
 
 
 def _unmet_expectation(name: str, value: Any) -> str | None:
@@ -72,9 +91,15 @@ def _unmet_expectation(name: str, value: Any) -> str | None:
         return None if isinstance(value, dict) else "a table, as in [findings.bursty]"
     if name == "weigh_by_work":
         return None if isinstance(value, bool) else "true or false"
-    if name == "hbm_capacity_mib" and value is None:
+    if name in ("hbm_capacity_mib", *REPORT_SETTINGS) and value is None:
         return None
+    if name in ("tz", "currency"):
+        return None if isinstance(value, str) else "text in quotes"
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if name in ("price_per_kwh", "co2_g_per_kwh"):
+        return None if is_number and 0 <= value <= 1e9 else "a number, 0 or more"
+    if name == "pue":
+        return None if is_number and 1 <= value <= 10 else "a number from 1 to 10"
     if name in _FRACTIONS:
         return None if is_number and 0 <= value <= 1 else "a number from 0 to 1"
     return None if is_number and 0.001 <= value <= 1e9 else "a number from 0.001 to 1e9"
@@ -99,7 +124,9 @@ def method_name(settings: Settings) -> str:
     ('paper', 'default, with its own window_s')
     """
     changes = {
-        name: [key for key, value in vars(preset).items() if value != getattr(settings, key)]
+        name: [
+            key for key, value in vars(preset).items() if key not in REPORT_SETTINGS and value != getattr(settings, key)
+        ]
         for name, preset in _METHODS.items()
     }
     name = min(changes, key=lambda name: len(changes[name]))

@@ -9,41 +9,49 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import FINDING, TIME
 from gputelemetry.core.settings import Settings
-from gputelemetry.insight.rules import BY_ID, RULES, Rule, is_trusted
+from gputelemetry.insight.limiter import with_limiter
+from gputelemetry.insight.rules import BY_ID, RULES, Rule
+from gputelemetry.insight.signs import with_signs
 
 _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos": "qos"}
 
 
 def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    """Add `findings` and `finding_details`: advice first, and of that, what costs most."""
-    holds = {
-        rule.id: rule.applies({**rule.limits, **settings.findings.get(rule.id, {})}).fill_null(False) for rule in RULES
-    }
-    flagged = (
-        jobs.lazy()
-        .with_columns(is_trusted().alias("is_trusted"), **{f"is_{name}": test for name, test in holds.items()})
-        .collect()
-    )
-    found = []
-    for rule in RULES:
-        own = settings.findings.get(rule.id, {})
-        conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
-        conditions += [~pl.col(f"is_{other}") for other in rule.unless]
-        if rule.about == "job":
-            conditions += [pl.col("is_trusted"), ~_is_exempt(settings.findings)]
-        if (mask := flagged.select(pl.all_horizontal(conditions)).to_series()).any():
-            found.append(flagged.lazy().filter(mask).select("job", *_details(rule)))
+    """Add the limiter, the findings and `recoverable_gpu_hours`. Advice comes first, and of that, what costs most."""
+    flagged = _with_flags(with_limiter(with_signs(jobs.lazy()).collect(), settings), settings)
+    found = [
+        flagged.lazy().filter(f"has_{rule.id}").select("job", *_details(rule))
+        for rule in RULES
+        if flagged[f"has_{rule.id}"].any()
+    ]
     details = pl.concat([pl.LazyFrame(schema={"job": pl.UInt32, **FINDING.to_schema()}), *found])
+    recoverable = pl.when(pl.col("about") != "data").then("gpu_hours")
     per_job = (
         details.sort(pl.col("about") == "data", -pl.col("gpu_hours").round(9).fill_null(0), maintain_order=True)
-        .select("job", "id", details=pl.struct(pl.exclude("job")))
+        .select("job", "id", details=pl.struct(pl.exclude("job")), recoverable=recoverable)
         .group_by("job")
-        .agg(findings="id", finding_details="details")
+        .agg(findings="id", finding_details="details", recoverable_gpu_hours=pl.sum("recoverable"))
     )
+    jobs = jobs.hstack(flagged.select("limiter", "limiter_reason"))
     return jobs.join(per_job.collect(), on="job", how="left", maintain_order="left").with_columns(
         pl.col("findings").fill_null(pl.lit([], pl.List(pl.String))),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
+        pl.col("recoverable_gpu_hours").fill_null(0),
     )
+
+
+def _with_flags(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """For each rule, whether it `is_<id>` true of a job, and whether the job `has_<id>` it as a finding."""
+    holds, found = {}, {}
+    for rule in RULES:
+        own = settings.findings.get(rule.id, {})
+        holds[f"is_{rule.id}"] = rule.applies({**rule.limits, **own}).fill_null(False)
+        conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
+        conditions += [~pl.col(f"is_{other}") for other in rule.unless]
+        if rule.about != "data":
+            conditions += [pl.col("is_trusted"), ~_is_exempt(settings.findings)]
+        found[f"has_{rule.id}"] = pl.all_horizontal(conditions)
+    return jobs.lazy().with_columns(**holds).with_columns(**found).collect()
 
 
 def _details(rule: Rule) -> list[pl.Expr]:

@@ -66,15 +66,6 @@ def _lasts(time: pl.Expr, limits: Limits) -> pl.Expr:
     return (time >= limits["min_seconds"] * SECOND) & (time >= limits["min_share"] * _DURATION)
 
 
-def is_trusted() -> pl.Expr:
-    """The precondition of all advice: direct counters that can be believed, for most of the job."""
-    is_frozen = col("stale_us").fill_null(0) > 0.1 * col("sampled_gpu_us")
-    is_faulty = (
-        (col("doubtful_gpus") + col("dead_gpus") + col("inferred_gpus") > 0) | is_frozen | _DIED_MIDWAY.fill_null(False)
-    )
-    return ((col("coverage") >= 0.5) & ~is_faulty).fill_null(False)
-
-
 RULES = (
     Rule(
         id="idle",

@@ -7,6 +7,7 @@ import polars as pl
 from gputelemetry.core.schema import AVERAGED, FINDING, HOURS, JOB_FACTS, JOB_KEY, SAMPLES
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics import activity, coverage, energy, imbalance, memory, roofline, roofline_class, usage
+from gputelemetry.metrics.busy_hours import BUSY_HOURS, busy_hours
 from gputelemetry.metrics.definitions import DEFINITIONS, Value
 from gputelemetry.metrics.hours import hours
 from gputelemetry.metrics.plan import Plan
@@ -29,7 +30,10 @@ BRIEF_JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **METRICS})
 JOB_TABLE = pl.Schema(
     {
         **BRIEF_JOB_TABLE,
-        **dict.fromkeys(HOURS, pl.Float64()),
+        **dict.fromkeys((*HOURS, *BUSY_HOURS), pl.Float64()),
+        "limiter": pl.String(),
+        "limiter_reason": pl.String(),
+        "recoverable_gpu_hours": pl.Float64(),
         "findings": pl.List(pl.String),
         "finding_details": pl.List(FINDING),
     }
@@ -49,7 +53,7 @@ def plan_metrics(settings: Settings, *, in_detail: bool, extra: Mapping[str, pl.
         plan.terms.add(term := f"extra {name}", expression.cast(pl.Float64).fill_nan(None))
         more |= {f"{name}_mean": plan.mean_over_gpus(term), f"{name}_max": plan.over_gpus(plan.max(term).max())}
     if in_detail:
-        more |= hours(plan) | symptoms(plan)
+        more |= hours(plan) | busy_hours(plan) | symptoms(plan)
     for name, formula in more.items():
         plan.formulas.add(name, formula)
     return plan

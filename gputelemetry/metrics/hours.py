@@ -10,11 +10,35 @@ from functools import partial
 import polars as pl
 
 from gputelemetry.core.schema import HOUR
-from gputelemetry.metrics.activity import sample_activity
+from gputelemetry.metrics.activity import direct_activity, sample_activity
 from gputelemetry.metrics.coverage import gpu_hours
-from gputelemetry.metrics.definitions import Scope, ratio
+from gputelemetry.metrics.definitions import Scope, per_sample, ratio
 from gputelemetry.metrics.imbalance import is_active_window
-from gputelemetry.metrics.usage import is_unused, is_used
+from gputelemetry.metrics.usage import is_only_copying, is_unused, is_used, used_gpus
+
+# Fewer idle samples at the edge of a window may as well be a pause. A window of samples 10 s apart never has as many.
+_LEAST_IDLE_SAMPLES = 5.5
+
+
+@per_sample
+def time_of_activity(m: Scope) -> pl.Expr:
+    return pl.when(m[sample_activity] > m.settings.window_active_above).then(m["time"])
+
+
+def first_sample(m: Scope) -> pl.Expr:
+    return m.over_gpus((pl.col("last_sample") - m["sampled_us"]).min())
+
+
+def _idle_edges(m: Scope, work_from: pl.Expr, work_until: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
+    """The sampled time in the first window with work before that begins, and in the last after it ends."""
+    first, last = (pl.when(is_used(m)).then(m.fold(how, time_of_activity)) for how in ("min", "max"))
+    interval = pl.col("interval")
+    before = m.over_gpus(first.min()) - pl.max_horizontal(work_from, first_sample(m))
+    sampled_until = m.over_gpus(pl.col("last_sample").max()) + interval
+    after = pl.min_horizontal(work_until, sampled_until) - (m.over_gpus(last.max()) + interval)
+    least = pl.when(work_from.is_not_null()).then(_LEAST_IDLE_SAMPLES * interval)
+    before, after = (pl.when(time > least).then(time).otherwise(0) for time in (before, after))
+    return before, after
 
 
 def hours(m: Scope) -> dict[str, pl.Expr]:
@@ -32,21 +56,33 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
     working = over_windows((working_length * gpus).sum())
 
     seen = m.count(sample_activity)
-    used, unused, stray_activity = (
+    used, inferred, copying, unused, stray_activity = (
         m.over_gpus(ratio((seen * weight).sum(), seen.sum()))
-        for weight in (is_used(m), is_unused(m), ~is_used(m) * m.mean(sample_activity))
+        for weight in (
+            is_used(m),
+            is_used(m) & (m.count(direct_activity) == 0),
+            is_only_copying(m),
+            is_unused(m),
+            ~is_used(m) * m.mean(sample_activity),
+        )
     )
     peak = used * over_windows((working_length * gpus * pl.col("peak")).sum())
     busy = pl.min_horizontal(
         over_windows((working_length * pl.col("sum")).sum()) - stray_activity * working, peak
     ).clip(0)
-    observed = before + working + after
+    observed, pauses = before + working + after, (used * working - peak).clip(0)
+    work_from, work_until = over_windows(work_from), over_windows(work_until)
+    late, early = _idle_edges(m, work_from, work_until)
+    startup = pl.min_horizontal(late * m[used_gpus], pauses)
+    tail = pl.min_horizontal(early * m[used_gpus], pauses - startup)
+    # Without a direct counter, a GPU that is not seen at work may be working in a pipe that nobody watched.
+    watched = (1 - ratio(inferred, used)).fill_null(1)
     times = {
         "hours_busy": busy,
-        "hours_imbalance": peak - busy,
-        "hours_stalled": used * working - peak,
-        "hours_startup": used * before,
-        "hours_tail": used * after,
+        "hours_imbalance": watched * (peak - busy),
+        "hours_stalled": watched * (pauses - startup - tail) + copying * observed,
+        "hours_startup": watched * (used * before + startup),
+        "hours_tail": watched * (used * after + tail),
         "hours_unused": unused * observed,
     }
     # A window that a suspension cuts is counted whole, which can add up to more than the job held.
@@ -55,6 +91,6 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
     return {
         **{name: pl.when(is_known).then((time * scale).fill_null(0).clip(0)) for name, time in times.items()},
         "hours_unobserved": pl.when(rest > 1e-12 * m[gpu_hours]).then(rest).when(is_known).then(0.0),
-        "work_from": over_windows(work_from),
-        "work_until": over_windows(work_until),
+        "work_from": work_from + late,
+        "work_until": work_until - early,
     }

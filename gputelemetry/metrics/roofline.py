@@ -8,13 +8,18 @@ when its busiest pipe exceeds its DRAM activity.
 import polars as pl
 
 from gputelemetry.core.schema import ANY_PIPES, PIPES
+from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity
 from gputelemetry.metrics.definitions import Scope, largest, metric, per_job, per_sample, ratio
 from gputelemetry.metrics.usage import used_gpus
 
 
+def counts_all_pipes(settings: Settings) -> bool:
+    return set(settings.roofline_pipes) == set(PIPES)
+
+
 def _counted_pipes(m: Scope) -> tuple[str, ...]:
-    return ANY_PIPES if set(m.settings.roofline_pipes) == set(PIPES) else tuple(m.settings.roofline_pipes)
+    return ANY_PIPES if counts_all_pipes(m.settings) else tuple(m.settings.roofline_pipes)
 
 
 @per_sample
@@ -25,7 +30,7 @@ def busiest_pipe(m: Scope) -> pl.Expr:
     >>> samples.select(gt.metrics.busiest_pipe(), paper=gt.metrics.busiest_pipe(method="paper")).row(0)
     (0.6, 0.1)
     """
-    if _counted_pipes(m) == ANY_PIPES:
+    if counts_all_pipes(m.settings):
         return m[busiest_of_all_pipes]
     return largest(*(m[name] for name in _counted_pipes(m)))
 
@@ -41,6 +46,14 @@ def work(m: Scope) -> pl.Expr:
     """How near a sample is to the nearer roof."""
     is_right = m[is_right_of_ridge]
     return pl.when(is_right).then(m[busiest_pipe]).when(~is_right).then(m["dram_active"])
+
+
+def work_of_all_pipes(m: Scope) -> pl.Expr:
+    """`work`, whichever pipes the method counts for the class."""
+    if counts_all_pipes(m.settings):
+        return m[work]
+    pipe, dram = m[busiest_of_all_pipes], m["dram_active"]
+    return pl.when(pipe > dram).then(pipe).when(pipe <= dram).then(dram)
 
 
 @per_sample

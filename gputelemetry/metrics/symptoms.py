@@ -5,7 +5,9 @@ import polars as pl
 from gputelemetry.core.schema import INDIRECT_ACTIVITY, SECOND
 from gputelemetry.metrics import energy, usage
 from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, sample_activity
-from gputelemetry.metrics.definitions import Scope, per_sample, ratio
+from gputelemetry.metrics.busy_hours import at_roof
+from gputelemetry.metrics.definitions import Scope, per_sample, per_step, ratio, window_us
+from gputelemetry.metrics.hours import first_sample
 from gputelemetry.metrics.memory import gpu_peak_fraction
 from gputelemetry.metrics.power import believed_power_w, is_impossible_power
 from gputelemetry.metrics.usage import is_used
@@ -19,6 +21,11 @@ _MOST_GPUS_NAMED = 16
 @per_sample
 def activity_squared(m: Scope) -> pl.Expr:
     return m[sample_activity] * m[sample_activity]
+
+
+@per_sample
+def squared_at_roof(m: Scope) -> pl.Expr:
+    return m[at_roof] * m[at_roof]
 
 
 @per_sample
@@ -63,6 +70,19 @@ def time_of_slowdown(m: Scope) -> pl.Expr:
     return pl.when(m[is_slowed]).then(m["time"])
 
 
+@per_step
+def is_power_repeated(m: Scope) -> pl.Expr:
+    """Whole watts or tenths can rightly repeat, as they do at a cap. Finer digits are noise, which never does."""
+    before, after = m.step("believed_power_w")
+    tenths = before * 10
+    return (before == after) & ((tenths - tenths.round()).abs() > 0.005) & m[energy.counter_rise_j].is_null()
+
+
+def _frozen_runs(m: Scope) -> tuple[pl.Expr, pl.Expr]:
+    """For each GPU without an energy counter: how long its sampler was frozen, and from when."""
+    return m.long_runs(is_power_repeated, m.settings.stale_after_s * SECOND)
+
+
 def _is_dead(m: Scope) -> pl.Expr:
     """Whether a GPU's counters read zero although its utilization or power shows work."""
     profiling = [m.mean(name) for name in ("gr_active", "sm_active", "sm_occupancy", *INDIRECT_ACTIVITY)]
@@ -84,16 +104,26 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     """Those that end in `_at` list the GPUs that a finding would point at."""
     level = pl.when(is_used(m)).then(m.mean(sample_activity))
     slowed, misfit, fullness = m.mean(is_slowed), _energy_misfit(m), gpu_peak_fraction(m)
-    stale_from = energy.stale_runs(m)[1]
+    is_in_use = is_used(m) | usage.is_only_copying(m)
+    (stale_us, stale_from), (frozen_us, frozen_from) = energy.stale_runs(m), _frozen_runs(m)
+    stale_from = pl.min_horizontal(stale_from, frozen_from)
+    is_stuck = (m.mean(is_spinning) > 0.9) & m.max(time_of_work).is_null()
     aggregates = {
         # The mean weighted by itself: the level at which a GPU runs when it runs, whatever its rare spikes.
         "running_level": pl.when(is_used(m)).then(m.sum(activity_squared) / m.sum(sample_activity)).sum(),
         "used_activity": level.sum(),
+        "activity_mean_square": pl.when(is_used(m)).then(m.mean(activity_squared)).mean(),
+        "activity_squared_mean": (level * level).mean(),
+        "work_running_level": ratio(m.sum(squared_at_roof).sum(), m.sum(at_roof).sum()),
+        **{f"{link}_gb_s": usage.link_bytes_s(m, link).filter(is_in_use).mean() / 1e9 for link in ("nvlink", "pcie")},
         "least_activity": level.min(),
         "most_activity": level.max(),
         "dead_gpus": _is_dead(m).sum(),
         "inferred_gpus": (is_used(m) & (m.count(direct_activity) == 0)).sum(),
         "spinning_us": m.sum(is_spinning).sum(),
+        "stuck_gpus": is_stuck.sum(),
+        "stuck_us": m.sum(is_spinning).filter(is_stuck).sum(),
+        "frozen_us": pl.max_horizontal(stale_us, frozen_us).sum(),
         "impossible_power_us": m.sum(is_impossible_power).sum(),
         "spinning_w": ratio(m.sum(spinning_power_w).sum(), m.count(spinning_power_w).sum()),
         "idle_below_w": usage.idle_below_w(m).max(),
@@ -110,6 +140,7 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "unused_at": usage.is_unused(m),
         "impossible_power_at": m.sum(is_impossible_power) > 0,
         "dead_at": _is_dead(m),
+        "stuck_at": is_stuck,
         "stale_at": stale_from.is_not_null(),
         # Of the busier and the quieter GPUs, the smaller group is the one to look at.
         "uneven_at": (level.min() < 0.9 * level.max()) & (is_above == (is_above.mean() <= 0.5)),
@@ -119,6 +150,8 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     }
     named = {name: m.over_gpus(pl.col("gpu_name").filter(at).head(_MOST_GPUS_NAMED)) for name, at in places.items()}
     return {
+        "window_samples": window_us(pl.col("interval"), m.settings) / pl.col("interval"),
+        "first_sample": first_sample(m),
         **{name: m.over_gpus(aggregate) for name, aggregate in aggregates.items()},
         **{name: pl.when(gpus.list.len() > 0).then(gpus) for name, gpus in named.items()},
     }

@@ -6,6 +6,9 @@ from gputelemetry.metrics.activity import direct_activity, observed_us, sample_a
 from gputelemetry.metrics.definitions import Scope, metric, per_job
 from gputelemetry.metrics.power import believed_power_w
 
+# An idle GPU whose counters are polled ten times a second shows a fifth of this.
+_COPYING_ABOVE_BYTES_S = 0.25e9
+
 
 def is_used(m: Scope) -> pl.Expr:
     """For each GPU. Like `is_unused` and `is_doubtful`, it is null without activity readings."""
@@ -19,19 +22,38 @@ def idle_below_w(m: Scope) -> pl.Expr:
     return pl.min_horizontal(half, pl.when(limit > 0).then(0.8 * limit))
 
 
+def link_bytes_s(m: Scope, link: str) -> pl.Expr:
+    """Each GPU's mean traffic over "pcie" or "nvlink", in the busier direction."""
+    return pl.max_horizontal(m.mean(f"{link}_tx_bytes_s"), m.mean(f"{link}_rx_bytes_s"))
+
+
+def is_only_copying(m: Scope) -> pl.Expr:
+    """The copy engines work without a kernel, so activity does not show them."""
+    return ~is_used(m) & (link_bytes_s(m, "pcie") > _COPYING_ABOVE_BYTES_S).fill_null(False)
+
+
+def _shows_nothing(m: Scope) -> pl.Expr:
+    return ~is_used(m) & ~is_only_copying(m)
+
+
 def is_unused(m: Scope) -> pl.Expr:
     """A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one."""
     is_believable = (m.count(direct_activity) > 0) & (m.mean(believed_power_w) < idle_below_w(m)).fill_null(True)
-    return pl.when(is_used(m).is_not_null()).then(~is_used(m) & is_believable)
+    return pl.when(is_used(m).is_not_null()).then(_shows_nothing(m) & is_believable)
 
 
 def is_doubtful(m: Scope) -> pl.Expr:
-    return ~is_used(m) & ~is_unused(m)
+    return _shows_nothing(m) & ~is_unused(m)
 
 
 @per_job
 def used_gpus(m: Scope) -> pl.Expr:
     return m.over_gpus(is_used(m).sum())
+
+
+@per_job
+def copying_gpus(m: Scope) -> pl.Expr:
+    return m.over_gpus(is_only_copying(m).sum())
 
 
 @per_job

@@ -1,0 +1,135 @@
+"""What the limiter and the findings make of other people's recordings, at the full rate and resampled.
+
+python benchmarks/diagnosis.py ../shared/real [--verdicts]
+"""
+
+import argparse
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import polars as pl
+
+import gputelemetry as gt
+
+LIMITERS = {
+    "h100/h100x8_grad_accum.csv.gz": "compute",
+    "h100/h100x8_tp_pp_node0.csv.gz": "communication",
+    "h100/h100x8_tp_pp_node1.csv.gz": "communication",
+    "limiters/h100x8_fsdp_cpu_offload.csv.gz": "host",
+    "h100/h100x8_train_infer_split.csv.gz": "imbalance",
+    "dcgmi/a100_mnist_train.txt": "host",
+    "dcgmi/a100_square_131072x1.txt": "small_kernels",
+}
+# A coarser sampler may lose a finding. It may also find one of a pair for the other, since both are about pauses.
+_PAUSES = {"bursty", "underfed"}
+_FOLDERS = (
+    "h100",
+    "limiters",
+    "dcgmi",
+    "known",
+    "nvidia-smi",
+    "nersc",
+    "tegrastats",
+    "prometheus",
+    "wild",
+    "runs-a100",
+)
+
+
+def resamplings(samples: pl.DataFrame, seconds: int, offsets: int) -> pl.DataFrame:
+    """What a sampler with that interval would have read, as points and as means, had it begun at several offsets.
+
+    Each is a job on a node of its own, named as in "points 3".
+    """
+    elapsed = (pl.col("time") - pl.col("time").min().over("gpu")).dt.total_microseconds() / 1e6
+    gauges, latest = pl.col(pl.Float32), pl.col("^(energy_j|throttle_reasons|gpu_model)$")
+    runs = []
+    for offset in range(offsets):
+        steps = (
+            samples.with_columns(step=(elapsed / seconds - offset / offsets).floor())
+            .filter(pl.col("step") >= 0)
+            .group_by("gpu", "step")
+        )
+        time = pl.lit(samples["time"].min()) + pl.duration(seconds=pl.col("step") * seconds)
+        for how, values in (("points", gauges.first()), ("means", gauges.mean())):
+            name = pl.lit(f"{how} {offset}")
+            runs.append(steps.agg(values, latest.first()).with_columns(time=time, node=name, job_id=name).drop("step"))
+    return pl.concat(runs)
+
+
+def advice(job: dict) -> set[str]:
+    return {finding["id"] for finding in job["finding_details"] if finding["about"] != "data"}
+
+
+def stories(path: Path, offsets: int = 10) -> pl.DataFrame:
+    """A row for the full rate and for each resampling, with its `limiter` and the `new` advice that it brings."""
+    samples = gt.read(path)
+    whole = gt.classify(samples).to_dict()
+    allowed = advice(whole) | (_PAUSES if advice(whole) & _PAUSES else set())
+    rows = [(None, whole["limiter"], [])]
+    for seconds in (1, 10, 30):
+        for job in gt.characterize(resamplings(samples, seconds, offsets), interval=seconds).to_dicts():
+            rows.append((seconds, job["limiter"], sorted(advice(job) - allowed)))
+    return pl.DataFrame(rows, {"seconds": pl.Int64, "limiter": pl.String, "new": pl.List(pl.String)}, orient="row")
+
+
+def runs_with_little_dram(folder: Path) -> dict[str, gt.JobProfile]:
+    """Those whose DRAM is under 20% busy at its running level, Σd² / Σd."""
+    dram = pl.col("dram_active")
+    runs = {path.stem: gt.classify(path) for path in sorted(folder.glob("*.csv"))}
+    return {name: job for name, job in runs.items() if job.samples.select((dram**2).sum() <= 0.2 * dram.sum()).item()}
+
+
+def servers(real: Path, store: Path) -> pl.DataFrame:
+    samples, pods = (real / f"fleet/alibaba_genai_{name}.csv.gz" for name in ("samples", "pods"))
+    return gt.characterize(gt.ingest(samples, store, jobs=pods))
+
+
+def _verdicts(real: Path) -> Iterator[str]:
+    for path in (path for folder in _FOLDERS for path in sorted((real / folder).iterdir())):
+        with suppress(gt.TelemetryError):  # some need a reading option, or are not telemetry
+            yield f"=== {path.relative_to(real)}\n{gt.classify(path)}\n"
+
+
+def _tally(values: pl.Series) -> str:
+    return ", ".join(f"{name} {count}" for name, count in Counter(values.drop_nulls()).most_common()) or "none"
+
+
+def main(real: Path) -> None:
+    from tempfile import TemporaryDirectory
+
+    print("The limiter at the full rate; then those of 20 resamplings at each interval, and any new advice")
+    for name, expected in LIMITERS.items():
+        table = stories(real / name)
+        print(f"  {Path(name).name}: {table['limiter'][0]} (expected: {expected})")
+        for (seconds,), rows in table.drop_nulls("seconds").group_by("seconds", maintain_order=True):
+            print(f"    {seconds:>2} s: {_tally(rows['limiter'])}; new advice: {_tally(rows['new'].explode())}")
+
+    print("Programs of known class")
+    for path in sorted((real / "known").iterdir()):
+        job = gt.classify(path)
+        print(f"  {path.stem}: {job.limiter} (class: {job.bound}). {job.limiter_reason}")
+
+    quiet = runs_with_little_dram(real / "runs-a100")
+    said = [name for name, job in quiet.items() if job.limiter == "bandwidth" or "memory-bound" in repr(job)]
+    print(f"A100 runs with DRAM under 20% while they work: {len(quiet)}; said to be memory-bound: {len(said)}", *said)
+
+    with TemporaryDirectory() as folder:
+        jobs = servers(real, Path(folder) / "store")
+    texts = jobs["finding_details"].explode().struct["advice"]
+    print(
+        f"Alibaba's {jobs.height} servers: {_tally(jobs['limiter'])}\n  findings: {_tally(jobs['findings'].explode())}"
+    )
+    print(f"  told to check their build or end their job: {texts.str.contains('(?i)built|build|end the job').sum()}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("real", type=Path, help="the folder of recordings")
+    parser.add_argument("--verdicts", action="store_true", help="print every trace's verdict instead")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", gt.TelemetryWarning)
+    print(*_verdicts(options.real), sep="\n") if options.verdicts else main(options.real)

@@ -1,0 +1,120 @@
+"""What the limiter and the findings read off a job's working columns: shares of its time, and how sure they are."""
+
+import polars as pl
+
+from gputelemetry.core.schema import HOUR, PIPES, SECOND
+from gputelemetry.metrics.definitions import ratio, whole
+
+col = pl.col
+
+START = col("start").cast(pl.Int64)
+WORKING_HOURS = col("hours_busy") + col("hours_imbalance") + col("hours_stalled")
+USED_HOURS = WORKING_HOURS + col("hours_startup") + col("hours_tail")
+HAS_ALL_PIPES = pl.all_horizontal(col(f"{pipe}_mean").is_not_null() for pipe in PIPES)
+MISSING_PIPES = pl.concat_str(
+    [pl.when(col(f"{pipe}_mean").is_null()).then(pl.lit(pipe)) for pipe in PIPES], separator=", ", ignore_nulls=True
+)
+SPIN_TIME = col("last_sample") + col("interval") - col("spin_from")
+
+
+def percent(fraction: pl.Expr) -> pl.Expr:
+    return pl.format("{}%", whole(100 * fraction))
+
+
+def minutes(microseconds: pl.Expr) -> pl.Expr:
+    return pl.format("{} min", whole(microseconds / (60 * SECOND)))
+
+
+def tenths(number: pl.Expr) -> pl.Expr:
+    return number.round(6).round(1)
+
+
+def counted(count: pl.Expr, noun: str) -> pl.Expr:
+    return pl.format(f"{{}} {noun}{{}}", count, pl.when(count == 1).then(pl.lit("")).otherwise(pl.lit("s")))
+
+
+def sentences(*parts: pl.Expr | str) -> pl.Expr:
+    """Join those that are not null: a sentence that quotes an unknown figure is left out."""
+    texts = (pl.lit(part) if isinstance(part, str) else part for part in parts)
+    return pl.concat_str(texts, separator=" ", ignore_nulls=True)
+
+
+def only_if(condition: pl.Expr, sentence: str) -> pl.Expr:
+    return pl.when(condition).then(pl.lit(sentence))
+
+
+def while_working(mean: pl.Expr) -> pl.Expr:
+    """Turn a counter's mean over the whole job into that of the GPUs in use, between their first and last work."""
+    return ratio(mean * (USED_HOURS + col("hours_unused")), WORKING_HOURS)
+
+
+def with_signs(jobs: pl.LazyFrame) -> pl.LazyFrame:
+    """The `*_share`s are of the working time: that of the GPUs in use, between their first and last work."""
+    stretch, gpus = ratio(USED_HOURS, WORKING_HOURS), col("used_gpus") + col("copying_gpus")
+    variance = col("activity_mean_square") * stretch - col("activity_squared_mean") * stretch**2
+    shares = ("sms_idle", "below_roof", "at_roof")
+    return (
+        jobs.with_columns(
+            **{f"{part}_share": ratio(col(f"busy_hours_{part}"), WORKING_HOURS) for part in shares},
+            **{f"working_{link}": col(link) * stretch for link in ("nvlink_gb_s", "pcie_gb_s")},
+            busy_share=ratio(col("hours_busy"), WORKING_HOURS),
+            working_samples=ratio(WORKING_HOURS * HOUR, col("interval") * gpus),
+            activity_deviation=variance.clip(0).sqrt().fill_null(0),
+            busiest_level=col("most_activity") * stretch,
+            spin_from=pl.coalesce(col("last_work").cast(pl.Int64) + col("interval"), "work_from"),
+        )
+        .with_columns(imbalance_share=_imbalance_beyond_noise(), **_spinning())
+        .with_columns(stalled_share=1 - col("busy_share") - col("imbalance_share"), is_trusted=_is_trusted())
+    )
+
+
+def _imbalance_beyond_noise() -> pl.Expr:
+    """The share of the time lost to imbalance, less what the samples of equal GPUs would show by chance.
+
+    Of GPUs that run in bursts, the one that a window's few samples happen to catch at work looks the busiest. So we
+    take the expected largest of that many noisy means away: from the windows, which see GPUs take turns, and from the
+    GPUs' means over the whole job, which are far less noisy.
+    """
+    gpus, samples, busy = col("used_gpus"), col("working_samples"), col("busy_share")
+    rank = (gpus - 0.375) / (gpus + 0.25)
+    largest = 4.91 * (rank**0.14 - (1 - rank) ** 0.14)  # of standard normals: Blom's rank in Tukey's quantile function
+    skew = (col("running_level") / gpus - 2 * busy).clip(0)  # rare bursts have a long tail
+
+    def beyond_noise(seen: pl.Expr, samples_of_a_mean: pl.Expr) -> pl.Expr:
+        chance = largest * col("activity_deviation") / samples_of_a_mean.sqrt()
+        chance += (largest**2 - 1).clip(0) * skew / (6 * samples_of_a_mean)
+        margin = 1.1 + 1.5 * (samples_of_a_mean / samples).sqrt()  # the fewer the means, the further chance can stray
+        return (seen.clip(0) ** 2 - (margin * chance) ** 2).clip(0).sqrt()
+
+    in_windows = ratio(col("hours_imbalance"), WORKING_HOURS)
+    taking_turns = beyond_noise(in_windows, pl.min_horizontal(col("window_samples"), samples))
+    lasting = beyond_noise(col("busiest_level") - busy, samples)
+    return pl.min_horizontal(pl.max_horizontal(taking_turns, lasting, 0), in_windows)
+
+
+def _spinning() -> dict[str, pl.Expr]:
+    """A rank that waits in a collective for ever draws little power. At high power, the counters have died instead."""
+    ends_spinning = col("spinning_us") >= 0.45 * SPIN_TIME * col("used_gpus")
+    is_hot, has_worked = col("spinning_w") >= col("idle_below_w"), col("last_work").is_not_null()
+    # A GPU that was never seen working may work in a pipe that nobody watched, and a lone one has no rank to wait for.
+    is_surely_waiting = (HAS_ALL_PIPES | (~is_hot & (col("gpus") > 1))).fill_null(False)
+    is_cool = ~is_hot.fill_null(False)
+    hangs = ends_spinning & is_cool & (has_worked | is_surely_waiting)
+    some_never_worked = (col("stuck_gpus") > 0) & is_cool & is_surely_waiting
+    hung_us = pl.when(hangs).then(SPIN_TIME * col("used_gpus")).when(some_never_worked).then("stuck_us")
+    return {
+        "ends_hung": hangs.fill_null(False),
+        "hung_hours": (hung_us / HOUR).clip(upper_bound=WORKING_HOURS),
+        "died_midway": (ends_spinning & is_hot & has_worked & (SPIN_TIME >= 600 * SECOND)).fill_null(False),
+    }
+
+
+def has_faulty_counters() -> pl.Expr:
+    is_frozen = col("frozen_us").fill_null(0) > 0.1 * col("sampled_gpu_us")
+    return (col("dead_gpus") > 0) | is_frozen | col("died_midway")
+
+
+def _is_trusted() -> pl.Expr:
+    """The precondition of all advice: direct counters that can be believed, for most of the job."""
+    is_direct = col("doubtful_gpus") + col("inferred_gpus") == 0
+    return ((col("coverage") >= 0.5) & is_direct & ~has_faulty_counters()).fill_null(False)

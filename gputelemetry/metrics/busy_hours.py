@@ -1,0 +1,45 @@
+"""What became of the busy hours: multiprocessors without work, work below the roofs, and work at a roof."""
+
+import polars as pl
+
+from gputelemetry.metrics.activity import observed_us, sample_activity
+from gputelemetry.metrics.definitions import Scope, per_sample, ratio
+from gputelemetry.metrics.roofline import work_of_all_pipes
+from gputelemetry.metrics.usage import doubtful_gpus, is_used, used_gpus
+
+BUSY_HOURS = ("busy_hours_sms_idle", "busy_hours_below_roof", "busy_hours_at_roof")
+
+
+@per_sample
+def sms_busy(m: Scope) -> pl.Expr:
+    """`sm_active`, at most the activity: the counters are not read at the same instant."""
+    return m["sm_active"].clip(upper_bound=m[sample_activity].fill_null(1))
+
+
+@per_sample
+def at_roof(m: Scope) -> pl.Expr:
+    """The busiest of a sample's pipes and DRAM, at most `sms_busy` and its activity. Null without DRAM and a pipe."""
+    return work_of_all_pipes(m).clip(upper_bound=pl.coalesce(m[sms_busy], m[sample_activity], 1))
+
+
+def busy_hours(m: Scope) -> dict[str, pl.Expr]:
+    """The `BUSY_HOURS`, as shares of `hours_busy`. Each is null where the counters cannot tell it.
+
+    A share comes from the GPUs that have its counters, so one that lacks them is taken to be like the others.
+    """
+    activity, seen = m.mean(sample_activity), m.count(sample_activity)
+
+    def share_of_activity(level: pl.Expr) -> pl.Expr:
+        weight = pl.when(is_used(m), level.is_not_null()).then(seen)
+        return m.over_gpus(ratio((weight * level).sum(), (weight * activity).sum())).clip(upper_bound=1)
+
+    sms = share_of_activity(m.mean(sms_busy))
+    roof = share_of_activity(m.mean(at_roof)).clip(upper_bound=sms.fill_null(1))
+    # Where `sm_active` is the activity, a kernel that leaves multiprocessors idle looks like no kernel.
+    sees_kernels = m.over_gpus((m.count("gpu_util") + m.count("gr_active")).sum()) > 0
+    shares = (pl.when(sees_kernels).then(1 - sms), sms - roof, roof)
+    ran_no_kernels = (m[observed_us] > 0) & (m[used_gpus] + m[doubtful_gpus] == 0)
+    return {
+        name: pl.col("hours_busy") * pl.when(ran_no_kernels).then(0).otherwise(share)
+        for name, share in zip(BUSY_HOURS, shares, strict=True)
+    }
