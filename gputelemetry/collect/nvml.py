@@ -1,6 +1,7 @@
 """The counters that NVML gives on any GPU."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,8 @@ class NvmlCounters:
             **{subject(name): self._queries(name, call) for name, call in _CALLS.items() if call},
             "memory clock": self._queries("mem_clock_mhz", NvmlCall("ClockInfo", "CLOCK_MEM")),
             "utilization": [self._utilization],
+            "encoder utilization": [partial(self._video, "encoder_util", pynvml.nvmlDeviceGetEncoderUtilization)],
+            "decoder utilization": [partial(self._video, "decoder_util", pynvml.nvmlDeviceGetDecoderUtilization)],
             "memory": [partial(_memory, each, form) for each in holders for form in (pynvml.nvmlMemory_v2, None)],
             "memory temperature and NVLink": [self._fields],
         }
@@ -92,6 +95,10 @@ class NvmlCounters:
     def _utilization(self) -> Values:
         rates = pynvml.nvmlDeviceGetUtilizationRates(self._card.handle)
         return {"gpu_util": rates.gpu / 100, "mem_util": rates.memory / 100}
+
+    def _video(self, column: str, call: Callable[[Any], list[int]]) -> Values:
+        percent, _period_us = call(self._card.handle)
+        return {column: percent / 100}
 
     def _fields(self) -> Values:
         fields, now = pynvml.nvmlDeviceGetFieldValues(self._card.handle, list(_FIELDS.values())), time.monotonic()

@@ -20,7 +20,7 @@ MEMORY = {
 POWER = {"w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "milliwatts": 1e-3, "kw": 1e3}
 ENERGY = {"j": 1.0, "joules": 1.0, "uj": 1e-6, "mj": 1e-3, "millijoules": 1e-3, "kj": 1e3, "wh": 3600.0, "kwh": 3.6e6}
 TEMPERATURE = dict.fromkeys(("c", "degc", "celsius"), 1.0)
-FREQUENCY = {"mhz": 1.0, "ghz": 1e3, "khz": 1e-3, "hz": 1e-6}
+FREQUENCY = {"mhz": 1.0, "ghz": 1e3, "khz": 1e-3, "hz": 1e-6, "hertz": 1e-6}
 _BYTES = {"b": 1.0, "bytes": 1.0, "kb": 1e3, "kib": 1024.0, "mb": 1e6, "mib": MIB, "gb": 1e9, "gib": 2.0**30}
 RATE = {
     **{unit + per: size for unit, size in _BYTES.items() for per in ("s", "sec", "persec", "persecond")},
@@ -52,7 +52,7 @@ class Counter(NamedTuple):
     dtype: str = "Float32"  # polars' name for it
     is_stored: bool = True
     is_averaged: bool = True  # the job table has its mean
-    exporter: str = ""  # dcgm-exporter's series, after DCGM_: the name up to DCGM 4.5, that since, and the legacy one
+    exporter: str = ""  # dcgm-exporter's series, after DCGM_: the name up to DCGM 4.5, those since, and the legacy one
     # Where the collector gets it. Those that take more than one plain call are in collect/nvml.py.
     nvml: NvmlCall | None = None
     gpm: str | None = None  # after NVML_GPM_METRIC_
@@ -69,6 +69,14 @@ def _pipe(label: str, abbreviation: str, gpm: str, dcgm_id: int, also: str = "")
     names = _names(f"{pipe}active pipe{pipe}active {abbreviation}", unsure=f"{pipe} {pipe}util {pipe}activity {also}")
     exporter = f"FI_PROF_PIPE_{pipe}_ACTIVE FI_PROF_{pipe}_UTIL_RATIO".upper()
     return _fraction(f"{label} activity", names, exporter=exporter, gpm=gpm, dcgm_id=dcgm_id)
+
+
+def _video(label: str, abbreviation: str) -> Counter:
+    whole, short = label.lower(), label[:3].lower()
+    percent = f"{short}util {short}utilization utilization{whole} {abbreviation}"
+    exporter = f"FI_DEV_{short.upper()}_UTIL FI_DEV_{short.upper()}_UTIL_RATIO {short}_utilization"
+    names = _names(percent=percent, unsure=f"{whole}util {whole}utilization")
+    return _fraction(f"{label} utilization", names, exporter=exporter)
 
 
 def _rate(label: str, abbreviation: str, gpm: str, dcgm_id: int) -> Counter:
@@ -99,7 +107,7 @@ COUNTERS = {
             percent="memcopyutilization memcopyutil utilizationmemory mcutl memoryreadwriteactivity",
             unsure="memutil memutilization memoryutil memoryutilization",
         ),
-        exporter="FI_DEV_MEM_COPY_UTIL mem_copy_utilization",
+        exporter="FI_DEV_MEM_COPY_UTIL FI_DEV_MEMORY_UTIL_RATIO mem_copy_utilization",
     ),
     "gr_active": _fraction(
         "Graphics engine activity",
@@ -146,25 +154,27 @@ COUNTERS = {
             "hbmused fbused fbusd memused memoryused usedmemory vramused usedvram vramtotalusedmemory"
             " framebuffermemused"
         ),
-        exporter="FI_DEV_FB_USED fb_used",
+        exporter="FI_DEV_FB_USED FI_DEV_FB_USED_BYTES fb_used",
     ),
     "hbm_total_mib": _memory(
         "HBM capacity",
-        _names("hbmtotal fbtotal fbttl memtotal memorytotal totalmemory vramtotal totalvram vramtotalmemory"),
+        _names(
+            "hbmtotal fbtotal fbcapacity fbttl memtotal memorytotal totalmemory vramtotal totalvram vramtotalmemory"
+        ),
         is_averaged=False,
-        exporter="FI_DEV_FB_TOTAL fb_total",
+        exporter="FI_DEV_FB_TOTAL FI_DEV_FB_CAPACITY_BYTES fb_total",
     ),
     "hbm_free_mib": _memory(
         "HBM free",
         _names("hbmfree fbfree fbfre memfree memoryfree freememory vramfree freevram"),
         is_stored=False,  # read only to work out the capacity where no total is given
-        exporter="FI_DEV_FB_FREE fb_free",
+        exporter="FI_DEV_FB_FREE FI_DEV_FB_FREE_BYTES fb_free",
     ),
     "hbm_reserved_mib": _memory(
         "HBM reserved",
         _names("hbmreserved fbreserved fbresv fbrsv memoryreserved"),
         is_stored=False,  # likewise
-        exporter="FI_DEV_FB_RESERVED fb_resv",
+        exporter="FI_DEV_FB_RESERVED FI_DEV_FB_RESERVED_BYTES fb_resv",
     ),
     "power_w": _power(
         "Power",
@@ -191,7 +201,8 @@ COUNTERS = {
     ),
     "energy_j": Counter(
         "Energy",
-        {"totalenergyconsumption": 1e-3, "totec": 1e-3} | _names(unsure="energy totalenergy accumulatedenergy"),
+        {"totalenergyconsumption": 1e-3, "totec": 1e-3}
+        | _names("energyjoulestotal", unsure="energy totalenergy accumulatedenergy"),
         unit="J",
         units=ENERGY,
         least=0,
@@ -199,7 +210,7 @@ COUNTERS = {
         decimals=3,
         dtype="Float64",  # cumulative, so too large for 32 bits
         is_averaged=False,
-        exporter="FI_DEV_TOTAL_ENERGY_CONSUMPTION total_energy_consumption",
+        exporter="FI_DEV_TOTAL_ENERGY_CONSUMPTION FI_DEV_GPU_ENERGY_JOULES_TOTAL total_energy_consumption",
         nvml=NvmlCall("TotalEnergyConsumption", scale=1e-3),
     ),
     "gpu_temp_c": _temperature(
@@ -218,7 +229,7 @@ COUNTERS = {
     "sm_clock_mhz": _clock(
         "SM clock",
         _names("smclock smclocks smclk clockssm clockscurrentsm clockscurrentsmclock"),
-        exporter="FI_DEV_SM_CLOCK sm_clock",
+        exporter="FI_DEV_SM_CLOCK FI_DEV_SM_CLOCK_HERTZ sm_clock",
         nvml=NvmlCall("ClockInfo", "CLOCK_SM"),
     ),
     "throttle_reasons": Counter(
@@ -241,6 +252,8 @@ COUNTERS = {
     "nvlink_rx_bytes_s": _rate("NVLink RX", "nvlrx", gpm="NVLINK_TOTAL_RX_PER_SEC", dcgm_id=1012),
     "pcie_tx_bytes_s": _rate("PCIe TX", "pcitx", gpm="PCIE_TX_PER_SEC", dcgm_id=1009),
     "pcie_rx_bytes_s": _rate("PCIe RX", "pcirx", gpm="PCIE_RX_PER_SEC", dcgm_id=1010),
+    "encoder_util": _video("Encoder", "ecutl"),
+    "decoder_util": _video("Decoder", "dcutl"),
 }
 STORED = {name: counter for name, counter in COUNTERS.items() if counter.is_stored}
 FRACTIONS = tuple(name for name, counter in STORED.items() if counter.units is FRACTION)

@@ -54,7 +54,7 @@ def test_an_h100_gives_every_counter_in_our_units(node):
         **{"hbm_used_mib": 30000, "hbm_total_mib": 81920, "power_w": 310, "gpu_temp_c": 61, "mem_temp_c": 70},
         **{"sm_clock_mhz": 1980, "throttle_reasons": 0x100, "pcie_tx_bytes_s": 3 * MIB, "pcie_rx_bytes_s": 4 * MIB},
         **{"nvlink_tx_bytes_s": 5 * MIB, "nvlink_rx_bytes_s": 6 * MIB, "node": "n1", "job_id": None},
-        **{"int_active": 0.09, "power_limit_w": 700},
+        **{"int_active": 0.09, "power_limit_w": 700, "encoder_util": None, "decoder_util": 0},
         **{"gpu_model": "Simulated H100", "gpu_uuid": "GPU-1000aaaa-0000-0000-0000-000000000000"},
     }
     assert {name: sample[name] for name in expected} == pytest.approx(expected)

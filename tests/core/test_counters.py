@@ -83,3 +83,19 @@ def test_the_enforced_limit_wins_over_the_requested_one_and_both_counters_are_st
     assert gt.ingest(log, tmp_path / "store").sql("select power_limit_w, int_active from samples").rows() == [
         (250, 0.5)
     ]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "name", "expected"),
+    [
+        ("ENC_UTIL", 1, "encoder_util", 0.01),
+        ("DEC_UTIL_RATIO", 0.5, "decoder_util", 0.5),
+        ("FB_USED_BYTES", 2**30, "hbm_used_mib", 1024),
+        ("FB_CAPACITY_BYTES", 80 * 2**30, "hbm_total_mib", 81920),
+        ("GPU_ENERGY_JOULES_TOTAL", 5000, "energy_j", 5000),
+        ("SM_CLOCK_HERTZ", 1.98e9, "sm_clock_mhz", 1980),
+    ],
+)
+def test_the_exporters_fields_come_in_our_units(tmp_path, field, value, name, expected):
+    (tmp_path / "scrape.txt").write_text(f'DCGM_FI_DEV_{field}{{gpu="0",Hostname="n1"}} {value} 1772323200000\n')
+    assert gt.read(tmp_path / "scrape.txt")[name].item() == pytest.approx(expected)

@@ -149,6 +149,12 @@ int nvmlDeviceGetMemoryInfo(Device *device, uint64_t *out) {
 #ifndef OLD_DRIVER
 int nvmlDeviceGetCurrentClocksEventReasons(Device *device, uint64_t *out) ANSWER(device, out, 0x100)
 
+int nvmlDeviceGetDecoderUtilization(Device *device, unsigned *out, unsigned *period) ANSWER(device, out, 0)
+int nvmlDeviceGetEncoderUtilization(Device *device, unsigned *out, unsigned *period) {
+    ALIVE(device);
+    return NOT_SUPPORTED; /* neither model has one */
+}
+
 int nvmlDeviceGetTemperatureV(Device *device, int *out) {
     if (out[0] != (1 << 24 | 3 * sizeof(int))) return VERSION;
     ANSWER(device, out + 2, 61)
