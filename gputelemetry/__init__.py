@@ -7,6 +7,8 @@ The names in `__all__` are the public interface; the modules behind them may cha
     store    = ingest(paths, folder, jobs=...)   dumps of any size, into Parquet
     table    = characterize(store)               a row per job
     fleet    = study(table)                      where the GPU-hours went, and whom to talk to
+    counts   = scaling(runs)                     how many GPUs to ask for
+    caps     = power_cap(source, caps_w)         what a power cap would cost and save
     parts    = metrics.summarize(samples, by)    the same metrics, for any grouping
     with Collector() as live: ...                a trace of this node's GPUs, as they work
     training.record(loader), compare(a, b), plot.roofline(table), ...
@@ -35,8 +37,10 @@ __all__ = [
     "metrics",
     "phases",
     "plot",
+    "power_cap",
     "read",
     "read_jobs",
+    "scaling",
     "study",
     "training",
 ]
@@ -56,6 +60,8 @@ _HOMES = {
     "characterize": "api.analysis",
     "classify": "api.analysis",
     "ingest": "store.ingest",
+    "power_cap": "api.power_cap",
+    "scaling": "api.scaling",
     "read": "api.read",
     "read_jobs": "jobs.records",
 }
@@ -65,8 +71,10 @@ if TYPE_CHECKING:
     from gputelemetry.api.analysis import characterize, classify
     from gputelemetry.api.comparison import Comparison, compare
     from gputelemetry.api.phases import phases
+    from gputelemetry.api.power_cap import power_cap
     from gputelemetry.api.profile import JobProfile
     from gputelemetry.api.read import read
+    from gputelemetry.api.scaling import scaling
     from gputelemetry.api.study import FleetStudy, study
     from gputelemetry.collect.collector import Collector
     from gputelemetry.core.settings import Settings

@@ -23,6 +23,10 @@ class NotTelemetryError(TelemetryError):
     """A file is not in any format that we read. In a folder, such a file is passed over with a note."""
 
 
+class JobTableError(NotTelemetryError):
+    """What was given as samples is a job table. Some functions take either."""
+
+
 class NoSamplesError(TelemetryError):
     """A file holds no samples. That is normal for one file among many, as after an LDMS rollover."""
 

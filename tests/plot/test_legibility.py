@@ -32,10 +32,12 @@ def drawings(table):
     solo = {"job_id": [f"{LONG}{n}" for n in range(60)], "activity_mean": 0.3, "hbm_peak_mib": 500, "gpu_hours": 8}
     runs = training.fit_memory({"batch_size": [8, 32, 64], "peak_mib": [2000, 5000, 9000]})
 
+    many_counts = {"gpus": range(64, 4097, 64), "duration_s": [10 + 6400 / count for count in range(1, 65)]}
+
     def epochs(count):
         return {"epoch": range(count), "wait_s": 9, "compute_s": 20, "energy_j": 12_345}
 
-    of_fleets = [name for name in plot.__all__ if name not in ("heatmap", "timeline")]
+    of_fleets = [name for name in plot.__all__ if name not in ("heatmap", "timeline", "scaling")]
     return {
         **{name: partial(getattr(plot, name), study) for name in of_fleets},
         **{f"{name} of a month": partial(getattr(plot, name), month) for name in ("daily", "hours", "roofline")},
@@ -45,6 +47,8 @@ def drawings(table):
         "roofline of four pipes": partial(plot.roofline, wide, absolute=True, model="GH200 144G HBM3e"),
         "heatmap": partial(plot.heatmap, job, "nvlink_tx_bytes_s"),
         "heatmap of 16 names": partial(plot.heatmap, wide),
+        "scaling": partial(plot.scaling, gt.scaling({"gpus": [1, 2, 3, 4], "duration_s": [60, 31, 25, 70]})),
+        "scaling of 64 counts": partial(plot.scaling, gt.scaling(many_counts)),
         "timeline": partial(plot.timeline, job),
         **{
             f"timeline of {what}": partial(plot.timeline, job, what)

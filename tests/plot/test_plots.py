@@ -42,6 +42,8 @@ def legend(ax):
 def test_each_plot_draws_on_the_given_axes(name, table):
     ax = Figure().subplots()
     data = gt.classify(SAMPLE / "one_job.csv") if name in ("heatmap", "timeline") else table
+    if name == "scaling":
+        data = gt.scaling(table.unique("gpus"))
     assert getattr(gt.plot, name)(data, ax=ax) is ax
     assert ax.has_data()
     assert ax.get_xlabel() or name == "correlations"

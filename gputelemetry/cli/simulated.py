@@ -1,0 +1,36 @@
+"""The commands that make simulated data."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from gputelemetry.cli import tell
+
+app = Typer()
+
+
+@app.command()
+def simulate(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    nodes: Annotated[int, Option(metavar="N", help="Nodes, of four GPUs each.")] = 16,
+    hours: Annotated[float, Option(metavar="H", help="How long the machine runs.")] = 4,
+    seed: Annotated[int, Option(metavar="S", help="The same seed gives the same files.")] = 0,
+) -> None:
+    """Write a simulated machine's LDMS dumps, sacct records and truth."""
+    from gputelemetry.simulate import Machine
+
+    machine = Machine(nodes=nodes, hours=hours, seed=seed)
+    machine.write(folder)
+    tell(f"Simulated {nodes:,} nodes for {hours:g} h. Next:")
+    tell(f"  gputelemetry ingest {folder / 'ldms'} --jobs {folder / 'sacct.txt'} --store STORE")
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where to put the files.")] = Path("gputelemetry-demo"),
+) -> None:
+    """Simulate a small machine, ingest it, characterize its jobs and report."""
+    from gputelemetry.cli.demo import run_demo
+
+    run_demo(folder)

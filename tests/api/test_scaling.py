@@ -1,0 +1,136 @@
+"""How many GPUs to ask for."""
+
+import json
+import warnings
+
+import polars as pl
+import pytest
+from helpers import REAL, needs_real, node, run, sacct, together
+from matplotlib.figure import Figure
+from pytest import approx
+
+import gputelemetry as gt
+
+SECONDS = {1: 600, 2: 400, 4: 300}
+
+
+def trace(gpus, name="n1"):
+    return node(name, gpus, count=SECONDS[gpus] // 10, gpu_util=0.9, power_w=100)
+
+
+def notes_on(**columns):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        gt.scaling({"gpus": list(SECONDS), "duration_s": list(SECONDS.values())} | columns)
+    return [str(note.message) for note in caught]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for gpus in SECONDS:
+        trace(gpus).write_csv(folder / f"on_{gpus}.csv")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
+    return gt.characterize(folder)
+
+
+def test_speedup_and_efficiency_count_from_the_fewest_gpus(jobs):
+    table = gt.scaling(jobs.reverse())
+    assert table.columns == ["gpus", "duration_s", "speedup", "efficiency", "energy_j", "limiter", "recommended"]
+    assert table.drop("limiter").rows() == [
+        (1, 600, 1, 1, 59_000, False),
+        (2, 400, 1.5, 0.75, 78_000, True),
+        (4, 300, 2, 0.5, 116_000, False),
+    ]
+    assert gt.scaling(jobs.filter(pl.col("gpus") > 1))["efficiency"].to_list() == approx([1, 2 / 3])
+
+
+def test_the_largest_efficient_count_is_recommended_even_past_a_dip():
+    runs = {"gpus": [1, 2, 3, 8], "duration_s": [2.1, 2, 1, 0.9]}
+    best = [gt.scaling(runs, min_efficiency=least).filter("recommended")["gpus"].item() for least in (0, 0.7, 0.71, 1)]
+    assert best == [8, 3, 1, 1]
+
+
+def test_every_form_of_runs_gives_the_same_table(folder, jobs, tmp_path):
+    profiles = [gt.classify(trace(gpus)) for gpus in SECONDS]
+    labelled = together(*(trace(gpus, f"n{gpus}").with_columns(job_id=gpus) for gpus in SECONDS))
+    forms = [folder, [folder / "on_4.csv", trace(1), profiles[1]], labelled, jobs.to_pandas(), jobs.to_dicts()]
+    for runs in forms:
+        assert gt.scaling(runs).equals(gt.scaling(jobs))
+
+
+def test_jobs_are_chosen_from_a_store_or_a_table(jobs, tmp_path):
+    records = sacct(tmp_path / "sacct", *((gpus, 0, seconds, f"n{gpus}", gpus) for gpus, seconds in SECONDS.items()))
+    store = gt.ingest(together(*(trace(gpus, f"n{gpus}") for gpus in SECONDS)), tmp_path / "store", jobs=records)
+    assert gt.scaling(store, job=[4, "1"]).equals(gt.scaling(jobs, job=["on_1", "on_4"]))
+    with pytest.raises(gt.TelemetryError, match="no job 'on_3'"):
+        gt.scaling(jobs, job=["on_1", "on_3"])
+
+
+@pytest.mark.parametrize(
+    ("runs", "options", "message"),
+    [
+        ([], {}, "no run, which is too few"),
+        (trace(1), {}, "only one run, which is too few"),
+        (
+            {"gpus": [1, 2, 2], "duration_s": [9, 5, 6], "job_id": list("abc")},
+            {},
+            "same GPU count, 2, such as 'b', 'c'",
+        ),
+        ({"gpus": [1, 2], "duration_s": [9, None]}, {}, "no GPU count or no duration"),
+        ({"gpus": [0, 2], "duration_s": [9, 5]}, {}, "no GPU count or no duration"),
+        ({"gpus": [1, 2], "duration_s": ["long", "short"]}, {}, "Give gpus and duration_s as numbers"),
+        ({"gpus": [1, 2], "duration_s": [9, 5]}, {"min_efficiency": 70}, "from 0 to 1, such as 0.7"),
+        ([object(), object()], {}, "cannot read"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(runs, options, message):
+    with pytest.raises(gt.TelemetryError, match=message):
+        gt.scaling(runs, **options)
+
+
+def test_what_may_mislead_is_noted():
+    assert notes_on(state="COMPLETED", gpu_model=["NVIDIA A100-SXM4-40GB", "A100 SXM4 40GB", None]) == []
+    assert notes_on(state=["TIMEOUT", "COMPLETED", None]) == [
+        "the run on 1 GPU did not run to the end, and so did less work."
+    ]
+    assert notes_on(unused_gpus=[0, 1, 3]) == ["the runs on 2, 4 GPUs left some of them unused."]
+    assert "faster than the added GPUs explain" in notes_on(duration_s=[600, 400, 100])[0]
+    assert "lower the energy" in notes_on(coverage=[1, 1, 0.5], energy_j=9)[0]
+    assert "different GPUs ('A100', 'H100')" in notes_on(gpu_model=["a100", "a100", "h100"])[0]
+
+
+def test_start_up_is_noted_where_it_changes_the_advice():
+    def with_startup(*seconds):
+        return notes_on(
+            gpu_hours=[1.0] * 3, hours_startup=[s / whole for s, whole in zip(seconds, SECONDS.values(), strict=True)]
+        )
+
+    assert "200 s of start-up, which more GPUs do not shorten. Without it, 4 GPUs" in with_startup(200, 210, 220)[0]
+    assert with_startup(20, 20, 20) == with_startup(0, 0, 200) == []
+
+
+def test_the_command_advises_draws_and_says_what_it_assumes(folder, tmp_path):
+    printed = run("scaling", *folder.iterdir(), "--plot", tmp_path / "scaling.svg").stdout
+    assert printed.startswith("Ask for 2 GPUs") and "equal work" in printed
+    assert "<svg" in (tmp_path / "scaling.svg").read_text()
+    listed = run("scaling", folder, "--min-efficiency", 0.5, "--json")
+    assert [row["recommended"] for row in json.loads(listed.stdout)] == [False, False, True]
+    assert "equal work" in listed.stderr
+
+
+def test_the_plot_sets_the_runs_against_the_ideal(jobs):
+    ax = gt.plot.scaling(gt.scaling(jobs), ax=Figure().subplots())
+    drawn = {line.get_label(): list(line.get_ydata()) for line in ax.lines}
+    assert drawn == {"ideal": [1, 2, 4], "measured": [1, 1.5, 2], "recommended": [1.5]}
+    with pytest.raises(gt.TelemetryError, match="not a table of speed-ups"):
+        gt.plot.scaling(jobs)
+
+
+@needs_real
+def test_real_programs_that_scale_and_that_do_not():
+    for program, gpus in {"lbm": 4, "miniweather": 1}.items():
+        assert gt.scaling(REAL / f"runs-a100/{program}_*.csv").filter("recommended")["gpus"].item() == gpus
