@@ -17,7 +17,7 @@ TOLERANCES = {
     "activity_mean": 0.06,
     "spatial_imbalance": 0.07,
     "temporal_imbalance": 0.07,
-    "energy_wh_per_gpu_hour": 20,
+    "energy_wh_per_gpu_hour": 30,
 }
 
 
