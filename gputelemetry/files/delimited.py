@@ -118,6 +118,8 @@ def _split_cells(text: pl.Series, separator: str) -> pl.Series:
 
 
 def has_decimal_commas(rows: Sequence[str], separator: str) -> bool:
+    if not any("," in row and (separator != "," or '"' in row) for row in rows):
+        return False
     cells = [cell for row in rows for cell in split_line(row, separator)]
     # 1,234 could be a thousand; 0,812 and 12,5 cannot.
     certain = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?\s*\D*")

@@ -96,7 +96,8 @@ class Source:
         return self._stream is self._file and self._file.seekable() and not is_rewritten
 
     def head_lines(self, most: int = 200) -> list[str]:
-        return [line.rstrip("\r") for line in decode(self.head).split("\n", most)[:most]]
+        lines = b"\n".join(self.head.split(b"\n", most)[:most])
+        return [line.rstrip("\r") for line in decode(lines).split("\n")]
 
     def resume_at(self, offset: int, line: int) -> None:
         self._file.seek(offset)
@@ -184,7 +185,7 @@ class Source:
             text = head.lstrip(b"\0")
             self.offset += len(head) - len(text)
             head = text + self._read_bytes(_HEAD_BYTES - len(text))
-        if len(head) == _HEAD_BYTES and head.count(b"\n") < 3:  # a header can name thousands of series
+        if len(head) == _HEAD_BYTES and len(head.split(b"\n", 3)) <= 3:  # a header can name thousands of series
             head += self._read_bytes(limits.LINE_BYTES)
         self.is_parquet, self._has_bom = head.startswith(b"PAR1"), head.startswith(codecs.BOM_UTF8)
         self._unread = head if self.is_parquet else self._as_utf8(head.removeprefix(codecs.BOM_UTF8))
@@ -196,7 +197,7 @@ class Source:
         if not self.head.strip():
             cause = "the compressed file is cut short." if self.cut_short else "the file is empty."
             raise NoSamplesError(cause, "Check that whatever writes or copies it has finished.", self.path)
-        start = re.sub(rb"\0{256,}", b"", self.head[:4096])  # a hole left by a crash
+        start = re.sub(rb"\0\0{255,}", b"", self.head[:4096])  # a hole left by a crash
         if not self.is_parquet and len(start.translate(None, _CONTROL_BYTES)) < 0.98 * len(start):
             cure = "Give a text, JSON or Parquet file, plain or compressed with gzip, zstd, bzip2 or xz."
             if start.startswith(b"PK"):

@@ -3,14 +3,18 @@
 import re
 import time
 from datetime import datetime, timedelta
+from typing import TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
 import polars as pl
 
 from gputelemetry.core import limits
+from gputelemetry.core.arrays import Array
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.files.context import FileContext
+
+Instants = TypeVar("Instants", pl.Series, Array)
 
 EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # in microseconds. Between 2000 and 2100, a number's size tells its unit.
 # As `date` prints them. Python and polars both read these patterns.
@@ -22,6 +26,7 @@ _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
 _DATES = ("%Y-%m-%d", "%Y%m%d", "%d %b %Y", "%d-%b-%Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
 _OFFSET = r"(?i)(:\d\d(?:\.\d+)?(?: [ap]m)?) ?(Z|UTC|GMT|(?:UTC|GMT)?[-+][01][0-9](?::?[0-5][0-9])?)$"
 _YEAR_LAST = r"^(\d{1,2})([-/.])(\d{1,2})[-/.](\d{4}|\d\d)\b"
+_PLAIN_TIME = re.compile(r"\d{4}([-/])\d\d\1\d\d([ T])\d\d:\d\d:\d\d(?:\.\d+)?(Z|\+00:00|)")
 
 
 class TimeText:
@@ -102,17 +107,35 @@ class TimeText:
             raise self._context.error(cause, self._cure, line)
 
 
+def plain_times(text: pl.Series) -> tuple[pl.Series, bool] | None:
+    """The wall clock times, and whether they are stated in UTC, if all are spelled as programs do. This is one pass.
+
+    >>> wall, is_utc = plain_times(pl.Series(["2026-03-01T08:00:00.5Z"]))
+    >>> str(wall[0]), is_utc, plain_times(pl.Series(["2026-03-01 08:00:00", "1 Mar 2026 08:00:10"]))
+    ('2026-03-01 08:00:00.500000', True, None)
+    """
+    if not (first := _PLAIN_TIME.fullmatch((text[0] or "").strip())):
+        return None
+    mark, gap, utc = first.groups()
+    wall = text.str.to_datetime(f"%Y{mark}%m{mark}%d{gap}%H:%M:%S%.f{utc}", time_unit="us", strict=False)
+    # The pattern would take a first number of two digits for a year.
+    is_read = not wall.has_nulls() and wall.cast(pl.Int64).to_numpy().min() >= limits.EARLIEST_US
+    return (wall, bool(utc)) if is_read else None
+
+
 def to_microseconds(numbers: pl.Series, unit: float) -> pl.Series:
     scaled = numbers.cast(pl.Float64).to_numpy().clip(-1e30, 1e30) * unit
     return pl.Series(np.rint(scaled.clip(-(2.0**62), 2.0**62))).cast(pl.Int64, strict=False)
 
 
-def is_believable(instants: pl.Series) -> pl.Series:
+def is_believable(instants: Instants) -> Instants:
     return (instants >= limits.EARLIEST_US) & (instants < limits.LATEST_US)
 
 
 def localize(wall: pl.Series, zone: str, ambiguous: str = "null") -> pl.Series:
     """Read wall clock times in a zone. Those that daylight saving skips are null."""
+    if zone == "UTC" and wall.dtype == pl.Datetime("us"):
+        return wall.cast(pl.Int64)
     zoned = wall.dt.replace_time_zone(zone, ambiguous=pl.Series([ambiguous]), non_existent="null")
     return zoned.dt.epoch("us")
 
@@ -143,18 +166,21 @@ def duration_us(given: object) -> int | None:
 
 
 def parse_instant(given: datetime | str, tz: str | None, option: str) -> int:
-    """Read the value of an option such as --since: ISO 8601, epoch seconds, or `now-2h`."""
+    """Read the value of an option such as --since: ISO 8601, epoch seconds, `yesterday`, `7d` or `now-2h`."""
     text = str(given).strip()
     check_zone(tz)
     try:
-        if text.startswith("now") and (ago := duration_us(text.removeprefix("now-").replace("now", "0"))) is not None:
+        if (days := {"today": 0, "yesterday": 1}.get(text.lower())) is not None:
+            text = str(datetime.now(ZoneInfo(tz or "UTC")).date() - timedelta(days))
+        is_relative = text.startswith("now") or text[-1:].isalpha()
+        if is_relative and (ago := duration_us(text.removeprefix("now-").replace("now", "0"))) is not None:
             return time.time_ns() // 1000 - ago
         if re.fullmatch(r"\d{9,10}(\.\d*)?", text):
             return round(float(text) * 10**6)
         moment = datetime.fromisoformat(text)
         return round(moment.replace(tzinfo=moment.tzinfo or ZoneInfo(tz or "UTC")).timestamp() * 10**6)
     except (ValueError, OverflowError) as error:
-        cure = "Give a time such as 2026-03-01, 2026-03-01T08:00+01:00 or now-2h."
+        cure = "Give a time such as 2026-03-01, 2026-03-01T08:00+01:00, yesterday, 7d or now-2h."
         raise TelemetryError(f"{option} is {quoted(text)}.", cure) from error
 
 

@@ -7,7 +7,6 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array
 from gputelemetry.core.hardware import KNOWN_SIZES_MIB, MODELS, find_model
-from gputelemetry.samples.consolidate import distinct_labels
 
 _PARTS = ("hbm_free_mib", "hbm_reserved_mib")
 _MOST_RESERVED = 0.05
@@ -16,13 +15,12 @@ _ROUNDING_MIB = 3
 
 def with_capacity(rows: pl.DataFrame) -> pl.DataFrame:
     """Replace `hbm_free_mib` and `hbm_reserved_mib` by the `hbm_total_mib` that they imply."""
+    columns = rows.to_dict()
     has_totals = "hbm_total_mib" in rows.columns and not rows["hbm_total_mib"].null_count()
     if {"hbm_used_mib", "hbm_free_mib"} <= set(rows.columns) and not has_totals and rows.height:
-        total = pl.Series(_capacities(rows), nan_to_null=True)
-        if "hbm_total_mib" in rows.columns:
-            total = rows["hbm_total_mib"].fill_null(total)
-        rows = rows.with_columns(hbm_total_mib=total)
-    return rows.drop(_PARTS, strict=False)
+        total = pl.Series("hbm_total_mib", _capacities(rows), nan_to_null=True)
+        columns["hbm_total_mib"] = columns["hbm_total_mib"].fill_null(total) if "hbm_total_mib" in columns else total
+    return pl.DataFrame([column for name, column in columns.items() if name not in _PARTS])
 
 
 def _capacities(rows: pl.DataFrame) -> Array:
@@ -34,7 +32,7 @@ def _capacities(rows: pl.DataFrame) -> Array:
         sizes = np.where(np.isnan(wholes), sizes, wholes)
     if "gpu_model" not in rows.columns:
         return _usual(sizes, rows)
-    known = {name: model.hbm_mib for name in distinct_labels(rows["gpu_model"]) if (model := find_model(name))}
+    known = {name: model.hbm_mib for name in rows["gpu_model"].unique() if (model := find_model(name))}
     nominal = rows["gpu_model"].replace_strict(known, default=None, return_dtype=pl.Float32).to_numpy()
     sizes = _usual(sizes, rows)
     fits = (np.abs(sums.to_numpy() / nominal - 1) < _MOST_RESERVED) | (np.abs(sizes / nominal - 1) < _MOST_RESERVED)
@@ -43,6 +41,8 @@ def _capacities(rows: pl.DataFrame) -> Array:
 
 def _usual(sizes: Array, rows: pl.DataFrame) -> Array:
     """Each row's GPU's median. Used and free are not read together, so their sum wanders."""
+    if (sizes == sizes[0]).all():
+        return sizes
     node, index = rows["node"].to_physical().to_numpy(), rows["gpu"].to_numpy()
     gpu = (node - node.min()).astype(np.intp) * (int(index.max()) + 1) + index
     # Nearly always, all of a GPU's rows have one size, and the median, which is slow to find, is not needed.

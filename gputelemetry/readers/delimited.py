@@ -22,6 +22,7 @@ _LINES_PER_ODD_LINE = 5000  # with more of them, a piece costs more to start tha
 _MAY_START_A_SMALLER_VALUE = re.compile(r"[1-9](\.\d*)?|.*\d[eE][-+]?\d")
 _SENTINELS = ("2147483632", "140737488355328", "9223372036854775792")
 _BARE_NUMBER = re.compile(r"[-+.\deE]*")
+_WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]*")
 _NUMERIC_ROLES = {"time": pl.Float64(), "value": pl.Float64()} | dict.fromkeys(
     ("gpu", "index", "microseconds"), pl.Int32()
 )
@@ -200,14 +201,15 @@ def _types(table: AnyTable, separator: str, data: bytes, *, with_integers: bool)
     Integers parse faster than floats, so `with_integers` tries them for the columns that are usually whole.
     """
     types: list[pl.DataType] = [pl.String()] * len(table.headers.names)
-    first_lines = decode(data[:_PROBE_BYTES]).splitlines()[:20]
-    rows = [row for line in first_lines if len(row := split_line(line, separator)) == len(types)]
+    first_lines = decode(data[:_PROBE_BYTES]).split("\n", 20)[:20]
+    rows = [row for line in first_lines if line and len(row := split_line(line, separator)) == len(types)]
+    columns = list(zip(*rows, strict=True)) or [()] * len(types)
 
     def is_numeric(position: int) -> bool:
-        return sum(bool(_BARE_NUMBER.fullmatch(row[position])) for row in rows) >= len(rows) / 2
+        return len(list(filter(_BARE_NUMBER.fullmatch, columns[position]))) >= len(rows) / 2
 
     def is_whole(position: int) -> bool:
-        return with_integers and all(re.fullmatch(r"0|[1-9][0-9]*", row[position]) for row in rows)
+        return with_integers and all(map(_WHOLE_NUMBER.fullmatch, columns[position]))
 
     for column in table.headers.counters:
         # A column of uncertain unit stays text, because how it is written helps to tell the unit.

@@ -79,9 +79,14 @@ def match_headers(names: Sequence[str], *, dcgm: bool = False, column_map: Colum
     >>> [(c.meaning, c.scale, c.gpu) for c in match_headers(["GPU1_Power (mW)", "util_gpu2 [%]"]).counters]
     [('power_w', 0.001, 1), ('gpu_util', 0.01, 2)]
     """
+    return _match_headers(tuple(names), dcgm, tuple((column_map or {}).items()))
+
+
+@lru_cache(maxsize=64)  # a header is asked about several times, and thousands of files may have the same
+def _match_headers(names: tuple[str, ...], dcgm: bool, mapped: tuple[tuple[str, Column | None], ...]) -> Headers:
     headers, taken = Headers(names), set()
     plain = plain_names([map_key(name) for name in names])
-    column_map = {key: match_header(name) for key, name in plain.items()} | dict(column_map or {})
+    column_map = {key: match_header(name) for key, name in plain.items()} | dict(mapped)
     matched = (match_header(name, position, dcgm=dcgm, column_map=column_map) for position, name in enumerate(names))
     for column in sorted(filter(None, matched), key=lambda column: column.rank):
         if column.meaning in ROLES:

@@ -1,14 +1,18 @@
 """Work out which node, GPU and job each row belongs to."""
 
+import re
+from functools import lru_cache
+
 import numpy as np
 import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import run_ends, run_starts
 from gputelemetry.core.hosts import short_host
-from gputelemetry.samples.consolidate import distinct_labels
 
-_NO_LABEL = r"(?i)^(|\[.*\]|<<<.*>>>|n/a|nan|null)$"
+_NO_LABEL = re.compile(r"(?i)|\[.*\]|<<<.*>>>|n/a|nan|null")
+_NO_NUMBERS = pl.Schema({"node": pl.Categorical(), "id": pl.String(), "gpu": pl.Int16()}).to_frame()
+_FEW_CELLS = 2000  # Python looks through these before polars has started
 _INDEX_IN_TEXT = r"(?i)^(?:gpu|nvidia|cuda|card)?[ _:#-]?(\d{1,6})(?:[.,]0+)?(?:e\+00)?$"
 
 
@@ -20,34 +24,43 @@ def labels(cells: pl.Series, meaning: str, long_names: set[str] | None = None) -
     if cells.dtype.is_float():
         cells = cells.cast(pl.Int64, strict=False)
     if cells.dtype.is_integer() and not cells.has_nulls():
-        starts = run_starts(cells.to_numpy())
-        runs = np.repeat(np.arange(len(starts), dtype=np.uint32), run_ends(starts, len(cells)) - starts)
-        return labels(cells.gather(starts).cast(pl.String), meaning).gather(runs)
+        starts = run_starts(numbers := cells.to_numpy())
+        distinct, runs = np.unique(numbers[starts], return_inverse=True)
+        names = pl.Series(meaning, [_tidied(str(number), meaning)[0] for number in distinct.tolist()], pl.Categorical)
+        return names[np.repeat(runs.astype(np.uint32), run_ends(starts, len(cells)) - starts)]
     if cells.dtype != pl.Categorical():
         cells = cells.cast(pl.String).cast(pl.Categorical)
-    distinct = distinct_labels(cells)
-    written = distinct.cast(pl.String)
-    tidy = written.str.strip_chars()
-    tidy = tidy.set(tidy.str.contains(_NO_LABEL), None)
-    if meaning == "node" and tidy.str.contains("[.:]").any():
-        tidy = tidy.str.replace(r"^([^:]+|\[.*\]):\d{4,5}$", "$1")  # a port
-        if long_names is not None:
-            long_names.update(name for name in tidy if name and name != short_host(name))
-        tidy = pl.Series([name and (short_host(name) or None) for name in tidy], dtype=pl.String)
-    if meaning == "job_id":
-        tidy = tidy.str.replace(r"^(\d+)\.0+$", "$1")
-        tidy = tidy.set(tidy == "0", None)
-    if meaning == "pci_bus_id":  # NVML writes the domain with eight digits, and Linux with four
-        tidy = tidy.str.to_lowercase().str.replace(r"^0000([0-9a-f]{4}:)", "$1")
-    if meaning in ("gpu_minor", "mig_id"):
-        tidy = tidy.str.extract(r"^(?:/dev/)?(?:nvidia)?([0-9]+)(?:\.0+)?$")
-    if tidy.eq_missing(written).all():
+    some = cells.unique() if len(cells) > _FEW_CELLS else cells
+    written = [text for text in dict.fromkeys(some.to_list()) if text is not None]
+    tidied = [_tidied(text, meaning) for text in written]
+    if long_names is not None:
+        long_names.update(long_name for _, long_name in tidied if long_name)
+    if (tidy := [text for text, _ in tidied]) == written:
         return cells.alias(meaning)
-    codes = distinct.to_physical().to_numpy()
+    codes = pl.Series(written, dtype=pl.Categorical).to_physical().to_numpy()
     position = np.full(codes.max() + 2, len(codes), np.uint32)
     position[codes] = np.arange(len(codes))
     rows = position[cells.to_physical().fill_null(len(position) - 1).to_numpy()]
-    return tidy.extend_constant(None, 1).cast(pl.Categorical).gather(rows).alias(meaning)
+    return pl.Series(meaning, [*tidy, None], pl.Categorical).gather(rows)
+
+
+@lru_cache(maxsize=2**15)
+def _tidied(text: str, meaning: str) -> tuple[str | None, str | None]:
+    """A label in our spelling; and for a host that loses a domain, its long name."""
+    if _NO_LABEL.fullmatch(text := text.strip()):
+        return None, None
+    if meaning == "node":
+        text = re.sub(r"^([^:]+|\[.*\]):\d{4,5}$", r"\1", text)  # a port
+        return short_host(text) or None, None if text == short_host(text) else text
+    if meaning == "job_id":
+        text = re.sub(r"^(\d+)\.0+$", r"\1", text)
+        return None if text == "0" else text, None
+    if meaning == "pci_bus_id":  # NVML writes the domain with eight digits, and Linux with four
+        return re.sub(r"^0000([0-9a-f]{4}:)", r"\1", text.lower()), None
+    if meaning in ("gpu_minor", "mig_id"):
+        number = re.fullmatch(r"(?:/dev/)?(?:nvidia)?([0-9]+)(?:\.0+)?", text)
+        return number[1] if number else None, None
+    return text, None
 
 
 def gpu_indices(cells: pl.Series) -> pl.Series:
@@ -65,7 +78,7 @@ class GpuNumbers:
     """Numbers the GPUs of a table without an index, the same way from block to block."""
 
     def __init__(self) -> None:
-        self._known = pl.Schema({"node": pl.Categorical(), "id": pl.String(), "gpu": pl.Int16()}).to_frame()
+        self._known = _NO_NUMBERS
 
     def by_id(self, nodes: pl.Series, ids: pl.Series) -> pl.Series:
         """Number UUIDs or bus ids in the order in which each node first shows them."""

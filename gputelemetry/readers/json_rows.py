@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError
 from gputelemetry.files.context import because
 from gputelemetry.files.json_text import are_rows, documents, frame_of, json_head, keys_of, read_json
-from gputelemetry.files.source import Block, Source, decode, row_numbers
+from gputelemetry.files.source import Block, Source, count_byte, decode, line_starts, row_numbers
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.layouts import AnyTable, Tables
 
@@ -74,7 +75,7 @@ def _labelled(cells: pl.DataFrame, job: object, context: ReadContext) -> pl.Data
     """Put the job that the document names on rows that name none."""
     if not isinstance(job, str | int) or "job_id" in context.match(cells.columns).roles:
         return cells
-    return cells.with_columns(job_id=pl.lit(str(job)))
+    return cells.hstack([pl.Series("job_id", [str(job)]).new_from_index(0, cells.height)])
 
 
 def _frame_of(rows: list[dict[str, Any]], tables: Tables) -> pl.DataFrame:
@@ -89,7 +90,10 @@ def _read_lines(source: Source, tables: Tables, context: ReadContext) -> Iterato
         context.resume(source)
     known: dict[tuple[str, ...], AnyTable] = {}
     for block in source.blocks():
-        cells, lines = _parse_lines(block, context)
+        if (cells := _parse_regular(block)) is not None:
+            lines = row_numbers(block.lines, block.first_line)
+        else:
+            cells, lines = _parse_lines(block, context)
         if cells.is_empty():
             continue
         names = tuple(cells.columns)
@@ -102,6 +106,25 @@ def _read_lines(source: Source, tables: Tables, context: ReadContext) -> Iterato
     context.bookmark = None
     if from_ldms:
         context.set_bookmark(source, None)
+
+
+def _parse_regular(block: Block) -> pl.DataFrame | None:
+    """Parse by the keys and types of the first lines. None means that some line needs a closer look."""
+    data = np.frombuffer(block.data, np.uint8)
+    starts = line_starts(data)
+    are_objects = (data[starts[:-1]] == ord("{")).all() and count_byte(block.data, b"{") == block.lines
+    if not are_objects or b"[" in block.data:
+        return None
+    try:
+        cells = pl.read_ndjson(block.data)
+    except pl.exceptions.PolarsError:
+        return None
+    # polars passes over a key that the first lines lack. Each key that it did read has two quotes, as has each text.
+    keys = sum(column.count() for column in cells)
+    keys += block.data.count(b"null") if keys < cells.height * cells.width else 0
+    texts = sum(column.count() for column in cells if column.dtype == pl.String)
+    is_whole = cells.height == block.lines and count_byte(block.data, b'"') == 2 * (keys + texts)
+    return cells.rechunk() if is_whole and pl.Null not in cells.dtypes else None
 
 
 def _parse_lines(block: Block, context: ReadContext) -> tuple[pl.DataFrame, pl.Series]:

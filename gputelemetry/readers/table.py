@@ -68,13 +68,14 @@ class Table:
         """Convert `cells`, whose columns stand in the order of the header. `lines` numbers its rows."""
         role = {name: cells.to_series(column.position) for name, column in self._roles.items()}
         self._context.tally.rows_read += cells.height
+        # Series are stacked here, and not selected: an expression costs more to start than a small file to convert.
         rows = pl.DataFrame([self._nodes(role, cells.height), lines.alias("line")])
         if "time" in role:
-            rows = rows.with_columns(self._read_times(role, lines, decimal_comma))
+            rows = rows.hstack([self._read_times(role, lines, decimal_comma)])
         elif self._context.stamps is not None:
             stamps = stamps_of(lines, self._context.stamps)
             rows = rows.with_columns(self._times.values(stamps["time"], lines), stamps["stamp"])
-        rows = rows.with_columns(labels(role[name], name) for name in (*LABELS, *MIG_COLUMNS) if name in role)
+        rows = rows.hstack([labels(role[name], name) for name in (*LABELS, *MIG_COLUMNS) if name in role])
 
         groups: dict[int | None, dict[str, pl.Series]] = {}
         for column, counter in self._counters:
@@ -86,8 +87,8 @@ class Table:
                     values = _with_bits(better, values) if column.bit else better.fill_null(values)
                 group[column.meaning] = values
         if None in groups:
-            rows = rows.with_columns(*groups[None].values())
-            rows = self._identified(rows.with_columns(self._gpus(role, rows)))
+            rows = rows.hstack(list(groups[None].values()))
+            rows = self._identified(rows.hstack([self._gpus(role, rows)]))
         else:
             rows = self._identified(rows.with_columns(gpu=pl.lit(0, pl.Int16)))
             kept = lines.is_in(rows["line"].implode())
@@ -101,14 +102,15 @@ class Table:
             )
         if "time" not in role:
             rows = timed_by_sweep(rows, self._context).drop("sweeps", "stamp")
-        return with_capacity(folded(with_vram_in_mib(rows.drop("line"), self.headers.names), self._context))
+        rows.drop_in_place("line")
+        return with_capacity(folded(with_vram_in_mib(rows, self.headers.names), self._context))
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
         if "node" in role:
             return labels(role["node"], "node", self._context.hosts)
         if "instance" in role:  # LDMS writes nid001234/gpu_2, and Prometheus nid001234:9400
             return labels(role["instance"].cast(pl.String).str.extract(r"^([^/:]+)"), "node", self._context.hosts)
-        return pl.repeat(self._context.node, rows, dtype=pl.Categorical, eager=True).alias("node")
+        return pl.Series("node", [self._context.node], pl.Categorical).new_from_index(0, rows)
 
     def _read_times(self, role: dict[str, pl.Series], lines: pl.Series, decimal_comma: bool) -> pl.Series:
         cells = with_dates(role["time"], role["date"]) if "date" in role else role["time"]
@@ -155,6 +157,6 @@ def _with_bits(mask: pl.Series, more: pl.Series) -> pl.Series:
 
 def _is_gpu_index(indices: pl.Series, times: pl.Series | None) -> bool:
     """nvidia-smi's `index` is the GPU, but the one that pandas writes only numbers the rows."""
-    if indices.drop_nulls().is_duplicated().any():
+    if indices.n_unique() - indices.has_nulls() < indices.count():
         return True
     return len(indices) <= 16 and times is not None and not (times.diff().abs() > SECOND // 10).any()

@@ -19,7 +19,7 @@ _WHOLE_SECONDS = r"(:\d\d:\d\d( ?[A-Za-z]+|[-+]\d\d:?\d\d)?|^\d{10})$"
 
 
 def sniff(source: Source) -> bool:
-    return any(re.search(rf"{START}\s+\(lfb ", line) for line in source.head_lines(50))
+    return any(re.search(rf"{START}\s+\(lfb ", line) for line in source.head_lines(50) if "(lfb " in line)
 
 
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:

@@ -1,11 +1,12 @@
 """Read the time column of samples, and find out what kind of clock it has."""
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.counters import TIME_UNITS
 from gputelemetry.files.numbers import read_numbers
-from gputelemetry.files.times import EPOCH_UNITS, TimeText, is_believable, localize, to_microseconds
+from gputelemetry.files.times import EPOCH_UNITS, TimeText, is_believable, localize, plain_times, to_microseconds
 from gputelemetry.readers.context import Clock, ReadContext
 
 _DAY = 86_400 * 10**6
@@ -56,7 +57,11 @@ class TimeCells:
         if cells.dtype.is_nested() or cells.dtype == pl.Object:
             raise self._context.error(f"the time column holds {cells.dtype}.", "Give one time in each cell.")
 
-        text = cells.cast(pl.String).str.strip_chars()
+        text = cells.cast(pl.String)
+        if len(text) and not self._text.open_date and (plain := plain_times(text)):
+            wall, is_utc = plain
+            return self._from_wall_clock(wall, localize(wall, "UTC") if is_utc else None)
+        text = text.str.strip_chars()
         numbers, units = read_numbers(text, TIME_UNITS, decimal_comma=decimal_comma)
         if units is not None:
             numbers *= (units / self._relative_unit).fill_null(1)
@@ -78,7 +83,8 @@ class TimeCells:
 
     def _from_numbers(self, numbers: pl.Series) -> pl.Series:
         if self._epoch_unit is None and self._context.clock is not Clock.RELATIVE:
-            votes = {unit: is_believable(numbers.cast(pl.Float64) * unit).sum() for unit in EPOCH_UNITS}
+            values = numbers.cast(pl.Float64).to_numpy().clip(-1e30, 1e30)
+            votes = {unit: np.count_nonzero(is_believable(values * unit)) for unit in EPOCH_UNITS}
             if any(votes.values()):
                 self._epoch_unit = max(votes, key=votes.__getitem__)
             elif _are_spreadsheet_days(numbers):

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Bools, Ints, changes, run_starts
-from gputelemetry.core.schema import KEYS, in_order
+from gputelemetry.core.schema import KEYS, SAMPLES
 from gputelemetry.core.tally import Tally
 from gputelemetry.samples.same_gpu import refuse_two_gpus_as_one
 
@@ -17,7 +17,7 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
 
     Empties `batches`, and works a column at a time, so that the rows are never in memory twice.
     """
-    rows = in_order(pl.concat(batches, how="diagonal"))
+    rows = pl.concat(batches, how="diagonal")
     batches.clear()
     series, time = _series_keys(rows), rows["time"].to_numpy()
 
@@ -36,7 +36,7 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
         order, new_sample = _without_copies(rows, order, new_sample, tally)
     if not new_sample.all():
         rows, order = _merge_repeats(rows, order, new_sample, tally)
-    return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in rows.columns])
+    return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in SAMPLES if name in rows])
 
 
 def _gathered(column: pl.Series, order: Ints) -> pl.Series:
@@ -44,7 +44,7 @@ def _gathered(column: pl.Series, order: Ints) -> pl.Series:
     if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
         values = np.concatenate([part.to_numpy() for part in column.get_chunks()]).take(order)
         return pl.Series(column.name, values, nan_to_null=column.has_nulls())
-    return column.rechunk().gather(order)
+    return column.rechunk()[order]
 
 
 def series_starts(samples: pl.DataFrame) -> Ints:
@@ -57,23 +57,16 @@ def label_runs(column: pl.Series) -> Ints:
     return run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
 
 
-def distinct_labels(column: pl.Series) -> pl.Series:
-    """`unique` for a categorical column, without nulls. Its codes are small numbers, so no hashing is needed."""
-    column = column.drop_nulls()
-    seen = np.bincount(column.to_physical().to_numpy()).nonzero()[0]
-    return pl.Series(column.name, seen, pl.UInt32).cat.to(column.dtype)
-
-
 def _series_keys(rows: pl.DataFrame) -> Ints:
     """Number the GPUs in order of node name and index, in 16 bits if possible: numpy radix-sorts those."""
-    nodes = distinct_labels(rows["node"])
-    codes = nodes.to_physical().to_numpy()[nodes.cast(pl.String).arg_sort().to_numpy()]
+    node, names = rows["node"].to_physical().to_numpy(), pl.Categories()
+    codes = np.array(sorted(np.bincount(node).nonzero()[0].tolist(), key=names.__getitem__))
     gpu = rows["gpu"].to_numpy()
     per_node = int(gpu.max()) + 1
-    dtype = np.uint16 if len(nodes) * per_node <= 2**16 else np.int64
+    dtype = np.uint16 if len(codes) * per_node <= 2**16 else np.int64
     first_key = np.zeros(codes.max() + 1, dtype)
     first_key[codes] = np.arange(len(codes)) * per_node
-    keys: Ints = first_key[rows["node"].to_physical().to_numpy()] + gpu.astype(dtype)
+    keys: Ints = first_key.take(node) + gpu.astype(dtype)
     return keys
 
 

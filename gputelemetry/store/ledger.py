@@ -58,7 +58,7 @@ class Entry:
 def key_of(item: Input, options: ReadOptions) -> str | None:
     """What an input is remembered by. Under another --map it gives other columns, so then it is read again."""
     if item.path:
-        name = os.fsencode(item.path.resolve())
+        name = os.fsencode(os.path.realpath(item.path))
     elif isinstance(item.content, Stretch):
         name = item.content.identity.encode()
     else:

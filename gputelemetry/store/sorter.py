@@ -34,6 +34,8 @@ class Sorter:
         self._slices: dict[int, list[SliceEntry]] = defaultdict(list)
         for entry in slices:
             self._slices[entry.start - entry.start % slice_length].append(entry)
+        self._arrivals: list[pl.DataFrame] = []
+        self._arrived_rows = 0
         self._waiting: dict[int, list[pl.DataFrame]] = defaultdict(list)
         self._rows: dict[int, int] = defaultdict(int)
         self._written: set[int] = set()
@@ -53,7 +55,17 @@ class Sorter:
         return [entry for start in sorted(self._slices) for entry in self._slices[start]]
 
     def add(self, batch: pl.DataFrame) -> None:
-        parts = _by_period(batch, self._length)
+        """Small batches, as from a file for each node, are sorted into periods together."""
+        self._arrivals.append(batch)
+        self._arrived_rows += batch.height + _SPILL_OVERHEAD_ROWS
+        if self._arrived_rows >= BUFFER_ROWS // 64:
+            self._sort_arrivals()
+
+    def _sort_arrivals(self) -> None:
+        if not self._arrivals:
+            return
+        parts = _by_period(pl.concat(self._arrivals, how="diagonal").rechunk(), self._length)
+        self._arrivals, self._arrived_rows = [], 0
         for start, rows in parts.items():
             self._waiting[start].append(rows)
             self._rows[start] += rows.height + _SPILL_OVERHEAD_ROWS
@@ -68,6 +80,7 @@ class Sorter:
             self.spill()
 
     def spill(self) -> None:
+        self._sort_arrivals()
         starts = list(self._waiting)
         frames = (pl.concat(self._take(start), how="diagonal") for start in starts)
         for start, spill in zip(starts, write_spills(frames, self._root / STAGING), strict=True):
@@ -75,6 +88,7 @@ class Sorter:
 
     def unwritten(self) -> list[Period]:
         """The periods that still have rows waiting. Give what their `write` returns to `record`."""
+        self._sort_arrivals()
         self._finish_writing()
         if self.spills and self._waiting:
             self.spill()  # makes room for merging
@@ -108,7 +122,6 @@ def _by_period(batch: pl.DataFrame, length: int) -> dict[int, pl.DataFrame]:
     # Each part gets memory of its own: a view would keep the whole batch alive for as long as it waits.
     order = np.argsort(period, kind="stable")
     starts = run_starts(period[order])
-    batch = batch.rechunk()
     return {
         int(period[order[first]]) * length: batch[order[first:end]]
         for first, end in zip(starts, run_ends(starts, len(order)), strict=True)
