@@ -158,8 +158,10 @@ def _match(position: int, header: str, dcgm: bool) -> Column | None:
         if meaning := _SPELLINGS.get(spelling):
             counter = COUNTERS[meaning]
             second_best = 0 if spelling in counter.names else 1 + counter.second_best.split().index(spelling)
-            if meaning in ("gpu_util", "mem_util") and prefixed:
-                # DCGM_FI_DEV_GPU_UTIL_RATIO is a percentage, whatever its name says.
+            if meaning == "gpu_util" and prefixed and unit == "ratio":
+                # A percentage in DCGM 4.6, and a ratio from dcgm-exporter 4.9 on, so only the values can tell.
+                return Column(position, header, meaning, None, False, gpu)
+            if meaning in ("gpu_util", "mem_util") and prefixed and not unit:
                 return Column(position, header, meaning, 0.01, True, gpu)
             if unit in counter.units:
                 return Column(position, header, meaning, counter.units[unit], True, gpu, second_best)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import polars as pl
 
 from gputelemetry.core import limits
-from gputelemetry.core.errors import NotTelemetryError
+from gputelemetry.core.errors import JobTableError
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.series.points import Points
 from gputelemetry.readers.series.tables import LongTable, WideTable, series_columns
@@ -30,8 +30,8 @@ class Tables:
 
     def under(self, names: Sequence[str], *, dcgm: bool = False) -> AnyTable:
         if {"bound", "activity_mean"} <= set(names):
-            cure = "Give the samples that it was made from. A job table goes to report, or in Python to study."
-            raise NotTelemetryError("this is a job table or another result, not GPU samples.", cure, self._context.name)
+            cure = "Give the samples that it was made from. A job table goes to report or scaling, or to gt.study."
+            raise JobTableError("this is a job table or another result, not GPU samples.", cure, self._context.name)
         headers = self._context.match(names[: limits.COLUMNS])
         if len(names) > limits.COLUMNS or not (headers.is_long or series_columns(headers)):
             return Table(names, self._context, dcgm=dcgm)

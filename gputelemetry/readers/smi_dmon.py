@@ -21,6 +21,8 @@ _NAMES = {
     "pwr": "power_w",
     "sm": "gpu_util [%]",
     "mem": "mem_util [%]",
+    "enc": "encoder_util [%]",
+    "dec": "decoder_util [%]",
     "pclk": "sm_clock_mhz",
     "fb": "hbm_used_mib",
     "rxpci": "pcie_rx [MB/s]",

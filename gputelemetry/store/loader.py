@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError
 from gputelemetry.core.executors import Progress, workers
 from gputelemetry.core.tally import Tally
-from gputelemetry.readers.context import Clock
+from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.namesakes import HostlessFile
@@ -33,6 +35,7 @@ class Loader:
     known: dict[str, ledger.Entry]
     headers: dict[str, str]  # of files that lack one, by how they open
     is_alone: bool
+    pruned_before: int | None = None
     tally: Tally = field(default_factory=Tally)
     entries: list[ledger.Entry] = field(default_factory=list)
     refusals: list[TelemetryError] = field(default_factory=list)
@@ -59,7 +62,8 @@ class Loader:
                 if reading.clock is Clock.ZONELESS:
                     cause = "the times have no zone, and a store keeps UTC."
                     raise reading.error(cause, "Give their zone with --tz, such as --tz Europe/Oslo.")
-                sorter.add(batch)
+                if (unpruned := self._unpruned(batch, reading)).height:
+                    sorter.add(unpruned)
                 has_given_rows = True
         except TelemetryError as error:
             if isinstance(item.content, Stretch) and not isinstance(error, NoSamplesError):
@@ -82,10 +86,17 @@ class Loader:
                 self.entries += ledger.entries_after(now, reading)
         self.tally.add(reading.tally)
 
+    def _unpruned(self, batch: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
+        if self.pruned_before is None:
+            return batch
+        kept, tally = batch.filter(batch["time"] >= self.pruned_before), reading.tally
+        tally.set_aside(tally.rows_set_aside, "their time has been pruned", batch.height - kept.height, reading.name)
+        return kept
+
     def for_files(self, items: list[Input]) -> "Loader":
         keys = (key for item in items for key in ledger.keys_near(item, self.options))
         known = {key: self.known[key] for key in keys if key in self.known}
-        return Loader(self.options, known, self.headers, self.is_alone)
+        return Loader(self.options, known, self.headers, self.is_alone, self.pruned_before)
 
     def add(self, other: "Loader") -> None:
         self.tally.add(other.tally)

@@ -32,11 +32,17 @@ def series(metric, values, **labels):
 
 def test_every_name_that_we_ask_a_server_for_is_read_in_a_known_unit():
     names = [f"DCGM_{field}" for field in queries.FIELDS]
-    assert [name for name in names if not (match_header(name) and match_header(name).certain)] == []
+    assert [name for name in names if not match_header(name).certain] == ["DCGM_FI_DEV_GPU_UTIL_RATIO"]
+
+
+@pytest.mark.parametrize("value", [0.37, 37])
+def test_the_utilization_ratio_is_a_ratio_or_a_percentage_by_the_exporters_version(tmp_path, value):
+    scrape = write(tmp_path / "scrape", line("DCGM_FI_DEV_GPU_UTIL_RATIO", value))
+    assert gt.read(scrape)["gpu_util"].to_list() == pytest.approx([0.37])
 
 
 @pytest.mark.parametrize(
-    "name", ["FB_USED_RATIO", "FB_USED_PERCENT", "BOARD_POWER_LIMIT_MAX_WATTS", "MEM_CLOCK", "ENC_UTIL"]
+    "name", ["FB_USED_RATIO", "FB_USED_PERCENT", "BOARD_POWER_LIMIT_MAX_WATTS", "MEM_CLOCK", "FAN_SPEED"]
 )
 def test_look_alike_fields_are_not_used(name):
     assert match_header(f"DCGM_FI_DEV_{name}") is None
