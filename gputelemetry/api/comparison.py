@@ -74,6 +74,7 @@ class Comparison:
         jobs = (self.a, self.b)
         return [
             ("", f"A: {self.a.job_id}", f"B: {self.b.job_id}", "B / A"),
+            ("Limiter", *(job.limiter for job in jobs), ""),
             ("Class", *(job.bound for job in jobs), ""),
             *((_MEASURES[measure], *map(shown, values)) for measure, *values in self.table.iter_rows()),
             ("Findings", *(", ".join(job.findings) or "none" for job in jobs), ""),

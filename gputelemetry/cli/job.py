@@ -30,6 +30,10 @@ def classify(
         list[Path] | None, Argument(metavar="FILE...", parser=checked_path, help="One job's files, or a store.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the row as JSON; with --by, a list.")] = False,
+    brief: Annotated[bool, Option("--brief", help="Print a short text, fit for an epilog or a mail.")] = False,
+    only_if_findings: Annotated[
+        bool, Option("--only-if-findings", help="Print and write nothing if there is no finding.")
+    ] = False,
     html: Html = None,
     job: Annotated[str | None, Option(metavar="ID", help="Which job, if there are several.")] = None,
     attempt: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job.")] = None,
@@ -49,10 +53,12 @@ def classify(
     reading: ReadFlags,
 ) -> None:
     """Say what one job did, what is wrong with it, and what to try."""
-    from gputelemetry.report import export
+    from gputelemetry.report import export, verdict
 
     if not paths and not server.prometheus:
         raise gt.TelemetryError("there is nothing to classify.", "Give a job's files, a store, or --prometheus URL.")
+    if brief and (as_json or by):
+        raise gt.TelemetryError("--brief is a text, and --json and --by are tables.", "Give only one of them.")
     profile = gt.classify(
         source_of(paths, server, reading.tz),
         job=job,
@@ -65,10 +71,14 @@ def classify(
         **vars(settings),
         **vars(reading),
     )
+    if only_if_findings and not profile.findings:
+        return
     parts = profile.by([key.strip().lower() for keys in by for key in keys.split(",")]) if by else None
     if html:
         profile.save(html)
-    if parts is None:
+    if brief:
+        print(verdict.as_brief(profile.to_dict()))
+    elif parts is None:
         print(export.row_as_json(profile.to_frame()) if as_json else profile)
     elif as_json:
         sys.stdout.write(export.as_json(parts))

@@ -9,9 +9,11 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import FINDING, TIME
 from gputelemetry.core.settings import Settings
+from gputelemetry.insight.advice import power_cap_remark
 from gputelemetry.insight.limiter import with_limiter
-from gputelemetry.insight.rules import BY_ID, RULES, Rule
-from gputelemetry.insight.signs import with_signs
+from gputelemetry.insight.rule import Limits, Rule
+from gputelemetry.insight.rules import BY_ID, RULES
+from gputelemetry.insight.signs import sentences, with_signs
 
 _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos": "qos"}
 
@@ -32,7 +34,8 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         .group_by("job")
         .agg(findings="id", finding_details="details", recoverable_gpu_hours=pl.sum("recoverable"))
     )
-    jobs = jobs.hstack(flagged.select("limiter", "limiter_reason"))
+    reason = sentences(pl.col("limiter_reason"), power_cap_remark(_limits(BY_ID["throttled"], settings)))
+    jobs = jobs.hstack(flagged.select("limiter", limiter_reason=reason))
     return jobs.join(per_job.collect(), on="job", how="left", maintain_order="left").with_columns(
         pl.col("findings").fill_null(pl.lit([], pl.List(pl.String))),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
@@ -45,13 +48,17 @@ def _with_flags(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     holds, found = {}, {}
     for rule in RULES:
         own = settings.findings.get(rule.id, {})
-        holds[f"is_{rule.id}"] = rule.applies({**rule.limits, **own}).fill_null(False)
+        holds[f"is_{rule.id}"] = rule.applies(_limits(rule, settings)).fill_null(False)
         conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
         conditions += [~pl.col(f"is_{other}") for other in rule.unless]
         if rule.about != "data":
             conditions += [pl.col("is_trusted"), ~_is_exempt(settings.findings)]
         found[f"has_{rule.id}"] = pl.all_horizontal(conditions)
     return jobs.lazy().with_columns(**holds).with_columns(**found).collect()
+
+
+def _limits(rule: Rule, settings: Settings) -> Limits:
+    return {**rule.limits, **settings.findings.get(rule.id, {})}
 
 
 def _details(rule: Rule) -> list[pl.Expr]:
@@ -65,7 +72,7 @@ def _details(rule: Rule) -> list[pl.Expr]:
         or_null(rule.since).cast(pl.Int64).cast(TIME).alias("since"),
         or_null(rule.gpu_hours).cast(pl.Float64).alias("gpu_hours"),
         rule.evidence.alias("evidence"),
-        pl.lit(rule.advice).alias("advice"),
+        sentences(rule.advice).alias("advice"),
     ]
 
 

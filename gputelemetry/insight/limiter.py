@@ -7,12 +7,15 @@ import polars as pl
 from gputelemetry.core.schema import ANY_PIPES
 from gputelemetry.core.settings import Settings
 from gputelemetry.insight.signs import (
+    A_HANDFUL,
     HAS_ALL_PIPES,
     MISSING_PIPES,
+    SAMPLES,
     USED_HOURS,
     WORKING_HOURS,
     counted,
     has_faulty_counters,
+    occupancy,
     only_if,
     percent,
     sentences,
@@ -27,10 +30,10 @@ col = pl.col
 LIMITED_BY = {
     "compute": "compute",
     "bandwidth": "memory bandwidth",
-    "imbalance": "imbalance between its GPUs",
+    "imbalance": "imbalance",
     "host": "the host",
     "transfer": "transfers over PCIe",
-    "communication": "communication between its GPUs",
+    "communication": "communication",
     "small_kernels": "small kernels",
     "latency": "latency",
 }
@@ -79,8 +82,9 @@ def _losses() -> dict[str, pl.Expr]:
 
 def _without_a_verdict() -> list[_Case]:
     in_use = col("used_gpus") + col("copying_gpus")
+    few_samples = only_if(SAMPLES < A_HANDFUL, "But a handful of samples is too little to go by.")
     return [
-        _Case(col("bound") == "idle", "idle", col("bound_reason")),
+        _Case(col("bound") == "idle", "idle", sentences(col("bound_reason"), few_samples)),
         _Case((col("attribution") == "ambiguous") | col("sampled_gpu_us").is_null(), "unknown", col("bound_reason")),
         _Case(
             col("activity_mean").is_null(),
@@ -178,6 +182,11 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
                 percent(ratio(col("hung_hours"), USED_HOURS)),
             ),
         ),
+        _Case(
+            col("video_activity") >= settings.min_share_at_roof,
+            "unknown",
+            pl.format("Its video engines were {} busy, and may be what it waits for.", percent(col("video_activity"))),
+        ),
         _Case(loss == "untold", "unknown", _untold(share)),
         _Case(
             (loss == "stalled") & col("sms_idle_share").is_null() & col("sm_active_mean").is_not_null(),
@@ -236,12 +245,6 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
             ),
         ),
     ]
-
-
-def occupancy() -> pl.Expr:
-    """A sentence, where it is known. DCGM's counter is a mean over all the time, also that without a kernel."""
-    while_busy = ratio(col("sm_occupancy_mean"), col("activity_mean")).clip(upper_bound=1)
-    return pl.format("While kernels ran, occupancy was {}%.", tenths(100 * while_busy))
 
 
 def _untold(share: pl.Expr) -> pl.Expr:

@@ -8,6 +8,8 @@ from gputelemetry.metrics.definitions import ratio, whole
 col = pl.col
 
 START = col("start").cast(pl.Int64)
+SAMPLES = ratio(col("observed_us"), col("interval") * col("gpus")).round(6)  # of each GPU
+A_HANDFUL = 6
 WORKING_HOURS = col("hours_busy") + col("hours_imbalance") + col("hours_stalled")
 USED_HOURS = WORKING_HOURS + col("hours_startup") + col("hours_tail")
 HAS_ALL_PIPES = pl.all_horizontal(col(f"{pipe}_mean").is_not_null() for pipe in PIPES)
@@ -29,7 +31,8 @@ def tenths(number: pl.Expr) -> pl.Expr:
     return number.round(6).round(1)
 
 
-def counted(count: pl.Expr, noun: str) -> pl.Expr:
+def counted(count: pl.Expr | str, noun: str) -> pl.Expr:
+    count = col(count) if isinstance(count, str) else count
     return pl.format(f"{{}} {noun}{{}}", count, pl.when(count == 1).then(pl.lit("")).otherwise(pl.lit("s")))
 
 
@@ -43,9 +46,10 @@ def only_if(condition: pl.Expr, sentence: str) -> pl.Expr:
     return pl.when(condition).then(pl.lit(sentence))
 
 
-def while_working(mean: pl.Expr) -> pl.Expr:
-    """Turn a counter's mean over the whole job into that of the GPUs in use, between their first and last work."""
-    return ratio(mean * (USED_HOURS + col("hours_unused")), WORKING_HOURS)
+def occupancy() -> pl.Expr:
+    """A sentence, where it is known. DCGM's counter is a mean over all the time, also that without a kernel."""
+    while_busy = ratio(col("sm_occupancy_mean"), col("activity_mean")).clip(upper_bound=1)
+    return pl.format("While kernels ran, occupancy was {}%.", tenths(100 * while_busy))
 
 
 def with_signs(jobs: pl.LazyFrame) -> pl.LazyFrame:

@@ -5,7 +5,7 @@ import polars as pl
 from gputelemetry.metrics.activity import sample_activity
 from gputelemetry.metrics.coverage import sampled_gpu_us
 from gputelemetry.metrics.definitions import Scope, metric
-from gputelemetry.metrics.energy import stale_us
+from gputelemetry.metrics.frozen import frozen_us
 from gputelemetry.metrics.usage import is_used, used_gpus
 
 
@@ -39,8 +39,8 @@ def temporal_imbalance(m: Scope) -> pl.Expr:
     0.5
     """
     imbalance = pl.when(is_used(m)).then(1 - m.mean(sample_activity) / m.max(sample_activity))
-    is_mostly_stale = (m[stale_us] > m[sampled_gpu_us] / 2).fill_null(False)
-    return pl.when(~is_mostly_stale).then(m.over_gpus(imbalance.max()).clip(0, 1))
+    is_mostly_frozen = (m[frozen_us] > m[sampled_gpu_us] / 2).fill_null(False)
+    return pl.when(~is_mostly_frozen).then(m.over_gpus(imbalance.max()).clip(0, 1))
 
 
 @metric()

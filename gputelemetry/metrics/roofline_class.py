@@ -7,7 +7,7 @@ from gputelemetry.metrics.activity import observed_us
 from gputelemetry.metrics.coverage import is_ambiguous, sampled_gpu_us
 from gputelemetry.metrics.definitions import Scope, metric, whole
 from gputelemetry.metrics.roofline import compute_share, placed_samples, votes
-from gputelemetry.metrics.usage import copying_gpus, doubtful_gpus, used_gpus
+from gputelemetry.metrics.usage import copying_gpus, doubtful_gpus, used_gpus, video_gpus
 
 
 @metric(pl.String)
@@ -61,6 +61,7 @@ def _cases(m: Scope) -> list[tuple[pl.Expr, str, str | pl.Expr]]:
             "The counters show almost no activity, but a high power draw or the lack of a utilization counter"
             " leaves that in doubt. Collect gpu_util and power (DCGM fields 203 and 155) with the pipes.",
         ),
+        (none_used & (m[video_gpus] > 0), "unknown", "The GPUs worked on video, but ran next to no kernels."),
         (none_used & (m[copying_gpus] > 0), "unknown", "The GPUs moved data over PCIe, but ran next to no kernels."),
         (none_used, "idle", f"No GPU's mean activity was above {100 * m.settings.used_above:g}%."),
         (

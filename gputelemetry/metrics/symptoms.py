@@ -6,7 +6,8 @@ from gputelemetry.core.schema import INDIRECT_ACTIVITY, SECOND
 from gputelemetry.metrics import energy, usage
 from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, sample_activity
 from gputelemetry.metrics.busy_hours import at_roof
-from gputelemetry.metrics.definitions import Scope, per_sample, per_step, ratio, window_us
+from gputelemetry.metrics.definitions import Scope, per_sample, ratio, window_us
+from gputelemetry.metrics.frozen import frozen_runs
 from gputelemetry.metrics.hours import first_sample
 from gputelemetry.metrics.memory import gpu_peak_fraction
 from gputelemetry.metrics.power import believed_power_w, is_impossible_power
@@ -16,6 +17,7 @@ _SPINNING_ABOVE, _WORKING_ABOVE = 0.9, 0.01
 _SLOWDOWN_BITS = 0x8 | 0x20 | 0x40 | 0x80  # hardware slowdown, software and hardware thermal, power brake
 _POWER_CAP_BIT = 0x4
 _MOST_GPUS_NAMED = 16
+_LEAST_LOADED = 0.25
 
 
 @per_sample
@@ -70,23 +72,35 @@ def time_of_slowdown(m: Scope) -> pl.Expr:
     return pl.when(m[is_slowed]).then(m["time"])
 
 
-@per_step
-def is_power_repeated(m: Scope) -> pl.Expr:
-    """Whole watts or tenths can rightly repeat, as they do at a cap. Finer digits are noise, which never does."""
-    before, after = m.step("believed_power_w")
-    tenths = before * 10
-    return (before == after) & ((tenths - tenths.round()).abs() > 0.005) & m[energy.counter_rise_j].is_null()
+def _is_stuck(m: Scope) -> pl.Expr:
+    """Whether a GPU spun throughout, and never worked."""
+    return (m.mean(is_spinning) > 0.9) & m.max(time_of_work).is_null()
 
 
-def _frozen_runs(m: Scope) -> tuple[pl.Expr, pl.Expr]:
-    """For each GPU without an energy counter: how long its sampler was frozen, and from when."""
-    return m.long_runs(is_power_repeated, m.settings.stale_after_s * SECOND)
+def _clock(m: Scope) -> pl.Expr:
+    """Of the used GPUs, if they are of one model."""
+    is_one_model = pl.col("gpu_model").filter(is_used(m)).n_unique() == 1
+    return pl.when(is_used(m), is_one_model).then(m.mean("sm_clock_mhz"))
+
+
+def _clock_if_it_holds_others_up(m: Scope) -> pl.Expr:
+    """A healthy GPU has a low clock too: when it has little to do, or when heavier work takes it to its power cap."""
+    level, power = (pl.when(is_used(m)).then(m.mean(term)) for term in (sample_activity, believed_power_w))
+    limit = pl.coalesce(m.max("power_limit_w"), "model_power_limit_w")
+    is_at_cap = (m.mean(is_capped) > 0.5) | (power > 0.85 * limit * level)
+    works_harder = (power > 1.1 * power.quantile(0.5, "lower")) & is_at_cap & ~(m.mean(is_slowed) > 0).fill_null(False)
+    is_as_busy = level >= (0.95 * level.median()).clip(_LEAST_LOADED)
+    return pl.when(is_as_busy, ~works_harder.fill_null(False)).then(_clock(m))
 
 
 def _is_dead(m: Scope) -> pl.Expr:
     """Whether a GPU's counters read zero although its utilization or power shows work."""
     profiling = [m.mean(name) for name in ("gr_active", "sm_active", "sm_occupancy", *INDIRECT_ACTIVITY)]
     is_zeroed = (m.mean("gpu_util") > 0.1) & (m.mean("dram_active") == 0) & (pl.max_horizontal(profiling) == 0)
+    # A rank that spins moves and computes nothing either, but it is cool, and `gr_active` and `sm_active` would see it.
+    is_cool = m.mean(believed_power_w) < usage.idle_below_w(m)
+    may_spin = _is_stuck(m) & is_cool & (m.count("gr_active") + m.count("sm_active") == 0)
+    is_zeroed &= ~may_spin.fill_null(False)
     return (is_zeroed | (usage.is_doubtful(m) & (m.count(direct_activity) > 0))).fill_null(False)
 
 
@@ -105,9 +119,10 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     level = pl.when(is_used(m)).then(m.mean(sample_activity))
     slowed, misfit, fullness = m.mean(is_slowed), _energy_misfit(m), gpu_peak_fraction(m)
     is_in_use = is_used(m) | usage.is_only_copying(m)
-    (stale_us, stale_from), (frozen_us, frozen_from) = energy.stale_runs(m), _frozen_runs(m)
-    stale_from = pl.min_horizontal(stale_from, frozen_from)
-    is_stuck = (m.mean(is_spinning) > 0.9) & m.max(time_of_work).is_null()
+    frozen_from, clock, slow_clock = frozen_runs(m)[1], _clock(m), _clock_if_it_holds_others_up(m)
+    peer_clock = clock.quantile(0.5, "higher")
+    is_above = level > (level.min() + level.max()) / 2
+    is_stuck = _is_stuck(m)
     aggregates = {
         # The mean weighted by itself: the level at which a GPU runs when it runs, whatever its rare spikes.
         "running_level": pl.when(is_used(m)).then(m.sum(activity_squared) / m.sum(sample_activity)).sum(),
@@ -116,6 +131,7 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "activity_squared_mean": (level * level).mean(),
         "work_running_level": ratio(m.sum(squared_at_roof).sum(), m.sum(at_roof).sum()),
         **{f"{link}_gb_s": usage.link_bytes_s(m, link).filter(is_in_use).mean() / 1e9 for link in ("nvlink", "pcie")},
+        "video_activity": usage.video_activity(m).filter(is_in_use).mean(),
         "least_activity": level.min(),
         "most_activity": level.max(),
         "dead_gpus": _is_dead(m).sum(),
@@ -123,7 +139,6 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "spinning_us": m.sum(is_spinning).sum(),
         "stuck_gpus": is_stuck.sum(),
         "stuck_us": m.sum(is_spinning).filter(is_stuck).sum(),
-        "frozen_us": pl.max_horizontal(stale_us, frozen_us).sum(),
         "impossible_power_us": m.sum(is_impossible_power).sum(),
         "spinning_w": ratio(m.sum(spinning_power_w).sum(), m.count(spinning_power_w).sum()),
         "idle_below_w": usage.idle_below_w(m).max(),
@@ -133,15 +148,19 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "capped_share": m.mean(is_capped).max(),
         "slowed_from": m.fold("min", time_of_slowdown).min(),
         "energy_misfit": misfit.max(),
-        "stale_from": stale_from.min(),
+        "frozen_from": frozen_from.min(),
+        "names_the_busy": is_above.mean() <= 0.5,
+        "peer_clock_mhz": peer_clock,
+        "slow_clock_mhz": slow_clock.min(),
+        "slow_temp_c": m.mean("gpu_temp_c").filter(slow_clock == slow_clock.min()).max(),
     }
-    is_above = level > (level.min() + level.max()) / 2
     places = {
         "unused_at": usage.is_unused(m),
         "impossible_power_at": m.sum(is_impossible_power) > 0,
         "dead_at": _is_dead(m),
         "stuck_at": is_stuck,
-        "stale_at": stale_from.is_not_null(),
+        "frozen_at": frozen_from.is_not_null(),
+        "slow_at": (slow_clock < 0.97 * peer_clock) & (slow_clock <= (slow_clock.min() + peer_clock) / 2),
         # Of the busier and the quieter GPUs, the smaller group is the one to look at.
         "uneven_at": (level.min() < 0.9 * level.max()) & (is_above == (is_above.mean() <= 0.5)),
         "slowed_at": (slowed > 0) & (slowed >= slowed.max() / 2),

@@ -32,8 +32,17 @@ def is_only_copying(m: Scope) -> pl.Expr:
     return ~is_used(m) & (link_bytes_s(m, "pcie") > _COPYING_ABOVE_BYTES_S).fill_null(False)
 
 
+def video_activity(m: Scope) -> pl.Expr:
+    """Each GPU's mean, in the busier of its encoder and decoder. Activity does not show these either."""
+    return pl.max_horizontal(m.mean("encoder_util"), m.mean("decoder_util"))
+
+
+def _codes_video(m: Scope) -> pl.Expr:
+    return (video_activity(m) > m.settings.used_above).fill_null(False)
+
+
 def _shows_nothing(m: Scope) -> pl.Expr:
-    return ~is_used(m) & ~is_only_copying(m)
+    return ~is_used(m) & ~is_only_copying(m) & ~_codes_video(m)
 
 
 def is_unused(m: Scope) -> pl.Expr:
@@ -54,6 +63,11 @@ def used_gpus(m: Scope) -> pl.Expr:
 @per_job
 def copying_gpus(m: Scope) -> pl.Expr:
     return m.over_gpus(is_only_copying(m).sum())
+
+
+@per_job
+def video_gpus(m: Scope) -> pl.Expr:
+    return m.over_gpus(_codes_video(m).sum())
 
 
 @per_job

@@ -6,20 +6,43 @@ from typing import Any
 from gputelemetry.core.schema import DIRECT_ACTIVITY
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent, printable
+from gputelemetry.insight.advice import NEXT_STEPS
+from gputelemetry.insight.limiter import LIMITED_BY
 from gputelemetry.insight.rules import BY_ID
 from gputelemetry.report.terminal import in_columns
 
 Row = dict[str, Any]
 
-_CLASSES = {"compute": "compute-bound", "memory": "memory-bound", "idle": "idle", "unknown": "of unknown class"}
 _WIDTH = 100
+_MOST_IN_BRIEF = 2
+_ROOFS = {"compute": "compute", "bandwidth": "memory"}  # the class that each goes with
+_OPENINGS = {"job": "It", "hardware": "The hardware is at fault: the job", "data": "The data is at fault: the job"}
+_SAYS_WHAT_TO_TRY = {
+    "host": {"underfed", "bursty"},
+    "imbalance": {"imbalanced", "slow_gpu"},
+    "transfer": {"transfer_bound"},
+    "communication": {"communication_bound", "slow_gpu"},
+    "small_kernels": {"small_kernels", "slow_gpu"},
+    "latency": {"far_from_roofs"},
+}
 
 
 def as_text(job: Row) -> str:
-    lines = [_wrapped(headline(job)), _wrapped(job["bound_reason"]), ""]
-    for finding in findings(job):
-        lines += [_wrapped(finding["title"], "* "), *(_wrapped(line, "  ") for line in finding["lines"]), ""]
-    return "\n".join([*lines, in_columns(facts(job), indent=2)])
+    lines = [_wrapped(line) for line in (headline(job), *explanation(job))]
+    return "\n\n".join(["\n".join(lines), *map(_bullet, findings(job)), in_columns(facts(job), indent=2)])
+
+
+def as_brief(job: Row) -> str:
+    """For an epilog or a mail: the costliest findings, and only the names of the rest."""
+    described = findings(job)
+    shown = [finding for finding in described if finding["about"] != "data"][:_MOST_IN_BRIEF] or described[:1]
+    rest = ", ".join(job["findings"][len(shown) :])
+    opening = _wrapped(f"{headline(job)} {job['limiter_reason']}")
+    return "\n\n".join([opening, *map(_bullet, shown), *([_wrapped(f"Also found: {rest}.")] if rest else [])])
+
+
+def _bullet(finding: Row) -> str:
+    return "\n".join([_wrapped(finding["title"], "* "), *(_wrapped(line, "  ") for line in finding["lines"])])
 
 
 def _wrapped(text: str, indent: str = "") -> str:
@@ -29,28 +52,57 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 
 def headline(job: Row) -> str:
+    """The limiter, and the costliest finding."""
     name = f" ({job['name']})" if job["name"] else ""
     attempt = f", attempt {job['attempt']}," if job["attempt"] > 1 else ""
-    subject = f"Job {job['job_id']}{name}{attempt}"
-    advice = [BY_ID[finding["id"]].summary for finding in job["finding_details"] if finding["about"] == "job"]
-    if job["bound"] == "idle" and advice:
-        return f"{subject} {advice[0]}."
-    if flagged := advice[:2] or [BY_ID[name].summary for name in job["findings"][:1]]:
-        return f"{subject} is {_CLASSES[job['bound']]}. It {' and '.join(flagged)}."
-    return f"{subject} is {_CLASSES[job['bound']]}." + " There is nothing to flag." * _has_direct_counter(job)
+    states = {"idle": "is idle", "unknown": "has an unknown limiter"}
+    state = states.get(job["limiter"]) or f"is limited by {LIMITED_BY[job['limiter']]}"
+    opening = f"Job {job['job_id']}{name}{attempt} {state}."
+    if not job["findings"]:
+        return opening + " There is nothing to flag." * _seems_well(job)
+    first = job["finding_details"][0]
+    if first["about"] == "data" and job["limiter"] != "unknown":
+        return opening
+    return f"{opening} It {BY_ID[first['id']].summary}."
+
+
+def _seems_well(job: Row) -> bool:
+    """Whether the counters show that it loses less than half of its time."""
+    if not _has_direct_counter(job) or not job["gpu_hours"] or job["limiter"] not in (*_ROOFS, "unknown"):
+        return False
+    is_seen_off_the_roofs = job["limiter"] == "unknown" and job["busy_hours_at_roof"] is not None
+    working = job["hours_busy"] - (job["busy_hours_sms_idle"] or 0)
+    return working > job["gpu_hours"] / 2 and not is_seen_off_the_roofs
+
+
+def explanation(job: Row) -> list[str]:
+    """Why that is the limiter; what to try, if no finding says so; and the class."""
+    lines = [job["limiter_reason"]]
+    if job["limiter"] in NEXT_STEPS and not _SAYS_WHAT_TO_TRY[job["limiter"]] & set(job["findings"]):
+        lines.append(f"To go further: {NEXT_STEPS[job['limiter']]}")
+    return [*lines, _class(job)]
+
+
+def _class(job: Row) -> str:
+    bound = job["bound"]
+    if _ROOFS.get(job["limiter"]) == bound:
+        bound += "-bound"
+    elif bound in _ROOFS.values():
+        bound += " (its side of the roofline, not its limiter)"
+    lacks_counters = job["limiter"] == "unknown" and job["busy_hours_at_roof"] is None  # its reason has named them
+    is_said = lacks_counters or job["limiter_reason"].startswith(job["bound_reason"])
+    return f"Class: {bound}." + ("" if is_said else f" {job['bound_reason']}")
 
 
 def findings(job: Row) -> list[Row]:
     """Each finding's `title`, what it is `about`, and its `lines`."""
     described = []
     for finding in job["finding_details"]:
-        is_advice, hours = finding["about"] == "job", finding["gpu_hours"]
-        title = (
-            f"{'It' if is_advice else 'The data is at fault: the job'} {BY_ID[finding['id']].summary} ({finding['id']})"
-        )
-        stake = f": {figure(hours)} GPU-hours at stake" if hours and is_advice else ""
+        about, hours = finding["about"], round(finding["gpu_hours"] or 0, 6)
+        title = f"{_OPENINGS[about]} {BY_ID[finding['id']].summary} ({finding['id']})"
+        stake = f": {figure(hours)} GPU-hours at stake" if hours and about != "data" else ""
         lines = [finding["evidence"], _place(finding, job), f"Try: {finding['advice']}"]
-        described.append({"title": title + stake, "about": finding["about"], "lines": list(filter(None, lines))})
+        described.append({"title": title + stake, "about": about, "lines": list(filter(None, lines))})
     return described
 
 
@@ -77,6 +129,7 @@ def facts(job: Row) -> list[tuple[str, str]]:
     return [
         *known,
         ("Activity", _activity(job)),
+        *_links(job),
         ("Roofline", _roofline(job)),
         ("Imbalance", _imbalance(job)),
         ("Steadiness", _steadiness(job)),
@@ -109,7 +162,17 @@ def _activity(job: Row) -> str:
         return "not measured"
     mean = f"{percent(job['activity_mean'])} on average"
     text = mean if _has_direct_counter(job) else f"at least {mean} (from pipes and DRAM; no utilization counter)"
+    for name, label in (("sm_active_mean", "SMs active"), ("sm_occupancy_mean", "occupancy")):
+        text += "" if job[name] is None else f", {label} {percent(job[name])}"
     return text + (f"; {job['unused_gpus']} of {counted(job['gpus'], 'GPU')} unused" if job["unused_gpus"] else "")
+
+
+def _links(job: Row) -> list[tuple[str, str]]:
+    rates = []
+    for link in ("NVLink", "PCIe"):
+        if known := [rate for way in ("tx", "rx") if (rate := job[f"{link.lower()}_{way}_bytes_s_mean"]) is not None]:
+            rates.append(f"{link} {figure(round(max(known) / 1e9, 2))} GB/s")
+    return [("Links", f"{', '.join(rates)} for each GPU, in the busier direction")] if rates else []
 
 
 def _roofline(job: Row) -> str:
