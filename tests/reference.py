@@ -238,9 +238,9 @@ def _busy_shares(stretches):
         return min(level / busy, 1) if busy else None
 
     s, w = share(sms), share(roof)
-    shares = {} if w is None else {"at_roof": w if s is None else min(w, s)}
+    shares = {} if w is None else {"at_roof": w}
     if s is not None and w is not None:
-        shares["below_roof"] = max(s - w, 0)
+        shares["below_roof"] = (s := max(s, w)) - w
     if s is not None and any(known(sample, DIRECT[:2]) for own in gpus for sample in own):
         shares["sms_idle"] = 1 - s
     return shares

@@ -81,7 +81,7 @@ def _is_surely_unused(limits: Limits) -> pl.Expr:
 
 
 def _loses_to(limiter: str, limits: Limits) -> pl.Expr:
-    return (col("limiter") == limiter) & (col("loss_share").round(6) >= limits["min_share"])
+    return (col("limiter") == limiter) & (col("loss_share") >= limits["min_share"])
 
 
 def power_cap_remark(limits: Limits) -> pl.Expr:

@@ -74,10 +74,10 @@ def with_limiter(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
 
 
 def _losses() -> dict[str, pl.Expr]:
-    """`untold` is the busy time that the counters cannot take apart."""
+    """`untold` is the busy time that the counters cannot take apart. Of equal losses, the first counts."""
     told = {name: col(f"{name}_share") for name in ("imbalance", "stalled", "sms_idle", "below_roof")}
     parts = pl.sum_horizontal("sms_idle_share", "below_roof_share", "at_roof_share")
-    return {**told, "untold": col("busy_share") - parts}
+    return {name: share.round(6) for name, share in {"untold": col("busy_share") - parts, **told}.items()}
 
 
 def _without_a_verdict() -> list[_Case]:
@@ -116,7 +116,6 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
     least, share, level = settings.min_share_at_roof, col("at_roof_share"), col("work_running_level")
     is_inferred = col("inferred_gpus") > 0
     height = pl.when(is_inferred).then(level).otherwise(share).round(6)
-    error = _STANDARD_ERRORS * (_work_deviation() / col("working_samples").sqrt())
     is_compute = col("bound") == "compute"
     if not (counts_all_pipes(settings) and settings.weigh_by_work):  # such a class is no guide to the nearer roof
         is_compute = pl.max_horizontal(f"{pipe}_mean" for pipe in ANY_PIPES) > col("dram_active_mean")
@@ -142,7 +141,7 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
             ),
         ),
         _Case(
-            ~is_inferred & ((height - least).abs() < error.round(6)),
+            ~is_inferred & _is_within_noise(height - least, _work_deviation()),
             "unknown",
             _too_close(pl.format("whether a roof limits it: they put {} of its working time at one", percent(share))),
         ),
@@ -154,6 +153,12 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
 def _work_deviation() -> pl.Expr:
     share = col("at_roof_share")
     return (share * (col("work_running_level") - share)).round(6).clip(0).sqrt()
+
+
+def _is_within_noise(margin: pl.Expr, deviation: pl.Expr) -> pl.Expr:
+    """Whether another sampler could have found the opposite, by more than makes a difference to anyone."""
+    error = _STANDARD_ERRORS * deviation / col("working_samples").sqrt()
+    return (margin.abs() < error) & (error > 0.01)
 
 
 def _too_close(question: pl.Expr) -> pl.Expr:
@@ -172,7 +177,6 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
     no_roof = pl.format("For {} of its working time, the multiprocessors had work, but neither DRAM nor", share)
     # One loss grows as another shrinks, so their difference strays up to twice as far as the activity does.
     deviation = pl.max_horizontal(2 * col("activity_deviation"), 2 * _work_deviation())
-    error = _STANDARD_ERRORS * deviation / col("working_samples").sqrt()
     return [
         _Case(
             col("hung_hours") >= 0.25 * WORKING_HOURS,
@@ -198,7 +202,7 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
             ),
         ),
         _Case(
-            col("loss_share") - col("next_loss_share") < error.round(6),
+            _is_within_noise(col("loss_share") - col("next_loss_share"), deviation),
             "unknown",
             _too_close(pl.lit("which of two losses is the larger")),
         ),

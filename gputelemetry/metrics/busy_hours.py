@@ -33,8 +33,8 @@ def busy_hours(m: Scope) -> dict[str, pl.Expr]:
         weight = pl.when(is_used(m), level.is_not_null()).then(seen)
         return m.over_gpus(ratio((weight * level).sum(), (weight * activity).sum())).clip(upper_bound=1)
 
-    sms = share_of_activity(m.mean(sms_busy))
-    roof = share_of_activity(m.mean(at_roof)).clip(upper_bound=sms.fill_null(1))
+    roof = share_of_activity(m.mean(at_roof))
+    sms = share_of_activity(m.mean(sms_busy)).clip(roof.fill_null(0))  # the two can be read at different times
     # Where `sm_active` is the activity, a kernel that leaves multiprocessors idle looks like no kernel.
     sees_kernels = m.over_gpus((m.count("gpu_util") + m.count("gr_active")).sum()) > 0
     shares = (pl.when(sees_kernels).then(1 - sms), sms - roof, roof)
