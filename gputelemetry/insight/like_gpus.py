@@ -1,0 +1,115 @@
+"""Each GPU's clock and temperature, against those of GPUs of its model that drew as much power."""
+
+import polars as pl
+
+from gputelemetry.core.schema import JOB_KEY
+from gputelemetry.metrics.definitions import ratio
+
+col = pl.col
+
+_READINGS = {"power_w": "power_w_mean", "clock_mhz": "sm_clock_mhz_mean", "temp_c": "gpu_temp_c_mean"}
+_BAND_W = 25
+_LEAST_PEERS = 3
+_INLET_C = 25
+_IDLE_BELOW_W = 100
+
+
+def stints(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """A row for each `gpu` and `job`, which is a row's number in `jobs`, or null for the time outside them.
+
+    `clock_ratio` and `temp_excess_c` compare it with like GPUs, and are null where it has too few of those.
+    """
+    bands = _in_bands_of_power(gpu_hours, jobs)
+    compared = _compared(bands.filter(col("loaded_hours") > 0).sort("power_w"))
+    return (
+        pl.concat([compared, bands.filter(col("loaded_hours") == 0)], how="diagonal")
+        .group_by("gpu", "job")
+        .agg(
+            col("gpu_model").sort_by("hour").last(),
+            col("hour").max(),
+            col("gpu_hours", "observed_hours", "busy_hours", "loaded_hours", "surely_loaded_hours").sum(),
+            *map(known_sum, ("slowed_hours", "capped_hours")),
+            *map(mean_under_load, (*_READINGS, "clock_ratio", "temp_excess_c")),
+        )
+    )
+
+
+def mean_under_load(name: str, weight: str = "loaded_hours") -> pl.Expr:
+    return ratio((col(name) * col(weight)).sum(), (col(name).is_not_null() * col(weight)).sum()).alias(name)
+
+
+def known_sum(name: str) -> pl.Expr:
+    return pl.when(col(name).count() > 0).then(col(name).sum()).alias(name)
+
+
+def _compared(loaded: pl.DataFrame) -> pl.DataFrame:
+    """Compare each row with the nearest band of power that has enough GPUs."""
+    # Each GPU has one vote, so that a sick one cannot set the standard for a power that it alone draws for long.
+    votes = loaded.group_by("model", "band", "gpu").agg(*map(mean_under_load, _READINGS))
+    typical = (
+        votes.with_columns(full_clock_mhz=col("clock_mhz").quantile(0.99).over("model"))
+        .group_by("model", "band")
+        .agg(col(*_READINGS).median().name.prefix("like_"), col("full_clock_mhz").first(), peers=pl.len())
+        # A power that few GPUs draw may be one that only the sick draw.
+        .filter(col("peers") >= (col("peers").max().over("model") / 4).clip(_LEAST_PEERS))
+        .drop("band")
+        .sort("like_power_w")
+    )
+    power_ratio = ratio(col("power_w"), col("like_power_w")).fill_null(1)
+    # A GPU warms above its coolant in proportion to its power.
+    like_temp_c = _INLET_C + (col("like_temp_c") - _INLET_C) * power_ratio
+    # A healthy GPU below its full clock spends all the power that it may, which goes as the cube of the clock. So one
+    # that draws less than the others should be the faster for it.
+    affordable_mhz = pl.min_horizontal(col("like_clock_mhz") / power_ratio.cbrt(), "full_clock_mhz")
+    like_clock_mhz = col("like_clock_mhz").clip(lower_bound=affordable_mhz)
+    return loaded.join_asof(
+        typical, left_on="power_w", right_on="like_power_w", by="model", strategy="nearest", check_sortedness=False
+    ).with_columns(clock_ratio=ratio(col("clock_mhz"), like_clock_mhz), temp_excess_c=col("temp_c") - like_temp_c)
+
+
+def _in_bands_of_power(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """Sum up each GPU's hours by job and band of power. Without an activity counter, power tells when it was loaded."""
+    has_activity = col("observed_hours").fill_null(0) > 0
+    rows = (
+        gpu_hours.join(
+            jobs.lazy().select(*JOB_KEY, "job", job_model="gpu_model"), on=list(JOB_KEY), how="left", nulls_equal=True
+        )
+        .select(
+            "job",
+            "hour",
+            col("gpu_hours", "observed_hours", "busy_hours", "slowed_hours", "capped_hours"),
+            *(
+                pl.when(has_activity).then(f"loaded_{name}").otherwise(mean).alias(name)
+                for name, mean in _READINGS.items()
+            ),
+            gpu=pl.format("{}:{}", "node", "gpu").cast(pl.Categorical),
+            gpu_model=col("gpu_model").cast(pl.Categorical),
+            job_model=col("job_model").cast(pl.Categorical),
+            loaded_hours=pl.when(has_activity).then("loaded_hours").otherwise("gpu_hours").fill_null(0),
+            has_activity=has_activity,
+        )
+        # LDMS names no model, but the records of the GPU's jobs may.
+        .with_columns(gpu_model=pl.coalesce("gpu_model", col("job_model").drop_nulls().first().over("gpu")))
+        .with_columns(model=col("gpu_model").to_physical().cast(pl.Int64).fill_null(-1))
+    )
+    power_w, full_w = col("power_w"), col("power_w").quantile(0.95).over("model")
+    # An hour's mean at less than full power may be of work and rest in turns, and then its clock is low in health.
+    is_loaded, is_surely_loaded = (
+        col("has_activity") | ((power_w >= share * full_w) & (power_w >= _IDLE_BELOW_W)).fill_null(False)
+        for share in (0.4, 0.8)
+    )
+    return (
+        rows.with_columns(
+            loaded_hours=col("loaded_hours") * is_loaded, surely_loaded_hours=col("loaded_hours") * is_surely_loaded
+        )
+        .group_by("gpu", "job", "model", band=(power_w // _BAND_W).cast(pl.Int16))
+        .agg(
+            col("gpu_model").first(),
+            col("hour").max(),
+            col("gpu_hours", "observed_hours", "busy_hours", "loaded_hours", "surely_loaded_hours").sum(),
+            *map(known_sum, ("slowed_hours", "capped_hours")),
+            *map(mean_under_load, _READINGS),
+        )
+        .with_columns(power_w.fill_null(0))
+        .collect()
+    )
