@@ -16,6 +16,7 @@ from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.core.version import __version__
 from gputelemetry.insight.headlines import describe_ratio
 from gputelemetry.insight.study import Study
+from gputelemetry.plot.cascade import cascade_height
 from gputelemetry.plot.inputs import Job, NothingToPlotError
 from gputelemetry.plot.job import heatmap_height
 from gputelemetry.report import verdict
@@ -43,7 +44,12 @@ def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
 
 def job_page(job: Job, method: str, *, whole: bool = True) -> str:
     row = job.to_dict()
-    words = {"title": verdict.headline(row), "facts": verdict.facts(row), "findings": verdict.findings(row)}
+    words: dict[str, Any] = {
+        "title": verdict.headline(row),
+        "facts": verdict.facts(row),
+        "findings": verdict.findings(row),
+    }
+    words |= {"explanation": verdict.explanation(row), "cascade_height": cascade_height(job)}
     return _render(
         "job.html", whole, job.to_frame(), job=job, method=method, heatmap_height=heatmap_height(row["gpus"]), **words
     )
