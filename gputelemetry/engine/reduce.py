@@ -13,7 +13,7 @@ from gputelemetry.engine import steps, windows
 from gputelemetry.engine.chunk import Chunk
 from gputelemetry.engine.column import Column
 from gputelemetry.engine.segments import Pieces, Segments
-from gputelemetry.metrics.definitions import SAMPLE_FACTS, STEPPED
+from gputelemetry.metrics.definitions import SAMPLE_FACTS
 from gputelemetry.metrics.plan import Plan, each_fold
 
 # All that a plan needs from some samples: "pieces", and "cells <term>", "windows <term>" and "runs <condition>".
@@ -44,12 +44,12 @@ def _reduce_chunk(chunk: Chunk, pieces: Pieces, plan: Plan) -> dict[str, dict[st
     time = chunk.time
     if not (segments := Segments.of(chunk, pieces)):
         return {}
-    terms = plan.terms_of(chunk.samples.with_columns_seq(segments.fact(name, len(time)) for name in SAMPLE_FACTS))
+    terms = plan.terms_of(chunk.samples, *(segments.fact(name, len(time)) for name in SAMPLE_FACTS))
     ends = {"first_sample": time[segments.first], "last_sample": time[segments.end - 1]}
     tables = {"pieces": segments.piece | ends | segments.folds(plan.sample_folds, terms, segments.piece["interval"])}
     for term in plan.window_aggregates:
         tables[f"cells {term}"], tables[f"windows {term}"] = windows.reduce(time, segments, Column.of(terms[term]))
-    terms = terms.select_seq("time", *STEPPED)  # the steps then reuse the others' memory, which is in the cache
+    terms = steps.readings_in(terms)  # the steps then reuse the other terms' memory, which is in the cache
     step_folds, runs = steps.reduce(terms, segments, plan)
     tables["pieces"] |= step_folds
     return tables | {f"runs {condition}": table for condition, table in runs.items()}

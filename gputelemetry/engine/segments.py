@@ -8,8 +8,8 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array, Ints, stretches_of
 from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.column import Column, has_many_nulls, known_rows
-from gputelemetry.metrics.definitions import WEIGHTED, Fold
+from gputelemetry.engine.column import folds_of
+from gputelemetry.metrics.definitions import WEIGHTED
 from gputelemetry.metrics.plan import Folds
 
 
@@ -49,9 +49,7 @@ class Segments:
         results = {}
         for name, hows in folds.items():
             if (term := terms.get_column(name)).null_count() < terms.height:
-                segments, column = self._without_nulls(term) if has_many_nulls(term) else (self, Column.of(term))
-                for how in hows:
-                    values = segments._fold(how, column)
+                for how, values in folds_of(term, hows, self._bounds).items():
                     results[f"{name}_{how}"] = values * weights if how in WEIGHTED else values
         return results
 
@@ -59,10 +57,6 @@ class Segments:
         """A column of the pieces, for each row. Nearly always all have one value, which then costs nothing."""
         values = self.piece[name]
         return pl.lit(values[0].item() if (values == values[0]).all() else self.spread(values, 0, rows)).alias(name)
-
-    def count_among(self, rows: Ints) -> Ints:
-        """How many of the sorted `rows` each segment has."""
-        return np.diff(rows.searchsorted(self._bounds))[::2]
 
     def spread(self, per_segment: Array, elsewhere: int, rows: int) -> Ints:
         """Repeat each segment's value over its rows."""
@@ -73,25 +67,3 @@ class Segments:
     @cached_property
     def _bounds(self) -> Ints:
         return np.column_stack([self.first, self.end]).ravel()
-
-    def _without_nulls(self, term: pl.Series) -> tuple["Segments", Column]:
-        rows, column = known_rows(term)
-        return Segments(rows.searchsorted(self.first), rows.searchsorted(self.end), self.piece), column
-
-    def _fold(self, how: Fold, column: Column) -> Array:
-        if how == "count":
-            return self.end - self.first - self.count_among(column.missing)
-        if how == "sum" and column.values.dtype == bool:
-            return self.count_among(column.filled(False, wide=False).nonzero()[0])
-        if how == "sum":
-            return self._reduce(np.add, column.filled(0), 0)
-        function, worst = (np.maximum, -np.inf) if how == "max" else (np.minimum, np.inf)
-        extremes = self._reduce(function, column.filled(worst, wide=column.values.dtype.kind != "f"), worst)
-        return np.where(extremes == worst, np.nan, extremes)
-
-    def _reduce(self, function: np.ufunc, values: Array, of_nothing: float) -> Array:
-        """`reduceat` covers the rows between segments too, and those results are dropped."""
-        results = np.full(len(self._bounds), of_nothing, np.float64)
-        inside = self._bounds[self._bounds < len(values)]
-        results[: len(inside)] = function.reduceat(values, inside)
-        return np.where(self.end > self.first, results[::2], of_nothing)

@@ -4,12 +4,13 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Array, run_ends
+from gputelemetry.engine.column import Column
 from gputelemetry.engine.segments import Segments
 from gputelemetry.metrics.definitions import STEPPED
 from gputelemetry.metrics.plan import Plan
 
 _READING = ("time", *STEPPED)
-_AS_READING = [pl.col("time").to_physical(), *map(pl.col, STEPPED)]
+_NEXT = [pl.col(name).slice(1).alias(f"next_{name}") for name in _READING]
 _HAS_READING = pl.any_horizontal(pl.col(STEPPED).is_not_null())
 # Each piece's outermost readings, which let the step across a border be taken later. Floats hold their times exactly
 # until the year 2255.
@@ -18,37 +19,37 @@ FIRSTS, LASTS = ([f"{edge}_{name}" for name in _READING] for edge in ("first", "
 RUNS = pl.Schema({"job": pl.UInt32, "series": pl.Int64, "piece": pl.Int64, "from": pl.Int64, "to": pl.Int64})
 
 
+def readings_in(terms: pl.DataFrame) -> pl.DataFrame:
+    return pl.DataFrame([terms.get_column(name).to_physical() for name in _READING])
+
+
 def reduce(
-    samples: pl.DataFrame, segments: Segments, plan: Plan
+    readings: pl.DataFrame, segments: Segments, plan: Plan
 ) -> tuple[dict[str, Array], dict[str, dict[str, Array]]]:
     """Return each segment's folds and outermost readings, and the runs of each condition."""
-    readings, first, end = samples.select_seq(_AS_READING), segments.first, segments.end
+    first, end = segments.first, segments.end
     if all(readings.get_column(name).has_nulls() for name in STEPPED):
-        has_reading = readings.select_seq(_HAS_READING).to_series()
-        blank = has_reading.not_().arg_true().to_numpy()
-        readings = pl.DataFrame([column.filter(has_reading) for column in readings])
+        blank = readings.select_seq(pl.arg_where(~_HAS_READING)).to_series().to_numpy()
+        readings = readings.filter(_HAS_READING) if len(blank) else readings
         first, end = first - blank.searchsorted(first), end - blank.searchsorted(end)
     if readings.is_empty():
         return {}, {}
     # Step i leads from reading i to the next, so a segment has one step fewer than it has readings.
-    first_step = np.minimum(first, readings.height - 1)
+    count = readings.height - 1
+    first_step = np.minimum(first, count)
     steps = Segments(first_step, np.maximum(end - 1, first_step), segments.piece)
-    terms = _terms(readings[:-1], readings[1:], steps.fact("longest_step_us", readings.height - 1), plan)
+    pairs = [*(pl.col(name).slice(0, count) for name in _READING), *_NEXT, steps.fact("longest_step_us", count)]
+    terms = plan.step_terms.evaluated(readings.lazy().select_seq(pairs))
 
-    outermost = readings[np.append(first, end - 1).clip(0, readings.height - 1)].cast(pl.Float64).to_numpy()
-    outermost = np.where(np.tile(end > first, 2)[:, None], outermost, np.nan)
-    columns = dict(zip(FIRSTS + LASTS, np.hstack(np.split(outermost, 2)).T, strict=True))
-    runs = {name: _runs(terms, name, steps, least_us) for name, least_us in plan.runs.items()}
+    outermost = readings[np.append(first, end - 1).clip(0, count)].to_numpy().astype(np.float64)
+    outermost[np.tile(end == first, 2)] = np.nan
+    columns = dict(zip(FIRSTS + LASTS, [*outermost[: len(first)].T, *outermost[len(first) :].T], strict=True))
+    runs = {name: _runs(terms, name, steps, least_us) for name, least_us in plan.runs.items() if terms[name].any()}
     return columns | steps.folds(plan.step_folds, terms), runs
 
 
-def _terms(starts: pl.DataFrame, ends: pl.DataFrame, longest: pl.Expr, plan: Plan) -> pl.DataFrame:
-    pairs = starts.hstack([column.alias(f"next_{column.name}") for column in ends])
-    return plan.step_terms.added_to(pairs.with_columns_seq(longest.cast(pl.Float64)))
-
-
 def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: float) -> dict[str, Array]:
-    steps = terms[condition].arg_true().to_numpy().astype(np.intp)
+    steps = Column.of(terms[condition]).filled(False, bool).nonzero()[0]
     owner = segments.first.searchsorted(steps, side="right") - 1
     inside = (owner >= 0) & (steps < segments.end[owner])
     steps, owner = steps[inside], owner[inside]
@@ -62,19 +63,16 @@ def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: flo
 
 def across_borders(pieces: pl.DataFrame, plan: Plan) -> pl.DataFrame:
     """The steps between a piece's rows, which are in time order, with their terms."""
-    borders = (
-        pieces.select("job", "series", "piece", "longest_step_us", *FIRSTS, *LASTS)
+    starts = (pl.col(f"last_{name}").shift().alias(name) for name in _READING)
+    ends = {f"next_{name}": f"first_{name}" for name in _READING}
+    return plan.step_terms.evaluated(
+        pieces.lazy()
+        .select("job", "series", "piece", "longest_step_us", *FIRSTS, *LASTS)
         .drop_nulls("first_time")
         .sort("piece", maintain_order=True)
-        .with_columns(pl.col(LASTS).shift(), follows=pl.col("piece") == pl.col("piece").shift())
-        .filter("follows")
-    )
-    starts, ends = (
-        borders.select(edge).rename(dict(zip(edge, _READING, strict=True))).cast({"time": pl.Int64})
-        for edge in (LASTS, FIRSTS)
-    )
-    return _terms(starts, ends, pl.lit(borders["longest_step_us"]), plan).hstack(
-        borders.select("job", "series", "piece")
+        .with_columns(*starts, **ends)
+        .filter(pl.col("piece") == pl.col("piece").shift())
+        .cast({"time": pl.Int64, "next_time": pl.Int64})
     )
 
 

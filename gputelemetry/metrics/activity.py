@@ -3,7 +3,7 @@
 import polars as pl
 
 from gputelemetry.core.schema import ANY_PIPES, DIRECT_ACTIVITY
-from gputelemetry.metrics.definitions import Scope, largest, metric, per_job, per_sample
+from gputelemetry.metrics.definitions import Scope, metric, per_job, per_sample
 
 
 @per_sample
@@ -13,7 +13,7 @@ def direct_activity(m: Scope) -> pl.Expr:
 
 @per_sample
 def busiest_of_all_pipes(m: Scope) -> pl.Expr:
-    return largest(*(m[name] for name in ANY_PIPES))
+    return m.largest(*ANY_PIPES)
 
 
 @per_sample
@@ -23,7 +23,7 @@ def sample_activity(m: Scope) -> pl.Expr:
     The first of `gpu_util`, `gr_active` and `sm_active` that is known. On a GPU that has none of them, it is the
     largest of the pipes and `dram_active`, which is only a lower bound. Otherwise null.
     """
-    indirect = largest(m[busiest_of_all_pipes], m["dram_active"])
+    indirect = pl.max_horizontal(m[busiest_of_all_pipes], m["dram_active"])
     return pl.when(m["direct_counters"] > 0).then(m[direct_activity]).otherwise(indirect)
 
 

@@ -75,6 +75,10 @@ class Scope(ABC):
         A window has the `sum` and the `peak` of the GPUs' means of the term, and how many `gpus` have one.
         """
 
+    def largest(self, *terms: Value) -> pl.Expr:
+        """In each sample, the largest of the terms that are known."""
+        return pl.max_horizontal(self[term] for term in terms)
+
     def sum(self, term: Value) -> pl.Expr:
         return self.fold("sum", term)
 

@@ -58,6 +58,10 @@ class Stages:
             frame = frame.with_columns_seq(stage)  # callers have a thread for each core already
         return frame
 
+    def evaluated(self, rows: pl.LazyFrame) -> pl.DataFrame:
+        """The stages are a plan already. Optimizing it again for each chunk would cost more than it saves."""
+        return self.added_to(rows).collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+
 
 class Plan(Scope):
     """All that the declarations which were looked up in it need.
@@ -88,13 +92,22 @@ class Plan(Scope):
             stages = {"sample": self.terms, "step": self.step_terms, "job": self.formulas}[level]
             if name not in stages.stage_of:
                 stages.add(name, formula(self))
-        return pl.col(name).cast(pl.Int64) if name == "time" else pl.col(name)
+        return pl.col(name).to_physical() if name == "time" else pl.col(name)
 
     def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
         if counter in STEPPED:
             for name in STEPPED:
                 self._needed(name)
         return pl.col(counter), pl.col(f"next_{counter}")
+
+    def largest(self, *terms: Value) -> pl.Expr:
+        """Two at a time, which is faster than `max_horizontal`, and free for a counter that is absent."""
+        best, *others = map(self._needed, terms)
+        for other in others:
+            a, b, best = pl.col(best), pl.col(other), f"{best} or {other}"
+            if best not in self.terms.stage_of:
+                self.terms.add(best, pl.when((a >= b) | b.is_null()).then(a).otherwise(b))
+        return pl.col(best)
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
         name = self._needed(term)
@@ -118,11 +131,10 @@ class Plan(Scope):
         """The columns of samples that it reads."""
         return self.terms.inputs - set(SAMPLE_FACTS)
 
-    def terms_of(self, samples: pl.DataFrame) -> pl.DataFrame:
-        """The samples have the `SAMPLE_FACTS`."""
-        return self.terms.added_to(
-            samples.with_columns_seq(_NULLS[name] for name in self.inputs - set(samples.columns))
-        )
+    def terms_of(self, samples: pl.DataFrame, *facts: pl.Expr) -> pl.DataFrame:
+        """The `SAMPLE_FACTS` are in the samples, or are given."""
+        absent = (_NULLS[name] for name in self.inputs - set(samples.columns))
+        return self.terms.evaluated(samples.lazy().with_columns_seq(*facts, *absent))
 
     def summaries(self, gpus: pl.LazyFrame, windows: Mapping[str, pl.LazyFrame]) -> pl.DataFrame:
         jobs = gpus.group_by("job").agg(self.gpu_aggregates)

@@ -12,13 +12,13 @@ _BUSY_ABOVE = 0.05
 @per_sample
 def is_impossible_power(m: Scope) -> pl.Expr:
     """A cap can be set far below the model's limit, and it does not hold back a short peak."""
-    power, limit = m["power_w"], pl.max_horizontal(m["power_limit_w"], m["model_power_limit_w"])
+    power, limit = m["power_w"], pl.max_horizontal(m["power_limit_w"], m["model_power_limit_w"].cast(pl.Float32))
     is_spike = (limit > 0) & (power > _MOST_TIMES_THE_LIMIT * limit)
     # A GPU that answers is powered. Only an energy counter that stands still too can bear out an idle one's zero.
     is_busy = pl.any_horizontal(m[name] > _BUSY_ABOVE for name in DIRECT_ACTIVITY)
     answers = pl.any_horizontal(m[name].is_not_null() for name in DIRECT_ACTIVITY)
     is_awake = is_busy | (answers & m["energy_j"].is_null())
-    return (is_spike | ((power == 0) & is_awake)).fill_null(False)
+    return (is_spike | pl.when(power == 0).then(is_awake)).fill_null(False)
 
 
 @per_sample
