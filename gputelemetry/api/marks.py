@@ -18,7 +18,7 @@ def marked_spans(trace: Trace) -> pl.DataFrame:
             for each in remarks
             if each.kind in ("start", "mark")
         ]
-    start, end, past_last_sample = pl.col("start"), pl.col("end"), trace.samples.select(pl.max("time")).item() + 1
+    start, end, past_last_sample = pl.col("start"), pl.col("end"), trace.parts[-1].last + 1
     return (
         pl.DataFrame(marks, _MARKS, orient="row")
         .sort("start", maintain_order=True)

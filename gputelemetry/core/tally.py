@@ -44,8 +44,8 @@ class Tally:
         for name in (own.name for own in fields(self) if own.name not in ("examples", "notes", "_input")):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.examples = other.examples | self.examples
-        for note in other.notes:
-            self.note(note)
+        if other.notes:
+            self.notes = list(dict.fromkeys([*self.notes, *other.notes]))
 
     def losses(self) -> list[str]:
         """A line for each reason for which something was set aside."""

@@ -13,5 +13,8 @@ def apart_from_side_files(inputs: Iterable[Input]) -> tuple[Iterable[Input], lis
         return inputs, []
     among = dict.fromkeys(item.path for item in inputs if item.path and is_side_file(item.path))
     samples = [item for item in inputs if item.path not in among]
-    beside = (side for item in samples if item.path and (side := side_file_of(item.path)))
-    return samples, list(among | dict.fromkeys(beside))
+    return samples, list(among | dict.fromkeys(side_files_beside(samples)))
+
+
+def side_files_beside(samples: Iterable[Input]) -> list[Path]:
+    return [side for item in samples if item.path and (side := side_file_of(item.path))]

@@ -1,10 +1,14 @@
 """Hold host labels and indices against UUIDs, so that two cards never pass for one GPU, nor one card for two."""
 
+from functools import partial
+
 import polars as pl
 
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
+from gputelemetry.samples.parts import PART_ROWS
 from gputelemetry.samples.same_gpu import card
+from gputelemetry.samples.spill import WaitingRows
 
 # No card moves to another machine this fast. Spans are also cut to this length, since a card can go and come back.
 NEAR = 600 * SECOND
@@ -13,21 +17,20 @@ _PLACE = ("node", "gpu")
 _FIRST, _LAST = pl.col("first"), pl.col("last")
 
 
-def by_their_cards(batches: list[pl.DataFrame], tally: Tally, *, may_join: bool) -> list[pl.DataFrame]:
-    """Settle the GPUs of all the inputs of one trace. Empties `batches`, so that no row is in memory twice."""
-    if not any("gpu_uuid" in batch for batch in batches):
-        return batches
-    rows = pl.concat(batches, how="diagonal")
-    batches.clear()
+def settle_by_cards(rows: WaitingRows, tally: Tally, *, may_join: bool) -> None:
+    """Settle the GPUs of all the inputs of one trace."""
+    if "gpu_uuid" not in rows.columns:
+        return
     if may_join:
-        rows = together(rows, _card_spans(rows), tally, also_at_one_time=pl.lit(False))
+        rows.change(partial(together, spans=_card_spans(rows), tally=tally, also_at_one_time=pl.lit(False)))
     # One input may have the ids cut short, as dcgmi prints them.
     shortest = pl.col("card").str.len_chars().min().clip(_FEWEST_DIGITS)
-    return [apart(rows, _card_spans(rows).with_columns(pl.col("card").str.head(shortest)), tally)]
+    rows.change(partial(apart, spans=_card_spans(rows).with_columns(pl.col("card").str.head(shortest)), tally=tally))
 
 
-def _card_spans(rows: pl.DataFrame) -> pl.DataFrame:
-    return spans_of(rows, *_PLACE, "gpu_uuid").with_columns(card())
+def _card_spans(rows: WaitingRows) -> pl.DataFrame:
+    spans = (spans_of(some, *_PLACE, "gpu_uuid") for some in rows.in_stretches(PART_ROWS))
+    return pl.concat(spans).with_columns(card())
 
 
 def spans_of(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:

@@ -30,8 +30,7 @@ def labels(cells: pl.Series, meaning: str, long_names: set[str] | None = None) -
         return names[np.repeat(runs.astype(np.uint32), run_ends(starts, len(cells)) - starts)]
     if cells.dtype != pl.Categorical():
         cells = cells.cast(pl.String).cast(pl.Categorical)
-    some = cells.unique() if len(cells) > _FEW_CELLS else cells
-    written = [text for text in dict.fromkeys(some.to_list()) if text is not None]
+    written = distinct_labels(cells)
     tidied = [_tidied(text, meaning) for text in written]
     if long_names is not None:
         long_names.update(long_name for _, long_name in tidied if long_name)
@@ -42,6 +41,11 @@ def labels(cells: pl.Series, meaning: str, long_names: set[str] | None = None) -
     position[codes] = np.arange(len(codes))
     rows = position[cells.to_physical().fill_null(len(position) - 1).to_numpy()]
     return pl.Series(meaning, [*tidy, None], pl.Categorical).gather(rows)
+
+
+def distinct_labels(cells: pl.Series) -> list[str]:
+    some = cells.unique() if len(cells) > _FEW_CELLS else cells
+    return [text for text in dict.fromkeys(some.to_list()) if text is not None]
 
 
 @lru_cache(maxsize=2**15)

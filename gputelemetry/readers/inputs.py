@@ -3,10 +3,11 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.text import printable
@@ -14,6 +15,8 @@ from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import COMPRESSED, find_files
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.rotation import unrotated
+
+T = TypeVar("T")
 
 _SUFFIXES = re.compile(rf"(\.(csv|tsv|txt|log|out|dat|jsonl?|ndjson|parquet|pq))?{COMPRESSED}", re.I)
 
@@ -44,6 +47,13 @@ class Input:
         # A dot would later be taken for the start of a domain.
         return [printable(name).replace(".", "_") for name in names]
 
+    @property
+    def size(self) -> int:
+        try:
+            return self.path.stat().st_size if self.path else 0
+        except OSError:  # it was rotated away after the folder was listed
+            return 0
+
     def absolute(self) -> "Input":
         """The same input for a worker, which has a working folder of its own."""
         return replace(self, content=self.path.absolute()) if self.path else self
@@ -67,6 +77,23 @@ def find_inputs(given: Any, *, exclude: Iterable[Path] = ()) -> Iterable[Input]:
         return _frame_inputs(first, items)
     found = find_files([first, *items], exclude=exclude)
     return [Input(path, label, found[path]) for path, label in zip(found, _labels(list(found)), strict=True)]
+
+
+def bundled(items: Iterable[T], size_of: Callable[[T], int], enough: int, most_items: float = inf) -> list[list[T]]:
+    """Bundle small inputs into tasks, each of which ends once it has `enough` bytes.
+
+    >>> bundled([1, 2, 9, 3, 1, 1], int, 10, most_items=2)
+    [[1, 2], [9, 3], [1, 1]]
+    """
+    bundles: list[list[T]] = []
+    size = enough
+    for item in items:
+        if size >= enough or len(bundles[-1]) >= most_items:
+            bundles.append([])
+            size = 0
+        bundles[-1].append(item)
+        size += size_of(item)
+    return bundles
 
 
 def _frame_inputs(first: Any, rest: Iterator[Any]) -> Iterator[Input]:

@@ -1,22 +1,26 @@
-"""Samples that fit in memory: one job's trace, or whatever `read` is given."""
+"""Samples outside a store: one job's trace, or whatever `read` is given."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from math import inf
 
 import polars as pl
 
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
-from gputelemetry.readers.cards import by_their_cards
+from gputelemetry.readers.cards import settle_by_cards
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.namesakes import refuse_two_domains, shared_nodes, table_of
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace_format import Remark
-from gputelemetry.samples.align import aligned
-from gputelemetry.samples.consolidate import consolidate
+from gputelemetry.samples.parts import TracePart, parts_of
+from gputelemetry.samples.spill import WaitingRows
+
+ROWS_IN_MEMORY = 1_500_000
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Trace:
     """Consolidated samples, and what their readers found out on the way."""
 
     name: str
-    samples: pl.DataFrame
+    parts: list[TracePart]  # in order of time. There is only one, unless the samples wait on disk.
     clock: Clock
     default_interval: int
     user: str | None
@@ -32,41 +36,47 @@ class Trace:
     remarks: list[list[Remark]]  # the collector's, for each file
     nodes_by_default: set[str]  # what each input's node is called if it names none
 
+    @property
+    def samples(self) -> pl.DataFrame:
+        """Of a trace that was read into memory."""
+        (whole,) = self.parts
+        return whole.samples()
 
-def read_trace(inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, needs_dates: bool = False) -> Trace:
-    inputs = list(inputs)
-    batches_of: dict[str, list[pl.DataFrame]] = {}
-    contexts: dict[str, ReadContext] = {}
-    remarks = []
-    for item in inputs:
+
+def read_trace(
+    inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, needs_dates: bool = False, may_spill: bool = False
+) -> Trace:
+    """With `may_spill`, a large trace waits in temporary files, and has several `parts` instead of its `samples`."""
+    inputs, rows = list(inputs), WaitingRows(ROWS_IN_MEMORY if may_spill else inf)
+    contexts: dict[str, ReadContext] = {}  # by label, which a server's hours share
+    remarks, broken_off = [], []
+    for number, item in enumerate(inputs):
         context = start_reading(item, options)
         context.is_lone = len(inputs) == 1 and not needs_dates
         try:
-            # A server's hours have one label.
-            batches_of[item.label] = [*batches_of.get(item.label, []), *read_batches(item, context)]
+            for batch in read_batches(item, context):
+                rows.add(batch.hstack([pl.Series("input", [number], pl.UInt32).new_from_index(0, batch.height)]))
             contexts[item.label] = context
         except TelemetryError as error:
             pass_over(error, item, context, is_alone=len(inputs) == 1)
+            broken_off.append(number)
         tally.add(context.tally)
         remarks.append(context.remarks)
-    if not batches_of:
+    if not contexts:
         raise no_samples(tally)
 
     refuse_two_domains(set().union(*(context.hosts for context in contexts.values())))
-    for label, node in _namesakes_apart(inputs, contexts).items():
-        batches_of[label] = [batch.with_columns(node=pl.lit(node, pl.Categorical)) for batch in batches_of[label]]
-    batches = [batch for label in contexts for batch in batches_of.pop(label)]
+    if (renamed := _namesakes_apart(inputs, contexts)) or broken_off:
+        rows.change(partial(_by_input, renamed, broken_off))
     clock = _common_clock(list(contexts.values()))
     if clock is Clock.ZONELESS:
         tally.note("the times have no zone, and are shown as if they were UTC (--tz).")
     # The collector asks the kernel for its host, and files without clock times only seem to be of one time.
     may_join = clock is not Clock.RELATIVE and not any(remarks)
-    rows = consolidate(by_their_cards(batches, tally, may_join=may_join), tally)
-    samples = aligned(rows)
-    tally.rows_merged += rows.height - samples.height
+    settle_by_cards(rows, tally, may_join=may_join)
     return Trace(
         name=next(iter(contexts)),
-        samples=samples,
+        parts=parts_of(rows, tally),
         clock=clock,
         default_interval=round(max(context.interval for context in contexts.values()) * SECOND),
         user=next((context.user for context in contexts.values() if context.user), None),
@@ -81,15 +91,21 @@ def no_samples(tally: Tally) -> NoSamplesError:
     return NoSamplesError(f"no GPU samples were found.{reasons}", "Check the paths.")
 
 
-def _namesakes_apart(inputs: list[Input], contexts: dict[str, ReadContext]) -> dict[str, str]:
-    """Longer node names, by label, for files of one name that were written side by side on several machines."""
+def _by_input(renamed: dict[int, str], broken_off: list[int], rows: pl.DataFrame) -> pl.DataFrame:
+    """Give the nodes of some inputs other names, and take out what others gave before they were passed over."""
+    node = pl.col("input").replace_strict(renamed, default=pl.col("node"), return_dtype=pl.Categorical)
+    return rows.filter(~pl.col("input").is_in(broken_off)).with_columns(node=node)
+
+
+def _namesakes_apart(inputs: list[Input], contexts: dict[str, ReadContext]) -> dict[int, str]:
+    """Longer node names, by input, for files of one name that were written side by side on several machines."""
     files = {label: context.hostless for label, context in contexts.items() if context.hostless}
-    renamed: dict[str, str] = {}
+    renamed: dict[int, str] = {}
     for level in (1, 2) if len({file.node for file in files.values()}) < len(files) else ():
         shared = shared_nodes(table := table_of(files.values()), table)
-        for item in inputs:
+        for number, item in enumerate(inputs):
             if item.label in files and files[item.label].node in shared:
-                renamed[item.label] = files[item.label].node = item.node_names[level]
+                renamed[number] = files[item.label].node = item.node_names[level]
     return renamed
 
 

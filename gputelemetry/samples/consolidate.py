@@ -11,6 +11,8 @@ from gputelemetry.core.schema import KEYS, SAMPLES
 from gputelemetry.core.tally import Tally
 from gputelemetry.samples.same_gpu import refuse_two_gpus_as_one
 
+_FEW_ROWS = 10_000
+
 
 def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
     """Sort rows, and merge those of the same GPU and time. Of conflicting values the larger stays.
@@ -18,6 +20,7 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
     Empties `batches`, and works a column at a time, so that the rows are never in memory twice.
     """
     rows = pl.concat(batches, how="diagonal")
+    rows = pl.DataFrame([rows[name] for name in SAMPLES if name in rows])
     batches.clear()
     series, time = _series_keys(rows), rows["time"].to_numpy()
 
@@ -36,7 +39,9 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
         order, new_sample = _without_copies(rows, order, new_sample, tally)
     if not new_sample.all():
         rows, order = _merge_repeats(rows, order, new_sample, tally)
-    return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in SAMPLES if name in rows])
+    if rows.height < _FEW_ROWS:
+        return rows.rechunk()[order]
+    return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in rows.columns])
 
 
 def _gathered(column: pl.Series, order: Ints) -> pl.Series:

@@ -14,7 +14,7 @@ from gputelemetry.core.executors import Progress, workers
 from gputelemetry.core.tally import Tally
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
-from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.inputs import Input, bundled
 from gputelemetry.readers.namesakes import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
@@ -113,7 +113,7 @@ def load(
     """Read the inputs, and write the slices that they touch. Returns all the slices of the new state."""
     before = change.before
     are_files = isinstance(inputs, list) and all(item.path for item in inputs)
-    total = sum(map(_size, inputs)) if are_files else None
+    total = sum(item.size for item in inputs) if are_files else 0
     # Merging a slice takes most of the memory allowed, so without an executor they are merged one by one.
     with (
         Sorter(change.root, before.slice_length, before.slices, may_write=True) as sorter,
@@ -121,7 +121,8 @@ def load(
     ):
         done = 0
         if executor is not None and are_files:
-            groups = _groups(inputs)
+            files = [item.absolute() for item in inputs]
+            groups = bundled(files, lambda item: item.size, min(_BYTES_PER_TASK, total // 16))  # neither tiny nor few
             tasks = (
                 partial(_spill, group, loader.for_files(group), change.root, before.slice_length) for group in groups
             )
@@ -129,12 +130,12 @@ def load(
                 loader.add(remote)
                 for start, parts in spills.items():
                     sorter.spills[start] += parts
-                done += sum(map(_size, group))
+                done += sum(item.size for item in group)
                 show("Reading", done, total)
         else:
             for item in inputs:
-                loader.load(item, sorter, lambda at: show("Reading", done + at, total))  # noqa: B023 - used at once
-                done += _size(item)
+                loader.load(item, sorter, lambda at: show("Reading", done + at, total or None))  # noqa: B023 - used at once
+                done += item.size
                 if loader.failure:
                     break
 
@@ -156,25 +157,3 @@ def _spill(items: list[Input], loader: Loader, root: Path, length: int) -> tuple
             loader.load(item, sorter)
         sorter.spill()
     return loader, sorter.spills
-
-
-def _groups(files: Iterable[Input]) -> list[list[Input]]:
-    """Bundle small files, so that tasks are neither tiny nor few."""
-    files = [item.absolute() for item in files]
-    target = min(_BYTES_PER_TASK, sum(map(_size, files)) // 16)
-    groups: list[list[Input]] = []
-    size = target
-    for item in files:
-        if size >= target:
-            groups.append([])
-            size = 0
-        groups[-1].append(item)
-        size += _size(item)
-    return groups
-
-
-def _size(item: Input) -> int:
-    try:
-        return item.path.stat().st_size if item.path else 0
-    except OSError:  # it was rotated away after the folder was listed
-        return 0

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from itertools import pairwise
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
@@ -21,11 +18,9 @@ from gputelemetry.readers.series.pivot import pivot, with_minors
 from gputelemetry.readers.series.repairs import repair_series
 from gputelemetry.readers.series.scrapes import scrape_numbers
 from gputelemetry.readers.times import TimeCells
-from gputelemetry.samples.spill import Spill, between, even_cuts, read_spills, write_spills
+from gputelemetry.samples.spill import WaitingRows
 
 POINTS_IN_MEMORY = 4_000_000
-_POINTS_PER_SPILL = 2**16  # few, so that a stretch of time is read back with little else
-_ALL_TIME = (-(2**62), 2**62)
 _EXPORTER_INTERVAL_S = 30.0
 _NO_SPANS = pl.DataFrame(schema={"series": pl.UInt32, "first": pl.Int64, "last": pl.Int64})
 
@@ -38,9 +33,7 @@ class Points:
         self._context, self._catalogue = context, Catalogue(context)
         self._times = TimeCells(context, time_unit, None)
         self._cells: dict[int, CounterCells] = {}
-        self._waiting: list[pl.DataFrame] = []
-        self._folder: TemporaryDirectory[str] | None = None
-        self._spills: list[Spill] = []
+        self._timed, self._untimed = WaitingRows(POINTS_IN_MEMORY), list[pl.DataFrame]()
         self.is_empty = True
 
     def number(self, labels: Mapping[str, str]) -> int:
@@ -67,27 +60,22 @@ class Points:
                     self._cells[number] = CounterCells(column, self._context)
                 read = self._cells[number].values(own["value"], own["line"], decimal_comma=decimal_comma)
             values[own["index"].to_numpy()] = read.cast(pl.Float64).to_numpy()
-        self._waiting.append(points.select(pl.col("series").cast(pl.UInt32), pl.col("^time$"), "line", value=values))
-        if "time" in points and sum(map(len, self._waiting)) > POINTS_IN_MEMORY:
-            self._spill()
+        points = points.select(pl.col("series").cast(pl.UInt32), pl.col("^time$"), "line", value=values)
+        (self._timed.add if "time" in points else self._untimed.append)(points)
 
     def samples(self) -> Iterator[pl.DataFrame]:
         if self.is_empty:
             return
-        try:
-            series = self._catalogue.series(cache(self._spans))
-            meanings = pl.Series([column.meaning for column in self._catalogue.counters])
-            is_minor = pl.lit(meanings.gather(series["counter"]) == "gpu_minor").gather("series")
-            for points in self._stretches():
-                points = self._placed(points, series)
-                minors, points = points.filter(is_minor), points.filter(~is_minor)
-                self._context.tally.rows_merged += minors.height
-                if points.height:
-                    rows = with_minors(pivot(points, series, self._catalogue.counters, self._context), minors)
-                    yield with_capacity(folded(repair_series(rows, self._context), self._context))
-        finally:
-            if self._folder:
-                self._folder.cleanup()
+        series = self._catalogue.series(cache(self._spans))
+        meanings = pl.Series([column.meaning for column in self._catalogue.counters])
+        is_minor = pl.lit(meanings.gather(series["counter"]) == "gpu_minor").gather("series")
+        for points in self._stretches():
+            points = self._placed(points, series)
+            minors, points = points.filter(is_minor), points.filter(~is_minor)
+            self._context.tally.rows_merged += minors.height
+            if points.height:
+                rows = with_minors(pivot(points, series, self._catalogue.counters, self._context), minors)
+                yield with_capacity(folded(repair_series(rows, self._context), self._context))
 
     def _spans(self) -> pl.DataFrame:
         """When each series has readings. Without times, all are at one moment."""
@@ -107,28 +95,8 @@ class Points:
         self._context.note_assumed_interval()
         return points.with_columns(time=scrape_numbers(points, series) * round(self._context.interval * SECOND))
 
-    def _spill(self) -> None:
-        try:
-            self._folder = self._folder or TemporaryDirectory(prefix="gputelemetry-")
-            in_order = pl.concat(self._waiting).sort("time")
-            self._spills += write_spills(in_order.iter_slices(_POINTS_PER_SPILL), Path(self._folder.name))
-        except (OSError, pl.exceptions.PolarsError) as error:
-            cause = f"its readings do not fit in memory, and cannot wait in a temporary file: {error}."
-            raise self._context.error(cause, "Set TMPDIR to a folder that has room.") from error
-        self._waiting = []
-
     def _stretches(self) -> Iterator[pl.DataFrame]:
-        if not self._spills:
-            if len({"time" in part for part in self._waiting}) > 1:
-                raise self._context.error("some readings have times and some have none.", "Split the file there.")
-            if self._waiting:
-                yield pl.concat(self._waiting, rechunk=True)
-            return
-        if self._waiting:
-            self._spill()
-        count = sum(spill.rows for spill in self._spills)
-        cuts = even_cuts(read_spills(self._spills, *_ALL_TIME), count, POINTS_IN_MEMORY, *_ALL_TIME)
-        for start, end in pairwise(cuts):
-            # The first stretch is empty if most points share the earliest time.
-            if parts := list(between(read_spills(self._spills, start, end), start, end)):
-                yield pl.concat(parts, rechunk=True)
+        if self._untimed and self._timed.columns:
+            raise self._context.error("some readings have times and some have none.", "Split the file there.")
+        stretches = [pl.concat(self._untimed)] if self._untimed else self._timed.in_stretches(POINTS_IN_MEMORY)
+        return map(pl.DataFrame.rechunk, stretches)
