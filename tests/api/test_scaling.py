@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from pytest import approx
 
 import gputelemetry as gt
+from gputelemetry.report.export import write_table
 
 SECONDS = {1: 600, 2: 400, 4: 300}
 
@@ -58,7 +59,8 @@ def test_every_form_of_runs_gives_the_same_table(folder, jobs, tmp_path):
     profiles = [gt.classify(trace(gpus)) for gpus in SECONDS]
     labelled = together(*(trace(gpus, f"n{gpus}").with_columns(job_id=gpus) for gpus in SECONDS))
     forms = [folder, [folder / "on_4.csv", trace(1), profiles[1]], labelled, jobs.to_pandas(), jobs.to_dicts()]
-    for runs in forms:
+    write_table(jobs, tmp_path / "jobs.csv")
+    for runs in [*forms, tmp_path / "jobs.csv"]:
         assert gt.scaling(runs).equals(gt.scaling(jobs))
 
 

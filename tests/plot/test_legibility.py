@@ -37,7 +37,7 @@ def drawings(table):
     def epochs(count):
         return {"epoch": range(count), "wait_s": 9, "compute_s": 20, "energy_j": 12_345}
 
-    of_fleets = [name for name in plot.__all__ if name not in ("heatmap", "timeline", "scaling")]
+    of_fleets = [name for name in plot.__all__ if name not in ("cascade", "heatmap", "timeline", "scaling")]
     return {
         **{name: partial(getattr(plot, name), study) for name in of_fleets},
         **{f"{name} of a month": partial(getattr(plot, name), month) for name in ("daily", "hours", "roofline")},
@@ -45,6 +45,7 @@ def drawings(table):
         "roofline of a job": partial(plot.roofline, job),
         "roofline in FLOP/s": partial(plot.roofline, study, absolute=True, model="A100-SXM4-40GB"),
         "roofline of four pipes": partial(plot.roofline, wide, absolute=True, model="GH200 144G HBM3e"),
+        "cascade": partial(plot.cascade, job),
         "heatmap": partial(plot.heatmap, job, "nvlink_tx_bytes_s"),
         "heatmap of 16 names": partial(plot.heatmap, wide),
         "scaling": partial(plot.scaling, gt.scaling({"gpus": [1, 2, 3, 4], "duration_s": [60, 31, 25, 70]})),

@@ -41,7 +41,7 @@ def legend(ax):
 @pytest.mark.parametrize("name", gt.plot.__all__)
 def test_each_plot_draws_on_the_given_axes(name, table):
     ax = Figure().subplots()
-    data = gt.classify(SAMPLE / "one_job.csv") if name in ("heatmap", "timeline") else table
+    data = gt.classify(SAMPLE / "one_job.csv") if name in ("cascade", "heatmap", "timeline") else table
     if name == "scaling":
         data = gt.scaling(table.unique("gpus"))
     assert getattr(gt.plot, name)(data, ax=ax) is ax
