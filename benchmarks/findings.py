@@ -1,4 +1,4 @@
-"""How well the findings recover the simulator's planted problems, and how its default mix comes out.
+"""How well the findings and the limiter recover what the simulator planted, and how its default mix comes out.
 
 python benchmarks/findings.py [SEED]
 """
@@ -21,12 +21,17 @@ def job_table(machine: Machine, folder: Path) -> pl.DataFrame:
     )
 
 
-def scores(seed: int, folder: Path) -> pl.DataFrame:
+def troubled(seed: int, folder: Path) -> pl.DataFrame:
+    """The job table of a machine with many problems, beside its truth."""
+    machine = Machine(nodes=14, hours=250, job_hours=0.4, seed=seed, trouble=8, sick_gpus=["gross"])
+    return job_table(machine, folder).join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
+
+
+def scores(jobs: pl.DataFrame) -> pl.DataFrame:
     """For each finding: how often it was planted, and the precision and recall."""
-    machine = Machine(nodes=14, hours=860, seed=seed, trouble=5)
     planted, found = (
-        table.select("job_id", "attempt", id="findings").explode("id").with_columns(pl.lit(True).alias(name))
-        for name, table in (("planted", machine.truth()), ("found", job_table(machine, folder)))
+        jobs.select("job_id", "attempt", id=column).explode("id").drop_nulls().with_columns(pl.lit(True).alias(name))
+        for name, column in (("planted", "findings_planted"), ("found", "findings"))
     )
     both = planted.join(found, on=["job_id", "attempt", "id"], how="full", coalesce=True)
     hits = (pl.col("planted") & pl.col("found")).sum()
@@ -37,11 +42,20 @@ def scores(seed: int, folder: Path) -> pl.DataFrame:
     )
 
 
+def limiter_scores(jobs: pl.DataFrame) -> pl.DataFrame:
+    """For each planted limiter: how often we gave it, gave none, and gave another."""
+    is_right, is_unknown = pl.col("limiter") == pl.col("limiter_planted"), pl.col("limiter") == "unknown"
+    shares = {"right": is_right, "unknown": is_unknown & ~is_right, "wrong": ~is_unknown & ~is_right}
+    by_limiter = jobs.drop_nulls("limiter_planted").group_by(planted="limiter_planted")
+    return by_limiter.agg(cases=pl.len(), **{name: share.mean() for name, share in shares.items()}).sort("planted")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", gt.TelemetryWarning)
     seed = int(sys.argv[1]) if sys.argv[1:] else 0
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second, pl.Config(tbl_rows=30):
-        print(scores(seed, Path(first)))
+        jobs = troubled(seed, Path(first))
+        print(f"{jobs.height:,} simulated jobs", scores(jobs), limiter_scores(jobs), sep="\n")
         study = gt.study(job_table(Machine(nodes=128, hours=96, seed=seed), Path(second)))
         print(study.classes, study.pipes, study.sizes, study.memory_requests, study.unused.filter(gpus="4"), sep="\n")
         print(study.correlations.filter(first="gpu_util"))

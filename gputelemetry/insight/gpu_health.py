@@ -57,7 +57,7 @@ def _examine(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> tuple[pl.DataFrame,
     jobs = jobs.select(*JOB_KEY, "user", "gpu_model", "finding_details", job_hours=job_hours).with_row_index("job")
     held = within_jobs(stints(gpu_hours, jobs), jobs)
     gpus = _with_symptoms(each_gpu(held))
-    held = _with_harm(held.join(gpus.select("gpu", "is_slow", "is_straggler"), on="gpu"))
+    held = _with_harm(held.join(gpus.select("gpu", "is_slow", "is_straggler", usual_clock="clock_ratio"), on="gpu"))
     is_held_up, is_concerned = col("is_held_up"), col("is_held_up") | col("findings").is_not_null()
     harm = held.group_by("gpu").agg(
         cost_gpu_hours=known_sum("cost_gpu_hours"),
@@ -121,7 +121,9 @@ def _with_harm(held: pl.DataFrame) -> pl.DataFrame:
     lost_share = pl.when("is_slow").then((1 - col("clock_ratio")).clip(0))
     is_slowest = (lost_share > 0) & (pl.coalesce("clock_in_job", "clock_ratio") <= _A_LITTLE_SLOW)
     sets_pace = col("has_peers") & col("is_busiest") & is_slowest.fill_null(False)
-    straggles = col("is_straggler") & col("straggles")
+    # A job too light to load a GPU has no clock of its own to show.
+    is_very_slow = col("is_slow") & (pl.coalesce("clock_ratio", "usual_clock") <= _VERY_SLOW).fill_null(False)
+    straggles = (col("is_straggler") | is_very_slow) & col("straggles")
     others = col("used_gpus") - 1
     waiting_hours = pl.coalesce(
         col("waiting_hours") * ratio(col("gpu_hours"), col("job_hours")).fill_null(1),  # the part within the period
@@ -131,7 +133,7 @@ def _with_harm(held: pl.DataFrame) -> pl.DataFrame:
     own_hours = lost_share * col("loaded_hours")
     return held.with_columns(
         is_held_up=col("is_named_slow") | sets_pace | straggles,
-        explains_imbalance=straggles | (sets_pace & (col("clock_ratio") <= _VERY_SLOW)),
+        explains_imbalance=straggles | (sets_pace & is_very_slow),
         cost_gpu_hours=pl.coalesce(own_hours + waiting_hours, own_hours, waiting_hours),
     )
 

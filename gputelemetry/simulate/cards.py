@@ -22,7 +22,7 @@ class _Sickness(NamedTuple):
 
 
 # Neither sets a throttle bit. The subtle one is as real slow GPUs are: some 14 °C hotter, and 3% slower.
-SICKNESSES = {"gross": _Sickness(0.5, _DEGREES_PER_W, 88), "subtle": _Sickness(0.97, 0.195)}
+SICKNESSES = {"gross": _Sickness(0.5, _DEGREES_PER_W, 88), "subtle": _Sickness(0.97, 0.185)}
 
 
 class Cards:
@@ -38,7 +38,7 @@ class Cards:
         self.capacities_mib: Array = np.repeat(np.where(has_80_gb, 81920, 40960), GPUS_PER_NODE)
         # Nodes differ in the air that they get, and cards in their heat sinks and in how soon they meet the power cap.
         self._inlet_c = (24 + np.arange(gpus) // GPUS_PER_NODE * 7 % 5).astype(np.float32)
-        self._degrees_per_w = rng.normal(_DEGREES_PER_W, 0.008, gpus).astype(np.float32)
+        self._degrees_per_w = (_DEGREES_PER_W + rng.triangular(-0.02, 0, 0.02, gpus)).astype(np.float32)
         self._droop_from_w = rng.normal(_DROOP_FROM_W, 15, gpus).astype(np.float32)
         self._speed, self._loaded_temp_c = np.ones(gpus, np.float32), np.zeros(gpus, np.float32)
         places = rng.permutation(nodes) * GPUS_PER_NODE + rng.integers(GPUS_PER_NODE, size=nodes)
@@ -62,7 +62,7 @@ class Cards:
         busy = load.levels / speeds
         levels = busy / (1 - load.levels.max() + busy.max())
         problems = load.problems
-        if speeds[levels.argmax()] <= SICKNESSES["gross"].speed and np.count_nonzero(levels) > 1:
-            problems = problems - {"imbalanced"} | {"slow_gpu"}
+        if speeds[levels > 0].min() <= SICKNESSES["gross"].speed and np.count_nonzero(levels) > 1:
+            problems |= {"slow_gpu"}
         caught_share = min(load.caught_share * levels.max() / load.levels.max(), 1)
         return replace(run, workload=replace(load, levels=levels, problems=problems, caught_share=caught_share))

@@ -126,6 +126,6 @@ def _counters(
         "current_clock_throttle_reasons": reasons,
         "nvlink_tx_bytes": noisy(nvlink, 0.3).astype(np.int64),
         "nvlink_rx_bytes": noisy(nvlink, 0.3).astype(np.int64),
-        "pcie_tx_bytes": noisy(2e5 + 0.4 * pcie, 0.3).astype(np.int64),
-        "pcie_rx_bytes": noisy(3e5 + 0.6 * pcie, 0.3).astype(np.int64),
+        "pcie_tx_bytes": noisy(2e5 + 0.3 * pcie, 0.3).astype(np.int64),
+        "pcie_rx_bytes": noisy(3e5 + pcie, 0.3).astype(np.int64),
     }

@@ -10,6 +10,20 @@ from gputelemetry.simulate.workload import Workload
 _Range = tuple[float, float]
 _AT_ROOF, _LARGE_LOSS, _MARGIN = 0.4, 0.4, 0.08
 _BUSY_NVLINK, _BUSY_PCIE = 10e9, 5e9
+_BUSY_FP32 = 0.3
+_FINDING_OF = {
+    "host": "underfed",
+    "transfer": "transfer_bound",
+    "communication": "communication_bound",
+    "small_kernels": "small_kernels",
+}
+_REPLACED_BY = {
+    "transfer_bound": {"far_from_roofs", "bursty"},
+    "communication_bound": {"far_from_roofs"},
+    "small_kernels": {"far_from_roofs"},
+    "slow_gpu": {"imbalanced", "communication_bound", "small_kernels"},
+    **{fault: {"slow_gpu"} for fault in ("probable_hang", "dead_counters", "stale_counters")},
+}
 _TRIES = 20
 
 
@@ -27,7 +41,7 @@ STYLES = {
     "efficient": Style(0.36, (0.88, 0.97), (0.88, 0.97), (0.68, 0.87), (0.25, 0.7)),
     "latency": Style(0.08, (0.88, 0.97), (0.88, 0.97), (0.18, 0.33), (0.1, 0.3)),
     "underfed": Style(0.32, (0.15, 0.48), (0.45, 0.9), (0.45, 0.85), (0.2, 0.6)),
-    "transfer": Style(0.06, (0.25, 0.48), (0.45, 0.9), (0.45, 0.85), (0.2, 0.6), pcie_bytes_s=(3e10, 4.5e10)),
+    "transfer": Style(0.06, (0.33, 0.48), (0.45, 0.9), (0.45, 0.85), (0.2, 0.6), pcie_bytes_s=(2e10, 2.5e10)),
     "communication": Style(0.11, (0.9, 0.97), (0.28, 0.45), (0.55, 0.75), (0.2, 0.4), nvlink_bytes_s=(3e10, 9e10)),
     "small_kernels": Style(0.07, (0.9, 0.97), (0.24, 0.36), (0.6, 0.7), (0.03, 0.12)),
 }
@@ -49,10 +63,12 @@ def with_limiter(rng: np.random.Generator, load: Workload, duration_s: float, st
         return load
     if load.fault:  # an otherwise healthy job
         style = "efficient"
+        if _plain_fp32(load, duration_s):
+            load = replace(load, pipes=tuple(sorted(load.pipes, reverse=True)))
     for _ in range(_TRIES):
         name = style or _NAMES[int(_CUMULATIVE_SHARES.searchsorted(rng.random() * _CUMULATIVE_SHARES[-1]))]
         styled = _styled(rng, load, name, duration_s)
-        if limit_of(styled, duration_s).is_clear:
+        if limit_of(styled, duration_s).is_clear and abs(_plain_fp32(styled, duration_s) - _BUSY_FP32) >= _MARGIN:
             break
     return styled
 
@@ -78,6 +94,26 @@ def _styled(rng: np.random.Generator, load: Workload, name: str, duration_s: flo
     )
 
 
+def findings_of(load: Workload, duration_s: float) -> set[str]:
+    """The problems that were planted, and those that follow from what limits the job."""
+    limit, found = limit_of(load, duration_s), set(load.problems)
+    if limit.is_costly and limit.limiter in _FINDING_OF:
+        found.add(_FINDING_OF[limit.limiter])
+    if load.caught_share < 1:
+        found.add("bursty")
+    if _plain_fp32(load, duration_s) >= _BUSY_FP32:
+        found.add("no_tensor_cores")
+    return found.difference(*(_REPLACED_BY.get(name, ()) for name in found))
+
+
+def _plain_fp32(load: Workload, duration_s: float) -> float:
+    """How busy the FP32 pipe is while the job works, if it is the busiest and the tensor cores are idle. Else 0."""
+    fp64, fp32, _, tensor = load.pipes
+    if tensor or fp32 < fp64 or load.kind == "idle":
+        return 0
+    return fp32 * load.mean_pace(duration_s) * float(load.levels[load.levels > 0].mean())
+
+
 def limit_of(load: Workload, duration_s: float) -> Limit:
     """The job's limiter, from the shares of its used GPUs' time between its first and its last work."""
     if load.kind == "idle":
@@ -98,6 +134,5 @@ def limit_of(load: Workload, duration_s: float) -> Limit:
         ]
     )
     gaps = (_AT_ROOF - at_roof, loss - second, abs(loss - _LARGE_LOSS))
-    # A link is clearly busy or quiet whether its two directions are added or not, and over the whole job too.
-    are_links_clear = not any(0.4 < rate < 1.5 for rate in (nvlink, pcie))
+    are_links_clear = not any(0.8 < rate < 1.2 for rate in (nvlink, pcie))
     return Limit(limiter, loss >= _LARGE_LOSS, min(gaps) >= _MARGIN and are_links_clear)

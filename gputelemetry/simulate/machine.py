@@ -47,6 +47,7 @@ class Machine:
             at half its clock and 88 °C, and holds up its jobs' other GPUs. A "subtle" one is hot, and 3% slow.
         improvements: Users who take advice, and after how many hours, as in {"user000": 24}. Until then their jobs
             are underfed, and from then on efficient. user000 has the most jobs, user001 the next most, and so on.
+        job_hours: The median length of a job. By default 1.3, or less in a short simulation.
 
     >>> machine = Machine(nodes=2, hours=1)
     >>> machine.write("simulated")
@@ -67,13 +68,18 @@ class Machine:
         quirks: Iterable[str] = (),
         sick_gpus: Iterable[str] = (),
         improvements: Mapping[str, float] | None = None,
+        job_hours: float | None = None,
     ) -> None:
         if not (1 <= nodes <= 100_000 and 0.1 <= hours <= 10_000 and seed >= 0):
             cause = f"cannot simulate {nodes} nodes for {hours:g} hours with seed {seed}."
             raise TelemetryError(cause, "Give 1 to 100,000 nodes, 0.1 to 10,000 hours and a seed of 0 or more.")
         self._nodes, self._span_s, self._seed, self._faults = nodes, math.ceil(hours * 3600), seed, faults
         self._sampled_s = min(self._span_s, math.ceil((sampled_hours or hours) * 3600))
-        runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, trouble if faults else 0)
+        if job_hours is not None and not job_hours > 0:
+            raise TelemetryError(f"job_hours is {job_hours:g}.", "Give the median length of a job, above 0.")
+        # A short simulation gets shorter jobs, so that it still has many.
+        median_s = 3600 * job_hours if job_hours else min(4600, self._span_s / 14)
+        runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, median_s, trouble if faults else 0)
         self._cards = Cards(np.random.default_rng([seed, 3]), nodes, sick_gpus)
         runs = _with_limiters(np.random.default_rng([seed, 2]), runs, improvements or {})
         self._quirks = Quirks(quirks, [self._cards.slowed(run) for run in runs], nodes)

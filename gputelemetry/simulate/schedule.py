@@ -43,7 +43,7 @@ def large_nodes(nodes: int) -> int:
     return max(nodes // 7, 1) if nodes > 1 else 0
 
 
-def schedule(rng: np.random.Generator, nodes: int, span_s: int, trouble: float) -> list[Run]:
+def schedule(rng: np.random.Generator, nodes: int, span_s: int, median_s: float, trouble: float) -> list[Run]:
     """Fill each of the two kinds of node, first come first served, and list the runs in order of start."""
     small = nodes - large_nodes(nodes)
     runs: list[Run] = []
@@ -56,7 +56,7 @@ def schedule(rng: np.random.Generator, nodes: int, span_s: int, trouble: float) 
             size = len(requeued.nodes) if requeued else _draw_size(rng, len(pool))
             taken = [heapq.heappop(free) for _ in range(size)]
             start = max(taken[-1][0], requeued.end if requeued else 0) + int(rng.integers(5, 60))
-            end = min(start + _draw_duration(rng, span_s), span_s)
+            end = min(start + _draw_duration(rng, median_s), span_s)
             if end - start >= _SHORTEST_S:
                 raw_id = requeued.raw_id if requeued else _FIRST_ID + len(runs)
                 array = _next_task(rng, array, raw_id) if size == 1 and not requeued else None
@@ -81,9 +81,7 @@ def _draw_size(rng: np.random.Generator, pool: int) -> int:
     return min(2 ** (int(rng.geometric(0.47)) - 1), max(pool // 4, min(pool, 2)))
 
 
-def _draw_duration(rng: np.random.Generator, span_s: int) -> int:
-    # A short simulation gets shorter jobs, so that it still has many.
-    median_s = min(4600, span_s / 14)
+def _draw_duration(rng: np.random.Generator, median_s: float) -> int:
     return int(np.clip(rng.lognormal(np.log(median_s), 1.25), _SHORTEST_S, 48 * 3600))
 
 

@@ -8,7 +8,7 @@ import polars as pl
 from gputelemetry.core.arrays import Array
 from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.simulate.counters import INTERVAL_S, hbm_used_mib
-from gputelemetry.simulate.limiters import limit_of
+from gputelemetry.simulate.limiters import findings_of, limit_of
 from gputelemetry.simulate.quirks import MODELS
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
 from gputelemetry.simulate.workload import IDLE_POWER_W
@@ -33,9 +33,7 @@ def truth(runs: list[Run], capacities_mib: Array, swapped: tuple[int, int] | Non
             row = {name: row[name] for name in row if name not in _OVER_TIME}
             row["gpu_hours"] = len(run.gpus) * (end - run.start) / 3600
         rows.append(row)
-    return pl.DataFrame(
-        rows, {name: JOB_TABLE.get(name, pl.String()) for name in _COLUMNS.split() + ["gpu_model"] * bool(swapped)}
-    )
+    return pl.DataFrame(rows, {name: JOB_TABLE[name] for name in _COLUMNS.split() + ["gpu_model"] * bool(swapped)})
 
 
 def _row(run: Run, planned_mib: int, cards_mib: Array) -> dict[str, Any]:
@@ -50,7 +48,7 @@ def _row(run: Run, planned_mib: int, cards_mib: Array) -> dict[str, Any]:
             "findings": ["ambiguous_gpus"],
         }
 
-    peak_mib, problems = hbm_used_mib(run, planned_mib), set(load.problems)
+    peak_mib, problems = hbm_used_mib(run, planned_mib), findings_of(load, duration_s)
     if load.kind != "idle" and load.hbm_fraction * planned_mib / cards_mib.min() > 0.95:
         problems.add("hbm_near_full")
     if load.kind != "idle" and "hbm80g" in run.constraints and peak_mib <= 0.9 * 40960:
