@@ -1,6 +1,7 @@
-"""The collector's overhead on eight simulated GPUs, and the speed of reading its traces: collector.py [SECONDS]
+"""The collector's overhead and rates on eight simulated GPUs, and the speed of reading a trace: collector.py [SECONDS]
 
-The driver is the tests' stand-in, which costs next to nothing, so these figures leave the real driver's time out.
+It takes about 70 s. The driver is the tests' stand-in. That blocks where nvml.h says that the real one does, but its
+other calls cost next to nothing, so these figures leave the real driver's time out; hardware.py measures that.
 """
 
 import csv
@@ -10,16 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 GPUS = 8
-SETTLING_S = 5
 
 
 def plain_loop(path: str) -> None:
-    """The rival: what people write by hand. It has 11 counters, against the collector's 23."""
+    """The rival: what people write by hand. It has 11 counters, against the collector's 27."""
     import pynvml as nvml
 
     nvml.nvmlInit()
@@ -52,39 +53,46 @@ def usage(root: int) -> tuple[float, float]:
 
 def watch(contestants: dict[str, tuple[list, dict]], seconds: float) -> dict[str, tuple[float, float, float, float]]:
     """Run all at once. Gives CPU seconds to start, then the share of a core, and MB at the start and at the end."""
+    from standins.fixtures import wait_for
+
+    def has_rows(name: str) -> bool:
+        trace = next(word for word in contestants[name][0] if isinstance(word, Path))
+        return trace.exists() and trace.read_text().count("\n") >= GPUS
+
     running = {
         name: subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
         for name, (command, environment) in contestants.items()
     }
     try:
-        time.sleep(SETTLING_S)
+        wait_for(lambda: all(map(has_rows, contestants)))
+        time.sleep(1)  # for the command to start
         before = {name: usage(process.pid) for name, process in running.items()}
         time.sleep(seconds)
         after = {name: usage(process.pid) for name, process in running.items()}
     finally:
         for process in running.values():
             process.terminate()
+        for process in running.values():
             process.wait()
     return {
         name: (cpu, (after[name][0] - cpu) / seconds, memory, after[name][1]) for name, (cpu, memory) in before.items()
     }
 
 
-def overhead(folder: Path, seconds: float) -> None:
+def collector(folder: Path, name: str, kind: str, *options: str, **node: object) -> tuple[list, dict]:
     import standins
 
-    built = standins.build(folder)
+    command = [sys.executable, "-m", "gputelemetry", "collect", "-o", folder / f"{name}.csv", "--no-verdict"]
+    return [*command, *options, "sleep", "1000000"], standins.environment(folder, ",".join([kind] * GPUS), **node)
 
-    def collector(name: str, kind: str, *options: str, **node: object) -> tuple[list, dict]:
-        command = [sys.executable, "-m", "gputelemetry", "collect", "-o", folder / f"{name}.csv", "--no-verdict"]
-        return [*command, *options, "sleep", "1000000"], standins.environment(built, ",".join([kind] * GPUS), **node)
 
-    rival = [sys.executable, __file__, "plain_loop", folder / "plain.csv"], collector("plain", "h100")[1]
+def overhead(folder: Path, seconds: float) -> None:
+    rival = [sys.executable, __file__, "plain_loop", folder / "plain.csv"], collector(folder, "plain", "h100")[1]
     contestants = {
         "plain NVML loop": rival,
-        "collect, GPM": collector("gpm", "h100"),
-        "collect, DCGM": collector("dcgm", "a100", tools=["dcgmi"]),
-        "collect, NVML only": collector("nvml", "a100"),
+        "collect, GPM": collector(folder, "gpm", "h100"),
+        "collect, DCGM": collector(folder, "dcgm", "a100", tools=["dcgmi"]),
+        "collect, NVML only": collector(folder, "nvml", "a100"),
     }
     print(f"{GPUS} simulated GPUs at 1 Hz for {seconds:g} s")
     results = watch(contestants, seconds)
@@ -92,12 +100,26 @@ def overhead(folder: Path, seconds: float) -> None:
         ratio = share / results["plain NVML loop"][1]
         print(f"  {name:<20} {share:7.3%} of a core ({ratio:.1f}x) {memory:6.1f} MB   {start:.2f} CPU s to start")
 
-    soak = {"soak": collector("soak", "h100", "--interval", "0.01", STANDIN_HASTE=1)}
-    _, _, first, last = watch(soak, seconds)["soak"]
-    rows = (folder / "soak.csv").read_bytes().count(b"\n")
-    print(
-        f"At 100 Hz, {rows:,} rows ({rows / GPUS / 3600:.1f} h at 1 Hz): {first:.1f} MB at first, {last:.1f} MB at last"
-    )
+
+def rates(folder: Path, seconds: float) -> None:
+    from standins.fixtures import rows
+
+    sources = {"GPM": ("h100", []), "DCGM": ("a100", ["dcgmi"]), "NVML only": ("a100", [])}
+    # Those at 100 Hz run alone, or they would take each other's time.
+    for interval, names in ((0.1, list(sources)), (0.01, ["GPM"]), (0.01, ["NVML only"])):
+        contestants = {
+            name: collector(folder, f"{name}-{interval}", kind, f"--interval={interval}", tools=tools)
+            for name, (kind, tools) in sources.items()
+            if name in names
+        }
+        for name, (_, share, first, last) in watch(contestants, seconds).items():
+            taken = rows(folder / f"{name}-{interval}.csv")
+            start, end = (datetime.fromisoformat(row["time"]).timestamp() for row in (taken[0], taken[-1]))
+            with_pipes = sum(bool(row["dram_active"]) for row in taken) / len(taken)
+            print(
+                f"At {interval} s, {name:<10} {(len(taken) / GPUS - 1) / (end - start):5.1f} Hz, pipes in"
+                f" {with_pipes:4.0%} of {len(taken):,} rows, {share:5.1%} of a core, {first:.1f} to {last:.1f} MB"
+            )
 
 
 def reading(folder: Path) -> None:
@@ -107,11 +129,13 @@ def reading(folder: Path) -> None:
     from gputelemetry.readers.trace_format import DECIMALS, HEADER, SIGNATURE, VERSION, label_cells, row
 
     path, labels = folder / "day.csv", [label_cells("n1", gpu, 1, "Simulated", f"GPU-{gpu:036}") for gpu in range(GPUS)]
+    readings = [dict.fromkeys(DECIMALS, step / 997) | {"mem_temp_c": 60, "power_limit_w": 700} for step in range(997)]
+    cells = [row(0, "", values).split(",", 2)[2] for values in readings]
     with path.open("w") as file:
         file.write(f"{SIGNATURE} {VERSION}\n{HEADER}\n")
         for second in range(86_400):
-            values = dict.fromkeys(DECIMALS, second % 997 / 997) | {"mem_temp_c": 60}
-            file.writelines(row(1.8e9 + second + gpu / 1e4, labels[gpu], values) for gpu in range(GPUS))
+            stamp = f"{datetime.fromtimestamp(1.8e9 + second, UTC):%Y-%m-%dT%H:%M:%S}"
+            file.writelines(f"{stamp}.{100 * gpu:06}Z,{labels[gpu]},{cells[second % 997]}" for gpu in range(GPUS))
     readers = {
         "pandas.read_csv": lambda: pd.read_csv(path, comment="#", parse_dates=["time"]),
         "gt.read": lambda: gt.read(path),
@@ -133,5 +157,9 @@ if __name__ == "__main__":
         plain_loop(sys.argv[2])
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
     with tempfile.TemporaryDirectory() as scratch:
-        overhead(Path(scratch), float(sys.argv[1]) if len(sys.argv) > 1 else 60)
+        from standins import build
+
+        seconds = float(sys.argv[1]) if len(sys.argv) > 1 else 30
+        overhead(build(Path(scratch)), seconds)
+        rates(Path(scratch), seconds / 5)
         reading(Path(scratch))

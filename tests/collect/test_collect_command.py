@@ -1,6 +1,5 @@
 """`gputelemetry collect` as a wrapper, on simulated GPUs."""
 
-import ctypes.util
 import os
 import resource
 import shutil
@@ -63,16 +62,20 @@ def test_it_passes_on_input_output_and_exit_code_and_ends_with_the_verdict(node,
     assert "is compute-bound" in result.stderr and "2 GPUs (Simulated H100)" in result.stderr
 
 
-def test_the_command_gets_our_environment_and_open_files_unchanged(node, tmp_path, monkeypatch):
+def test_the_command_inherits_all_that_we_did_and_dies_as_in_a_shell(node, tmp_path, monkeypatch):
     node()
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     reader, writer = os.pipe()
     script = f'echo "$OPENBLAS_NUM_THREADS|$PYTHONPATH|$STANDIN_GPUS" > /dev/fd/{writer}'
-    run("collect", "-o", tmp_path, *QUICK, "sh", "-c", script, pass_fds=[writer])
+    result = run(
+        *("collect", "-o", tmp_path, *QUICK, "sh", "-c", f"{script}; kill -HUP $$; echo alive; kill -TERM $$"),
+        pass_fds=[writer],
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN),  # nohup
+    )
     os.close(writer)
     with os.fdopen(reader) as pipe:
-        assert pipe.read() == "||h100\n"
+        assert (pipe.read(), result.stdout, result.returncode) == ("||h100\n", "alive\n", 143)
 
 
 def test_each_signal_reaches_the_command_once_and_sampling_goes_on(node, tmp_path):
@@ -86,17 +89,6 @@ def test_each_signal_reaches_the_command_once_and_sampling_goes_on(node, tmp_pat
         wait_for_rows(tmp_path, len(rows(tmp_path)) + 2)
         assert process.communicate()[0] == ""
     assert process.returncode == 7
-
-
-def test_a_command_killed_by_a_signal_exits_as_in_a_shell(node, tmp_path):
-    node()
-    assert run("collect", "-o", tmp_path, *QUICK, "--", "sh", "-c", "kill -TERM $$").returncode == 143
-
-
-def test_nohup_reaches_the_command(node, tmp_path):
-    node()
-    arguments = ["collect", "-o", tmp_path, *QUICK, "--", "sh", "-c", "kill -HUP $$; echo alive"]
-    assert run(*arguments, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)).stdout == "alive\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -167,23 +159,11 @@ def test_a_full_disk_under_stderr_does_not_change_the_exit_code(node, tmp_path):
         assert subprocess.run(command, stderr=full, timeout=120).returncode == 5
 
 
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        pytest.param(
-            {"driver": "bin"},
-            "libnvidia-ml.so.1 was not found",
-            marks=pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="there is a real driver"),
-        ),
-        ({"STANDIN_INIT": 9}, "kernel module is not loaded"),
-        ({"CUDA_VISIBLE_DEVICES": ""}, "--all-gpus"),
-    ],
-)
-def test_without_a_gpu_it_exits_2_before_the_command(node, tmp_path, options, said):
-    node(**options)
+def test_without_a_gpu_it_exits_2_before_the_command(node, tmp_path):
+    node(CUDA_VISIBLE_DEVICES="")
     result = run("collect", "-o", tmp_path / "trace", "--", "sh", "-c", "echo ran")
     assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (2, "", [])
-    assert said in result.stderr and "Traceback" not in result.stderr
+    assert "--all-gpus" in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(("flags", "is_started"), [([], False), (["--dcgm"], True)])

@@ -117,6 +117,18 @@ def test_a_profiler_is_known_when_it_runs_us(monkeypatch):
     assert "lock nsys out" in why_dcgm_is_off(None)
 
 
+@pytest.mark.parametrize("name", ["trace", "run.csv"])
+def test_starting_again_never_overwrites(tmp_path, name):
+    notes = []
+    first = trace_file.TraceFile(tmp_path / name, "n1", None, notes.append)
+    first.close(Remark("end", T0, "n1"))
+    content = first.path.read_bytes()
+    second = trace_file.TraceFile(tmp_path / name, "n1", None, notes.append)
+    second.close(Remark("end", T0 + 1, "n1"))
+    assert second.path != first.path and first.path.read_bytes() == content
+    assert len(notes) == 1 and "is kept" in notes[0]
+
+
 def test_a_long_full_disk_keeps_memory_flat_and_counts_what_is_lost(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

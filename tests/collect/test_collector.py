@@ -245,16 +245,6 @@ collector.mark("parent")
     assert [(words[1], words[-1]) for words in remarks[-3:]] == [("mark", "child"), ("mark", "parent"), ("end", "n1")]
 
 
-def test_starting_again_never_overwrites(node, tmp_path):
-    node()
-    for path in (tmp_path / "trace", tmp_path / "run.csv"):
-        first = collected(path=path)[0].path
-        content = first.read_bytes()
-        second, notes = collected(path=path)
-        assert second.path != first and first.read_bytes() == content
-        assert "is kept" in notes
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -1,10 +1,13 @@
 """What is read of each kind of GPU, through the real nvidia-ml-py, from a simulated driver in this process."""
 
+import ctypes.util
 import os
 import signal
 
 import pytest
 from standins.fixtures import calls, descendants, needs_standins, node, opened, wait_for
+
+import gputelemetry as gt
 
 pytestmark = needs_standins
 __all__ = ["node", "opened"]
@@ -16,6 +19,22 @@ FIRST_INSTANCE, SECOND_INSTANCE = "MIG-0100aaaa", "MIG-0200aaaa"
 
 def with_pipes(probe):
     return wait_for(lambda: "dram_active" in (values := probe.read()) and values)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        pytest.param(
+            {"driver": "bin"},
+            "libnvidia-ml.so.1 was not found",
+            marks=pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="there is a real driver"),
+        ),
+        ({"STANDIN_INIT": 9}, "kernel module is not loaded"),
+    ],
+)
+def test_without_a_driver_the_cause_is_named(opened, options, said):
+    with pytest.raises(gt.TelemetryError, match=said):
+        opened(**options)
 
 
 def test_an_old_driver_is_asked_the_old_way(opened):

@@ -16,9 +16,9 @@ def build(folder):
         (folder / name).mkdir()
         library = folder / name / "libnvidia-ml.so.1"
         subprocess.run(["cc", "-shared", "-fPIC", *flags, "-o", library, HERE / "nvml.c"], check=True)
-    for tool in ("dcgmi", "tegrastats"):
+    for tool, flags in (("dcgmi", "-IS"), ("tegrastats", "-IS"), ("nvidia-smi", "-I")):
         (folder / tool).mkdir()
-        command = shlex.join([sys.executable, "-IS", str(HERE / f"{tool}.py")])
+        command = shlex.join([sys.executable, flags, str(HERE / f"{tool}.py")])
         (folder / tool / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (folder / tool / tool).chmod(0o755)
     # A PATH of only these keeps a real dcgmi or tegrastats out of it.

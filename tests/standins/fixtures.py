@@ -28,6 +28,11 @@ def _built(base):
     return standins.build(base / "standins")
 
 
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    return _built(tmp_path_factory.getbasetemp())
+
+
 @pytest.fixture
 def node(tmp_path_factory, monkeypatch):
     """Call it to put this process, and so all that it starts, on a simulated node."""
@@ -50,7 +55,7 @@ def opened(node, tmp_path, monkeypatch):
     def open_node(*gpus, interval=0.1, all_gpus=False, **options):
         node(*gpus, STANDIN_CALLS=tmp_path / "calls", **options)
         driver = Path(os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0], "libnvidia-ml.so.1")
-        monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver)))
+        monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver)) if driver.exists() else None)
         monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
         notes = []
         return open_probes(Request("", interval, None, all_gpus, None), "n1", notes.append, cleanup), notes
