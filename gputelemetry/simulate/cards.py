@@ -57,7 +57,7 @@ class Cards:
     def slowed(self, run: Run) -> Run:
         """A slow GPU takes longer over its part of each step, and the job's others wait for it."""
         load, speeds = run.workload, self._speed[run.gpus]
-        if not load.levels[speeds < 1].any():
+        if not (self.sick and load.levels[speeds < 1].any()):
             return run
         busy = load.levels / speeds
         levels = busy / (1 - load.levels.max() + busy.max())

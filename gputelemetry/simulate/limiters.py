@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputelemetry.simulate.workload import Workload
+from gputelemetry.simulate.workload import Workload, draw_one
 
 _Range = tuple[float, float]
 _AT_ROOF, _LARGE_LOSS, _MARGIN = 0.4, 0.4, 0.08
@@ -45,8 +45,7 @@ STYLES = {
     "communication": Style(0.11, (0.9, 0.97), (0.28, 0.45), (0.55, 0.75), (0.2, 0.4), nvlink_bytes_s=(3e10, 9e10)),
     "small_kernels": Style(0.07, (0.9, 0.97), (0.24, 0.36), (0.6, 0.7), (0.03, 0.12)),
 }
-_NAMES = list(STYLES)
-_CUMULATIVE_SHARES = np.cumsum([style.share_of_jobs for style in STYLES.values()])
+_SHARES = {name: style.share_of_jobs for name, style in STYLES.items()}
 
 
 class Limit(NamedTuple):
@@ -66,8 +65,7 @@ def with_limiter(rng: np.random.Generator, load: Workload, duration_s: float, st
         if _plain_fp32(load, duration_s):
             load = replace(load, pipes=tuple(sorted(load.pipes, reverse=True)))
     for _ in range(_TRIES):
-        name = style or _NAMES[int(_CUMULATIVE_SHARES.searchsorted(rng.random() * _CUMULATIVE_SHARES[-1]))]
-        styled = _styled(rng, load, name, duration_s)
+        styled = _styled(rng, load, style or draw_one(rng, _SHARES), duration_s)
         if limit_of(styled, duration_s).is_clear and abs(_plain_fp32(styled, duration_s) - _BUSY_FP32) >= _MARGIN:
             break
     return styled

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputelemetry.core.arrays import Ints
-from gputelemetry.simulate.workload import Workload, draw_workload
+from gputelemetry.simulate.workload import Workload, draw_one, draw_workload
 
 GPUS_PER_NODE = 4
 _SHORTEST_S = 120
@@ -82,7 +82,7 @@ def _draw_size(rng: np.random.Generator, pool: int) -> int:
 
 
 def _draw_duration(rng: np.random.Generator, median_s: float) -> int:
-    return int(np.clip(rng.lognormal(np.log(median_s), 1.25), _SHORTEST_S, 48 * 3600))
+    return int(min(max(rng.lognormal(np.log(median_s), 1.25), _SHORTEST_S), 48 * 3600))
 
 
 def _next_task(rng: np.random.Generator, array: tuple[int, int] | None, raw_id: int) -> tuple[int, int] | None:
@@ -115,7 +115,7 @@ def _run(
         nodes=nodes,
         gpus=gpus,
         user=earlier.user if earlier else int(400 * rng.random() ** 3),
-        state=str(rng.choice(list(states), p=list(states.values()))),
+        state=draw_one(rng, states),
         constraints=constraints,
         workload=draw_workload(rng, len(gpus), end - start, trouble),
     )

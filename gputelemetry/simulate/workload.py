@@ -1,11 +1,16 @@
 """What a simulated job does with its GPUs."""
 
+from bisect import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gputelemetry.core.arrays import Floats, Ints
+
+T = TypeVar("T")
 
 IDLE_POWER_W = 55.0
 _WATTS_WHEN_BUSY = {"memory": 235.0, "compute": 205.0, "latency": 45.0, "idle": 0.0}
@@ -87,9 +92,15 @@ class Workload:
         return np.where((running >= 0) & (since_start_s < duration_s - self.tail_s), phase, 0.0)
 
 
+def draw_one(rng: np.random.Generator, shares: Mapping[T, float]) -> T:
+    """As `rng.choice` would, in a tenth of its time."""
+    cumulative = list(accumulate(shares.values()))
+    return list(shares)[bisect(cumulative, rng.random() * cumulative[-1])]
+
+
 def draw_workload(rng: np.random.Generator, gpus: int, duration_s: float, trouble: float) -> Workload:
     """`trouble` multiplies the rates of the rarer problems. Severities come from wide ranges."""
-    kind = str(rng.choice(list(_KINDS), p=list(_KINDS.values())))
+    kind = draw_one(rng, _KINDS)
     fault = _draw_fault(rng, gpus, duration_s, trouble) if kind in ("memory", "compute") else None
     if fault and fault.id == "partial_counters":
         kind = "memory"
@@ -102,7 +113,7 @@ def draw_workload(rng: np.random.Generator, gpus: int, duration_s: float, troubl
         roof = rng.uniform(0.002, 0.007) if rng.random() < 0.4 else rng.uniform(0.015, 0.08)
     other = roof * rng.uniform(0.03, 0.75)
     pipe, dram = (roof, other) if kind == "compute" else (other, roof)
-    mix = list(_PIPE_MIXES)[rng.choice(len(_PIPE_MIXES), p=list(_PIPE_MIXES.values()))]
+    mix = draw_one(rng, _PIPE_MIXES)
     hbm_fraction = 0.03 + 0.9 * rng.beta(1.2, 1.35) if rng.random() > 0.04 else rng.uniform(0.955, 0.98)
     problems = {"idle"} if kind == "idle" else {*uneven, *unsteady, *([fault.id] if fault else [])}
     return Workload(
