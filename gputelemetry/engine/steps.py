@@ -49,7 +49,7 @@ def reduce(
 
 
 def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: float) -> dict[str, Array]:
-    steps = Column.of(terms[condition]).filled(False, bool).nonzero()[0]
+    steps = Column.of(terms[condition]).filled(bool).nonzero()[0]
     owner = segments.first.searchsorted(steps, side="right") - 1
     inside = (owner >= 0) & (steps < segments.end[owner])
     steps, owner = steps[inside], owner[inside]

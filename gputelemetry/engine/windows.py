@@ -27,7 +27,7 @@ def reduce(time: Ints, segments: Segments, term: Column) -> tuple[dict[str, Arra
     is_first = changes(row_bins)
     is_first[segments.first] = True
     starts = np.flatnonzero(is_first)
-    cell_bins, sums = row_bins[starts], np.add.reduceat(term.filled(0), starts)
+    cell_bins, sums = row_bins[starts], np.add.reduceat(term.filled(), starts)
     counts = run_ends(starts, len(time)) - starts
     incomplete = np.searchsorted(starts, term.missing, side="right") - 1
     np.subtract.at(counts, incomplete, 1)

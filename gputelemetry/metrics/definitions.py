@@ -2,6 +2,7 @@
 
     @per_sample, @per_step     a term: one value for each sample, or for each step between two readings
     scope.sum, .count, .max    a fold: one value of a term for each GPU
+    @per_gpu                   a formula over the folds of one GPU
     scope.over_gpus            one value for the job, from those of its GPUs
     @per_job, @metric          a formula over such values; a metric is also a column of the job table
 
@@ -11,6 +12,7 @@ A declaration does not know who runs it. `Plan` takes it apart into stages, for 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import wraps
 from typing import Literal, NamedTuple, TypeAlias
 
 import polars as pl
@@ -75,6 +77,10 @@ class Scope(ABC):
         A window has the `sum` and the `peak` of the GPUs' means of the term, and how many `gpus` have one.
         """
 
+    def of_gpu(self, name: str, formula: Formula) -> pl.Expr:
+        """A formula over one GPU's own folds, which a scope can keep under its name."""
+        return formula(self)
+
     def largest(self, *terms: Value) -> pl.Expr:
         """In each sample, the largest of the terms that are known."""
         return pl.max_horizontal(self[term] for term in terms)
@@ -89,7 +95,7 @@ class Scope(ABC):
         return self.fold("max", term)
 
     def mean(self, term: Value) -> pl.Expr:
-        return ratio(self.sum(term), self.count(term))
+        return self.of_gpu(f"mean of {name_of(term)}", lambda m: ratio(m.sum(term), m.count(term)))
 
     def mean_over_gpus(self, term: Value) -> pl.Expr:
         """The mean of the GPUs' means, so that a GPU with gaps counts as much as the others."""
@@ -119,6 +125,11 @@ def per_sample(formula: Formula) -> Kernel:
 
 def per_step(formula: Formula) -> Kernel:
     return _declare("step", formula)
+
+
+def per_gpu(formula: Formula) -> Formula:
+    """It is called as before, but worked out once, and for all jobs together: so it must not look at other GPUs."""
+    return wraps(formula)(lambda m: m.of_gpu(f"{formula.__module__}.{formula.__name__}", formula))
 
 
 def per_job(formula: Formula) -> Kernel:
@@ -172,6 +183,11 @@ def ratio(numerator: pl.Expr, denominator: pl.Expr) -> pl.Expr:
 def whole(number: pl.Expr) -> pl.Expr:
     """Round for a sentence: twice, so that the last bits of a sum cannot tip 62.5 one way or the other."""
     return number.cast(pl.Float64).round(6).round().cast(pl.Int64, strict=False)
+
+
+def at_most(value: pl.Expr, limit: pl.Expr) -> pl.Expr:
+    """`clip` of one column by another, in a quarter of the time. A limit that is null does not bind."""
+    return pl.when(value > limit).then(limit).otherwise(value)
 
 
 def largest(*fractions: pl.Expr) -> pl.Expr:

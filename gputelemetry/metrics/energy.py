@@ -3,7 +3,7 @@
 import polars as pl
 
 from gputelemetry.core.schema import SECOND
-from gputelemetry.metrics.definitions import Scope, metric, per_job, per_step, ratio
+from gputelemetry.metrics.definitions import Scope, metric, per_gpu, per_job, per_step, ratio
 
 
 @per_step
@@ -72,8 +72,9 @@ def stale_runs(m: Scope) -> tuple[pl.Expr, pl.Expr]:
     return m.long_runs(is_flat, m.settings.stale_after_s * SECOND)
 
 
+@per_gpu
 def is_no_counter(m: Scope) -> pl.Expr:
-    """For each GPU: whether the column keeps falling, or rises by far too little, as one of joules per step does."""
+    """Whether the column keeps falling, or rises by far too little, as one of joules per step does."""
     falls = m.sum(is_falling)
     keeps_falling = (falls >= 2) & (falls >= m.count(step_j) / 4)
     is_long_enough = m.sum(measured_step_us) >= 2 * SECOND  # a counter can stand still between its updates
@@ -81,6 +82,7 @@ def is_no_counter(m: Scope) -> pl.Expr:
     return keeps_falling | is_too_slow
 
 
+@per_gpu
 def gpu_energy_j(m: Scope) -> pl.Expr:
     """Never more than the counter rose by in all."""
     counted = pl.when(m.sum(signed_j) > 0).then(pl.min_horizontal(m.sum(step_j), m.sum(signed_j)))

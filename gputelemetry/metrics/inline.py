@@ -67,18 +67,24 @@ class Inline(Scope):
         return _column(name_of(value)).cast(pl.Float64)
 
     def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
-        readings = self[counter].filter(pl.any_horizontal(self[name].is_not_null() for name in STEPPED))
-        return readings, readings.shift(-1)
+        reading = pl.element().struct[counter]
+        return reading, reading.shift(-1)
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
-        is_step = is_declared(term) and DEFINITIONS[name_of(term)].level == "step"
-        return _for_each_gpu(folded(how, self[term], None if is_step else _interval()))
+        if is_declared(term) and DEFINITIONS[name_of(term)].level == "step":
+            return self._over_steps(folded(how, self[term]))
+        return _for_each_gpu(folded(how, self[term], _interval()))
 
     def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
         start, end = self.step("time")
         is_long = in_long_run(self[condition], start, end, least_us)
-        length, first = (end - start).filter(is_long).sum(), start.filter(is_long).min()
-        return _for_each_gpu(length), _for_each_gpu(first)
+        return self._over_steps((end - start).filter(is_long).sum()), self._over_steps(start.filter(is_long).min())
+
+    def _over_steps(self, aggregate: pl.Expr) -> pl.Expr:
+        """A GPU's readings become one list. Written out at each use, they would take polars a second to plan."""
+        stepped = [self[name].alias(name) for name in STEPPED]
+        readings = pl.struct(*stepped, time=_TIME).filter(pl.coalesce(stepped).is_not_null())
+        return _for_each_gpu(readings.implode().list.agg(aggregate))
 
     def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
         return aggregate

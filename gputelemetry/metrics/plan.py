@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from copy import deepcopy
+from itertools import chain
 from typing import TypeAlias, TypeVar
 
 import polars as pl
@@ -14,6 +16,7 @@ from gputelemetry.metrics.definitions import (
     SAMPLE_FACTS,
     STEPPED,
     Fold,
+    Formula,
     Kernel,
     Scope,
     Value,
@@ -43,18 +46,18 @@ class Stages:
     def __init__(self) -> None:
         self.stage_of: dict[str, int] = {}
         self.inputs: set[str] = set()
-        self._stages: list[list[pl.Expr]] = []
+        self.stages: list[list[pl.Expr]] = []
 
     def add(self, name: str, expression: pl.Expr) -> None:
         used = set(expression.meta.root_names())
         self.inputs |= used - self.stage_of.keys()
         stage = self.stage_of[name] = max((self.stage_of.get(other, -1) for other in used), default=-1) + 1
-        if stage == len(self._stages):
-            self._stages.append([])
-        self._stages[stage].append(expression.alias(name))
+        if stage == len(self.stages):
+            self.stages.append([])
+        self.stages[stage].append(expression.alias(name))
 
     def added_to(self, frame: Frame) -> Frame:
-        for stage in self._stages:
+        for stage in self.stages:
             frame = frame.with_columns_seq(stage)  # callers have a thread for each core already
         return frame
 
@@ -78,12 +81,18 @@ class Plan(Scope):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.terms, self.step_terms, self.formulas = Stages(), Stages(), Stages()
+        self.terms, self.step_terms, self.gpu_formulas, self.formulas = Stages(), Stages(), Stages(), Stages()
         self.sample_folds: Folds = defaultdict(set)
         self.step_folds: Folds = defaultdict(set)
         self.runs: dict[str, float] = {}
         self.gpu_aggregates: list[pl.Expr] = []
         self.window_aggregates: dict[str, list[pl.Expr]] = defaultdict(list)
+
+    def copy(self) -> "Plan":
+        """One that more can be looked up in. Expressions never change, so they are shared."""
+        stages = (self.terms, self.step_terms, self.gpu_formulas, self.formulas)
+        lists = (self.gpu_aggregates, *self.window_aggregates.values(), *chain(*(part.stages for part in stages)))
+        return deepcopy(self, {id(expression): expression for expression in chain(*lists)})
 
     def __getitem__(self, value: Value) -> pl.Expr:
         name = name_of(value)
@@ -119,6 +128,11 @@ class Plan(Scope):
         self.runs[name] = least_us
         return pl.col(f"{name}_us"), pl.col(f"{name}_from")
 
+    def of_gpu(self, name: str, formula: Formula) -> pl.Expr:
+        if name not in self.gpu_formulas.stage_of:
+            self.gpu_formulas.add(name, formula(self))
+        return pl.col(name)
+
     def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
         return _appended(self.gpu_aggregates, aggregate, "over GPUs")
 
@@ -137,7 +151,7 @@ class Plan(Scope):
         return self.terms.evaluated(samples.lazy().with_columns_seq(*facts, *absent))
 
     def summaries(self, gpus: pl.LazyFrame, windows: Mapping[str, pl.LazyFrame]) -> pl.DataFrame:
-        jobs = gpus.group_by("job").agg(self.gpu_aggregates)
+        jobs = self.gpu_formulas.added_to(gpus).group_by("job").agg(self.gpu_aggregates)
         for term, wanted in self.window_aggregates.items():
             jobs = jobs.join(windows[term].group_by("job").agg(wanted), on="job", how="left")
         return jobs.collect()

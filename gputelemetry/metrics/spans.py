@@ -19,7 +19,8 @@ def energy_steps(samples: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     is_measured = plan[energy.measured_step_us].is_not_null() & ~pl.col("is_flat_long")
     rows = with_facts(samples).with_columns(stretch=pl.struct(gpu).rle_id())
     steps = steps_of(plan.terms_of(rows.with_columns(window_us=window_us(pl.max("interval"), settings))), plan)
-    gpus = steps.group_by(gpu).agg(step_aggregates(plan)).select(*gpu, is_no_counter=is_no_counter, total=total)
+    gpus = plan.gpu_formulas.added_to(steps.group_by(gpu).agg(step_aggregates(plan)))
+    gpus = gpus.select(*gpu, is_no_counter=is_no_counter, total=total)
     joules = pl.when("is_no_counter").then("power_first_j").otherwise("step_j")
     # What the GPU's total is capped by is taken from all its steps alike.
     joules *= ratio(pl.col("total"), joules.sum().over(gpu)).fill_null(1)
