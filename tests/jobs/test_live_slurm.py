@@ -46,7 +46,6 @@ def shell(slurm, tmp_path):
         "SLURM_CONF": "/run/lab/slurm.conf",
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(driver), os.environ.get("LD_LIBRARY_PATH")])),
         "STANDIN_GPUS": "h100,h100,h100,h100",
-        "STANDIN_HASTE": "1",
         "DASK_JOBQUEUE__SLURM__INTERFACE": "lo",
     }
     options = {"cwd": tmp_path, "env": environment, "text": True}
