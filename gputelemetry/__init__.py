@@ -56,10 +56,10 @@ _HOMES = {
     "JobProfile": "api.profile",
     "Prometheus": "readers.prometheus.server",
     "Settings": "core.settings",
-    "Store": "store.store",
+    "Store": "api.store",
     "characterize": "api.analysis",
     "classify": "api.analysis",
-    "ingest": "store.ingest",
+    "ingest": "api.ingest",
     "power_cap": "api.power_cap",
     "scaling": "api.scaling",
     "read": "api.read",
@@ -70,18 +70,18 @@ if TYPE_CHECKING:
     from gputelemetry import metrics, plot, training
     from gputelemetry.api.analysis import characterize, classify
     from gputelemetry.api.comparison import Comparison, compare
+    from gputelemetry.api.ingest import ingest
     from gputelemetry.api.phases import phases
     from gputelemetry.api.power_cap import power_cap
     from gputelemetry.api.profile import JobProfile
     from gputelemetry.api.read import read
     from gputelemetry.api.scaling import scaling
+    from gputelemetry.api.store import Store
     from gputelemetry.api.study import FleetStudy, study
     from gputelemetry.collect.collector import Collector
     from gputelemetry.core.settings import Settings
     from gputelemetry.jobs.records import read_jobs
     from gputelemetry.readers.prometheus.server import Prometheus
-    from gputelemetry.store.ingest import ingest
-    from gputelemetry.store.store import Store
 else:
 
     def __getattr__(name: str) -> object:

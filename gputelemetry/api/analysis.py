@@ -9,22 +9,21 @@ from typing import Any, Unpack
 
 import polars as pl
 
-from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, silence_note, with_sampling
+from gputelemetry.api.address import JobAddress
+from gputelemetry.api.datasets import InMemory, Request, on_dataset
 from gputelemetry.api.folder import characterize_folder
-from gputelemetry.api.profile import JobAddress, JobProfile, profile_of
+from gputelemetry.api.job_table import TimeRange, job_table_of
+from gputelemetry.api.profile import JobProfile, profile_of
+from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
-from gputelemetry.core.executors import Progress, Workers, workers
+from gputelemetry.core.executors import workers
 from gputelemetry.core.progress import progress_bar
-from gputelemetry.core.schema import SAMPLES, TIME
-from gputelemetry.core.settings import Settings, choose_settings
+from gputelemetry.core.schema import SAMPLES
+from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally, counted
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import PathLike
-from gputelemetry.files.times import parse_instant
-from gputelemetry.insight.findings import check_findings
-from gputelemetry.jobs.alignment import misalignments
-from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.part import Moment, Part
 from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
 from gputelemetry.jobs.side_files import apart_from_side_files
@@ -34,9 +33,6 @@ from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_o
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import Trace, read_trace
 from gputelemetry.store.manifest import is_store
-
-_ONE_STORE = "the store has no job records or labels, so all of it is one job (ingest --jobs)."
-_ONE_FRAME = "the frame has no job_id, so all of it is one job."
 
 
 @shows_read_options()
@@ -63,7 +59,7 @@ def classify(
         jobs: Job records in any form that `read_jobs` takes, to go with files. A store has its own.
         job_columns: The names of the fields, for job records without a header.
         method: "default", "paper", or a `Settings`.
-        site: A TOML file that overrides settings.
+        site: A TOML file that overrides settings. Without this and `method`, a store uses those that it keeps.
         start: Leave out the time before this: a duration since the job's start, such as "60s", or a date and time.
         end: Leave out the time from this on.
         only_gpus: Leave out the job's other GPUs: indices as in [0, 1] or "4-7", or "node:index".
@@ -74,7 +70,7 @@ def classify(
     ('memory', 3, 250, [])
     """
     check_arguments(classify, locals())
-    settings, options = _checked_settings(method, site), ReadOptions.given_to(classify, keywords)
+    settings, options = settings_for(source, method, site), ReadOptions.given_to(classify, keywords)
     tally = Tally()
     found: InMemory | Path
     if is_store(source):
@@ -107,6 +103,7 @@ def characterize(
     site: PathLike | None = None,
     findings: bool = True,
     extra: Mapping[str, pl.Expr] | None = None,
+    recompute: bool = False,
     executor: Any = None,
     progress: bool | None = None,
     **keywords: Unpack[ReadKeywords],
@@ -118,11 +115,12 @@ def characterize(
         since: Leave out jobs that had ended by then. The others are computed whole. It is in `tz`, or else UTC.
         until: Leave out jobs that started then or later.
         method: "default", "paper", or a `Settings`.
-        site: A TOML file that overrides settings.
+        site: A TOML file that overrides settings. Without this and `method`, a store uses those that it keeps.
         **keywords: The reading options.
         findings: Whether to add the findings and the `hours_*` columns, which take longer.
         extra: Terms of your own, by name: expressions that give a number or a truth value from one sample.
             Each adds `<name>_mean`, the mean over the job's GPUs of their means, and `<name>_max`.
+        recompute: Read a store's samples even where its history has the answer, as `extra` and other settings do.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.
 
@@ -132,16 +130,11 @@ def characterize(
     ['hot_mean', 'hot_max']
     """
     check_arguments(characterize, locals())
-    settings, options = _checked_settings(method, site), ReadOptions.given_to(characterize, keywords)
-    in_range = pl.lit(True)
-    if since is not None:
-        in_range &= pl.col("end") > pl.lit(parse_instant(since, options.tz, "--since")).cast(TIME)
-    if until is not None:
-        in_range &= pl.col("start") < pl.lit(parse_instant(until, options.tz, "--until")).cast(TIME)
-
+    settings, options = settings_for(source, method, site), ReadOptions.given_to(characterize, keywords)
+    period = TimeRange.of(since, until, options.tz or settings.tz)
     request, tally = Request(settings, findings, extra), Tally()
     with workers(executor) as pool, progress_bar(progress) as show:
-        every_job = partial(_every_job, request, in_range, pool, show)
+        every_job = partial(job_table_of, request, period, pool, show, recompute)
         if is_store(source):
             table, notes = on_dataset(Path(source).expanduser().absolute(), every_job)
         elif is_frame(source):
@@ -149,7 +142,7 @@ def characterize(
         else:
             request = replace(request, extra=checked_extra(extra, SAMPLES))
             table, notes = characterize_folder(source, options, request, pool, show)
-            table = table.filter(in_range)
+            table = table.filter(period.overlaps)
     notes = [*tally.notes, *faults(tally), *notes]
     if table.is_empty():
         notes.append("no job ran in that range." if since or until else "the store is empty.")
@@ -182,26 +175,6 @@ def _note_separate_runs(trace: Trace) -> None:
     if files.select((common + 2 * trace.default_interval < 0.9 * whole) | (pl.col("gpus").n_unique() > 1)).item():
         trace.tally.note(
             f"{files.height} files name no host, and were taken for the nodes of one job, though they differ in time or"
-            " in their number of GPUs. If they are separate runs, use characterize FOLDER, or compare A B."
+            " in their number of GPUs. If they are separate runs, use characterize FOLDER or compare A B;"
+            " for one program on several GPU counts, scaling FILE..."
         )
-
-
-def _checked_settings(method: str | Settings, site: PathLike | None) -> Settings:
-    check_findings(settings := choose_settings(method, site), site)
-    return settings
-
-
-def _every_job(
-    request: Request, in_range: pl.Expr, pool: Workers, show: Progress, dataset: Dataset
-) -> tuple[pl.DataFrame, list[str]]:
-    request = replace(request, extra=checked_extra(request.extra, dataset.columns))
-    records, census = dataset.records(), dataset.census(labels=True)
-    notes = misalignments(records, census)
-    if records.is_empty() and census.labels.is_empty() and dataset.slices:
-        notes.append(_ONE_FRAME if isinstance(dataset, InMemory) else _ONE_STORE)
-    allocation = all_jobs(dataset.name, records, census)
-    del records, census
-    notes += job_notes(dataset, allocation, held_only=False)
-    allocation = with_sampling(dataset, allocation.only(in_range))
-    table, silent = request.job_table(dataset, allocation, pool, show)
-    return table, notes + silence_note(silent, table.height)

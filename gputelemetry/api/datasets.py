@@ -12,14 +12,17 @@ from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.schema import TIME, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
-from gputelemetry.engine.chunk import Chunk, chunk_of
+from gputelemetry.core.text import shown_time
+from gputelemetry.engine.chunk import Chunk, Slice, chunk_of
 from gputelemetry.engine.run import compute
 from gputelemetry.engine.sampling import sampled
 from gputelemetry.insight.findings import with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.clusters import refuse_shared_node_names
+from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.lost_gpus import lost_note
+from gputelemetry.jobs.notes import ONE_FRAME, dataset_notes
 from gputelemetry.jobs.records import doubts_about
 from gputelemetry.jobs.running import stale_note
 from gputelemetry.jobs.sacct import STORED_RECORDS
@@ -40,6 +43,7 @@ class InMemory:
     """A trace as a store of one slice."""
 
     start, end = -(2**62), 2**62
+    pruned_before = None
 
     def __init__(self, trace: Trace, records: pl.DataFrame | None) -> None:
         self.trace, self._records = trace, STORED_RECORDS.to_frame() if records is None else records
@@ -82,7 +86,12 @@ def on_dataset(source: InMemory | Path, read: Callable[[Dataset], T]) -> T:
 
 
 def with_sampling(dataset: Dataset, allocation: Allocation) -> Allocation:
-    return sampled(allocation, dataset.slices, dataset.census(labels=False).steady, dataset.default_interval)
+    slices: Sequence[Slice] = dataset.slices
+    if not isinstance(dataset, InMemory):
+        from gputelemetry.store.history.lookback import slices_for_rates
+
+        slices = slices_for_rates(dataset)
+    return sampled(allocation, slices, dataset.census(labels=False).steady, dataset.default_interval)
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,10 @@ class Request:
         plan = plan_metrics(self.settings, in_detail=self.findings, extra=self.extra)
         with failures_named(self.extra):
             table = compute(dataset.slices, allocation, plan, pool, show)
+        return self.finished(table, dataset)
+
+    def finished(self, table: pl.DataFrame, dataset: Dataset) -> tuple[pl.DataFrame, int]:
+        """The same, of rows with their working columns."""
         silent = table.filter(pl.col("sampled_gpu_us").is_null(), pl.col("attribution") != "ambiguous").height
         if isinstance(dataset, InMemory):
             table = table.with_columns(pl.col("user").fill_null(pl.lit(dataset.trace.user, pl.String)))
@@ -121,11 +134,45 @@ def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
     return jobs.with_columns(start=pl.lit(None, TIME), end=pl.lit(None, TIME))
 
 
-def job_notes(dataset: Dataset, allocation: Allocation, *, held_only: bool) -> list[str]:
-    """What is to be said of records without an end, and of lost GPUs."""
-    has_clock = not isinstance(dataset, InMemory) or dataset.trace.clock is not Clock.RELATIVE
+def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, list[str]]:
+    """The wanted jobs `with_sampling`, and the notes. Those that lost samples are left to `pruned_jobs_note`."""
+    records, census = dataset.records(), dataset.census(labels=True)
+    if isinstance(dataset, InMemory):
+        allocation = all_jobs(dataset.name, records, census)
+        notes = dataset_notes(records, census, allocation, if_one_job=ONE_FRAME, has_clock=_has_clock(dataset))
+    else:
+        from gputelemetry.store.history.pruned import open_allocation
+
+        allocation = open_allocation(dataset, dataset.manifest.history, records, census)
+        notes = dataset_notes(records, census, allocation)
+    allocation = allocation.only(in_range)
+    if (line := dataset.pruned_before) is not None:
+        allocation = allocation.only(pl.col("start").cast(pl.Int64) >= line)
+    return with_sampling(dataset, allocation), misalignments(records, census) + notes
+
+
+def pruned_jobs_note(dataset: Dataset, in_range: pl.Expr, jobs_left: int, cure: str) -> list[str]:
+    """Count the jobs that `jobs_with_samples` left out. It is an error if they were all that were wanted."""
+    if isinstance(dataset, InMemory) or (line := dataset.pruned_before) is None:
+        return []
+    from gputelemetry.store.history.read import spans_before
+
+    if not (count := spans_before(dataset, line).filter(in_range).height):
+        return []
+    cause = f"this needs samples, and those before {shown_time(line)} were pruned"
+    if not jobs_left:
+        raise TelemetryError(f"{cause}.", cure)
+    return [f"{cause}, which leaves out {counted(count, 'job')} that began by then. {cure}"]
+
+
+def job_notes(dataset: Dataset, allocation: Allocation) -> list[str]:
+    """What is to be said of one job: that its record has no end, or that it lost GPUs."""
     presence = dataset.census(labels=False).presence
-    return stale_note(allocation.jobs) + lost_note(presence, allocation, held_only=held_only, has_clock=has_clock)
+    return stale_note(allocation.jobs) + lost_note(presence, allocation, held_only=True, has_clock=_has_clock(dataset))
+
+
+def _has_clock(dataset: Dataset) -> bool:
+    return not isinstance(dataset, InMemory) or dataset.trace.clock is not Clock.RELATIVE
 
 
 def silence_note(silent: int, jobs: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Unpack
@@ -9,8 +10,10 @@ from typing import Any, Unpack
 import polars as pl
 
 from gputelemetry.api.analysis import characterize, classify
-from gputelemetry.api.datasets import Dataset, on_dataset, with_sampling
+from gputelemetry.api.datasets import Dataset, jobs_with_samples, on_dataset, pruned_jobs_note
+from gputelemetry.api.job_table import TimeRange
 from gputelemetry.api.profile import JobProfile
+from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import Progress, no_progress, workers
@@ -19,7 +22,6 @@ from gputelemetry.core.schema import JOB_KEY
 from gputelemetry.engine.run import compute
 from gputelemetry.insight.power_cap import by_cap, doubts, totals, usable, with_cards
 from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.metrics.power_cap import FITTED, Response, plan_caps
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.store.manifest import is_store
@@ -72,10 +74,10 @@ def power_cap(
         table = characterize(source, since=since, until=until, findings=False, **keywords)
         if table.is_empty():
             raise TelemetryError("there are no jobs to forecast for.", "Check the store, and --since and --until.")
+        period = TimeRange.of(since, until, keywords.get("tz") or settings_for(source, "default", None).tz)
         with progress_bar(None) as show:
             jobs = on_dataset(
-                Path(source).expanduser().absolute(),
-                lambda store: forecast(store, every_job(store), table, caps, limit_w, show=show),
+                Path(source).expanduser().absolute(), partial(_for_store, period, table, caps, limit_w, show)
             )
     elif since is not None or until is not None:
         raise TelemetryError("--since and --until choose among the jobs of a whole store.", "Leave them out.")
@@ -89,8 +91,19 @@ def power_cap(
     return totals(rows) if is_whole_store else rows.select("cap_w", "time_ratio", "energy_ratio")
 
 
-def every_job(dataset: Dataset) -> Allocation:
-    return with_sampling(dataset, all_jobs(dataset.name, dataset.records(), dataset.census(labels=True)))
+def _for_store(
+    period: TimeRange,
+    table: pl.DataFrame,
+    caps_w: Sequence[float],
+    limit_w: float | None,
+    show: Progress,
+    store: Dataset,
+) -> pl.DataFrame:
+    allocation = jobs_with_samples(store, period.overlaps)[0]
+    for note in pruned_jobs_note(store, period.overlaps, allocation.jobs.height, "Choose a later --since."):
+        warn(note)
+    table = table.join(allocation.jobs, on=[*JOB_KEY, "start"], how="semi", nulls_equal=True)
+    return forecast(store, allocation, table, caps_w, limit_w, show=show)
 
 
 def forecast(

@@ -1,61 +1,35 @@
 """One job's row of the job table, as an object."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import polars as pl
 
-from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, with_sampling
+from gputelemetry.api.address import JobAddress
+from gputelemetry.api.datasets import InMemory, Request
 from gputelemetry.api.marks import labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
-from gputelemetry.core.executors import workers
 from gputelemetry.core.settings import Settings, method_name
-from gputelemetry.insight.picture import Picture, picture_of
-from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.lookup import one_job, samples_of_one
-from gputelemetry.jobs.part import Part
+from gputelemetry.insight.picture import Picture
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
 from gputelemetry.report.verdict import as_text
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class JobAddress:
-    """Where a job's samples are. A store may have moved on since it was classified, so each read looks it up again."""
-
-    source: InMemory | Path
-    job: str | int | None
-    attempt: int | None
-    part: Part
-
-    def read(self, read: Callable[[Dataset, Allocation], T]) -> T:
-        def look_up(dataset: Dataset) -> T:
-            return read(dataset, self.part.of(with_sampling(dataset, one_job(dataset, self.job, self.attempt))))
-
-        return on_dataset(self.source, look_up)
-
 
 def profile_of(address: JobAddress, request: Request) -> "JobProfile":
-    with workers(None) as pool:
-        (row, silent), notes = address.read(
-            lambda dataset, allocation: (
-                request.job_table(dataset, allocation, pool),
-                job_notes(dataset, allocation, held_only=True),
-            )
-        )
+    row, silent, notes = address.row(request)
     for note in notes:
         warn(note)
     if silent and not address.part.is_whole:
         cure = "Widen --from and --to, or choose other GPUs. --by 60s shows where the job has samples."
         raise TelemetryError("that part of the job has no samples.", cure)
-    job = address.job or row["job_id"][0]
-    return JobProfile(row, JobAddress(address.source, job, row["attempt"][0], address.part), request.settings)
+    return JobProfile(
+        row, replace(address, job=address.job or row["job_id"][0], attempt=row["attempt"][0]), request.settings
+    )
 
 
 class JobProfile:
@@ -88,13 +62,7 @@ class JobProfile:
 
     @cached_property
     def _picture(self) -> Picture:
-        def draw(dataset: Dataset, allocation: Allocation) -> Picture:
-            job = allocation.jobs.with_columns(pl.col("start", "end").cast(pl.Int64)).row(0, named=True)
-            interval = allocation.holdings.select(pl.max("interval")).item() or dataset.default_interval
-            frames = dataset.samples_of(allocation)
-            return picture_of(frames, job["start"], job["end"], interval, job["gpu_time"] / interval, self._settings)
-
-        return self._address.read(draw)
+        return self._address.picture(self._row, self._settings)
 
     @cached_property
     def samples(self) -> pl.DataFrame:
@@ -103,7 +71,7 @@ class JobProfile:
         >>> gt.classify("data/sample/one_job.csv").samples.height  # simulated
         124
         """
-        samples, source = self._address.read(samples_of_one), self._address.source
+        samples, source = self._address.samples(), self._address.source
         return labelled_by_marks(samples, source.trace) if isinstance(source, InMemory) else samples
 
     def by(self, by: Grouping, *, extra: Mapping[str, pl.Expr] | None = None) -> pl.DataFrame:
@@ -125,7 +93,7 @@ class JobProfile:
         names = [key for key in keys if isinstance(key, str)]
         if "gpu" in names and "node" not in names:  # an index means nothing without its node
             keys.insert(0, "node")
-        allocation = self._address.read(lambda _, allocation: allocation)
+        allocation = self._address.read(lambda _, allocation: allocation, may_be_cut=True)
         start, interval = allocation.jobs.select(pl.col("start").cast(pl.Int64), "interval").row(0)
         holding = allocation.holding_of(self.samples)
         table = summarize_groups(

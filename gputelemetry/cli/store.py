@@ -27,6 +27,9 @@ from gputelemetry.core.arguments import checked_path
 
 app = Typer()
 
+Wait = Annotated[float, Option(metavar="S", help="Seconds to wait for another writer.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only say what would go.")]
+
 
 @app.command()
 @with_option_groups
@@ -40,10 +43,11 @@ def ingest(
     job_columns: JobColumns = None,
     server: ServerFlags,
     reading: ReadFlags,
-    wait: Annotated[float, Option(metavar="S", help="Seconds to wait for another writer.")] = 0,
+    settings: SettingsFlags,
+    wait: Wait = 0,
     scheduler: Scheduler = None,
 ) -> None:
-    """Add dumps and job records to a Parquet store."""
+    """Add dumps and job records to a Parquet store, and bring its history up to date."""
     # The summary says all that the warnings would.
     with (
         dask_client(scheduler) as client,
@@ -55,6 +59,7 @@ def ingest(
             jobs=jobs or None,
             job_columns=job_columns,
             **vars(reading),
+            **vars(settings),
             wait=wait,
             executor=client,
         )
@@ -74,6 +79,7 @@ def characterize(
     output: Output = None,
     period: PeriodFlags,
     settings: SettingsFlags,
+    recompute: Annotated[bool, Option("--recompute", help="Ignore a store's history, and read its samples.")] = False,
     reading: ReadFlags,
     scheduler: Scheduler = None,
 ) -> None:
@@ -85,7 +91,9 @@ def characterize(
     if output:
         check_destination(output)
     with dask_client(scheduler) as client:
-        table = gt.characterize(source, **vars(period), **vars(settings), **vars(reading), executor=client)
+        table = gt.characterize(
+            source, **vars(period), **vars(settings), **vars(reading), recompute=recompute, executor=client
+        )
     if output:
         write_table(table, output)
         tell(f"{counted(table.height, 'job')} written to {output}")
@@ -97,7 +105,7 @@ def characterize(
 @app.command()
 def sql(
     store: StorePath,
-    query: Annotated[str, Argument(metavar="QUERY", help="DuckDB SQL over the tables samples and jobs.")],
+    query: Annotated[str, Argument(metavar="QUERY", help="DuckDB SQL over samples, jobs, job_table and gpu_hours.")],
     output: Output = None,
 ) -> None:
     """Query a store. Prints a table on a terminal, and CSV into a pipe."""
@@ -120,7 +128,9 @@ def sql(
 @app.command()
 def verify(
     store: StorePath,
-    drop_damaged: Annotated[bool, Option("--drop-damaged", help="Remove damaged files from the store.")] = False,
+    drop_damaged: Annotated[
+        bool, Option("--drop-damaged", help="Remove damaged files, and rebuild the history.")
+    ] = False,
 ) -> None:
     """Check every file of a store against its checksums."""
     from gputelemetry.core.text import printable
@@ -131,7 +141,49 @@ def verify(
     if not damage:
         tell("The store is whole.")
     elif drop_damaged:
-        tell("These were dropped. Ingest the dumps and job records again to fill the holes.")
+        tell("These were dropped, and the history was rebuilt where samples remain.")
+        tell("If any was not in history/, ingest the dumps and job records again to fill the holes.")
     else:
         tell("Restore these from a backup, or run this again with --drop-damaged.")
         raise Exit(USER_ERROR)
+
+
+@app.command()
+def prune(
+    store: StorePath,
+    keep: Annotated[
+        str | None, Option(metavar="TIME", help="Keep this much before the newest sample, as in 30d.")
+    ] = None,
+    before: Annotated[str | None, Option(metavar="TIME", help="Or drop the hours before this date.")] = None,
+    dry_run: DryRun = False,
+    wait: Wait = 0,
+) -> None:
+    """Drop old samples for good. Their jobs' rows and gpu_hours stay."""
+    removal = gt.Store(store).prune(before=before, keep=keep, dry_run=dry_run, wait=wait)
+    if removal.until is None:
+        print("No whole hour of samples is that old, so nothing is pruned.")
+    else:
+        verb = "Would prune" if dry_run else "Pruned"
+        print(f"{verb} {removal} from before {removal.until:%Y-%m-%d %H:%M} UTC. Their history stays.")
+
+
+@app.command()
+def erase(
+    store: StorePath,
+    since: Annotated[str, Option(metavar="TIME", help="The first time to erase, as the store has it.")],
+    until: Annotated[str, Option(metavar="TIME", help="The first time to keep.")],
+    node: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only this node, or nid[1-4]. Can be repeated.")
+    ] = None,
+    dry_run: DryRun = False,
+    wait: Wait = 0,
+) -> None:
+    """Remove samples that were wrong, and what was made of them, so that they can be given again."""
+    removal = gt.Store(store).erase(since=since, until=until, nodes=node or None, dry_run=dry_run, wait=wait)
+    if not removal.samples:
+        print("The store has no such samples, so nothing is erased.")
+    elif dry_run:
+        print(f"Would erase {removal}.")
+    else:
+        print(f"Erased {removal}.")
+        tell("The next ingest reads all its files again, so correct or move the wrong ones first.")

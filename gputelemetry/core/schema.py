@@ -4,6 +4,8 @@ Inside the package a time is an integer count of microseconds since 1970 in UTC,
 categorical. `to_public` converts at the border.
 """
 
+from datetime import UTC, datetime, timedelta
+
 import polars as pl
 
 from gputelemetry.core import counters
@@ -85,6 +87,10 @@ FINDING = pl.Struct(
         "advice": pl.String(),
     }
 )
+
+
+def as_datetime(time: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=time)
 
 
 def in_order(samples: pl.DataFrame) -> pl.DataFrame:

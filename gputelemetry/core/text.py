@@ -1,6 +1,7 @@
 """Numbers and users' text, made fit to read."""
 
 import re
+from datetime import UTC, datetime
 
 # Control characters, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,3 +27,11 @@ def figure(number: float) -> str:
     ('12,346', '1.23', '0.00002', '0')
     """
     return f"{number:,.0f}" if number >= 99.95 else f"{float(f'{number:.3g}'):f}".rstrip("0").rstrip(".")
+
+
+def shown_time(microseconds: int) -> str:
+    """
+    >>> shown_time(1772323200_000_000)
+    '2026-03-01 00:00 UTC'
+    """
+    return f"{datetime.fromtimestamp(microseconds // 1_000_000, UTC):%Y-%m-%d %H:%M} UTC"

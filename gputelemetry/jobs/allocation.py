@@ -24,7 +24,7 @@ JOBS = pl.Schema(
         "interval": pl.Int64(),
         "gpu_time": pl.Float64(),  # microseconds, summed over GPUs
         "elapsed_us": pl.Int64(),  # the time in which it held any
-        # An open job ends with its last sample, 1 µs before `end`. `with_intervals` adds the time that a last sample
+        # An open job ends with its last sample, 1 µs before `end`. `with_rates` adds the time that a last sample
         # stands for: once to `end`, `open_gpus` times to `gpu_time`, and `open_runs` times to `elapsed_us`.
         "is_open": pl.Boolean(),
         "open_gpus": pl.Float64(),
@@ -60,14 +60,20 @@ class Allocation:
     models: pl.DataFrame
     granted: pl.DataFrame = field(default_factory=HOLDINGS.to_frame)
 
-    def with_intervals(self, intervals: pl.DataFrame) -> "Allocation":
-        """Finish the open jobs, given the `interval` of each `job`."""
+    def with_rates(self, holdings: pl.DataFrame, intervals: pl.DataFrame) -> "Allocation":
+        """Take the holdings that have their rates, and finish the open jobs by the `interval` of each `job`."""
         jobs = self.jobs.drop("interval").join(intervals, on="job", how="left", maintain_order="left")
         interval, end = pl.col("interval").fill_null(0), pl.col("end").cast(pl.Int64)
         tail = (interval - 1).clip(0) * pl.col("is_open")
         tails = jobs.filter("is_open", pl.col("attribution") == "exact").select("job", to=end, tail=tail)
-        granted = self.holdings.join(tails, on=["job", "to"], how="left")
-        granted = granted.with_columns(pl.col("to") + pl.col("tail").fill_null(0)).drop("tail")
+        granted, holdings = (
+            spans.join(tails, on=["job", "to"], how="left")
+            .with_columns(pl.col("to") + pl.col("tail").fill_null(0))
+            .drop("tail")
+            if tails.height
+            else spans
+            for spans in (self.holdings, holdings)
+        )
         jobs = jobs.with_columns(
             end=end + tail,
             gpu_time=pl.col("gpu_time") + interval * pl.col("open_gpus"),
@@ -76,7 +82,7 @@ class Allocation:
             open_gpus=0,
             open_runs=0,
         )
-        return replace(self, jobs=conform(jobs, JOBS), granted=granted)
+        return replace(self, jobs=conform(jobs, JOBS), holdings=holdings, granted=granted)
 
     def only(self, wanted: pl.Expr) -> "Allocation":
         jobs = self.jobs.filter(wanted)

@@ -37,9 +37,14 @@ def new_censuses(root: Path, before: Manifest, after: Manifest) -> tuple[dict[st
     done, settled = before.settled_slices, max(len(after.slices) - _UNSETTLED_SLICES, 0)
     is_kept = done <= settled and after.slices[:done] == before.slices[:done]
     kept = _stored(root, after, "settled_census", list(SCHEMAS)) if is_kept else None
-    census = _extended(root, kept or Census.empty(), after.slices[done if kept else 0 : settled])
-    whole = _extended(root, census, after.slices[settled:])
+    census = extended(root, kept or pruned_census(root, after), after.slices[done if kept else 0 : settled])
+    whole = extended(root, census, after.slices[settled:])
     return {"settled_census": pack_census(census), "census": pack_census(whole)}, settled
+
+
+def pruned_census(root: Path, manifest: Manifest) -> Census:
+    """What is still needed of the census of the slices that were pruned."""
+    return _stored(root, manifest, "pruned_census", list(SCHEMAS)) or Census.empty()
 
 
 def _stored(root: Path, manifest: Manifest, table: str, names: list[str]) -> Census | None:
@@ -59,10 +64,10 @@ def _taken_again(root: Path, slices: tuple[SliceEntry, ...]) -> Census:
             "an older version wrote this store, so all its samples are read first. Its owner can spare readers"
             " that with any ingest, even of files that it already has."
         )
-    return _extended(root, Census.empty(), slices)
+    return extended(root, Census.empty(), slices)
 
 
-def _extended(root: Path, census: Census, slices: Sequence[SliceEntry]) -> Census:
+def extended(root: Path, census: Census, slices: Sequence[SliceEntry]) -> Census:
     with workers(None) as pool:
         parts = pool.in_order(SliceFile(root, entry).census for entry in slices)
         while some := list(islice(parts, _CENSUSES_PER_MERGE)):

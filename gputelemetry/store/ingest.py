@@ -1,145 +1,96 @@
 """Stream dumps and job records into a store."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import polars as pl
 
-from gputelemetry.core.arguments import check_arguments
-from gputelemetry.core.errors import TelemetryError, warn
-from gputelemetry.core.executors import Progress, no_progress
-from gputelemetry.core.progress import progress_bar
+from gputelemetry.core.executors import Progress
 from gputelemetry.core.schema import SECOND
+from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
-from gputelemetry.files.paths import PathLike
-from gputelemetry.jobs.alignment import misalignments
+from gputelemetry.core.text import shown_time
 from gputelemetry.jobs.clusters import refuse_shared_node_names
-from gputelemetry.jobs.records import Jobs, doubts_about, faults, job_files, merge_records, records_given
+from gputelemetry.jobs.records import doubts_about, merge_records
 from gputelemetry.jobs.sacct import STORED_RECORDS
-from gputelemetry.jobs.side_files import apart_from_side_files
-from gputelemetry.readers.inputs import Input, find_inputs
-from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
-from gputelemetry.readers.prometheus.server import Prometheus
-from gputelemetry.readers.trace import no_samples
+from gputelemetry.readers.inputs import Input
+from gputelemetry.readers.options import ReadOptions
 from gputelemetry.store import ledger
+from gputelemetry.store.history.method import measures_alike, overrides
+from gputelemetry.store.history.pruned import late_records_note
 from gputelemetry.store.loader import Loader, load
-from gputelemetry.store.manifest import is_store, load_manifest
+from gputelemetry.store.manifest import Manifest
 from gputelemetry.store.node_names import NodeNames
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.store import Store
 from gputelemetry.store.transaction import Transaction, transaction
 
 COMMIT_EVERY_S = 20.0
 
 
-@shows_read_options(before="slice_seconds")
-def ingest(
-    paths: Any,
-    store: PathLike | Store,
-    *,
-    jobs: Jobs | None = None,
-    job_columns: str | Sequence[str] | None = None,
-    slice_seconds: int = 3600,
-    wait: float = 0,
-    executor: Any = None,
-    progress: bool | None = None,
-    **keywords: Unpack[ReadKeywords],
-) -> Store:
-    """Add samples and job records to a store, making it if need be. Of files, either all lands or none.
+@dataclass(frozen=True)
+class Ingest:
+    """What is the same for all commits of an ingest. Without `settings`, the store keeps its own."""
 
-    Giving the same files again changes nothing, and fetching from a server goes on where it stopped.
-    The returned store's `summary` accounts for every row.
+    root: Path
+    slice_length: int
+    wait: float
+    options: ReadOptions
+    settings: Settings | None
+    executor: Any
+    tally: Tally
 
-    Args:
-        paths: Files, folders or patterns; a frame or an iterable of frames; or a `Prometheus`. Empty for only `jobs`.
-        store: The store's folder.
-        jobs: Job records in any form that `read_jobs` takes. `tz` applies to them too. They can come later.
-        job_columns: The names of the fields, for job records without a header.
-        **keywords: The reading options.
-        slice_seconds: How much time each file of a new store holds. Results do not depend on it.
-        wait: Seconds to wait for another writer to finish before giving up.
-        executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
-        progress: Whether to show a bar on stderr. By default, only on a terminal.
+    def land(
+        self, show: Progress, records: pl.DataFrame | None, inputs: Iterable[Input], expected: list[Input]
+    ) -> None:
+        """Add inputs and records in one commit. `expected` lists the inputs, as far as they are known beforehand."""
+        is_alone = len(expected) == 1 and bool(expected[0].path)
+        with transaction(self.root, self.slice_length, self.wait) as change:
+            before, known, names = change.before, change.table("ledger", ledger.SCHEMA), NodeNames(change)
+            entries, headers = ledger.entries_for(known, expected, self.options), ledger.headers_by_opening(known)
+            while True:
+                loader = Loader(self.options, entries, headers, is_alone, before.pruned_before)
+                slices = load(names.given_to(inputs), loader, change, self.executor, show)
+                if not names.must_be_longer(loader.hostless):
+                    break
+            self.tally.add(loader.tally)
+            tables = names.tables(loader.hosts, loader.hostless) | self._with_records(change, records)
+            if loader.entries:
+                tables["ledger"] = ledger.updated(known, loader.entries)
+            # The first one stays, since finished jobs may have gone by it.
+            default_interval = before.default_interval or round(loader.default_interval * SECOND)
+            is_new = tables or slices != before.slices or change.is_outdated
+            has_content = slices or records is not None or before.generation
+            if (self._changes_settings(before) or is_new) and has_content:
+                after = replace(before, slices=slices, default_interval=default_interval or None)
+                change.commit(after, tables, settings=self.settings, executor=self.executor, show=show)
+        if loader.failure:
+            raise loader.failure
 
-    >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
-    >>> store.summary.files_read, store.summary.job_records
-    (1, 36)
-    >>> gt.ingest("data/sample/ldms", "store").summary.files_unchanged
-    1
-    """
-    check_arguments(ingest, locals())
-    if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
-        raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
-    root = store.path if isinstance(store, Store) else Path(store).expanduser().absolute()
-    options = ReadOptions.given_to(ingest, keywords)
-    tally = Tally(_input="hour" if isinstance(paths, Prometheus) else "file")
-    inputs, side_files = apart_from_side_files(find_inputs(paths, exclude=[root, *job_files(jobs)]))
-    records = records_given(jobs, side_files, options.tz, job_columns, tally, may_be_empty=True)
+    def _with_records(self, change: Transaction, records: pl.DataFrame | None) -> dict[str, pl.DataFrame]:
+        if records is None:
+            return {}
+        stored = change.table("jobs", STORED_RECORDS)
+        if (merged := merge_records([stored, records])).equals(stored):
+            return {}
+        refuse_shared_node_names(merged)
+        for note in doubts_about(merged, stored) + late_records_note(stored, merged, change.before.pruned_before):
+            self.tally.note(note)
+        return {"jobs": merged}
 
-    with progress_bar(progress) as show:
-        land = partial(_land, partial(transaction, root, slice_seconds * SECOND, wait), options, tally, executor)
-        if isinstance(paths, Prometheus):
-            _fetch(list(inputs), partial(land, no_progress, records), show)
-        else:
-            land(show, records, inputs, inputs if isinstance(inputs, list) else [])
-    if not is_store(root) or (records is None and not load_manifest(root).slices):
-        raise no_samples(tally)
-
-    result = Store(root)
-    result.summary = tally
-    if records is not None:
-        snapshot = Snapshot.latest(root)
-        for note in misalignments(snapshot.records(), snapshot.census(labels=True)):
-            tally.note(note)
-    for message in tally.notes + faults(tally):
-        warn(message)
-    return result
+    def _changes_settings(self, before: Manifest) -> bool:
+        if self.settings is None:
+            return False
+        if before.pruned_before is not None and not measures_alike(before.history, self.settings):
+            self.tally.note(
+                f"the samples before {shown_time(before.pruned_before)} were pruned, so the jobs that began by then"
+                " stay as they were measured under the earlier settings."
+            )
+        return overrides(self.settings) != before.history.settings
 
 
-def _land(
-    begin: Callable[[], AbstractContextManager[Transaction]],
-    options: ReadOptions,
-    tally: Tally,
-    executor: Any,
-    show: Progress,
-    records: pl.DataFrame | None,
-    inputs: Iterable[Input],
-    expected: list[Input],
-) -> None:
-    """Add inputs and records in one commit. `expected` lists the inputs, as far as they are known beforehand."""
-    with begin() as change:
-        before, known, names = change.before, change.table("ledger", ledger.SCHEMA), NodeNames(change)
-        entries, headers = ledger.entries_for(known, expected, options), ledger.headers_by_opening(known)
-        while True:
-            loader = Loader(options, entries, headers, is_alone=len(expected) == 1 and bool(expected[0].path))
-            slices = load(names.given_to(inputs), loader, change, executor, show)
-            if not names.must_be_longer(loader.hostless):
-                break
-        tables = names.tables(loader.hosts, loader.hostless)
-        tally.add(loader.tally)
-        if loader.entries:
-            tables["ledger"] = ledger.updated(known, loader.entries)
-        if records is not None:
-            stored = change.table("jobs", STORED_RECORDS)
-            if not (merged := merge_records([stored, records])).equals(stored):
-                refuse_shared_node_names(merged)
-                tables["jobs"] = merged
-                for note in doubts_about(merged, stored):
-                    tally.note(note)
-        # The first one stays, since finished jobs may have gone by it.
-        default_interval = before.default_interval or round(loader.default_interval * SECOND)
-        if (tables or slices != before.slices or change.is_outdated) and (slices or records is not None):
-            change.commit(replace(before, slices=slices, default_interval=default_interval or None), tables)
-    if loader.failure:
-        raise loader.failure
-
-
-def _fetch(stretches: list[Input], land: Callable[[Iterable[Input], list[Input]], None], show: Progress) -> None:
+def fetch(stretches: list[Input], land: Callable[[Iterable[Input], list[Input]], None], show: Progress) -> None:
     """Fetching can take hours, so commit as it goes, and when it fails: the next run then goes on from there."""
     done = 0
 

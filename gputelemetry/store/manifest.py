@@ -9,13 +9,16 @@ import re
 import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gputelemetry.core.errors import TelemetryError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
-FOLDERS = SLICES, TABLES, STAGING = "slices", "tables", "staging"
-_OWN_FILE = re.compile(rf"({SLICES}|{TABLES})/[\w-]+\.parquet")
+FOLDERS = SLICES, TABLES, HISTORY, STAGING = "slices", "tables", "history", "staging"
+KEPT_FOLDERS = (SLICES, TABLES, HISTORY)
+_DAY_TABLES = ("jobs", "pruned_jobs", "gpu_hours")
+_OWN_FILE = re.compile(rf"({SLICES}|{TABLES}|{HISTORY})/[\w-]+\.parquet")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,42 @@ class SliceEntry:
 
 
 @dataclass(frozen=True)
+class DayEntry:
+    """A file with the rows of a table that start on the UTC day from `start`. The last of them ends at `end`."""
+
+    file: str
+    start: int
+    end: int
+    crc32: int
+    version: str
+
+
+@dataclass(frozen=True)
+class History:
+    """What has been made of the samples, by the code of one `version` and with the `settings` that are not default."""
+
+    version: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    misalignments: list[str] = field(default_factory=list)  # these and the `notes` go with every job table
+    notes: list[str] = field(default_factory=list)
+    partials: dict[str, str] = field(default_factory=dict)  # by their slice's file
+    carried: str | None = None  # the pruned slices' partials, for the jobs that are not among `pruned_jobs`
+    lookback: str | None = None
+    needed_from: int | None = None  # no record or label that ended before this bears on those jobs
+    jobs: list[DayEntry] = field(default_factory=list)
+    pruned_jobs: list[DayEntry] = field(default_factory=list)
+    gpu_hours: list[DayEntry] = field(default_factory=list)
+
+    @property
+    def days(self) -> list[DayEntry]:
+        return [*self.jobs, *self.pruned_jobs, *self.gpu_hours]
+
+    @property
+    def files(self) -> set[str]:
+        return {*self.partials.values(), *filter(None, [self.carried, self.lookback]), *(day.file for day in self.days)}
+
+
+@dataclass(frozen=True)
 class Manifest:
     """One state of a store. docs/store.md describes the fields."""
 
@@ -41,10 +80,12 @@ class Manifest:
     tables: dict[str, str] = field(default_factory=dict)
     settled_slices: int = 0
     retired: list[list[str]] = field(default_factory=list)
+    pruned_before: int | None = None
+    history: History = field(default_factory=History)  # that of format 1 is empty, and of no version
 
     @property
     def files(self) -> set[str]:
-        return {*(entry.file for entry in self.slices), *self.tables.values()}
+        return {*(entry.file for entry in self.slices), *self.tables.values(), *self.history.files}
 
 
 def is_store(path: object) -> bool:
@@ -66,7 +107,10 @@ def load_manifest(root: Path) -> Manifest:
         if (version := content.pop("gputelemetry_format")) > FORMAT:
             cause = f"this store has format {version}, and this version of gputelemetry reads up to {FORMAT}."
             raise TelemetryError(cause, "Upgrade gputelemetry to open it.", root)
-        manifest = Manifest(**content | {"slices": [SliceEntry(**entry) for entry in content["slices"]]})
+        history = content.get("history", {})
+        days = {name: [DayEntry(**day) for day in history.get(name, [])] for name in _DAY_TABLES}
+        slices = [SliceEntry(**entry) for entry in content["slices"]]
+        manifest = Manifest(**content | {"slices": slices, "history": History(**history | days)})
         if not all(_OWN_FILE.fullmatch(file) for file in manifest.files):
             raise ValueError("it names a file outside the store")
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -84,7 +128,7 @@ def save_manifest(root: Path, manifest: Manifest) -> None:
     """Replace the manifest in one step, after all that it names is safely on disk."""
     draft = root / STAGING / f"manifest-{unique_suffix()}.json"
     draft.write_text(json.dumps({"gputelemetry_format": FORMAT, **asdict(manifest)}))
-    for path in (draft, root / SLICES, root / TABLES):
+    for path in (draft, *(root / folder for folder in KEPT_FOLDERS)):
         sync(path)
     draft.replace(root / MANIFEST)
     sync(root)

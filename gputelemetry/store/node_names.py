@@ -13,7 +13,7 @@ from gputelemetry.readers.namesakes import HOSTLESS_FILES, HostlessFile, refuse_
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.transaction import Transaction
 
-_HOSTS = pl.Schema({"host": pl.String()})
+HOSTS = pl.Schema({"host": pl.String()})
 
 
 class NodeNames:
@@ -59,7 +59,7 @@ class NodeNames:
     def tables(self, hosts: set[str], files: list[HostlessFile]) -> dict[str, pl.DataFrame]:
         """What later ingests must know of these hosts and files."""
         tables = {}
-        if hosts and not hosts <= (stored := set(self._change.table("hosts", _HOSTS)["host"])):
+        if hosts and not hosts <= (stored := set(self._change.table("hosts", HOSTS)["host"])):
             refuse_two_domains(stored | hosts)
             tables["hosts"] = pl.DataFrame({"host": sorted(stored | hosts)})
         if files:

@@ -42,6 +42,10 @@ class Snapshot:
         return self.manifest.default_interval or SECOND
 
     @property
+    def pruned_before(self) -> int | None:
+        return self.manifest.pruned_before
+
+    @property
     def slices(self) -> list[SliceFile]:
         return [SliceFile(self.root, entry) for entry in self.manifest.slices]
 

@@ -2,12 +2,14 @@
 
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.core.schema import GPU_HOURS, JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.store.history.days import checked
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.verify import check_for_other_readers, read_through
 
@@ -15,7 +17,10 @@ _NOT_IN_POLARS = re.compile(r"\b(INTERVAL|UNION|BIT|BIGNUM|VARIANT|GEOMETRY|TIME
 _MOST_DAYS = 3_000_000  # from 1970. Polars cannot write a date far beyond the year 9999.
 
 
-def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFrame:
+def run_query(
+    snapshot: Snapshot, query: str, parameters: object, job_table: pl.DataFrame, hours: list[Path] | pl.DataFrame
+) -> pl.DataFrame:
+    """`hours` is `gpu_hours`, or its files."""
     import duckdb
 
     check_for_other_readers(snapshot)
@@ -26,23 +31,33 @@ def run_query(snapshot: Snapshot, query: str, parameters: object) -> pl.DataFram
         with suppress(duckdb.Error):  # in Jupyter without ipywidgets there is no bar, and saying so is an error
             connection.execute("set enable_progress_bar = false")
         connection.register("jobs", conform(snapshot.records(), JOB_RECORDS).to_arrow())
-        connection.register("no_samples", no_samples.to_arrow())
+        connection.register("job_table", job_table.to_arrow())
         try:
-            view = "from no_samples"
-            if snapshot.slices:
-                files = [_escaped(str(part.path)) for part in snapshot.slices]
-                stored = connection.read_parquet(files, union_by_name=True, hive_partitioning=False)
-                stored.create_view("stored_samples")
-                view += " union all by name from stored_samples"
-            connection.execute(f"create view samples as {view}")
+            _create_view(connection, "samples", no_samples, [part.path for part in snapshot.slices])
+            if isinstance(hours, list):
+                _create_view(connection, "gpu_hours", GPU_HOURS.to_frame(), hours)
+            else:
+                connection.register("gpu_hours", hours.to_arrow())
             result = connection.sql(query, params=parameters)
             return pl.DataFrame() if result is None else _as_frame(result)
         except duckdb.Error as error:
             if not isinstance(error, duckdb.ProgrammingError | duckdb.DataError) or "parquet" in str(error).lower():
                 for part in snapshot.slices:  # DuckDB does not always say which file it choked on
                     read_through(part)
-            cure = "The tables are samples and jobs; 'describe samples' lists the columns."
+                for day in snapshot.manifest.history.gpu_hours:
+                    checked(snapshot.root, day)
+            cure = "The tables are samples, jobs, job_table and gpu_hours; 'describe samples' lists the columns."
             raise TelemetryError(f"the query failed: {error}", cure) from error
+
+
+def _create_view(connection: Any, name: str, empty: pl.DataFrame, files: list[Path]) -> None:
+    connection.register(f"no_{name}", empty.to_arrow())
+    view = f"from no_{name}"
+    if files:
+        paths = [_escaped(str(path)) for path in files]
+        connection.read_parquet(paths, union_by_name=True, hive_partitioning=False).create_view(f"stored_{name}")
+        view += f" union all by name from stored_{name}"
+    connection.execute(f"create view {name} as {view}")
 
 
 def _as_frame(result: Any) -> pl.DataFrame:

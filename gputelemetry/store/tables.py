@@ -1,7 +1,7 @@
-"""The store's small tables: job records, the census, and the ledger of files read."""
+"""Write and read the store's files other than slices, with checksums."""
 
 import io
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.samples.census import SCHEMAS, Census
-from gputelemetry.store.manifest import TABLES, sync, unique_suffix
+from gputelemetry.store.manifest import HISTORY, TABLES, sync, unique_suffix
 
 
 class DamagedFileError(TelemetryError):
@@ -20,17 +20,22 @@ class DamagedFileError(TelemetryError):
 
 
 def damaged(path: Path, why: object) -> DamagedFileError:
-    cure = (
-        "Restore it from a backup. Or run 'gputelemetry verify STORE --drop-damaged', and ingest the files"
-        " that it came from again."
+    cure = "Restore it from a backup. Or run 'gputelemetry verify STORE --drop-damaged', " + (
+        "which rebuilds the history where samples remain."
+        if path.parent.name == HISTORY
+        else "and ingest the files that it came from again."
     )
     reason = "it is missing" if not path.exists() else str(why).strip().partition("\n")[0]
     return DamagedFileError(f"this file of the store is damaged: {reason}.", cure, path)
 
 
 def write_table(root: Path, name: str, table: pl.DataFrame) -> str:
-    file = f"{TABLES}/{name}-{unique_suffix()}.parquet"
-    (root / file).write_bytes(to_bytes(table))
+    return write_file(root, f"{TABLES}/{name}", to_bytes(table))
+
+
+def write_file(root: Path, stem: str, content: bytes) -> str:
+    file = f"{stem}-{unique_suffix()}.parquet"
+    (root / file).write_bytes(content)
     sync(root / file)
     return file
 
@@ -48,15 +53,24 @@ def read_table(path: Path, columns: Collection[str] | None = None, rows: pl.Seri
         raise damaged(path, error) from error
 
 
-def to_bytes(table: pl.DataFrame) -> bytes:
+def to_bytes(table: pl.DataFrame, **options: object) -> bytes:
     buffer = io.BytesIO()
-    pq.write_table(table.to_arrow(), buffer, compression="zstd", write_page_checksum=True, row_group_size=4096)
+    options = {"compression": "zstd", "row_group_size": 4096} | options
+    pq.write_table(table.to_arrow(), buffer, write_page_checksum=True, **options)
     return buffer.getvalue()
 
 
-def pack_census(census: Census) -> pl.DataFrame:
+def pack(tables: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
     """The tables as one row of lists, so that they share a file and can be read apart."""
-    return pl.DataFrame([getattr(census, name).to_struct(name).implode() for name in SCHEMAS])
+    return pl.DataFrame([table.to_struct(name).implode() for name, table in tables.items()])
+
+
+def unpack(packed: pl.DataFrame) -> dict[str, pl.DataFrame]:
+    return {column.name: column[0].struct.unnest() for column in packed}
+
+
+def pack_census(census: Census) -> pl.DataFrame:
+    return pack(vars(census))
 
 
 def is_whole_census(packed: pl.Schema) -> bool:
@@ -67,5 +81,5 @@ def is_whole_census(packed: pl.Schema) -> bool:
 
 def unpack_census(packed: pl.DataFrame) -> Census:
     """The tables that were not read are empty."""
-    tables = {name: packed[name][0].struct.unnest().select(list(SCHEMAS[name])) for name in SCHEMAS if name in packed}
+    tables = {name: table.select(SCHEMAS[name].names()) for name, table in unpack(packed).items() if name in SCHEMAS}
     return replace(Census.empty(), **tables)

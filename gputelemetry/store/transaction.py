@@ -5,22 +5,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 from filelock import FileLock, Timeout
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.executors import Progress, no_progress, workers
+from gputelemetry.core.settings import Settings
 from gputelemetry.store.censuses import is_outdated, new_censuses
+from gputelemetry.store.history.method import kept_settings, version
+from gputelemetry.store.history.update import updated_history
 from gputelemetry.store.manifest import (
     FOLDERS,
+    KEPT_FOLDERS,
     MANIFEST,
-    SLICES,
     STAGING,
-    TABLES,
     Manifest,
     load_manifest,
     save_manifest,
 )
+from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import read_table, write_table
 
 _LOCK = "lock"
@@ -35,28 +40,48 @@ class Transaction:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether a commit is worth making even if nothing is new, because readers must take the census again."""
-        return is_outdated(self.root, self.before)
+        """Whether a commit is worth making even if nothing is new, because another version wrote the store."""
+        return self.before.history.version != version() or is_outdated(self.root, self.before)
 
     def table(self, name: str, schema: pl.Schema) -> pl.DataFrame:
         file = self.before.tables.get(name)
         return read_table(self.root / file) if file else schema.to_frame()
 
-    def commit(self, after: Manifest, tables: dict[str, pl.DataFrame]) -> None:
-        """Make `after` the store's state, with the given tables written anew."""
-        if after.slices != self.before.slices or "census" not in after.tables or self.is_outdated:
+    def commit(
+        self,
+        after: Manifest,
+        tables: dict[str, pl.DataFrame],
+        *,
+        settings: Settings | None = None,
+        executor: Any = None,
+        show: Progress = no_progress,
+        frees_space: bool = False,
+    ) -> None:
+        """Make `after` the store's state, with the given tables written anew, and its census and history up to date.
+
+        `frees_space` lets go of replaced files at once. A reader that misses them starts again on the new state.
+        """
+        after = self._with_tables(after, tables)
+        if after.slices != self.before.slices or "census" not in after.tables or is_outdated(self.root, after):
             censuses, settled = new_censuses(self.root, self.before, after)
-            tables, after = tables | censuses, replace(after, settled_slices=settled)
-        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
-        after = replace(after, generation=self.before.generation + 1, tables=after.tables | written)
-        retired = [sorted(self.before.files - after.files), *self.before.retired][:_COMMITS_KEPT]
+            after = self._with_tables(replace(after, settled_slices=settled), censuses)
+        states = (Snapshot(self.root, self.before), Snapshot(self.root, after))
+        with workers(executor) as pool:
+            history = updated_history(*states, settings or kept_settings(after.history), pool, show)
+        after = replace(after, generation=self.before.generation + 1, history=history)
+        retired = [] if frees_space else [sorted(self.before.files - after.files), *self.before.retired][:_COMMITS_KEPT]
 
         # Where locks do not reach across nodes (Lustre's localflock), another writer may have been at work.
         on_disk = load_manifest(self.root) if (self.root / MANIFEST).exists() else self.before
         if on_disk != self.before or not all((self.root / file).exists() for file in after.files - on_disk.files):
             cause = "another ingest changed the store meanwhile, so nothing of this one was kept."
             raise TelemetryError(cause, "Run it again, and always from the same node.", self.root)
-        save_manifest(self.root, replace(after, retired=retired))
+        save_manifest(self.root, after := replace(after, retired=retired))
+        self.before = after
+
+    def _with_tables(self, manifest: Manifest, tables: dict[str, pl.DataFrame]) -> Manifest:
+        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
+        return replace(manifest, tables=manifest.tables | written)
 
 
 @contextmanager
@@ -83,7 +108,9 @@ def transaction(root: Path, slice_length: int, wait: float) -> Iterator[Transact
                     shutil.rmtree(root, ignore_errors=True)
     except Timeout as error:
         cure = "Try again when it has finished, or queue behind it with --wait SECONDS."
-        raise TelemetryError("another ingest is writing to this store.", cure, root) from error
+        raise TelemetryError(
+            "another ingest is writing to this store, or a prune or an erase is.", cure, root
+        ) from error
     except OSError as error:
         cause = f"cannot write to the store: {error.strerror or error}. It is as it was before."
         raise TelemetryError(cause, "Free some space or check permissions, then run this again.", root) from error
@@ -94,7 +121,7 @@ def _check_is_ours(root: Path) -> None:
     if not root.exists() or (root / MANIFEST).exists():
         return
     names = {entry.name for entry in root.iterdir()} if root.is_dir() else {""}
-    has_data = any(any((root / folder).glob("*")) for folder in (SLICES, TABLES))
+    has_data = any(any((root / folder).glob("*")) for folder in KEPT_FOLDERS)
     has_foreign_staging = any(not entry.name.startswith("manifest-") for entry in (root / STAGING).glob("*"))
     if (names - {_LOCK, *FOLDERS} or has_data or has_foreign_staging) and not (root / MANIFEST).exists():
         cause = f"this is not a store: it is not an empty folder, and has no {MANIFEST}."
@@ -107,7 +134,7 @@ def _remove_leftovers(root: Path) -> None:
     manifest = load_manifest(root)
     kept = manifest.files.union(*manifest.retired)
     shutil.rmtree(root / STAGING, ignore_errors=True)
-    for folder in (SLICES, TABLES):
+    for folder in KEPT_FOLDERS:
         for path in (root / folder).glob("*.parquet"):
             if f"{folder}/{path.name}" not in kept:
                 with suppress(OSError):  # as when NFS holds it open; the next ingest tries again

@@ -1,26 +1,31 @@
 """Find the damaged files of a store, and let go of them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gputelemetry.store.manifest import MANIFEST
+from gputelemetry.store.history.days import checked
+from gputelemetry.store.manifest import MANIFEST, DayEntry, History, Manifest
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import DamagedFileError, read_table
 from gputelemetry.store.transaction import transaction
 
+_IRREPLACEABLE = ("jobs", "pruned_census")
 _FOUND_WHOLE: set[tuple[Path, int]] = set()
 
 
 def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
     """Read every page against its checksum."""
+    history = snapshot.manifest.history
+    tables = [*snapshot.manifest.tables.values(), *sorted(history.files)]
     checks: dict[str, Callable[[], object]] = {
         **{part.entry.file: partial(read_through, part) for part in snapshot.slices},
-        **{file: partial(read_table, snapshot.root / file) for file in snapshot.manifest.tables.values()},
+        **{file: partial(read_table, snapshot.root / file) for file in tables},
+        **{day.file: partial(checked, snapshot.root, day) for day in history.days},
     }
     damage = {}
     for file, check in checks.items():
@@ -51,11 +56,41 @@ def read_through(part: SliceFile) -> None:
 
 
 def drop_damage(root: Path) -> dict[str, DamagedFileError]:
-    """Commit a state without the damaged files, and without the ledger, so that dumps are read afresh."""
+    """Commit a state without the damaged files. That rebuilds the history where samples remain."""
     with transaction(root, slice_length=0, wait=0) as change:
-        before = change.before
-        if damage := find_damage(Snapshot(root, before)):
-            slices = [entry for entry in before.slices if entry.file not in damage]
-            tables = {name: file for name, file in before.tables.items() if name == "jobs" and file not in damage}
-            change.commit(replace(before, slices=slices, tables=tables), {})
+        after = change.before
+        if damage := find_damage(Snapshot(root, after)):
+            after = replace(after, history=_without(after, damage))
+            if damage.keys() - change.before.history.files:
+                # The ledger goes too, so that dumps are read afresh; and all that was made of what is lost.
+                tables = {name: after.tables[name] for name in _IRREPLACEABLE if name in after.tables}
+                after = replace(
+                    after,
+                    slices=[entry for entry in after.slices if entry.file not in damage],
+                    tables={name: file for name, file in tables.items() if file not in damage},
+                    history=replace(after.history, version=""),
+                )
+            change.commit(after, {})
         return damage
+
+
+def _without(manifest: Manifest, damage: Collection[str]) -> History:
+    """A day of `gpu_hours` is made again by reducing its slices, and one of jobs where a row is missing."""
+
+    def whole(days: list[DayEntry]) -> list[DayEntry]:
+        return [day for day in days if day.file not in damage]
+
+    history = manifest.history
+    lost = [day for day in history.gpu_hours if day.file in damage]
+    redone = {
+        entry.file for entry in manifest.slices for day in lost if entry.start < day.end and entry.end > day.start
+    }
+    return replace(
+        history,
+        partials={name: file for name, file in history.partials.items() if name not in redone and file not in damage},
+        carried=None if history.carried in damage else history.carried,
+        lookback=None if history.lookback in damage else history.lookback,
+        jobs=whole(history.jobs),
+        pruned_jobs=whole(history.pruned_jobs),
+        gpu_hours=whole(history.gpu_hours),
+    )

@@ -1,0 +1,120 @@
+"""Find one job's row, samples and picture, in a trace or in a store, which may have pruned the samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import polars as pl
+
+from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, with_sampling
+from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.executors import workers
+from gputelemetry.core.schema import JOB_KEY, as_datetime
+from gputelemetry.core.settings import Settings
+from gputelemetry.core.text import shown_time
+from gputelemetry.insight.coarse_picture import coarse_picture
+from gputelemetry.insight.picture import Picture, picture_of
+from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.lookup import one_job, samples_of_one
+from gputelemetry.jobs.part import Part
+from gputelemetry.store.history.method import measures_alike, version
+
+T = TypeVar("T")
+_WHAT_IS_LEFT = (
+    "Its verdict and a coarse page are kept: classify it by its own id, without --from, --to, --only-gpus, --by,"
+    " --method and --site."
+)
+
+
+@dataclass(frozen=True)
+class JobAddress:
+    """Where a job is. A store may have moved on since it was classified, so each read looks it up again."""
+
+    source: InMemory | Path
+    job: str | int | None
+    attempt: int | None
+    part: Part
+
+    def read(self, read: Callable[[Dataset, Allocation], T], *, may_be_cut: bool = False) -> T:
+        """Read the job's samples. If some were pruned, that is an error; or a warning, if they `may_be_cut`."""
+        return on_dataset(
+            self.source, lambda dataset: read(dataset, self._sampled(dataset, self._find(dataset), may_be_cut))
+        )
+
+    def samples(self) -> pl.DataFrame:
+        return self.read(samples_of_one, may_be_cut=True)
+
+    def row(self, request: Request) -> tuple[pl.DataFrame, int, list[str]]:
+        """As `Request.job_table` gives it, and the notes."""
+        return on_dataset(self.source, partial(self._row, request))
+
+    def picture(self, row: pl.DataFrame, settings: Settings) -> Picture:
+        def draw(dataset: Dataset) -> Picture:
+            if not isinstance(dataset, InMemory) and _began_in_pruned_time(row, dataset):
+                from gputelemetry.store.history.hours import scan_hours
+
+                start, end = _span(row)
+                hours = scan_hours(dataset, start, end).join(
+                    row.lazy(), on=JOB_KEY.names(), how="semi", nulls_equal=True
+                )
+                return coarse_picture(hours.collect(), start, end)
+            allocation = self._sampled(dataset, self._find(dataset), False)
+            interval = allocation.holdings.select(pl.max("interval")).item() or dataset.default_interval
+            samples = allocation.jobs["gpu_time"][0] / interval
+            return picture_of(dataset.samples_of(allocation), *_span(allocation.jobs), interval, samples, settings)
+
+        return on_dataset(self.source, draw)
+
+    def _row(self, request: Request, dataset: Dataset) -> tuple[pl.DataFrame, int, list[str]]:
+        found = self._find(dataset)
+        job = found if isinstance(found, pl.DataFrame) else found.jobs
+        is_pruned = _began_in_pruned_time(job, dataset)
+        notes = [] if isinstance(found, pl.DataFrame) or is_pruned else job_notes(dataset, found)
+        if not isinstance(dataset, InMemory) and self.part.is_whole:
+            from gputelemetry.store.history.read import row_of_run
+
+            history = dataset.manifest.history
+            if measures_alike(history, request.settings) and (is_pruned or history.version == version()):
+                row = found if isinstance(found, pl.DataFrame) else row_of_run(dataset, job)
+                if row.height:  # the history has none for the parts of a heterogeneous job taken together
+                    return *request.finished(row.with_row_index("job"), dataset), notes
+        with workers(None) as pool:
+            return *request.job_table(dataset, self._sampled(dataset, found, False), pool), notes
+
+    def _find(self, dataset: Dataset) -> Allocation | pl.DataFrame:
+        """The job's allocation; or its row, if nothing else is left of it."""
+        try:
+            return one_job(dataset, self.job, self.attempt)
+        except TelemetryError:
+            if isinstance(dataset, InMemory) or self.job is None or self.attempt not in (None, 1):
+                raise
+            from gputelemetry.store.history.read import row_of_pruned_label
+
+            if (row := row_of_pruned_label(dataset, str(self.job).strip())).is_empty():
+                raise
+            return row
+
+    def _sampled(self, dataset: Dataset, found: Allocation | pl.DataFrame, may_be_cut: bool) -> Allocation:
+        line = dataset.pruned_before or 0
+        if isinstance(found, pl.DataFrame) or (dataset.pruned_before and _span(found.jobs)[1] <= line):
+            job_id = (found if isinstance(found, pl.DataFrame) else found.jobs)["job_id"][0]
+            raise TelemetryError(f"the samples of job {quoted(job_id)} were pruned.", _WHAT_IS_LEFT)
+        allocation = self.part.of(with_sampling(dataset, found))
+        if _began_in_pruned_time(allocation.jobs, dataset):
+            cause = f"the samples of job {quoted(found.jobs['job_id'][0])} from before {shown_time(line)} were pruned."
+            if not may_be_cut:
+                raise TelemetryError(
+                    cause, f"{_WHAT_IS_LEFT} Or look at the rest: --from {as_datetime(line).isoformat()}"
+                )
+            warn(cause)
+        return allocation
+
+
+def _span(job: pl.DataFrame) -> tuple[int, int]:
+    return job.select(pl.col("start", "end").cast(pl.Int64)).row(0)
+
+
+def _began_in_pruned_time(job: pl.DataFrame, dataset: Dataset) -> bool:
+    return dataset.pruned_before is not None and _span(job)[0] < dataset.pruned_before

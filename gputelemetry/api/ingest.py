@@ -1,0 +1,95 @@
+"""`ingest`: add dumps and job records to a store."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from gputelemetry.api.settings import given_settings
+from gputelemetry.api.store import Store
+from gputelemetry.core.arguments import check_arguments
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.executors import no_progress
+from gputelemetry.core.progress import progress_bar
+from gputelemetry.core.schema import SECOND
+from gputelemetry.core.settings import Settings
+from gputelemetry.core.tally import Tally
+from gputelemetry.files.paths import PathLike
+from gputelemetry.jobs.records import Jobs, faults, job_files, records_given
+from gputelemetry.jobs.side_files import apart_from_side_files
+from gputelemetry.readers.inputs import find_inputs
+from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
+from gputelemetry.readers.prometheus.server import Prometheus
+from gputelemetry.readers.trace import no_samples
+from gputelemetry.store.ingest import Ingest, fetch
+from gputelemetry.store.manifest import is_store, load_manifest
+
+
+@shows_read_options(before="slice_seconds")
+def ingest(
+    paths: Any,
+    store: PathLike | Store,
+    *,
+    jobs: Jobs | None = None,
+    job_columns: str | Sequence[str] | None = None,
+    slice_seconds: int = 3600,
+    wait: float = 0,
+    executor: Any = None,
+    progress: bool | None = None,
+    method: str | Settings = "default",
+    site: PathLike | None = None,
+    **keywords: Unpack[ReadKeywords],
+) -> Store:
+    """Add samples and job records to a store, making it if need be, and bring its history up to date.
+
+    Of files, either all lands or none. Giving the same files again changes nothing, and fetching from a server goes on
+    where it stopped. The returned store's `summary` accounts for every row.
+
+    Args:
+        paths: Files, folders or patterns; a frame or an iterable of frames; or a `Prometheus`. Empty for only `jobs`.
+        store: The store's folder.
+        jobs: Job records in any form that `read_jobs` takes. `tz` applies to them too. They can come later.
+        job_columns: The names of the fields, for job records without a header.
+        **keywords: The reading options.
+        slice_seconds: How much time each file of a new store holds. Results do not depend on it.
+        wait: Seconds to wait for another writer to finish before giving up.
+        executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
+        progress: Whether to show a bar on stderr. By default, only on a terminal.
+        method: "default", "paper", or a `Settings`.
+        site: A TOML file that overrides settings. The store keeps these two for its history, and for every later
+            call that gives neither.
+
+    >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+    >>> store.summary.files_read, store.summary.job_records
+    (1, 36)
+    >>> gt.ingest("data/sample/ldms", "store").summary.files_unchanged
+    1
+    """
+    check_arguments(ingest, locals())
+    if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
+        raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
+    root = store.path if isinstance(store, Store) else Path(store).expanduser().absolute()
+    options = ReadOptions.given_to(ingest, keywords)
+    settings = given_settings(method, site)
+    tally = Tally(_input="hour" if isinstance(paths, Prometheus) else "file")
+    inputs, side_files = apart_from_side_files(find_inputs(paths, exclude=[root, *job_files(jobs)]))
+    records = records_given(jobs, side_files, options.tz, job_columns, tally, may_be_empty=True)
+
+    with progress_bar(progress) as show:
+        land = Ingest(root, slice_seconds * SECOND, wait, options, settings, executor, tally).land
+        if isinstance(paths, Prometheus):
+            fetch(list(inputs), partial(land, no_progress, records), show)
+        else:
+            land(show, records, inputs, inputs if isinstance(inputs, list) else [])
+    has_samples = is_store(root) and any(vars(load_manifest(root))[name] for name in ("slices", "pruned_before"))
+    if not is_store(root) or (records is None and not has_samples):
+        raise no_samples(tally)
+
+    result = Store(root)
+    result.summary = tally
+    if records is not None:
+        for note in load_manifest(root).history.misalignments:
+            tally.note(note)
+    for message in tally.notes + faults(tally):
+        warn(message)
+    return result

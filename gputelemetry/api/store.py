@@ -1,0 +1,251 @@
+"""The store as users see it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+import numpy.ma  # noqa: F401 - or polars imports it during the first look-up, which then takes a third longer
+import polars as pl
+
+from gputelemetry.api.address import JobAddress
+from gputelemetry.api.datasets import Request
+from gputelemetry.api.job_table import TimeRange, job_table_of
+from gputelemetry.core.arguments import check_arguments
+from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.executors import no_progress, workers
+from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.core.settings import Settings
+from gputelemetry.core.tally import Tally
+from gputelemetry.core.text import shown_time
+from gputelemetry.files.paths import PathLike
+from gputelemetry.files.times import duration_us, parse_instant
+from gputelemetry.jobs.hostlist import expand
+from gputelemetry.jobs.part import Part
+from gputelemetry.metrics.columns import JOB_TABLE
+from gputelemetry.store.erase import Selection, erasable, erase
+from gputelemetry.store.history.hours import files_between, scan_hours
+from gputelemetry.store.history.method import kept_settings
+from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.prune import prunable, prune
+from gputelemetry.store.removal import Removal
+from gputelemetry.store.snapshot import Snapshot, on_whole_state
+from gputelemetry.store.sql import run_query
+from gputelemetry.store.verify import check_for_other_readers, drop_damage, find_damage
+
+
+class Store:
+    """A folder of samples, job records and their history, that `ingest` wrote. Each call reads its latest state.
+
+    Attributes:
+        path: The folder.
+        summary: On the store that `ingest` returns, the account of that ingest; otherwise None.
+
+    >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+    >>> gt.characterize(gt.Store("store")).height
+    36
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        check_arguments(Store.__init__, locals())
+        self.path = Path(path).expanduser().absolute()
+        self.summary: Tally | None = None
+        Snapshot.latest(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        slices = Snapshot.latest(self.path).manifest.slices
+        rows, size = sum(entry.rows for entry in slices), sum(entry.bytes for entry in slices)
+        return f"<Store {str(self.path)!r}: {rows:,} samples, {size / 1e6:,.1f} MB>"
+
+    def jobs(self) -> pl.DataFrame:
+        """The job records, as `read_jobs` gives them.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.jobs().select("job_id", "user", "gpus").row(0)
+        ('40000001', 'user008', 4)
+        """
+        return conform(on_whole_state(self.path, Snapshot.records), JOB_RECORDS)
+
+    def trace(self, job_id: str | int, *, attempt: int | None = None) -> pl.DataFrame:
+        """One job's samples, as `read` gives them. An array task is found by either of its ids.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.trace(40000026)["gpu"].unique().to_list()
+        [0, 1, 2, 3]
+        """
+        check_arguments(Store.trace, locals())
+        samples = JobAddress(self.path, job_id, attempt, Part()).samples()
+        if samples.is_empty():
+            warn(f"job {quoted(job_id)} has no samples. Check that the dumps cover its nodes and time.")
+        return samples
+
+    def scan(self) -> pl.LazyFrame:
+        """All samples, lazily. The frame stays usable through the next two ingests that change the store.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.scan().select(pl.col("node").n_unique()).collect().item()
+        7
+        """
+        return on_whole_state(self.path, _scan)
+
+    def gpu_hours(self, since: datetime | str | None = None, until: datetime | str | None = None) -> pl.LazyFrame:
+        """A row for each GPU, clock hour and job, with a null job for time that nobody held; pruned time included.
+
+        The rows that overlap the period come whole. docs/store.md has the columns. It stays usable as `scan` does.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.gpu_hours().select(pl.col("node").n_unique()).collect().item()
+        7
+        """
+        check_arguments(Store.gpu_hours, locals())
+        period = TimeRange.of(since, until, self._zone)
+        return on_whole_state(self.path, lambda snapshot: scan_hours(snapshot, period.since, period.until))
+
+    @property
+    def settings(self) -> Settings:
+        """Those by which its history is made, as `ingest` was last given them.
+
+        >>> gt.ingest("data/sample/ldms", "store", method="paper").settings.roofline_pipes
+        ('fp64_active',)
+        """
+        return kept_settings(load_manifest(self.path).history)
+
+    @property
+    def _zone(self) -> str | None:
+        return self.settings.tz
+
+    def prune(
+        self,
+        *,
+        before: datetime | str | None = None,
+        keep: timedelta | str | None = None,
+        dry_run: bool = False,
+        wait: float = 0,
+    ) -> Removal:
+        """Drop old samples for good, and keep their history. Returns how many `samples` and `bytes` went, `until` when.
+
+        Args:
+            before: Drop the whole hours before this time. Without an offset, it is in the settings' `tz`, or UTC.
+            keep: Or keep this much, such as "30d", counted back from the newest sample.
+            dry_run: Only say what would go.
+            wait: Seconds to wait for another writer to finish before giving up.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.prune(before="2026-04-01").samples, gt.characterize(store).height
+        (10048, 36)
+        """
+        check_arguments(Store.prune, locals())
+        if (before is None) == (keep is None):
+            raise TelemetryError(
+                "prune needs one of --keep and --before.", "Give --keep 30d, say, or --before 2026-03-01."
+            )
+        line = self._line_for(keep) if before is None else parse_instant(before, self._zone, "--before")
+        return prunable(load_manifest(self.path), line)[1] if dry_run else prune(self.path, line, wait)
+
+    def _line_for(self, keep: timedelta | str | None) -> int:
+        # A bare number could be meant as days, and would be taken for seconds.
+        if (length := duration_us(keep)) is None or (str(keep).strip()[-1].isdigit() and isinstance(keep, str)):
+            raise TelemetryError(
+                f"--keep is {quoted(keep)}.", "Give a length of time with its unit, such as 30d or 12h."
+            )
+        newest = on_whole_state(
+            self.path, lambda snapshot: snapshot.census(labels=False).gpus.select(pl.max("last")).item()
+        )
+        # A wrong clock can put a sample years ahead.
+        return min(newest or 0, time.time_ns() // 1000) - length
+
+    def erase(
+        self,
+        *,
+        since: datetime | str,
+        until: datetime | str,
+        nodes: str | Sequence[str] | None = None,
+        dry_run: bool = False,
+        wait: float = 0,
+    ) -> Removal:
+        """Remove samples that were wrong, and what was made of them. Job records stay. Returns as `prune` does.
+
+        The next ingest reads all its files again, so correct or move the wrong ones first.
+
+        Args:
+            since: The first time to erase, as the store has it. Without an offset, it is in the settings' `tz`, or UTC.
+            until: The first time to keep.
+            nodes: Only these, as names or as in "nid[001-004]".
+            dry_run: Only say what would go.
+            wait: Seconds to wait for another writer to finish before giving up.
+
+        >>> store = gt.ingest("data/sample/ldms", "store")
+        >>> store.erase(since="2026-03-01T00:00", until="2026-03-01T00:01", nodes="nid001002").samples
+        24
+        """
+        check_arguments(Store.erase, locals())
+        ends = (parse_instant(since, self._zone, "--since"), parse_instant(until, self._zone, "--until"))
+        selection = Selection(*ends, None if nodes is None else _node_names(nodes))
+        if dry_run:
+            return on_whole_state(self.path, lambda snapshot: erasable(snapshot, selection))
+        return erase(self.path, selection, wait)
+
+    def sql(self, query: str, parameters: Sequence[object] | Mapping[str, object] | None = None) -> pl.DataFrame:
+        """Run DuckDB SQL over `samples`, `jobs`, `job_table` and `gpu_hours`. `parameters` are for `?` or `$name`.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.sql("select count(distinct gpu) from samples where node = ?", ["nid001002"]).item()
+        4
+        """
+        check_arguments(Store.sql, locals())
+        return on_whole_state(self.path, partial(_query, query, parameters))
+
+    def verify(self, *, drop_damaged: bool = False) -> list[str]:
+        """Check every file against its checksums, and describe each one that is damaged.
+
+        With `drop_damaged`, those files leave the store, and the history is rebuilt where samples remain. Ingesting the
+        dumps again then fills the holes.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> store.verify()
+        []
+        """
+        damage = drop_damage(self.path) if drop_damaged else find_damage(Snapshot.latest(self.path))
+        return [f"{error.path}: {error.cause}" for error in damage.values()]
+
+
+def _node_names(nodes: str | Sequence[str]) -> list[str]:
+    try:
+        return [name for each in ([nodes] if isinstance(nodes, str) else nodes) for name in expand(each)]
+    except ValueError as error:
+        raise TelemetryError(f"--node: {error}.", "Give names, or ranges as in nid[001-004].") from error
+
+
+def _query(query: str, parameters: object, snapshot: Snapshot) -> pl.DataFrame:
+    """A table of the history is read only if the query names it."""
+    job_table, hours = JOB_TABLE.to_frame(), list[Path]()
+    if "job_table" in query.lower():
+        with workers(None) as pool:
+            request = Request(kept_settings(snapshot.manifest.history))
+            job_table = job_table_of(request, TimeRange(), pool, no_progress, False, snapshot)[0]
+    if "gpu_hours" in query.lower():
+        if not snapshot.manifest.history.version:
+            return run_query(snapshot, query, parameters, job_table, scan_hours(snapshot, None, None).collect())
+        hours = files_between(snapshot, None, None)
+    if "samples" in query.lower():
+        _note_pruning(snapshot)
+    return run_query(snapshot, query, parameters, job_table, hours)
+
+
+def _note_pruning(snapshot: Snapshot) -> None:
+    if snapshot.pruned_before is not None:
+        warn(f"the samples before {shown_time(snapshot.pruned_before)} were pruned; only their history is left.")
+
+
+def _scan(snapshot: Snapshot) -> pl.LazyFrame:
+    empty = to_public(SAMPLES.to_frame()).select(snapshot.columns)
+    _note_pruning(snapshot)
+    if not snapshot.slices:
+        return empty.lazy()
+    check_for_other_readers(snapshot)
+    paths = [part.path for part in snapshot.slices]
+    return pl.scan_parquet(paths, schema=empty.schema, missing_columns="insert", glob=False, hive_partitioning=False)

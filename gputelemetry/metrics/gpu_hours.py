@@ -1,0 +1,83 @@
+"""The measures of `gpu_hours`. Each of its rows is a job of one GPU, which lasts an hour at most."""
+
+import polars as pl
+
+from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.metrics import energy
+from gputelemetry.metrics.activity import activity_mean, observed_us, sample_activity
+from gputelemetry.metrics.busy_hours import at_roof
+from gputelemetry.metrics.coverage import gpu_hours
+from gputelemetry.metrics.definitions import Scope, per_sample, ratio
+from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.power import believed_power_w
+from gputelemetry.metrics.roofline import work
+from gputelemetry.metrics.symptoms import is_capped, is_slowed
+
+_LOADED_ABOVE = 0.5
+
+
+@per_sample
+def is_loaded(m: Scope) -> pl.Expr:
+    return m[sample_activity] > _LOADED_ABOVE
+
+
+@per_sample
+def power_under_load(m: Scope) -> pl.Expr:
+    return pl.when(m[is_loaded]).then(m[believed_power_w])
+
+
+@per_sample
+def clock_under_load(m: Scope) -> pl.Expr:
+    return pl.when(m[is_loaded]).then(m["sm_clock_mhz"])
+
+
+@per_sample
+def temperature_under_load(m: Scope) -> pl.Expr:
+    return pl.when(m[is_loaded]).then(m["gpu_temp_c"])
+
+
+@per_sample
+def work_under_load(m: Scope) -> pl.Expr:
+    return pl.when(m[is_loaded]).then(m[work])
+
+
+def with_hourly_measures(plan: Plan) -> Plan:
+    """Add the formulas, each under the name "hourly <column>"."""
+    for name, formula in _measures(plan).items():
+        plan.formulas.add(f"hourly {name}", formula)
+    return plan
+
+
+def _measures(m: Scope) -> dict[str, pl.Expr]:
+    # The last sample can stand for time beyond the row's end.
+    observed = pl.min_horizontal(m[observed_us].fill_null(0) / HOUR, m[gpu_hours])
+    mean = m.mean_over_gpus
+    return {
+        "gpu_model": m.over_gpus(pl.col("gpu_model").first()),
+        "gpu_hours": m[gpu_hours],
+        "observed_hours": observed,
+        "busy_hours": observed * m[activity_mean],
+        "busy_hours_at_roof": observed * mean(at_roof).clip(upper_bound=m[activity_mean]),
+        "energy_j": _energy_j(m),
+        "activity_mean": m[activity_mean],
+        "power_w_mean": mean(believed_power_w),
+        "sm_clock_mhz_mean": mean("sm_clock_mhz"),
+        "gpu_temp_c_mean": mean("gpu_temp_c"),
+        "loaded_hours": observed * mean(is_loaded),
+        "loaded_power_w": mean(power_under_load),
+        "loaded_clock_mhz": mean(clock_under_load),
+        "loaded_temp_c": mean(temperature_under_load),
+        "loaded_work": mean(work_under_load),
+        "slowed_hours": observed * mean(is_slowed),
+        "capped_hours": observed * mean(is_capped),
+    }
+
+
+def _energy_j(m: Scope) -> pl.Expr:
+    """The mean power of the row's steps, for their time and one step more: the one that leads into the next row."""
+    steps = m.over_gpus(m.count(energy.step_j).sum())
+    seconds = m[energy.measured_s] + ratio(m.total(energy.measured_step_us), steps) / SECOND
+    length_s = pl.col("gpu_time") / SECOND
+    from_steps = m[energy.energy_wh_per_gpu_hour] * seconds.clip(upper_bound=length_s)
+    read_s = (m.over_gpus(m.count(believed_power_w).sum()) / SECOND).clip(upper_bound=length_s)
+    return pl.when(steps > 0).then(from_steps).otherwise(m.mean_over_gpus(believed_power_w) * read_s)

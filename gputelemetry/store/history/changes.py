@@ -1,0 +1,97 @@
+"""Tell which jobs and which stretches of time have changed since the history was made.
+
+polars' hashes may change with its version. Everything then looks changed, and is made again once.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.engine.run import Run
+from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.metrics.definitions import longest_step_us
+from gputelemetry.store.history.rows import RUN, SPANS
+from gputelemetry.store.manifest import SliceEntry
+
+FOREVER = 2**62
+_STRETCHES = pl.Schema({"from": pl.Int64, "to": pl.Int64})
+
+
+def _digest(*values: str | pl.Expr) -> pl.Expr:
+    """Of 32 bits, so that many can be summed."""
+    return (pl.struct(*values).hash() // 2**32).cast(pl.Int64)
+
+
+def _on_gpus(digest: pl.Expr) -> pl.Expr:
+    """A holding of several GPUs gets the sum of what one of each would."""
+    first, end = (pl.col(name).cast(pl.Int64) for name in ("first_gpu", "end_gpu"))
+    return digest * (end * end - first * first)
+
+
+def with_digests(allocation: Allocation) -> pl.DataFrame:
+    """The jobs, with their `run` and a `digest` of all that is known of them before samples are read."""
+    nodes = allocation.gpus.select("node_id", node=pl.col("node").hash()).unique()
+    held = (
+        allocation.holdings.join(nodes, on="node_id")
+        .group_by("job")
+        .agg(held=_on_gpus(_digest("node", "from", "to")).sum())
+    )
+    known = pl.struct(pl.exclude("job", "sampled_node")).hash()
+    jobs = allocation.jobs.join(held, on="job", how="left", maintain_order="left")
+    return jobs.with_columns(digest=known, run=RUN).drop("held")
+
+
+def asked_of_slices(run: Run, runs: pl.DataFrame) -> pl.DataFrame:
+    """`SPANS` for each `job`, whose digests cover all that a partial depends on besides the samples and the models."""
+    asked = _digest(
+        "run", "node", "held_from", "window_us", "interval", "direct_counters", longest_step_us().alias("step")
+    )
+    return (
+        run.allocation.holdings.lazy()
+        .join(run.nodes.lazy(), on="node_id")
+        .join(run.timing.lazy(), on="job")
+        .join(runs.lazy().select("job", run=pl.col("run").hash()), on="job")
+        .group_by("job", "from", "to")
+        .agg(digest=_on_gpus(asked).sum())
+        .sort("job", "from", "to")
+        .collect()
+    )
+
+
+def model_spans(models: pl.DataFrame) -> pl.DataFrame:
+    """`SPANS` of what the census says of each GPU's model, which holds until it says something else."""
+    until = pl.col("first").shift(-1).over("node", "gpu").fill_null(FOREVER)
+    digest = _digest("node", "gpu", "gpu_model")
+    return models.sort("first").select(pl.col("first").alias("from"), to=until, digest=digest)
+
+
+def differences(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """The stretches in which the digests of two sets of `SPANS` do not add up to the same."""
+    digest = pl.col("digest")
+    steps = pl.concat(
+        spans.select(SPANS.names()).select(time=edge, step=digest * sign * direction)
+        for spans, sign in ((old, -1), (new, 1))
+        for edge, direction in (("from", 1), ("to", -1))
+    )
+    return (
+        steps.group_by("time")
+        .sum()
+        .sort("time")
+        .select(pl.col("time").alias("from"), to=pl.col("time").shift(-1), excess=pl.col("step").cum_sum())
+        .filter(pl.col("excess") != 0)
+        .drop("excess")
+    )
+
+
+def stretches_of(entries: Iterable[SliceEntry]) -> pl.DataFrame:
+    return pl.DataFrame([(entry.start, entry.end) for entry in entries], _STRETCHES, orient="row")
+
+
+def touches(spans: pl.DataFrame, stretches: pl.DataFrame) -> pl.Series:
+    """Whether each span overlaps any of the stretches. Both have `from` and `to`."""
+    stretches = stretches.sort("from")
+    reach = np.append(-FOREVER, stretches["to"].cum_max().to_numpy())
+    return pl.Series(
+        reach[stretches["from"].to_numpy().searchsorted(spans["to"].to_numpy())] > spans["from"].to_numpy()
+    )

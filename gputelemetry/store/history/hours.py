@@ -1,0 +1,107 @@
+"""Make, keep and read `gpu_hours`."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.core.executors import workers
+from gputelemetry.core.schema import GPU_HOURS
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.hourly import Hourly, job_keys
+from gputelemetry.engine.run import Run
+from gputelemetry.engine.sampling import sampled
+from gputelemetry.jobs.lookup import all_jobs
+from gputelemetry.metrics.columns import plan_metrics
+from gputelemetry.metrics.gpu_hours import with_hourly_measures
+from gputelemetry.metrics.plan import Plan
+from gputelemetry.store.history import days
+from gputelemetry.store.history.changes import FOREVER, touches
+from gputelemetry.store.history.days import DAY, END, START
+from gputelemetry.store.history.method import kept_settings
+from gputelemetry.store.manifest import DayEntry
+from gputelemetry.store.slices import SliceFile
+from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.tables import read_table
+
+# The samples have 32 bits themselves. Only the time is exact.
+_STORED = pl.Schema(
+    {name: pl.Float32() if dtype.is_float() and name != "gpu_hours" else dtype for name, dtype in GPU_HOURS.items()}
+)
+
+
+def full_plan(settings: Settings) -> Plan:
+    """The one by which slices are reduced: it has the folds of the job table and of `gpu_hours`."""
+    return with_hourly_measures(plan_metrics(settings, in_detail=True))
+
+
+def hourly_for(run: Run, plan: Plan, default_interval: int) -> Hourly:
+    gpus, hour_plan = run.allocation.gpus.drop("node", "node_id"), with_hourly_measures(Plan(plan.settings))
+    return Hourly(plan, hour_plan, run.nodes, gpus, run.models, default_interval)
+
+
+class HoursWriter:
+    """Replaces the rows in some stretches of time. It is given the new ones in order, and holds a day of them."""
+
+    def __init__(self, root: Path, entries: list[DayEntry], stretches: pl.DataFrame) -> None:
+        self._root, self._entries, self._stretches = root, entries, stretches
+        spans = pl.DataFrame([(day.start, day.start + DAY) for day in entries], stretches.schema, orient="row")
+        self._days = set(spans.filter(touches(spans, stretches))["from"])
+        self._waiting, self._written_until = _STORED.to_frame(), -FOREVER
+
+    def add(self, rows: pl.DataFrame, until: int) -> None:
+        self._waiting = pl.concat([self._waiting, rows.cast(_STORED)])
+        if (midnight := until // DAY * DAY) > self._written_until:
+            ready, self._waiting = self._waiting.filter(START < midnight), self._waiting.filter(START >= midnight)
+            due = {day for day in self._days if day < midnight}
+            self._entries = days.rewritten(self._root, "gpu_hours", self._entries, due, self._kept, ready)
+            self._days, self._written_until = self._days - due, midnight
+
+    def close(self) -> list[DayEntry]:
+        self.add(_STORED.to_frame(), FOREVER)
+        return self._entries
+
+    def _kept(self, day: DayEntry) -> pl.DataFrame:
+        rows = read_table(self._root / day.file)
+        return rows.filter(~touches(rows.select(START.alias("from"), to=START + 1), self._stretches))
+
+
+def files_between(snapshot: Snapshot, since: int | None, until: int | None) -> list[Path]:
+    return [days.checked(snapshot.root, day) for day in days.between(snapshot.manifest.history.gpu_hours, since, until)]
+
+
+def scan_hours(snapshot: Snapshot, since: int | None, until: int | None) -> pl.LazyFrame:
+    """The rows that overlap a period. A store without a history has them made from its samples."""
+    if not snapshot.manifest.history.version:
+        rows = pl.concat([_STORED.to_frame(), *_from_samples(snapshot, since, until)]).lazy()
+    elif files := files_between(snapshot, since, until):
+        rows = pl.scan_parquet(
+            files, schema=_STORED, missing_columns="insert", extra_columns="ignore", glob=False, hive_partitioning=False
+        )
+    else:
+        rows = _STORED.to_frame().lazy()
+    rows = rows if since is None else rows.filter(END > since)
+    return (rows if until is None else rows.filter(START < until)).cast(GPU_HOURS)
+
+
+def _from_samples(snapshot: Snapshot, since: int | None, until: int | None) -> Iterator[pl.DataFrame]:
+    near = [part for part in snapshot.slices if part.end > (since or -FOREVER) and part.start < (until or FOREVER)]
+    if not near:
+        return
+    census = snapshot.census(labels=True)
+    allocation = all_jobs(snapshot.name, snapshot.records(), census).only(
+        (END > near[0].start) & (START < near[-1].end)
+    )
+    plan = with_hourly_measures(Plan(kept_settings(snapshot.manifest.history)))
+    run = Run(sampled(allocation, snapshot.slices, census.steady, snapshot.default_interval), plan)
+    hourly = hourly_for(run, plan, snapshot.default_interval)
+    tasks = (
+        partial(_hours_of, hourly, part, held, job_keys(allocation.jobs, held)) for part, held in run.held_in(near)
+    )
+    with workers(None) as pool:
+        yield from pool.in_order(tasks)
+
+
+def _hours_of(hourly: Hourly, part: SliceFile, held: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
+    return hourly.reduce(part, part.census(), held, keys)[1].cast(_STORED)

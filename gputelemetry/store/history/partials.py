@@ -1,0 +1,72 @@
+"""Keep partials in files. A file numbers its jobs and GPUs as the allocation did, and says who the numbers were."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.core.schema import conform
+from gputelemetry.engine.reduce import Partial
+from gputelemetry.store.manifest import HISTORY
+from gputelemetry.store.tables import pack, read_table, to_bytes, unpack, write_file
+
+_IDS = {"job": "run", "series": "gpu_name"}
+
+
+@dataclass(frozen=True)
+class Names:
+    """The `run` of each `job`, and the `gpu_name` of each `series`."""
+
+    runs: pl.DataFrame
+    gpus: pl.DataFrame
+
+    @classmethod
+    def of(cls, jobs: pl.DataFrame, gpus: pl.DataFrame) -> "Names":
+        return cls(jobs.select("job", "run"), gpus.select("series", "gpu_name"))
+
+
+def save(root: Path, stem: str, partial: Partial, names: Names) -> str:
+    used = {
+        f"{number} names": known.join(partial["pieces"], on=number, how="semi")
+        for number, known in zip(_IDS, (names.runs, names.gpus), strict=True)
+    }
+    content = to_bytes(pack(partial | used), use_dictionary=False, write_statistics=False)
+    return write_file(root, f"{HISTORY}/{stem}", content)
+
+
+def read(path: Path) -> Partial:
+    return unpack(read_table(path))
+
+
+def renumbered(stored: Partial, names: Names, like: Partial) -> Partial:
+    """Of the named jobs only, with the tables and columns of `like`: one from another version may lack some."""
+    numbers = {
+        number: stored[f"{number} names"].join(known, on=_IDS[number], suffix="_now")
+        for number, known in zip(_IDS, (names.runs, names.gpus), strict=True)
+    }
+    result = {}
+    for name, empty in like.items():
+        table = stored.get(name, empty)
+        own = [number for number in _IDS if number in table.columns]
+        table = table.with_columns(
+            pl.col(number).replace_strict(numbers[number][number], numbers[number][f"{number}_now"], default=None)
+            for number in own
+        ).drop_nulls(own)
+        result[name] = table if table.schema == empty.schema else conform(table, empty.schema)
+    return result
+
+
+def with_runs_renamed(root: Path, file: str, renamed: pl.DataFrame) -> str:
+    """`renamed` has each old `run` and its `new_run`."""
+    if renamed.is_empty():
+        return file
+    stored = read(root / file)
+    stored["job names"] = stored["job names"].with_columns(pl.col("run").replace(renamed["run"], renamed["new_run"]))
+    return write_file(root, f"{HISTORY}/carried", to_bytes(pack(stored)))
+
+
+def piece_origins(gpus: pl.DataFrame) -> pl.DataFrame:
+    """A number for each `series`, to which a holding's start is added to name a piece alike in every allocation."""
+    digests = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in gpus["gpu_name"])
+    return gpus.select("series", origin=pl.Series([int.from_bytes(digest) >> 2 for digest in digests], dtype=pl.Int64))

@@ -1,0 +1,108 @@
+"""The jobs of pruned time. Their rows cannot be made again, so they stand, whatever arrives later."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.core.errors import quoted
+from gputelemetry.core.schema import conform
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import shown_time
+from gputelemetry.jobs.allocation import JOBS, Allocation
+from gputelemetry.jobs.lookup import all_jobs
+from gputelemetry.jobs.records import runs_in
+from gputelemetry.samples.census import Census
+from gputelemetry.store.history import partials, rows
+from gputelemetry.store.history.days import DAY, DAY_OF_ROW, END, START, between
+from gputelemetry.store.history.rows import RUN
+from gputelemetry.store.manifest import DayEntry, History
+from gputelemetry.store.snapshot import Snapshot
+
+# What a record says of a job that no sample bears on.
+_DESCRIPTION = ("user", "account", "name", "partition", "qos", "state", "hbm_requested_mib")
+_TOO_LATE = "Its record came after the samples of its time had been pruned."
+
+
+def open_allocation(store: Snapshot, history: History, records: pl.DataFrame, census: Census) -> Allocation:
+    """Of all jobs but those among the `pruned_jobs`."""
+    if (line := store.manifest.pruned_before) is None:
+        return all_jobs(store.name, records, census)
+    is_pruned = RUN.is_in(rows.read_columns(store.root, history.pruned_jobs, "run")["run"].implode())
+    is_needed = ~is_pruned | (pl.coalesce(END, START) >= history.needed_from)
+    # Without any record, the labels would be taken for the jobs.
+    allocation = all_jobs(store.name, records.filter(is_needed | (START == START.max())), census).only(~is_pruned)
+    if records.is_empty() and census.labels.is_empty() and history.pruned_jobs:
+        allocation = allocation.only(pl.lit(False))  # its labels are forgotten, and it is not therefore one job
+    measured = rows.read_columns(store.root, between(history.jobs, None, line), "run", "window_us").drop_nulls()
+    is_late = END.is_between(START, line, closed="right") & ~pl.col("is_open") & ~RUN.is_in(measured["run"].implode())
+    obstacle = pl.coalesce("obstacle", pl.when(is_late).then(pl.lit(_TOO_LATE)))
+    return replace(allocation, jobs=conform(allocation.jobs.with_columns(obstacle=obstacle), JOBS))
+
+
+def with_late_records(store: Snapshot, records: pl.DataFrame) -> History:
+    """Tie the rows of pruned time to the records as they are now, and give them those records' descriptions."""
+    history, line, root = store.manifest.history, store.manifest.pruned_before, store.root
+    if line is None:
+        return history
+    over, crossing = (
+        rows.read_columns(root, between(days, None, line), "run", "job_id", "start", *_DESCRIPTION).filter(START < line)
+        for days in (history.pruned_jobs, history.jobs)
+    )
+    records = records.filter(START < line + DAY).with_columns(run=RUN)
+    renamed = _renamed(pl.concat([over, crossing]), records)
+    return replace(
+        history,
+        pruned_jobs=_described(root, "pruned_jobs", history.pruned_jobs, over, renamed, records),
+        jobs=_described(root, "jobs", history.jobs, crossing, renamed, records),
+        carried=history.carried and partials.with_runs_renamed(root, history.carried, renamed),
+    )
+
+
+def _renamed(kept: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
+    """The `new_run` of each `run` whose record has another start, attempt or cluster now, or that had only a label."""
+    orphans, newcomers = kept.join(records, on="run", how="anti"), records.join(kept, on="run", how="anti")
+    ids = pl.concat(newcomers.select(job_id=name, new_run="run", new_start=START) for name in ("job_id", "job_id_raw"))
+    distance = (START - pl.col("new_start")).abs()
+    pairs = orphans.join(ids, on="job_id").filter(distance <= DAY).sort(distance, "run", "new_run")
+    return (
+        pairs.unique("run", keep="first", maintain_order=True).unique("new_run", keep="first").select("run", "new_run")
+    )
+
+
+def _described(
+    root: Path, name: str, days: list[DayEntry], old: pl.DataFrame, renamed: pl.DataFrame, records: pl.DataFrame
+) -> list[DayEntry]:
+    now = old.select("run", new_run=pl.col("run").replace(renamed["run"], renamed["new_run"]))
+    now = now.join(records.select(*_DESCRIPTION, new_run="run"), on="new_run")
+    changed = now.join(old.with_columns(new_run="run"), on=now.columns, how="anti", nulls_equal=True)
+    if (gone := old.join(changed, on="run", how="semi")).is_empty():
+        return days
+    starts = set(gone.select(DAY_OF_ROW).to_series())
+    whole = pl.concat(rows.read_day(root, day) for day in days if day.start in starts)
+    new = whole.drop(_DESCRIPTION).join(changed, on="run").with_columns(run="new_run").select(whole.columns)
+    return rows.replaced(root, name, days, gone, new)
+
+
+def late_records_note(stored: pl.DataFrame, merged: pl.DataFrame, line: int | None) -> list[str]:
+    """Count the records that say something new about who held what in pruned time."""
+    if line is None:
+        return []
+    old, new = (
+        runs_in(records)
+        .filter(START < line)
+        .select(
+            "job_id",
+            "start",
+            "gpus",
+            pl.col("hosts", "gpu_ids").list.join(","),
+            end=END.fill_null(line).clip(None, line),
+        )
+        for records in (stored, merged)
+    )
+    if (late := new.join(old, on=new.columns, how="anti", nulls_equal=True)).is_empty():
+        return []
+    return [
+        f"{counted(late.height, 'job record')}, such as {quoted(late['job_id'][0])}, came or changed after the samples"
+        f" before {shown_time(line)} had been pruned. What was measured of that time stays as it was."
+    ]

@@ -1,0 +1,65 @@
+"""The jobs' rows, with the working columns that findings need, and what tells whether a row is still true."""
+
+from functools import cache
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.core.schema import JOB_KEY
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.run import Run
+from gputelemetry.engine.sampling import sampled
+from gputelemetry.jobs.allocation import JOBS, as_one_job
+from gputelemetry.metrics.columns import plan_metrics
+from gputelemetry.samples.census import Census
+from gputelemetry.store.history import days
+from gputelemetry.store.history.method import version
+from gputelemetry.store.manifest import DayEntry
+from gputelemetry.store.tables import read_table
+
+# Ids are used again, so the start is part of a run's name.
+RUN = pl.concat_str(*(pl.col(name).cast(pl.String).fill_null("") for name in JOB_KEY), days.START, separator="\t")
+SPANS = pl.Schema({"from": pl.Int64, "to": pl.Int64, "digest": pl.Int64})
+# `digest` is of the job as it was allocated, and `held` has digests of what the slices were asked for it.
+BOOKKEEPING = pl.Schema(
+    {"run": pl.String(), "digest": pl.UInt64(), "held": pl.List(pl.Struct(SPANS)), "window_us": pl.Int64()}
+)
+_IN_EVERY_VERSION = pl.Schema({**JOBS, **BOOKKEEPING})
+_POSITIONS = ("job", "sampled_node")  # these mean something only within one allocation
+
+
+def as_rows(table: pl.DataFrame) -> pl.DataFrame:
+    """Of what the engine gives, with the `BOOKKEEPING`."""
+    return table.select(sorted(set(table.columns) - set(_POSITIONS)))
+
+
+@cache
+def row_schema() -> pl.Schema:
+    census = Census.empty()
+    nothing = sampled(as_one_job("", census), [], census.steady, 1)
+    table = Run(nothing, plan_metrics(Settings(), in_detail=True)).table([])
+    return as_rows(table.hstack(BOOKKEEPING.to_frame())).schema
+
+
+def read_day(root: Path, day: DayEntry) -> pl.DataFrame:
+    """A column that another version lacked, or gave another type, is null."""
+    rows = read_table(root / day.file)
+    if day.version == version():
+        return rows
+    return rows.with_columns(
+        pl.lit(None, dtype).alias(name) for name, dtype in row_schema().items() if rows.schema.get(name) != dtype
+    ).select(row_schema().names())
+
+
+def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFrame:
+    """Of the columns that every version has."""
+    return pl.concat(
+        [_IN_EVERY_VERSION.to_frame().select(names), *(read_table(root / day.file, names) for day in entries)]
+    )
+
+
+def replaced(root: Path, name: str, entries: list[DayEntry], gone: pl.DataFrame, added: pl.DataFrame) -> list[DayEntry]:
+    """`gone` has the `run` and `start` of the rows to remove."""
+    is_gone = pl.col("run").is_in(gone["run"].implode())
+    starts = gone.select(days.DAY_OF_ROW.unique()).to_series()
+    return days.rewritten(root, name, entries, starts, lambda day: read_day(root, day).filter(~is_gone), added)

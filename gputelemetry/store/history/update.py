@@ -1,0 +1,165 @@
+"""Bring the history up to a new state of the store, redoing only the jobs and the slices that have changed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.core.executors import Progress, Workers
+from gputelemetry.core.schema import JOB_KEY
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.hourly import Hourly
+from gputelemetry.engine.reduce import Partial
+from gputelemetry.engine.run import Run, empty_partial, filtered
+from gputelemetry.engine.sampling import sampled
+from gputelemetry.jobs.alignment import misalignments
+from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.notes import dataset_notes
+from gputelemetry.metrics.columns import plan_metrics
+from gputelemetry.samples.rates import LOOKBACK_US
+from gputelemetry.store.history import changes, partials, pruned, rows
+from gputelemetry.store.history.changes import FOREVER, differences, stretches_of, touches
+from gputelemetry.store.history.days import END, START, between
+from gputelemetry.store.history.hours import HoursWriter, full_plan, hourly_for
+from gputelemetry.store.history.lookback import slices_for_rates
+from gputelemetry.store.history.method import is_current, overrides, version
+from gputelemetry.store.history.partials import Names
+from gputelemetry.store.manifest import History
+from gputelemetry.store.slices import SliceFile
+from gputelemetry.store.snapshot import Snapshot
+
+_SPAN = (START.alias("from"), END.alias("to"))
+# What a slice gives: its partial; and if that was made anew, the file that it is now in and the slice's `gpu_hours`.
+_Result = tuple[SliceFile, Partial, tuple[str, pl.DataFrame] | None]
+
+
+def updated_history(before: Snapshot, after: Snapshot, settings: Settings, pool: Workers, show: Progress) -> History:
+    """`after` has its census, and still the history of `before`."""
+    history, records, census = after.manifest.history, after.records(), after.census(labels=True)
+    if before.manifest.tables.get("jobs") != after.manifest.tables.get("jobs"):
+        history = pruned.with_late_records(after, records)
+    allocation = pruned.open_allocation(after, history, records, census)
+    history = replace(
+        history, misalignments=misalignments(records, census), notes=dataset_notes(records, census, allocation)
+    )
+    update = _Update(after, history, allocation, census.steady, settings)
+    del records, census
+    return replace(update.result(before, pool, show), version=version(), settings=overrides(settings))
+
+
+class _Update:
+    def __init__(
+        self, store: Snapshot, history: History, allocation: Allocation, steady: pl.DataFrame, settings: Settings
+    ) -> None:
+        self._store, self._history, self._allocation, self._steady = store, history, allocation, steady
+        self._settings, self._is_current = settings, is_current(history, settings)
+        self._line = store.manifest.pruned_before or -FOREVER
+        self._jobs = changes.with_digests(allocation)
+        # A job that began in pruned time goes on with the windows that it had.
+        old = rows.read_columns(
+            store.root, between(history.jobs, None, self._line), "run", "start", "window_us", "interval"
+        )
+        self._crossing = old.filter(START < self._line).join(self._jobs.select("job", "run"), on="run")
+
+    def result(self, before: Snapshot, pool: Workers, show: Progress) -> History:
+        store, history, jobs = self._store, self._history, self._jobs
+        rewritten = set(before.manifest.slices) ^ set(store.manifest.slices)
+        new_samples = stretches_of(entry for entry in rewritten if entry.end > self._line)
+        new_models = self._new_models(before) if self._is_current and rewritten else new_samples.clear()
+
+        known = rows.read_columns(store.root, history.jobs, "run", "digest", "start")
+        looked_back = new_samples.with_columns(pl.col("to") + LOOKBACK_US)
+        is_changed = touches(jobs.select(_SPAN), pl.concat([looked_back, new_models]))
+        is_changed |= ~jobs["digest"].is_in(known["digest"].implode())
+        if not self._is_current:  # but a job that has lost samples is better off with the row that it has
+            is_changed |= ~jobs["job"].is_in(self._crossing["job"].implode())
+        redone = jobs.filter(is_changed)
+        gone = known.join(jobs.filter(~is_changed), on="run", how="anti")
+
+        run = self._run(redone)
+        asked = changes.asked_of_slices(run, redone)
+        stale = pl.concat([new_models, differences(self._asked_before(gone), asked)])
+        present = {entry.file for entry in store.manifest.slices}
+        files = {name: file for name, file in history.partials.items() if self._is_current and name in present}
+        spans = stretches_of(store.manifest.slices)
+        for part, is_stale in zip(store.slices, touches(spans, stale), strict=True):
+            if is_stale:
+                files.pop(part.entry.file, None)
+
+        replaced = stretches_of(entry for entry in store.manifest.slices if entry.file not in files)
+        hours = HoursWriter(store.root, history.gpu_hours, pl.concat([new_samples, replaced]))
+        # A slice is reduced whole, and so also for the jobs in it that have not changed.
+        is_there = touches(jobs.select(_SPAN), replaced)
+        everyone = self._run(jobs.filter(is_changed | is_there)) if (is_there & ~is_changed).any() else run
+        is_needed = touches(spans, pl.concat([replaced, asked.select("from", "to")]))
+        needed = [part for part, wanted in zip(store.slices, is_needed, strict=True) if wanted]
+
+        def partials_of_redone() -> Iterator[tuple[int, Partial]]:
+            names, like = Names.of(redone, self._allocation.gpus), empty_partial(run.plan)
+            if history.carried:
+                placed = Names.of(redone.filter(pl.col("attribution") != "ambiguous"), self._allocation.gpus)
+                yield self._line, partials.renumbered(partials.read(store.root / history.carried), placed, like)
+            for done, (part, found, new) in enumerate(pool.in_order(self._tasks(needed, files, everyone)), 1):
+                if new:
+                    files[part.entry.file] = new[0]
+                    hours.add(new[1], part.end)
+                    yield part.end, filtered(found, pl.col("job").is_in(redone["job"].implode()))
+                else:
+                    yield part.end, partials.renumbered(found, names, like)
+                show("Characterizing", done, len(needed))
+
+        table = (
+            run.table(partials_of_redone())
+            .join(redone.select("job", "run", "digest"), on="job")
+            .join(asked.group_by("job").agg(held=pl.struct(rows.SPANS.names())), on="job", how="left")
+            .join(run.timing.select("job", "window_us"), on="job", how="left")
+        )
+        days = rows.replaced(store.root, "jobs", history.jobs, gone, rows.as_rows(table))
+        return replace(history, partials=files, jobs=days, gpu_hours=hours.close())
+
+    def _new_models(self, before: Snapshot) -> pl.DataFrame:
+        """Where a GPU is now taken for another model, and the jobs there: they go by the model at their end."""
+        old, new = (changes.model_spans(state.census(labels=False).models) for state in (before, self._store))
+        stretches, spans = differences(old, new), self._jobs.select(_SPAN)
+        return pl.concat([stretches, spans.filter(touches(spans, stretches))])
+
+    def _asked_before(self, gone: pl.DataFrame) -> pl.DataFrame:
+        days = between(self._history.jobs, *gone.select(since=START.min() - 1, until=START.max() + 1).row(0))
+        old = rows.read_columns(self._store.root, days if gone.height else [], "run", "held").join(
+            gone, on="run", how="semi"
+        )
+        return old["held"].explode().drop_nulls().struct.unnest()
+
+    def _run(self, jobs: pl.DataFrame) -> Run:
+        store = self._store
+        allocation = self._allocation.only(pl.col("job").is_in(jobs["job"].implode()))
+        intervals, windows = (self._crossing.select("job", name).drop_nulls() for name in ("interval", "window_us"))
+        allocation = sampled(allocation, slices_for_rates(store), self._steady, store.default_interval, intervals)
+        return Run(allocation, plan_metrics(self._settings, in_detail=True), windows)
+
+    def _tasks(self, slices: list[SliceFile], files: dict[str, str], run: Run) -> Iterator[Callable[[], _Result]]:
+        root, gpus = self._store.root, self._allocation.gpus
+        hourly = hourly_for(run, full_plan(self._settings), self._store.default_interval)
+        origins, keys = partials.piece_origins(gpus), self._jobs.select("job", "run", *JOB_KEY)
+        like = empty_partial(run.plan)
+        held_in = run.held_in([part for part in slices if part.entry.file not in files])
+        for part in slices:
+            if part.entry.file in files:
+                yield partial(_load, part, root / files[part.entry.file])
+            else:
+                held = next(held_in)[1].join(origins, on="series")
+                held = held.with_columns(piece=pl.col("origin") + pl.col("held_from")).drop("origin")
+                yield partial(_reduce, hourly, part, held, keys.join(held, on="job", how="semi"), like)
+
+
+def _load(part: SliceFile, path: Path) -> _Result:
+    return part, partials.read(path), None
+
+
+def _reduce(hourly: Hourly, part: SliceFile, held: pl.DataFrame, jobs: pl.DataFrame, like: Partial) -> _Result:
+    reduced, hours = hourly.reduce(part, part.census(), held, jobs)
+    kept = {name: reduced[name].select(table.columns) for name, table in like.items()}
+    file = partials.save(part.root, f"partial-{part.path.stem.partition('-')[0]}", kept, Names.of(jobs, hourly.gpus))
+    return part, kept, (file, hours)
