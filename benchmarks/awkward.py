@@ -3,17 +3,20 @@
 Each case is the same simulated two hours of 1,792 nodes, and is shown beside the tidy dumps.
 """
 
+import math
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import polars as pl
-from measure import race
+from measure import Scores
 
 import gputelemetry as gt
 from gputelemetry.simulate import Machine
+
+Case = Callable[[Path, Path], None]  # writes the tidy dumps again, into a folder
 
 
 def rows_of(dumps: Path) -> pl.DataFrame:
@@ -49,21 +52,23 @@ def rows_that_the_store_has(dumps: Path, target: Path) -> None:
 CASES = (a_file_for_each_node, shuffled_rows, a_cut_line_in_every_100_000, json_lines, rows_that_the_store_has)
 
 
-def cases(scratch: Path) -> Iterator[tuple[str, Path]]:
-    Machine(nodes=1792, hours=2).write(scratch / "tidy")
-    yield "tidy", scratch / "tidy"
-    for write in CASES:
-        (scratch / "case/ldms").mkdir(parents=True)
-        write(scratch / "tidy/ldms", scratch / "case/ldms")
-        yield write.__name__.replace("_", " "), scratch / "case"
-        shutil.rmtree(scratch / "case")
+def measure_cases(scores: Scores, scratch: Path, nodes: int, cases: Mapping[Case, float], repeats: int) -> None:
+    """Each case comes with how many times as long as tidy dumps it may take."""
+    print("Two hours in awkward forms", flush=True)
+    Machine(nodes=nodes, hours=2).write(scratch / "tidy")
+    folders = {"tidy dumps": scratch / "tidy"}
+    for write in cases:
+        (dumps := scratch / write.__name__ / "ldms").mkdir(parents=True)
+        write(scratch / "tidy/ldms", dumps)
+        folders[write.__name__.replace("_", " ")] = dumps.parent
+    results = scores.race({name: ("ingest", data) for name, data in folders.items()}, repeats)
+    tidy = results.pop("tidy dumps")
+    for (name, result), most in zip(results.items(), cases.values(), strict=True):
+        scores.judge(f"ingest: {name} / tidy dumps", result.seconds / tidy.seconds, most=most)
+    shutil.rmtree(scratch)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", gt.TelemetryWarning)  # the simulator plants sentinels
-    seconds = {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, data in cases(Path(folder)):
-            print(name)
-            seconds[name] = race(["ingest"], data, 3)["ingest"].seconds
-            print(f"  {seconds[name] / seconds['tidy']:.1f} times as long as tidy")
+        measure_cases(Scores(), Path(folder) / "awkward", 1792, dict.fromkeys(CASES, math.inf), repeats=3)

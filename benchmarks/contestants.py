@@ -1,13 +1,16 @@
 """The product and its rivals. Each runs in a process of its own, and does its imports before the clock starts.
 
-A contestant takes the data folder and returns the function to time.
+A contestant takes its arguments as text, most often the data folder, and returns the function to time.
 """
 
 import json
+import runpy
 import shutil
+import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +18,59 @@ Timed = Callable[[], Any]
 warnings.simplefilter("ignore")
 
 
-def _slices(data: Path) -> list[str]:
-    manifest = json.loads((data / "store/manifest.json").read_text())
-    return [str(data / "store" / entry["file"]) for entry in manifest["slices"]]
+def _slices(data: str | Path) -> list[str]:
+    manifest = json.loads(Path(data, "store/manifest.json").read_text())
+    return [str(Path(data, "store") / entry["file"]) for entry in manifest["slices"]]
 
 
-def _dump_types(data: Path) -> dict[str, bool]:
+def _dump_types(data: str | Path) -> dict[str, bool]:
     """Whether each column of the dump is a float. The rivals are told, so that they need not guess."""
-    with min((data / "ldms").iterdir()).open() as dump:
-        names = dump.readline().strip("#\n").split(",")
-    return {name: name.endswith("_active") or name in ("Time", "power_usage") for name in names}
+    with min(Path(data, "ldms").iterdir()).open() as dump:
+        names, cells = (dump.readline().strip("#\n").split(",") for _ in range(2))
+    return {name: "." in cell for name, cell in zip(names, cells, strict=True)}
 
 
-def characterize(data: Path, findings: bool = False) -> Timed:
-    import gputelemetry.store.snapshot  # noqa: F401 - imported on first use otherwise
+def command(*arguments: str) -> Timed:
+    """A whole command, with its imports on the clock."""
+
+    def run() -> None:
+        sys.argv[1:] = arguments
+        try:
+            runpy.run_module("gputelemetry", run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                raise
+
+    return run
+
+
+def import_polars() -> Timed:
+    return lambda: __import__("polars")
+
+
+def characterize(source: str | Path, **options: bool) -> Timed:
+    import pyarrow.parquet  # noqa: F401 - imported on first use otherwise
+
     from gputelemetry import characterize
 
-    return lambda: characterize(data / "store", findings=findings, progress=False)
+    return lambda: characterize(source, progress=False, **options)
 
 
-def with_findings(data: Path) -> Timed:
-    return characterize(data, findings=True)
+def recompute(data: str | Path) -> Timed:
+    return characterize(Path(data, "store"), recompute=True)
 
 
-def duckdb_statement(data: Path) -> Timed:
+def release_characterize(release: str, source: str) -> Timed:
+    sys.path.insert(0, release)
+    return characterize(source)
+
+
+def release_ingest(release: str, data: str) -> Timed:
+    sys.path.insert(0, release)
+    return _ingest(Path(data), "release-store", Path(data, "sacct.txt"))
+
+
+def duckdb_statement(data: str | Path) -> Timed:
     import duckdb
 
     def run() -> Any:
@@ -48,7 +80,7 @@ def duckdb_statement(data: Path) -> Timed:
             connection.execute(
                 "create view samples as select * exclude (time, job_id), epoch_us(time) // 1000 as t from stored"
             )
-            connection.read_parquet(str(data / "allocations.parquet")).create("allocations")
+            connection.read_parquet(str(Path(data, "allocations.parquet"))).create("allocations")
             return connection.sql(Path(__file__).with_name("job_table.sql").read_text()).pl()
 
     import polars  # noqa: F401
@@ -56,7 +88,7 @@ def duckdb_statement(data: Path) -> Timed:
     return run
 
 
-def pandas_loop(data: Path) -> Timed:
+def pandas_loop(data: str | Path) -> Timed:
     """What a careful pandas user writes: index by node and time once, then slice out each job and group it."""
     import pandas as pd
     import pyarrow.parquet as pq
@@ -101,7 +133,7 @@ def pandas_loop(data: Path) -> Timed:
             node: rows.sort_index(kind="stable") for node, rows in samples.set_index("time").groupby(nodes.array)
         }
         rows = []
-        for job_id, held in pd.read_parquet(data / "allocations.parquet").groupby("job_id"):
+        for job_id, held in pd.read_parquet(Path(data, "allocations.parquet")).groupby("job_id"):
             start, end = (pd.Timestamp(held[name].iloc[0], unit="ms", tz="UTC") for name in ("start_t", "end_t"))
             frames = [by_node[node] for node in held["node"]]
             job = pd.concat([frame.iloc[slice(*frame.index.searchsorted([start, end]))] for frame in frames])
@@ -112,7 +144,7 @@ def pandas_loop(data: Path) -> Timed:
     return run
 
 
-def decode_only(data: Path) -> Timed:
+def decode_only(data: str | Path) -> Timed:
     """Decode the columns that `characterize` reads, a row group at a time on every core, and keep nothing."""
     import os
 
@@ -131,34 +163,43 @@ def decode_only(data: Path) -> Timed:
     return run
 
 
-def ingest(data: Path) -> Timed:
+def _ingest(data: Path, store: str, jobs: Path | None) -> Timed:
     from gputelemetry import ingest
 
-    shutil.rmtree(data / "timed-store", ignore_errors=True)
+    shutil.rmtree(data / store, ignore_errors=True)
     if (data / "store-before").exists():
-        shutil.copytree(data / "store-before", data / "timed-store")
-    return lambda: ingest(data / "ldms", data / "timed-store", progress=False) and None
+        shutil.copytree(data / "store-before", data / store)
+    return lambda: ingest(data / "ldms", data / store, jobs=jobs, progress=False)
 
 
-def parse_only(data: Path) -> Timed:
+def ingest(data: str) -> Timed:
+    return _ingest(Path(data), "timed-store", None)
+
+
+def csv_to_job_table(data: str) -> Timed:
+    steps = _ingest(Path(data), "timed-store", Path(data, "sacct.txt")), characterize(Path(data, "timed-store"))
+    return lambda: [step() for step in steps]
+
+
+def parse_only(data: str | Path) -> Timed:
     import polars as pl
 
     schema = {name: pl.Float64 if is_float else pl.Int64 for name, is_float in _dump_types(data).items()}
     schema = pl.Schema(schema | {"ProducerName": pl.String})
 
     def run() -> None:
-        for path in sorted((data / "ldms").iterdir()):
+        for path in sorted(Path(data, "ldms").iterdir()):
             pl.read_csv(path, has_header=False, skip_lines=1, schema=schema, quote_char=None)
 
     return run
 
 
-def _duckdb_copy(data: Path, target: str, compression: str) -> Timed:
+def duckdb_copy(data: str, compression: str) -> Timed:
     import duckdb
 
     types = {name: "DOUBLE" if is_float else "BIGINT" for name, is_float in _dump_types(data).items()}
     types["ProducerName"] = "VARCHAR"
-    (data / target).unlink(missing_ok=True)
+    (target := Path(data, f"copy-{compression}.parquet")).unlink(missing_ok=True)
 
     def run() -> None:
         with duckdb.connect() as connection:
@@ -166,39 +207,48 @@ def _duckdb_copy(data: Path, target: str, compression: str) -> Timed:
             connection.execute(
                 "copy (from read_csv($dumps, header = true, auto_detect = false, quote = '', columns = $types))"
                 f" to $target (format parquet, compression {compression})",
-                {"dumps": str(data / "ldms/*"), "types": types, "target": str(data / target)},
+                {"dumps": str(Path(data, "ldms/*")), "types": types, "target": str(target)},
             )
 
     return run
 
 
-def duckdb_copy(data: Path) -> Timed:
-    return _duckdb_copy(data, "copy-snappy.parquet", "snappy")
+def ingest_simulator(folder: str, nodes: str, hours: str) -> Timed:
+    """Feed `ingest` straight from the simulator, whose own time and memory are part of the result.
 
+    The hour after is left in `next.csv`, with `next-sacct.txt`.
+    """
+    from history import HOUR, write_records
 
-def duckdb_copy_zstd(data: Path) -> Timed:
-    return _duckdb_copy(data, "copy-zstd.parquet", "zstd")
-
-
-def ingest_simulator(data: Path) -> Timed:
-    """Feed `ingest` straight from the simulator, whose own time and memory are part of the result."""
     from gputelemetry import ingest
     from gputelemetry.simulate import Machine
 
-    shutil.rmtree(data / "store", ignore_errors=True)
-    machine = Machine(**json.loads((data / "machine.json").read_text()))
-    (data / "sacct.txt").write_text(machine.sacct())
-    return lambda: ingest(machine.frames(), data / "store", jobs=data / "sacct.txt", progress=False) and None
+    (data := Path(folder)).mkdir()
+    machine = Machine(nodes=int(nodes), hours=int(hours) + 2, sampled_hours=int(hours) + 1)
+    first = next(frames := machine.frames())
+    now = (first["time_us"][0] // 10**6 // HOUR + int(hours)) * HOUR
+    (data / "now").write_text(str(now))
+    write_records(machine, data, now)
+
+    def until_now() -> Any:
+        with (data / "next.csv").open("wb") as later:
+            for rows in chain([first], frames):
+                if rows["time_us"][0] < now * 10**6:
+                    yield rows
+                else:
+                    rows.write_csv(later, include_header=not later.tell())
+
+    return lambda: ingest(until_now(), data / "store", jobs=data / "sacct.txt", progress=False)
 
 
-def first_trace(data: Path) -> Timed:
+def one_trace(data: str) -> Timed:
     """Fetch the one-node job in the middle of the store that lasted nearest to an hour."""
     import polars as pl
 
     from gputelemetry import Store
 
-    store = Store(data / "store")
-    slices = json.loads((data / "store/manifest.json").read_text())["slices"]
+    store = Store(Path(data, "store"))
+    slices = json.loads(Path(data, "store/manifest.json").read_text())["slices"]
     seconds = (pl.col("end") - pl.col("start")).dt.total_seconds()
     jobs = store.jobs().filter(
         pl.col("gpus") == 4,
@@ -211,11 +261,4 @@ def first_trace(data: Path) -> Timed:
     def run() -> None:
         assert store.trace(job_id).height > 1300
 
-    return run
-
-
-def later_trace(data: Path) -> Timed:
-    """The same, in a process that has already fetched a trace, as in a notebook. Nothing is cached."""
-    run = first_trace(data)
-    run()
     return run
