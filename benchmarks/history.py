@@ -1,4 +1,4 @@
-"""A store's life: ingest, ask, add an hour, recompute, prune, and ask again. Each step runs once, as a whole command."""
+"""A store's life: ingest, ask, add an hour, recompute, prune, and ask again. Each step is a command, run once."""
 
 import shutil
 from datetime import UTC, datetime

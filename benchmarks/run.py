@@ -142,7 +142,9 @@ class Benchmark:
                 {f"the release, {len(tenth):,} of them": ("release_characterize", self._release, some)},
                 repeats=1,
             )
-            self.scores.judge(f"a small {kind} trace: the release / ours", theirs / len(tenth) / (ours / count), least=8)
+            self.scores.judge(
+                f"a small {kind} trace: the release / ours", theirs / len(tenth) / (ours / count), least=8
+            )
 
     def awkward(self) -> None:
         cases = {awkward.a_file_for_each_node: 2.5, awkward.json_lines: 4}
@@ -156,7 +158,7 @@ class Benchmark:
                 if file.tell() >= size:
                     break
         print(f"One job of 64 nodes in a file of {size_of(path) / 1e9:.2f} GB", flush=True)
-        result = self.scores.once("classify, with its page", "command", "classify", path, "-o", f"{path}.html")
+        result = self.scores.once("classify, with its page", "command", "classify", path, "--html", f"{path}.html")
         self.scores.judge("classify of the large file: peak GB", result.peak_gb, most=MOST_GB)
         path.unlink()
 

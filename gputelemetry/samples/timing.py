@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, Ints, ranges, stretches_of
+from gputelemetry.core.arrays import Array, Ints, ranges, run_starts, stretches_of
 from gputelemetry.core.limits import GPUS_PER_NODE
 from gputelemetry.samples.rates import ENOUGH_SPACINGS, LOOKBACK_ROWS, LOOKBACK_US, RATE, rates_of
 
 _GPU = ("job", "node_id", "gpu")
-_ROWS_AT_ONCE = 4_000_000
+_ROWS_AT_ONCE = 2**20  # working out rates takes some 300 bytes for a row
 
 
 class Rows(NamedTuple):
@@ -68,30 +68,50 @@ def _rates(spans: pl.DataFrame, read: Callable[[pl.DataFrame], Iterable[Rows]]) 
     spans = spans.with_columns(series=pl.col("node_id") * GPUS_PER_NODE + pl.col("gpu"), until=pl.max("to").over("job"))
     spans = spans.sort("series")
     series, since, until = (spans[name].to_numpy() for name in ("series", "from", "to"))
-    no_rows = pl.Schema({"span": pl.Int64, "time": pl.Int64, "counters": pl.UInt8}).to_frame()
-    rates, waiting, most = [], [no_rows], _ROWS_AT_ONCE
+    node = spans.select(pl.struct("job", "node_id").rank("dense")).to_series().to_numpy()
+    no_rows = pl.Schema({"span": pl.UInt32, "time": pl.Int64, "counters": pl.UInt8}).to_frame()
+    rates, waiting, most = [], [no_rows], 2 * _ROWS_AT_ONCE
 
-    def finish(ended_by: int) -> pl.DataFrame:
-        rows = pl.concat(waiting, rechunk=True)
-        has_ended = (spans["until"] <= ended_by).gather(rows["span"])
-        ended = rows.filter(has_ended)
-        ended = ended.hstack(spans.select(*_GPU, "from")[ended["span"]]).with_columns(
-            is_own=pl.col("time") >= pl.col("from")
-        )
-        rates.append(rates_of(ended))
-        return rows.filter(~has_ended)
+    def taken(nodes: Ints) -> pl.DataFrame:
+        is_wanted = pl.Series(np.isin(node, nodes))
+        masks = [is_wanted.gather(rows["span"]) for rows in waiting]
+        found = pl.concat(rows.filter(mask) for rows, mask in zip(waiting, masks, strict=True))
+        for at, mask in enumerate(masks):
+            waiting[at] = waiting[at].filter(~mask)
+        return found
+
+    def settle(rows: pl.DataFrame) -> None:
+        rows = rows.rechunk().hstack(spans.select(*_GPU, "from")[rows["span"]])
+        rates.append(rates_of(rows.with_columns(is_own=pl.col("time") >= pl.col("from"))))
+
+    def finish(complete_until: int) -> None:
+        counts = np.sum([np.bincount(node[rows["span"]], minlength=node.max() + 1) for rows in waiting], axis=0)
+        for long in np.argwhere(counts > 2 * _ROWS_AT_ONCE):
+            # Millions of rows of one node are settled a million at a time, at cuts that depend only on the rows.
+            rows = taken(long)
+            time = rows["time"].to_numpy()
+            own = np.sort(time[(time >= since[rows["span"]]) & (time < complete_until)])
+            while len(own) > 2 * _ROWS_AT_ONCE:
+                cut = own[_ROWS_AT_ONCE]
+                settle(rows.filter(pl.col("time") < cut))
+                rows, own = rows.filter(pl.col("time") >= cut), own[own.searchsorted(cut) :]
+            waiting.append(rows)
+        ended = np.unique(node[spans["until"].to_numpy() <= complete_until])
+        for some in np.split(ended, run_starts(counts[ended].cumsum() // _ROWS_AT_ONCE)[1:]):
+            settle(taken(some))
+        waiting[:] = [no_rows, *filter(len, waiting)]
 
     for rows in read(spans.select("node_id", pl.col("from") - LOOKBACK_US, "to")):
         span, (early, own, end) = stretches_of(
             rows.series, rows.starts, rows.time, series, [since - LOOKBACK_US, since, until]
         )
         first = np.maximum(early, own - LOOKBACK_ROWS)
-        taken = ranges(first, end - first)
+        wanted = ranges(first, end - first)
         waiting.append(
-            pl.DataFrame([np.repeat(span, end - first), rows.time[taken], rows.counters[taken]], no_rows.schema)
+            pl.DataFrame([np.repeat(span, end - first), rows.time[wanted], rows.counters[wanted]], no_rows.schema)
         )
         if sum(map(len, waiting)) > most:
-            waiting = [finish(rows.complete_until)]
-            most = len(waiting[0]) + _ROWS_AT_ONCE
+            finish(rows.complete_until)
+            most = sum(map(len, waiting)) + 2 * _ROWS_AT_ONCE
     finish(2**62)
     return rates

@@ -14,7 +14,7 @@ import gputelemetry as gt
 from gputelemetry.api import folder, trace_slices
 from gputelemetry.files import source
 from gputelemetry.readers import cards, trace
-from gputelemetry.samples import parts, spill
+from gputelemetry.samples import parts, spill, timing
 from gputelemetry.simulate import Machine
 
 
@@ -129,6 +129,16 @@ def test_a_trace_too_large_for_memory_gives_the_same_job(tmp_path, little_memory
     gc.collect()
     assert not any(scratch.iterdir())
     assert copy.samples.equals(whole.samples)
+
+
+def test_the_rates_of_a_long_unsteady_job_are_found_in_stretches(tmp_path, little_memory, monkeypatch):
+    legs = [("n1", 0, 1), ("n1", 1, 5), ("n2", 0, 5), ("n2", 5, 1)]
+    rates = [node(name, 2, count=400, start=400 * start, step=step, gpu_util=step / 10) for name, start, step in legs]
+    together(*rates).write_csv(tmp_path / "long.csv")
+    whole = gt.classify(tmp_path / "long.csv")
+    little_memory()
+    monkeypatch.setattr(timing, "_ROWS_AT_ONCE", 300)
+    assert gt.classify(tmp_path / "long.csv").to_dict() == close_to(whole.to_dict(), rel=1e-9)
 
 
 def test_large_namesakes_are_told_apart(tmp_path, little_memory):
