@@ -10,6 +10,7 @@ from typer import Argument, Option, Typer
 
 import gputelemetry as gt
 from gputelemetry.cli.options import Output, ReadFlags, with_option_groups
+from gputelemetry.cli.plots import Plot, check_plot, save_plot
 from gputelemetry.core.errors import quoted
 
 app = Typer(
@@ -20,7 +21,6 @@ app = Typer(
 
 Steps = Annotated[Path, Argument(metavar="STEPS", help="A step log, as gputelemetry.training.record writes it.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Also draw a .png, .svg or .pdf.")]
 Gpu = Annotated[str | None, Option("--gpu", metavar="MIB|NAME", help="A GPU's memory in MiB, or its model.")]
 Parameters = Annotated[int | None, Option(metavar="N", help="The model's parameters.")]
 Activations = Annotated[int | None, Option(metavar="N", help="Values that its layers put out for one sample.")]
@@ -48,7 +48,7 @@ def epochs(
         print(table_as_json(table), end="")
     else:
         _show(table.drop("start"))
-    _draw("epochs", table, plot)
+    save_plot(lambda: gt.training.plot.epochs(table), plot)
 
 
 @app.command()
@@ -58,13 +58,16 @@ def power(
     at: Annotated[list[str] | None, Option(metavar="A=1,B=2", help="Predict this setting. Can be repeated.")] = None,
     among: Annotated[Path | None, Option(metavar="FILE", help="Choose only among this table's settings.")] = None,
     max_power: Annotated[float | None, Option(metavar="W", help="A budget for the mean power.")] = None,
+    max_slowdown: Annotated[
+        float | None, Option(metavar="SHARE", help="How much longer than the fastest setting will do: 0.05 for 5%.")
+    ] = None,
     as_json: Json = False,
     plot: Plot = None,
 ) -> None:
     """Predict other power settings from a few, and pick the best for energy and for time."""
     import polars as pl
 
-    _check(None, plot)
+    check_plot(plot)
     model = gt.training.fit_power(
         profile, settings=[name.strip() for name in settings.split(",")] if settings else None
     )
@@ -73,7 +76,8 @@ def power(
     # What is out of range has been warned of once. If all of it is, `best` says so.
     if offered is not None and offered["time_s"].count():
         offered = offered.drop_nulls()
-    best = {goal: model.best(goal, max_power_w=max_power, among=offered) for goal in ("energy", "time")}
+    limits = {"max_power_w": max_power, "max_slowdown": max_slowdown}
+    best = {goal: model.best(goal, among=offered, **limits) for goal in ("energy", "time")}
     if as_json:
         _print_json({"best": best, "predictions": [] if predicted is None else predicted.to_dicts()})
     else:
@@ -81,7 +85,7 @@ def power(
             _show(predicted)
             print()
         _show(pl.DataFrame([{"least": goal} | row for goal, row in best.items()]))
-    _draw("power", model, plot)
+    save_plot(lambda: gt.training.plot.power(model), plot)
 
 
 @app.command()
@@ -132,7 +136,7 @@ def sweep(
     else:
         _show(result.trials)
         print(f"\n{result}")
-    _draw("workers", result, plot)
+    save_plot(lambda: gt.training.plot.workers(result), plot)
 
 
 @app.command()
@@ -176,16 +180,23 @@ def fit_memory(
     gpu: Gpu = None,
     parameters: Parameters = None,
     activations: Activations = None,
+    settings: Annotated[
+        str | None, Option(metavar="A,B,...", help="More columns to fit. By default, those that the peak depends on.")
+    ] = None,
+    at: Annotated[
+        str | None, Option(metavar="A=1,B=2", help="The settings to estimate at, as in seq_len=1024.")
+    ] = None,
     coverage: Annotated[float, Option(metavar="SHARE", help="Share of runs that the margin should cover.")] = 0.95,
     as_json: Json = False,
     plot: Plot = None,
 ) -> None:
     """Estimate peak memory and utilization from your own runs, and the largest batch that fits a GPU."""
-    _check(None, plot)
-    model, capacity = gt.training.fit_memory(runs, coverage=coverage), _capacity(gpu)
-    sizes = {name: n for name, n in (("parameters", parameters), ("activations", activations)) if n is not None}
-    predicted = model.predict({"batch_size": batch_size, **sizes}) if batch_size else None
-    largest = None if capacity is None else model.largest_batch(capacity, **sizes)
+    check_plot(plot)
+    model, capacity = gt.training.fit_memory(runs, coverage=coverage, settings=settings), _capacity(gpu)
+    sizes = {"parameters": parameters, "activations": activations, "batch_size": batch_size or None}
+    asked: dict[str, Any] = {name: n for name, n in sizes.items() if n is not None} | (_setting(at) if at else {})
+    predicted = model.predict(asked) if "batch_size" in asked or (at and capacity is None) else None
+    largest = None if capacity is None else model.largest_batch(capacity, settings=asked)
     if as_json:
         rows = [] if predicted is None else predicted.to_dicts()
         _print_json({"errors": model.errors, "predictions": rows, "largest_batch": largest})
@@ -195,7 +206,7 @@ def fit_memory(
             _show(predicted)
         if largest is not None:
             print(f"The largest batch that fits with its margin is {largest:,}.")
-    _draw("memory", model, plot, gpu=capacity)
+    save_plot(lambda: gt.training.plot.memory(model, gpu=capacity), plot)
 
 
 @app.command()
@@ -226,7 +237,7 @@ def collocate(
             _show(pairs)
             print()
         print(screen)
-    _draw("collocation", screen, plot)
+    save_plot(lambda: gt.training.plot.collocation(screen), plot)
 
 
 def _setting(text: str) -> dict[str, str]:
@@ -255,8 +266,7 @@ def _check(output: Path | None, plot: Path | None) -> None:
 
     if output:
         check_destination(output)
-    if plot:
-        check_destination(plot, (".png", ".svg", ".pdf"))
+    check_plot(plot)
 
 
 def _write(table: Any, output: Path | None) -> None:
@@ -280,15 +290,3 @@ def _show(table: Any) -> None:
 
 def _print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result, indent=2))
-
-
-def _draw(name: str, result: Any, path: Path | None, **options: Any) -> None:
-    if path is None:
-        return
-    import matplotlib
-
-    from gputelemetry.report.export import replace_file
-
-    matplotlib.use("agg")  # a compute node has no screen
-    drawing = getattr(gt.training.plot, name)(result, **options).figure
-    replace_file(path, lambda draft: drawing.savefig(draft, format=path.suffix[1:].lower(), dpi=150))

@@ -9,6 +9,7 @@ import polars as pl
 
 from gputelemetry.core.arrays import Bools, Floats, Ints
 from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.hardware import model_name
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
@@ -54,6 +55,7 @@ def collocate(
     max_activity = checks.number("max_activity", max_activity, most=2)
     table = solo_jobs(jobs, asdict(options))
     if gpu is not None:
+        _warn_of_other_gpus(table, gpu)
         table = table.with_columns(hbm_capacity_mib=capacity_of(gpu))
     reason = (
         pl.when(pl.col("gpus") != 1)
@@ -78,6 +80,19 @@ def collocate(
     return Collocation(table, margin_mib, max_activity)
 
 
+def _warn_of_other_gpus(jobs: pl.DataFrame, gpu: float | str) -> None:
+    is_other = _are_unlike(jobs["hbm_capacity_mib"].to_numpy(), capacity_of(gpu))
+    if isinstance(gpu, str):  # Slurm's name for a model, such as a100, is the start of the whole name
+        is_other |= [not model_name(gpu).startswith(model_name(model)) for model in jobs["gpu_model"]]
+    if count := int(is_other.sum()):
+        warn(f"{counted(count, 'job')} ran on another GPU than the one to share. On a slower one, a job is busier.")
+
+
+def _are_unlike(capacity_mib: Floats, other_mib: Floats | float) -> Bools:
+    """Reported capacities of one model vary by a few percent with the driver and ECC."""
+    return np.maximum(capacity_mib, other_mib) > 1.1 * np.minimum(capacity_mib, other_mib)
+
+
 @dataclass(frozen=True)
 class _Screen:
     """The rules, over arrays with NaN for unknown. `kind` numbers the models of GPU."""
@@ -94,7 +109,7 @@ class _Screen:
         sums, capacity = self.sums(a, b), self.figures["hbm_capacity_mib"]
         is_pressed = (sums["sm_occupancy"] >= _SM_OCCUPANCY) | (sums["dram_active"] >= _DRAM_ACTIVE)
         return {
-            "gpu_model": self.kind[a] != self.kind[b],
+            "gpu_model": (self.kind[a] != self.kind[b]) | _are_unlike(capacity[a], capacity[b]),
             "memory": sums["hbm_peak_mib"] + self.margin_mib > np.minimum(capacity[a], capacity[b]),
             "activity": sums["activity"] > self.max_activity + _ROUNDING,
             "pressure": (sums["sm_active"] >= _SM_ACTIVE) & is_pressed,

@@ -1,6 +1,6 @@
 """A forward and backward pass on PyTorch's fake tensors, counting the bytes that real ones would hold.
 
-This is the only module that imports PyTorch at its top.
+Only this module and `cuda_kernels` import PyTorch at their top.
 """
 
 import copy
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.training import checks
+from gputelemetry.training.cuda_kernels import cuda_kernels
 
 _BLOCK_BYTES = 512  # the CUDA allocator's smallest unit
 
@@ -27,6 +28,7 @@ class Step:
 
     peak_bytes: int
     final_bytes: int
+    weight_bytes: int
     gradient_bytes: int
     batch_size: int
     parameters: int
@@ -61,8 +63,9 @@ def dry_run(module: Any, inputs: Any, loss: Callable[[Any], Any] | None, autocas
     inputs = _as_batch(inputs, module)
     batch_size, meter = len(_tensors(inputs)[0]), _Meter()
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True), meter, torch.enable_grad():
-            twin, batch = _fake_copy(module).train(), tree_map_only(torch.Tensor, _fake, inputs)
+        with FakeTensorMode(allow_non_fake_inputs=True), meter, cuda_kernels(), torch.enable_grad():
+            twin = _fake_copy(module).train()
+            weight_bytes, batch = meter.held_bytes, tree_map_only(torch.Tensor, _fake, inputs)
             outputs = _count_outputs(twin)
             with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 result = twin(**batch) if isinstance(batch, dict) else twin(*batch)
@@ -72,6 +75,7 @@ def dry_run(module: Any, inputs: Any, loss: Callable[[Any], Any] | None, autocas
             return Step(
                 peak_bytes=meter.peak_bytes,
                 final_bytes=meter.held_bytes,
+                weight_bytes=weight_bytes,
                 gradient_bytes=sum(gradient.numel() * gradient.element_size() for gradient in gradients),
                 batch_size=batch_size,
                 parameters=sum(weights.numel() for weights in twin.parameters()),
@@ -79,8 +83,17 @@ def dry_run(module: Any, inputs: Any, loss: Callable[[Any], Any] | None, autocas
             )
     except Exception as error:  # the module is the user's code, and can raise anything
         cause = f"the module cannot be trained on shapes alone: {type(error).__name__}: {str(error).strip()[:300]}"
-        cure = "Check the inputs' shapes and types. If the module looks at values, measure it and use fit_memory."
-        raise TelemetryError(cause, cure) from error
+        raise TelemetryError(cause, _cure(module, inputs)) from error
+
+
+def _cure(module: Any, inputs: Any) -> str:
+    has_tokens = any(isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) for layer in module.modules())
+    if has_tokens and all(tensor.is_floating_point() for tensor in _tensors(inputs)):
+        return "If the module takes tokens, give --dtype int64; in Python, a tensor of that type instead of a shape."
+    return (
+        "Check the inputs' shapes and types (--shape, --dtype). "
+        "If the module looks at values, measure it and use fit_memory."
+    )
 
 
 def _tensors(tree: Any) -> list[Any]:

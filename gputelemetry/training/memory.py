@@ -1,6 +1,6 @@
 """Peak GPU memory of a training step, before any run: by formula, or from a PyTorch module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ RESERVE_MIB = 2048.0  # what CARMA keeps free beyond a job's need
 CONTEXT_MIB = 1024.0  # a round allowance for the CUDA context and its libraries
 # Workspaces and the allocator's cache grow with the tensors. docs/training-memory.md has the coverage.
 _MARGIN_SHARE = 0.5
+_PARTS = ("weights", "gradients", "optimizer", "activations", "context")
 # For each trained parameter: the values that the optimizer keeps, and those that it makes during its step.
 _OPTIMIZERS = {"sgd": (0, 0), "momentum": (1, 0), "adagrad": (1, 1), "rmsprop": (1, 1), "adam": (2, 1), "adamw": (2, 1)}
 
@@ -23,6 +24,9 @@ class MemoryEstimate:
     Attributes:
         parameters: The model's count of them.
         activations: The values that its layers put out for one sample.
+        weights_mib, gradients_mib, optimizer_mib, activations_mib, context_mib: Parts that add up to the peak.
+            They are not all held at once, so the activations count for what they add to the weights and gradients,
+            and the optimizer for what it adds to those three.
     """
 
     peak_mib: float
@@ -30,6 +34,11 @@ class MemoryEstimate:
     batch_size: int
     parameters: int
     activations: int
+    weights_mib: float | None = None
+    gradients_mib: float | None = None
+    optimizer_mib: float | None = None
+    activations_mib: float | None = None
+    context_mib: float | None = None
 
     @property
     def request_mib(self) -> float:
@@ -40,11 +49,14 @@ class MemoryEstimate:
         return asdict(self) | {"request_mib": self.request_mib}
 
     def __repr__(self) -> str:
-        return (
+        parts = {part: getattr(self, f"{part}_mib") for part in _PARTS}
+        lines = [
             f"About {self.peak_mib:,.0f} MiB at batch size {self.batch_size:,}. "
-            f"Allow {self.request_mib:,.0f} MiB, with a margin of {self.margin_mib:,.0f}.\n"
-            "It is an estimate, and can still be too low. A short run measures the peak."
-        )
+            f"Allow {self.request_mib:,.0f} MiB, with a margin of {self.margin_mib:,.0f}.",
+            *(f"  {part:<12}{mib:>9,.0f} MiB" for part, mib in parts.items() if mib is not None),
+            "It is an estimate, and can still be too low. A short run measures the peak.",
+        ]
+        return "\n".join(lines)
 
 
 def estimate_memory(
@@ -76,11 +88,12 @@ def estimate_memory(
     batch_bytes = checks.number("activation_bytes", activation_bytes, least=0.5, most=8) * batch_size * activations
     kept, passing = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
     context_mib = checks.number("context_mib", context_mib)
+    weight_bytes = 4 * parameters
     if checks.choice("method", method, ("default", "horus")) == "horus":
-        peak_mib = (batch_bytes + 4 * parameters * (1 + batch_size)) / MIB
+        parts = (weight_bytes, batch_size * weight_bytes, 0, batch_bytes, 0.0)
     else:
-        peak_mib = context_mib + (batch_bytes + 4 * parameters * (2 + kept + passing)) / MIB
-    return _with_margin(peak_mib, batch_size, parameters, activations)
+        parts = (weight_bytes, weight_bytes, (kept + passing) * weight_bytes, batch_bytes, context_mib * MIB)
+    return _from_parts(parts, batch_size, parameters, activations)
 
 
 def estimate_module_memory(
@@ -112,8 +125,11 @@ def estimate_module_memory(
     from gputelemetry.training.dry_run import dry_run
 
     step = dry_run(module, inputs, loss, autocast)
-    peak_bytes = kept * step.gradient_bytes + max(step.peak_bytes, step.final_bytes + passing * step.gradient_bytes)
-    return _with_margin(context_mib + peak_bytes / MIB, step.batch_size, step.parameters, step.activations)
+    weights, gradients = step.weight_bytes, step.gradient_bytes
+    # The optimizer's scratch counts only where it is more than the activations that were freed before it.
+    optimizer_bytes = kept * gradients + max(step.final_bytes + passing * gradients - step.peak_bytes, 0)
+    parts = (weights, gradients, optimizer_bytes, step.peak_bytes - weights - gradients, context_mib * MIB)
+    return _from_parts(parts, step.batch_size, step.parameters, step.activations)
 
 
 def require_torch() -> Any:
@@ -124,11 +140,13 @@ def require_torch() -> Any:
     return torch
 
 
-def _with_margin(peak_mib: float, batch_size: int, parameters: int, activations: int) -> MemoryEstimate:
+def _from_parts(parts_bytes: Sequence[float], batch_size: int, parameters: int, activations: int) -> MemoryEstimate:
+    peak_mib = sum(parts_bytes) / MIB
     return MemoryEstimate(
         peak_mib=peak_mib,
         margin_mib=RESERVE_MIB + _MARGIN_SHARE * peak_mib,
         batch_size=batch_size,
         parameters=parameters,
         activations=activations,
+        **{f"{part}_mib": size / MIB for part, size in zip(_PARTS, parts_bytes, strict=True)},
     )

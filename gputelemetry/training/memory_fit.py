@@ -2,30 +2,35 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.arrays import Bools, Floats
-from gputelemetry.core.counters import MIB
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.hardware import find_model
 from gputelemetry.core.tally import counted
+from gputelemetry.files.spelling import listed_names, spelling
 from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
+from gputelemetry.training.other_columns import Setup, check_repeats, listed, other_columns
+from gputelemetry.training.peak_curve import Curve, Design, held_out_ratios
 from gputelemetry.training.tables import Table
 from gputelemetry.training.utilization import LEAST_RUNS, Neighbours
 
 _SIZES = ("parameters", "activations")
 _UTILIZATIONS = ("gpu_util", "sm_active", "sm_occupancy", "dram_active")
-_FOLDS = 10
+_MEASURED = ("peak_mib", "hbm_peak_mib", "oom", *_UTILIZATIONS)
+_NOISE = 0.05  # the share by which a peak may miss the curve, or a repeat of its run, for no reason
 _FALLBACK_SHARE = 0.1  # with RESERVE_MIB, the least margin where the runs cannot vouch for a smaller one
 _FURTHEST = 8  # times the largest batch that was run
 
 
-def fit_memory(runs: Any, *, coverage: float = 0.95) -> "MemoryModel":
+def fit_memory(runs: Any, *, coverage: float = 0.95, settings: str | Sequence[str] | None = None) -> "MemoryModel":
     """Fit peak = c0 + c1 × parameters + c2 × batch size × activations, to runs on one kind of GPU.
 
     Args:
@@ -33,37 +38,78 @@ def fit_memory(runs: Any, *, coverage: float = 0.95) -> "MemoryModel":
             per sample. Runs whose `oom` is true are set aside. Any of `gpu_util`, `sm_active`, `sm_occupancy`
             and `dram_active` are fitted too. The job table's names for these columns also serve.
         coverage: The share of new runs that the margin should cover.
+        settings: More columns of numbers, such as a sequence length. Memory grows by a fitted power of each. By
+            default, those that the peak depends on; runs that differ by any other column are then refused.
 
     >>> round(fit_memory({"batch_size": [8, 32], "peak_mib": [2000, 5000]}).predict(16)["peak_mib"][0])
     3000
+    >>> runs = {"batch_size": [4, 8, 4, 8], "seq_len": [512, 512, 2048, 2048], "peak_mib": [6000, 9000, 15000, 27000]}
+    >>> round(fit_memory(runs).predict({"batch_size": 8, "seq_len": 1024})["peak_mib"][0], -1)
+    15000.0
     """
+    check_arguments(fit_memory, {"settings": settings})
     coverage = checks.number("coverage", coverage, least=0.5, most=0.9999)
     table = Table(runs, "the table of runs", ["batch_size"], also=("peak_mib", "hbm_peak_mib", *_SIZES))
     peak = "hbm_peak_mib" if "hbm_peak_mib" in table and "peak_mib" not in table else "peak_mib"
     sizes = _SIZES if any(name in table for name in _SIZES) else ()
-    table.require(peak, *sizes)
+    own = ("batch_size", *_SIZES, *_MEASURED)
+    named = [name for name in dict.fromkeys(map(spelling, listed_names(settings))) if name and name not in own]
+    features = ["batch_size", *sizes, *named]
+    table.require(peak, *features)
+    others = other_columns(table, [*own, *named]) if settings is None else {}
     rows = pl.DataFrame(
         [
             table.numbers("batch_size", positive=True, whole=True),
-            *(_recorded(table, name) for name in sizes),
+            *(_recorded(table, name) for name in features[1:]),
             _recorded(table, peak).alias("peak_mib"),
             *(table.fractions(name if name in table else f"{name}_mean").alias(name) for name in _UTILIZATIONS),
             table.flags("oom"),
         ]
-    )
+    ).with_columns(**others)
     crashed, finished = rows.filter("oom"), rows.filter(~pl.col("oom"))
     if crashed.height:
         warn(f"{counted(crashed.height, 'run')} set aside: out of memory, so the true peak is not known")
-    known = finished.drop_nulls(["peak_mib", *sizes])
+    known = finished.drop_nulls(["peak_mib", *features])
     if unmeasured := finished.height - known.height:
-        warn(f"{counted(unmeasured, 'run')} set aside: {' or '.join([peak, *sizes])} is empty or zero")
+        warn(f"{counted(unmeasured, 'run')} set aside: {' or '.join([peak, *features[1:]])} is empty or zero")
+    if not _design(known, features).is_determined():
+        cause = (
+            f"{counted(known.n_unique(features), 'distinct run')} cannot tell the fixed memory from that which grows."
+        )
+        cure = "Give at least two batch sizes of one model, and three runs if the models differ."
+        raise table.error(cause, cure + f" Change each of {listed(named)} without the batch size." * bool(named))
+
+    features += _find_settings(known, features, list(others))
+    unused = [name for name in others if name not in features]
+    cure = "Fit each kind of run alone; or name the columns of numbers that matter with --settings."
+    check_repeats(table, known, features, unused, {"peak_mib": 1 + 2 * _NOISE}, cure)
+    # What follows from a model's sizes, such as its name, may be new in a request.
+    if sizes and (models := known.n_unique(sizes)) > 1:
+        unused = [name for name in unused if known.n_unique([*sizes, name]) > models or not _varies(known, name)]
+    setup = Setup(known, features, unused, [*_MEASURED, *sizes, *(set(map(spelling, table.columns)) - {*unused})])
     # Repeats become one run, or cross-validation would test a run on its twin.
-    features = ["batch_size", *sizes]
-    distinct = known.group_by(features).agg(pl.max("peak_mib"), pl.mean(*_UTILIZATIONS))
-    if distinct.height < 2 or not _is_determined(_terms(distinct, _varies(distinct, "parameters"))):
-        cause = f"{counted(distinct.height, 'distinct run')} cannot tell the fixed memory from that which grows."
-        raise table.error(cause, "Give at least two batch sizes of one model, and three runs if the models differ.")
-    return MemoryModel(distinct.sort(features), features, coverage, crashed.select(features))
+    distinct = known.group_by(features).agg(pl.max("peak_mib"), pl.mean(*_UTILIZATIONS)).sort(features)
+    return MemoryModel(distinct, features, coverage, crashed.select(features), setup)
+
+
+def _find_settings(runs: pl.DataFrame, features: list[str], others: list[str]) -> list[str]:
+    """Add the column that explains most of what the curve misses, until none explains much."""
+
+    def is_count(values: pl.Series) -> bool:  # fractions are more often measured than set
+        return values.dtype.is_float() and bool(((values > 0) & (values % 1 == 0)).fill_null(False).all())
+
+    found: list[str] = []
+    candidates = [name for name in others if _varies(runs, name) and is_count(runs[name])]
+    peaks = runs["peak_mib"].to_numpy()
+    while candidates:
+        misfits = Curve(_design(runs, features + found), peaks).misfits
+        designs = {name: _design(runs, [*features, *found, name]) for name in candidates}
+        left = {name: np.linalg.norm(Curve(d, peaks).misfits) for name, d in designs.items() if d.is_determined()}
+        if np.abs(misfits).max() <= _NOISE or min(left.values(), default=np.inf) > 0.8 * np.linalg.norm(misfits):
+            break
+        found.append(min(left, key=lambda name: float(left[name])))
+        candidates.remove(found[-1])
+    return found
 
 
 def _recorded(table: Table, name: str) -> pl.Series:
@@ -73,38 +119,15 @@ def _recorded(table: Table, name: str) -> pl.Series:
 
 
 def _varies(runs: pl.DataFrame, name: str) -> bool:
-    return name in runs.columns and runs[name].n_unique() > 1
+    return runs[name].n_unique() > 1
 
 
-def _terms(runs: pl.DataFrame, with_parameters: bool) -> Floats:
-    """The columns of the fit. The last grows with the batch."""
-    batch = runs["batch_size"] * (runs["activations"] * 4 / MIB if "activations" in runs.columns else 1.0)
-    weights = [runs["parameters"].to_numpy() * 4 / MIB] if with_parameters else []
-    return np.column_stack([np.ones(runs.height), *weights, batch.to_numpy()])
+def _varied(runs: pl.DataFrame, features: list[str]) -> list[str]:
+    return [name for name in features[1:] if _varies(runs, name)]
 
 
-def _is_determined(terms: Floats) -> bool:
-    return len(terms) >= terms.shape[1] and bool(np.linalg.matrix_rank(terms / terms.max(axis=0)) == terms.shape[1])
-
-
-def _solve(terms: Floats, peaks: Floats) -> Floats:
-    """Least squares on the relative error, so that large runs do not drown small ones. No term can free memory."""
-    from scipy.optimize import nnls
-
-    scale = terms.max(axis=0)
-    coefficients: Floats = nnls(terms / scale / peaks[:, None], np.ones(len(peaks)))[0] / scale
-    return coefficients
-
-
-def _held_out_ratios(terms: Floats, peaks: Floats) -> Floats:
-    """Measured over predicted, for each run that the others suffice to predict."""
-    folds = np.random.default_rng(0).permutation(len(peaks)) % _FOLDS
-    ratios = [
-        peaks[test] / (terms[test] @ _solve(terms[~test], peaks[~test]))
-        for test in (folds == fold for fold in np.unique(folds))
-        if _is_determined(terms[~test])
-    ]
-    return np.concatenate([np.empty(0), *ratios])
+def _design(runs: pl.DataFrame, features: list[str]) -> Design:
+    return Design.of(runs, _varied(runs, features))
 
 
 def capacity_of(gpu: Any) -> float:
@@ -122,22 +145,26 @@ class MemoryModel:
 
     Attributes:
         runs: The distinct runs that were fitted.
+        settings: The columns that the fit uses beside the batch size and a model's sizes.
         errors: Cross-validated on those runs, or None if they are too few. For `peak_mib` it is the median relative
             error, and for each utilization the mean absolute error.
     """
 
-    def __init__(self, runs: pl.DataFrame, features: list[str], coverage: float, crashed: pl.DataFrame) -> None:
+    def __init__(
+        self, runs: pl.DataFrame, features: list[str], coverage: float, crashed: pl.DataFrame, setup: Setup
+    ) -> None:
         self.runs = runs.drop(name for name in _UTILIZATIONS if not runs[name].count())
-        self._features, self._crashed, self._with_parameters = features, crashed, _varies(runs, "parameters")
-        terms, peaks = _terms(runs, self._with_parameters), runs["peak_mib"].to_numpy()
-        self._coefficients = _solve(terms, peaks)
-        ratios = np.sort(_held_out_ratios(terms, peaks))
+        self.settings = tuple(name for name in features[1:] if name not in _SIZES)
+        self._features, self._varied, self._crashed, self._setup = features, _varied(runs, features), crashed, setup
+        self._design, peaks = _design(runs, features), runs["peak_mib"].to_numpy()
+        self._curve = Curve(self._design, peaks)
+        ratios = np.sort(held_out_ratios(self._design, peaks))
         self.errors = {"peak_mib": float(np.median(np.abs(1 / ratios - 1))) if len(ratios) else None}
 
         # The conformal rank: a new run like these exceeds that ratio with a chance of at most 1 − coverage.
         rank = math.ceil((len(ratios) + 1) * coverage - 1e-9)
         self._is_calibrated = rank <= len(ratios)
-        worst = np.concatenate([ratios, peaks / (terms @ self._coefficients)]).max()
+        worst = np.concatenate([ratios, peaks / self._curve.peak(self._design)]).max()
         self._margin_share = max(float(ratios[rank - 1] if self._is_calibrated else worst) - 1, 0)
 
         self._utilizations: dict[str, Neighbours] = {}
@@ -156,7 +183,8 @@ class MemoryModel:
             if error is not None
         ]
         checked = f"Cross-validated error: {', '.join(errors)}." if errors else "They are too few to measure its error."
-        return f"Fitted to {counted(self.runs.height, 'run')}. {checked}"
+        settings = f", with {' and '.join(self.settings)}" * bool(self.settings)
+        return f"Fitted to {counted(self.runs.height, 'run')}{settings}. {checked}"
 
     def predict(self, runs: Any) -> pl.DataFrame:
         """Give `peak_mib`, `margin_mib`, their sum `request_mib`, `extrapolated`, and each fitted utilization.
@@ -164,40 +192,50 @@ class MemoryModel:
         Outside the range of the runs, the margin is wider and utilization is null. Far outside, all is null.
 
         Args:
-            runs: A table with the fit's `batch_size`, `parameters` and `activations`; for one model, just batch sizes.
+            runs: A table with the fit's `batch_size`, `parameters`, `activations` and settings; or just batch sizes.
         """
         is_list = isinstance(runs, list | tuple | range) and all(isinstance(size, Real) for size in runs)
         if is_list or isinstance(runs, Real) or getattr(runs, "ndim", 0) == 1:
             runs = {"batch_size": np.ravel(runs)}
-        predicted = self._evaluate(self._checked(runs))
+        predicted = self._evaluate(*self._checked(runs))
         if unknown := predicted["peak_mib"].null_count():
             warn(f"no estimate for {counted(unknown, 'run')} unlike those fitted ({self._ranges()}).")
         if beyond := int(predicted["extrapolated"].sum()) - unknown:
             warn(f"{counted(beyond, 'estimate')} extrapolated beyond the runs ({self._ranges()}); confirm with a run.")
         return predicted
 
-    def largest_batch(self, gpu: float | str, *, parameters: int | None = None, activations: int | None = None) -> int:
+    def largest_batch(
+        self,
+        gpu: float | str,
+        *,
+        parameters: int | None = None,
+        activations: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> int:
         """The largest batch size whose peak and margin fit a GPU, given by its MiB or its name.
 
         For a fit to several models, say which by its `parameters` and `activations`.
+        For one with settings, give them as in `settings={"seq_len": 2048}`.
 
         >>> model = fit_memory({"batch_size": [8, 32], "peak_mib": [2000, 5000]})
         >>> model.largest_batch(7000)
         28
         """
+        check_arguments(MemoryModel.largest_batch, {"settings": settings})
         capacity_mib, sizes = capacity_of(gpu), {"parameters": parameters, "activations": activations}
-        one = self._checked({"batch_size": 1} | {name: size for name, size in sizes.items() if size is not None})
+        given = {name: size for name, size in sizes.items() if size is not None} | dict(settings or {})
+        one, covered, is_described = self._checked(given | {"batch_size": 1})
         if not self._grows():
             cause = "the peak does not grow with the batch in these runs, so they do not show where it ends."
             raise TelemetryError(cause, "Add larger batches, and turn off cuDNN's benchmark mode while you measure.")
-        if self._evaluate(one)["peak_mib"].has_nulls():
+        if self._evaluate(one, covered)["peak_mib"].has_nulls():
             raise TelemetryError(f"that model is unlike those fitted ({self._ranges()}).", "Add runs of it.")
         smallest, largest = (int(size) for size in self._range("batch_size"))
 
         def request_mib(batch_size: int) -> float:
             # Below the smallest run the margin widens, but a smaller batch cannot need more than that run.
             tried = pl.concat(one.with_columns(batch_size=size) for size in (batch_size, max(batch_size, smallest)))
-            return float(self._evaluate(tried)["request_mib"].to_numpy().min())
+            return float(self._evaluate(tried, is_described=is_described)["request_mib"].to_numpy().min())
 
         furthest = _FURTHEST * largest
         batch_size = bisect_right(range(1, furthest + 1), capacity_mib, key=request_mib)
@@ -213,23 +251,30 @@ class MemoryModel:
             warn(f"batch size {batch_size:,} is extrapolated beyond the runs ({self._ranges()}); confirm with a run.")
         return batch_size
 
-    def _checked(self, runs: Any) -> pl.DataFrame:
-        needed = [name for name in self._features if name == "batch_size" or _varies(self.runs, name)]
-        table = Table(runs, "the request", needed)
-        if len(self._features) == 1 and any(name in table for name in _SIZES):
-            warn("the runs had no parameters or activations, so the estimate is for their model whatever you ask.")
+    def _checked(self, runs: Any) -> tuple[pl.DataFrame, Bools, bool]:
+        """The request's features, and what `Setup.covers` says of its other columns."""
+        table = Table(runs, "the request", ["batch_size"], also=self._features)
+        if missing := [name for name in self._varied if name not in table]:
+            cure = "Give a value for each; on the command line with --parameters, --activations or --at NAME=N."
+            raise table.error(f"the request has no column {' or '.join(missing)}, on which the peak depends.", cure)
         batch_sizes = table.numbers("batch_size", positive=True, whole=True).to_frame()
-        return batch_sizes.with_columns(
+        request = batch_sizes.with_columns(
             **{name: _recorded(table, name) if name in table else self.runs[name][0] for name in self._features[1:]}
         )
+        return request, *self._setup.covers(table, request)
 
-    def _evaluate(self, runs: pl.DataFrame) -> pl.DataFrame:
-        peak = _terms(runs, self._with_parameters) @ self._coefficients
-        inside = self._is_within(runs, 1)
+    def _evaluate(self, runs: pl.DataFrame, covered: Bools | bool = True, is_described: bool = True) -> pl.DataFrame:
+        curve, design = self._curve, Design.of(runs, self._varied)
+        peak = curve.peak(design)
+        # Each column can be in its range while no run was large in all of them at once.
+        is_no_larger = curve.load(design) <= curve.load(self._design).max() * (1 + 1e-9)
+        inside = self._is_within(runs, 1) & is_no_larger & covered & is_described
         margin = self._margin_share * peak
         fallback = np.maximum(margin, RESERVE_MIB + _FALLBACK_SHARE * peak)
         margin = np.where(inside & self._is_calibrated, margin, fallback)
-        peak, margin = np.where(self._is_within(runs, _FURTHEST), [peak, margin], np.nan)
+        # Beyond its range, a setting's power may be off by one: attention grows with the square of a long sequence.
+        margin += (peak - curve.fixed_part(design)) * (self._overreach(design) - 1)
+        peak, margin = np.where(self._is_within(runs, _FURTHEST) & covered, [peak, margin], np.nan)
         features = runs.fill_null(1).to_numpy().astype(np.float64)  # a run with an unknown size is not inside
         return runs.with_columns(
             peak_mib=peak,
@@ -250,9 +295,15 @@ class MemoryModel:
             within &= (values >= least) & (values <= most)
         return within
 
+    def _overreach(self, design: Design) -> Floats:
+        """The factor by which each run's settings, taken together, lie outside their ranges."""
+        asked, seen = design.logarithms, self._design.logarithms
+        factors: Floats = np.exp(np.abs(asked - asked.clip(seen.min(axis=0), seen.max(axis=0))).sum(axis=1))
+        return factors
+
     def _grows(self) -> bool:
         """Whether the batch accounts for more than noise would."""
-        growth_mib = self._coefficients[-1] * np.ptp(_terms(self.runs, self._with_parameters)[:, -1])
+        growth_mib = np.ptp(self._curve.batch_part(self._design))
         return bool(growth_mib > 0.005 * self._range("peak_mib")[0])
 
     def _range(self, name: str) -> tuple[float, float]:

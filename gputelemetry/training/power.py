@@ -11,14 +11,17 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.arrays import Bools, Floats
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.tally import counted
+from gputelemetry.core.text import percent
 from gputelemetry.files.spelling import spelling
 from gputelemetry.training import checks
+from gputelemetry.training.other_columns import Setup, check_repeats, other_columns
 from gputelemetry.training.tables import Table
 
 MEASURES = ("time_s", "power_w", "energy_j")
 # What `epochs` measures besides, so that its rows can be a profile as they are.
 _NOT_SETTINGS = (*MEASURES, "epoch", "start", "steps", "wait_s", "compute_s", "stall_share", "coverage", "unnamed_0")
 _GOALS = {"energy": "energy_j", "time": "time_s"}
+_MOST_SPREAD = 1.25  # between repeats of a setting
 _MOST_SETTINGS = 6
 _MOST_POINTS = 5000
 _MOST_CANDIDATES = 50_000
@@ -47,18 +50,19 @@ def fit_power(profile: Any, *, settings: str | Sequence[str] | None = None) -> "
     varied = [name for name in names if points[name].n_unique() > 1]
     _check_design(table, points, varied)
 
-    spread = rows.select((pl.max("time_s") / pl.min("time_s")).over(names).max()).item()
-    if spread > 1.25:
-        warn(f"repeats of one setting differ in time by a factor of {spread:.2g}. Is this all one workload?")
-    return PowerModel(points.with_columns(energy_j=pl.col("time_s") * pl.col("power_w")), varied)
+    others = other_columns(table, [*names, *_NOT_SETTINGS])
+    if "steps" in table and table.text("steps").n_unique() > 1:
+        warn("the rows differ in their steps, so time_s may not be that of one piece of work. Leave out short epochs.")
+    runs, unused = rows.with_columns(**others), [] if named else list(others)
+    cure = "Fit each workload alone; or name the settings with --settings, to average over the other columns."
+    check_repeats(table, runs, names, unused, dict.fromkeys(("time_s", "power_w"), _MOST_SPREAD), cure)
+    setup = Setup(runs, names, unused, [*_NOT_SETTINGS, *(others if named else ())])
+    return PowerModel(points.with_columns(energy_j=pl.col("time_s") * pl.col("power_w")), varied, setup)
 
 
 def _find_settings(table: Table) -> list[str]:
     others = [name for name in table.columns if spelling(name) and spelling(name) not in _NOT_SETTINGS]
-    names = [name for name in others if table.holds_numbers(name)]
-    if names and (labels := [name for name in others if name not in names and table.text(name).n_unique() > 1]):
-        warn(f"columns not used, as they are not numbers: {', '.join(map(quoted, labels))}. Fit each workload alone.")
-    return names
+    return [name for name in others if table.holds_numbers(name)]
 
 
 def _check_design(table: Table, points: pl.DataFrame, varied: list[str]) -> None:
@@ -101,7 +105,8 @@ class PowerModel:
         profile: A row for each profiled setting, with `time_s`, `power_w` and `energy_j`.
     """
 
-    def __init__(self, profile: pl.DataFrame, varied: list[str]) -> None:
+    def __init__(self, profile: pl.DataFrame, varied: list[str], setup: Setup) -> None:
+        self._setup = setup
         self.profile, self.settings, self._varied = profile, tuple(profile.drop(MEASURES).columns), varied
         x = profile.select(varied).to_numpy()
         # Work takes time in proportion to the reciprocal of a clock, a count of cores or, roughly, a power limit.
@@ -117,52 +122,74 @@ class PowerModel:
         Args:
             settings: A table, such as `{"power_limit": [150, 200]}`; or plain numbers, if only one setting varies.
         """
-        wanted = self._checked(settings)
+        wanted, covered = self._checked(settings)
         in_range = wanted.select(
             pl.all_horizontal(pl.col(name).is_between(*self._range(name)) for name in self.settings)
         ).to_series()
         if outside := int((~in_range).sum()):
             warn(f"no prediction for {counted(outside, 'setting')} outside the profiled range ({self._ranges()}).")
+        in_range &= pl.Series(covered)
         if unenclosed := int((in_range.to_numpy() & ~self._encloses(wanted)).sum()):
             warn(f"the profiled points do not enclose {counted(unenclosed, 'setting')}; measure before you rely on it.")
         predicted = self._evaluate(wanted).with_columns(pl.when(in_range).then(pl.col(MEASURES)))
-        if absurd := predicted["energy_j"].null_count() - outside:
+        if absurd := predicted["energy_j"].null_count() - int((~in_range).sum()):
             warn(f"no prediction for {counted(absurd, 'setting')}: the fit falls below zero. Profile nearer to it.")
         return predicted
 
-    def best(self, goal: str = "energy", *, max_power_w: float | None = None, among: Any = None) -> dict[str, float]:
+    def best(
+        self,
+        goal: str = "energy",
+        *,
+        max_power_w: float | None = None,
+        max_slowdown: float | None = None,
+        among: Any = None,
+    ) -> dict[str, float]:
         """The setting with the least "energy" or "time", and its prediction.
 
         Args:
             goal: What to make least.
             max_power_w: A budget for the mean power. Peaks can exceed it.
+            max_slowdown: How much longer than the fastest candidate the work may take: 0.05 for 5%.
             among: The settings that the device offers, as `predict` takes them. By default, a grid over the profile.
 
         >>> model = fit_power({"limit_w": [100, 150, 300], "time_s": [30, 20, 10], "power_w": [100, 150, 300]})
         >>> model.best("time", max_power_w=200)["limit_w"]
         200.0
+        >>> model.best("energy", max_slowdown=0.05)["time_s"] <= 10.5
+        True
         """
         measure = _GOALS[checks.choice("goal", goal, _GOALS)]
         candidates = (self._evaluate(self._grid()) if among is None else self.predict(among)).drop_nulls()
         if candidates.is_empty():
             cause = f"no candidate is in the profiled range ({self._ranges()})."
             raise TelemetryError(cause, "Profile the extremes of the settings that you would use.")
+        fastest_s = candidates["time_s"].to_numpy().min()
         if max_power_w is not None:
             budget_w, least_w = checks.number("the power budget", max_power_w), candidates["power_w"].to_numpy().min()
             candidates = candidates.filter(pl.col("power_w") <= budget_w * (1 + 1e-9))
             if candidates.is_empty():
                 cause = f"no setting stays under {budget_w:g} W; the least predicted is {least_w:.4g} W."
                 raise TelemetryError(cause, "Raise the budget, or profile lower settings.")
+        if max_slowdown is not None:
+            if (allowed := checks.number("max_slowdown", max_slowdown)) > 1:
+                warn(f"max_slowdown is a share, so {allowed:g} allows {percent(allowed)} more time. 5% is 0.05.")
+            slowdowns = candidates["time_s"] / fastest_s - 1
+            candidates = candidates.filter(slowdowns <= allowed + 1e-9)
+            if candidates.is_empty():
+                cause = f"every setting within the power budget takes at least {slowdowns.to_numpy().min():.1%} longer."
+                raise TelemetryError(cause, "Raise the budget, or allow that slowdown.")
         return candidates.sort(measure, "power_w").row(0, named=True)
 
-    def _checked(self, settings: Any) -> pl.DataFrame:
+    def _checked(self, settings: Any) -> tuple[pl.DataFrame, Bools]:
+        """Every setting of each row, and whether its other columns are as they were in the profile."""
         is_list = isinstance(settings, list | tuple | range) and not any(isinstance(row, Mapping) for row in settings)
         if len(self._varied) == 1 and (is_list or isinstance(settings, Real) or getattr(settings, "ndim", 0) == 1):
             settings = {self._varied[0]: np.ravel(settings)}
         table = Table(settings, "the table of settings", self._varied)
-        return pl.DataFrame([table.numbers(name, positive=True) for name in self.settings if name in table]).select(
+        wanted = pl.DataFrame([table.numbers(name, positive=True) for name in self.settings if name in table]).select(
             pl.col(name) if name in table else pl.lit(self.profile[name][0]).alias(name) for name in self.settings
         )
+        return wanted, self._setup.covers(table, wanted)[0]
 
     def _evaluate(self, settings: pl.DataFrame) -> pl.DataFrame:
         x = settings.select(self._varied).to_numpy()

@@ -1,6 +1,7 @@
 """Wrap a loader, to note how long each step waited for its batch and how long it then computed."""
 
 import os
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import polars as pl
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.training import step_log
-from gputelemetry.training.resources import multiprocessors, usable_cores, wait_for_gpu
+from gputelemetry.training.resources import is_data_loader, is_unsharded, multiprocessors, usable_cores, wait_for_gpu
 
 Batch = TypeVar("Batch")
 _WRITE_EVERY_S = 5.0
@@ -28,7 +29,7 @@ def record(
     """Wrap any iterable of batches. Each pass over the result is an epoch.
 
     Args:
-        loader: A PyTorch DataLoader, or anything else that a `for` loop takes.
+        loader: A PyTorch DataLoader, or anything else that a `for` loop takes. With Accelerate, prepare it first.
         path: A CSV file to log to. One that exists is added to, and its epochs are counted on.
         synchronize: Whether to wait for PyTorch's GPU work at the end of a step; or a function that waits.
 
@@ -55,6 +56,11 @@ class StepRecorder(Generic[Batch]):
         self._written, self._has_warned = 0, False
 
     def __iter__(self) -> Iterator[Batch]:
+        if not self._values and is_unsharded(self._loader):
+            warn(
+                "this rank goes through its whole dataset. If the ranks are to share one, give the DataLoader a "
+                "DistributedSampler before you record it: Lightning adds none to a recorded loader."
+            )
         epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
         workers = getattr(self._loader, "num_workers", None)
         workers, cores, sms = workers if isinstance(workers, int) else np.nan, usable_cores(), None
@@ -86,9 +92,23 @@ class StepRecorder(Generic[Batch]):
         return bool(self._loader)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name == "_loader" or name.startswith("__"):  # copying and unpickling ask before there is a loader
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Accelerate goes by `isinstance`, and silently leaves what is no DataLoader unsharded and on the CPU.
+
+        That question is the only sign that it has the recorder, so it alone is answered for the loader within.
+        """
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__", "").partition(".")[0] != "accelerate" or not is_data_loader(self._loader):
+            return type(self)
+        if "prepare" in caller.f_code.co_qualname and not getattr(self._loader, "_is_accelerate_prepared", False):
+            cause = "Accelerate cannot prepare a loader that is already being recorded."
+            raise TelemetryError(cause, "Prepare it first: loader = record(accelerator.prepare(loader), path).")
+        return type(self._loader)
 
     def to_frame(self) -> pl.DataFrame:
         """The steps that this recorder has seen, with the columns of the log."""

@@ -1,4 +1,4 @@
-"""The CPU cores and streaming multiprocessors that this process has."""
+"""The CPU cores, streaming multiprocessors and share of the data that this process has."""
 
 import sys
 from collections.abc import Iterator
@@ -43,6 +43,21 @@ def _cuda_in_use() -> Any:
 def multiprocessors() -> int | None:
     cuda = _cuda_in_use()
     return int(cuda.get_device_properties(cuda.current_device()).multi_processor_count) if cuda else None
+
+
+def is_data_loader(loader: Any) -> bool:
+    """A program that has not imported PyTorch has none, and should not wait for the import."""
+    return "torch.utils.data" in sys.modules and isinstance(loader, sys.modules["torch.utils.data"].DataLoader)
+
+
+def is_unsharded(loader: Any) -> bool:
+    """Whether this is one of several ranks, and its DataLoader goes through the whole of its dataset."""
+    if not is_data_loader(loader) or getattr(loader, "_is_accelerate_prepared", False):
+        return False
+    data, distributed = sys.modules["torch.utils.data"], sys.modules["torch"].distributed
+    has_ranks = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    return bool(has_ranks and type(sampler) in (data.RandomSampler, data.SequentialSampler))
 
 
 def wait_for_gpu() -> None:

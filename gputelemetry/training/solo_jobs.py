@@ -7,12 +7,13 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.hardware import find_model
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import find_files
 from gputelemetry.files.small_table import read_cells
 from gputelemetry.files.spelling import spelling
+from gputelemetry.training.other_columns import listed, other_columns
 from gputelemetry.training.tables import Table
 
 LOADS = ("activity", "sm_active", "sm_occupancy", "dram_active")
@@ -72,11 +73,14 @@ def _is_job_table(source: Any) -> bool:
 
 def _figures(table: Table, name: str | None) -> pl.DataFrame:
     hours = ("gpu_hours", "hours_startup", "hours_tail", "hours_unobserved")
+    # Even a column that never varies can matter here, as `num_gpus` does.
+    if unused := other_columns(table, ["gpu_model", "gpus", "nodes", *LOADS]):
+        warn(f"columns of the job table that are not used: {listed(unused)}. Check that they make no difference.")
     jobs = pl.DataFrame(
         [
             *(table.text(column) for column in ("job_id", "gpu_model")),
             *(table.numbers(column, optional=True) for column in ("gpus", "hbm_peak_mib", "hbm_capacity_mib", *hours)),
-            *(table.fractions(f"{load}_mean").alias(load) for load in LOADS),
+            *(table.fractions(f"{load}_mean" if f"{load}_mean" in table else load).alias(load) for load in LOADS),
         ]
     )
     # An idle start and end lower a job's means, but not what it asks of the GPU while it works.

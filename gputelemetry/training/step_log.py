@@ -10,6 +10,7 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.training.other_columns import other_columns, warn_of_unused
 from gputelemetry.training.tables import Table
 
 # The times are not last, so that a line cut short inside one of them lacks a cell and is noticed.
@@ -73,4 +74,5 @@ def read_steps(given: Any) -> pl.DataFrame:
         if not is_first.all():
             cause = "this step of this epoch is in the log twice, as when two processes write to one file."
             raise table.error(cause, "Give each rank a log of its own.", (~is_first).arg_true()[0])
+    warn_of_unused(other_columns(table, STEPS), table.what)
     return steps.sort("epoch", "start_s", maintain_order=True)

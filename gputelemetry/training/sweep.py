@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,12 +14,14 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.tally import counted
 from gputelemetry.training import checks
+from gputelemetry.training.other_columns import check_repeats, other_columns
 from gputelemetry.training.recorder import StepRecorder
-from gputelemetry.training.resources import usable_cores, wait_for_gpu
+from gputelemetry.training.resources import is_data_loader, usable_cores, wait_for_gpu
 from gputelemetry.training.tables import Table
 
 TRIALS = pl.Schema({"workers": pl.Int64(), "throughput": pl.Float64(), "stall_share": pl.Float64()})
 _LEAST_STEPS = 10
+_MOST_SPREAD = 1.25  # between repeats of a count
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -62,6 +63,8 @@ def choose_workers(trials: Any, *, throughput: str = "throughput", tolerance: fl
     table = Table(trials, "the sweep", ("workers", throughput))
     columns = [table.numbers("workers", whole=True), table.numbers(throughput, positive=True)]
     rows = pl.DataFrame(dict(zip(TRIALS, [*columns, table.fractions("stall_share")], strict=True)))
+    others, cure = other_columns(table, [*TRIALS, throughput]), "Choose from each sweep alone, or drop that column."
+    check_repeats(table, rows.with_columns(**others), ["workers"], list(others), {"throughput": _MOST_SPREAD}, cure)
     rows = rows.group_by("workers").median().sort("workers")
     if rows.height < 2:
         raise table.error("the sweep has only one count of workers.", "Measure at least two.")
@@ -131,7 +134,7 @@ def _is_hidden(stall_share: float | None, tolerance: float) -> bool:
 
 def _loader_maker(loader: Any) -> Callable[[int], Iterable[Any]]:
     loader = loader._loader if isinstance(loader, StepRecorder) else loader
-    if "torch" in sys.modules and isinstance(loader, sys.modules["torch"].utils.data.DataLoader):
+    if is_data_loader(loader):
         return lambda workers: _with_workers(loader, workers)
     if not callable(loader):
         cause = f"the workers of a {type(loader).__name__} cannot be changed."

@@ -68,6 +68,13 @@ class Table:
         dtype = self._cells.frame.schema[name]
         return (dtype.is_numeric() or dtype == pl.String) and self._parsed(name).count() > self.text(name).count() / 2
 
+    def values(self, name: str) -> pl.Series:
+        """A column that may hold anything: numbers if every cell is one, or else text. Lists and the like are null."""
+        if not _is_plain(self._cells.frame.schema[name]):
+            return pl.Series(name, dtype=pl.String).clear(self.height)
+        numbers, text = self._parsed(name), self.text(name)
+        return numbers if numbers.count() == text.count() else text
+
     def numbers(
         self, name: str, *, positive: bool = False, whole: bool = False, optional: bool = False, most: float = 1e18
     ) -> pl.Series:
@@ -118,7 +125,7 @@ class Table:
         if (header := self._header(name)) is None:
             return pl.repeat(None, self.height, dtype=pl.String, eager=True).alias(name)
         cells = self._cells.frame[header]
-        if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Duration, pl.Binary):
+        if not _is_plain(cells.dtype):
             raise self.error(f"the column {quoted(header)} holds {cells.dtype}.", "Give one number or word in a cell.")
         return cells.alias(name)
 
@@ -129,3 +136,7 @@ class Table:
             return cells.cast(pl.Float64).fill_nan(None)
         text, units = cells.cast(pl.String).str.strip_chars(), {"%": 1.0, spelling(name).rpartition("_")[2]: 1.0}
         return read_numbers(text, units, decimal_comma=self._cells.decimal_comma)[0].fill_nan(None)
+
+
+def _is_plain(dtype: pl.DataType) -> bool:
+    return not dtype.is_nested() and dtype not in (pl.Object, pl.Duration, pl.Binary)

@@ -16,6 +16,7 @@ from gputelemetry.training.recorder import steps_of
 # Under this share, the wait is mostly the cost of handing a batch over, and says nothing of how long it took to load.
 HIDDEN_BELOW = 0.05
 _LEAST_STEPS = 5
+_MOST_SPREAD = 1.5  # between the epochs of one run
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -108,10 +109,11 @@ def advise_workers(
 
     # Workers start together, so all their first batches are ready after one wait.
     is_startup = pl.int_range(pl.len()).over("epoch") < max(workers, 1)
-    steady = log.filter(~is_startup)
+    steady = _without_epoch_ends(log.filter(~is_startup))
     if steady.height < _LEAST_STEPS or not steady["compute_s"].sum():
         cause = f"the log has {counted(steady.height, 'step')} after each epoch's start, too few or too quick to time."
         raise TelemetryError(cause, f"Record at least {_LEAST_STEPS + max(workers, 1)} steps of real work in an epoch.")
+    _warn_of_unlike_epochs(steady)
     wait_s, compute_s = steady.select(pl.mean("wait_s", "compute_s")).row(0)
     load_s = _load_time(wait_s, compute_s, workers, cores)
     fewest, shortest_step_s = None, compute_s
@@ -135,11 +137,33 @@ def advise_workers(
 
 
 def _latest_setup(log: pl.DataFrame) -> pl.DataFrame:
-    """A log that was added to may hold runs with other workers or cores."""
-    latest = log.filter(pl.col(name).eq_missing(pl.col(name).last()) for name in ("workers", "cores"))
+    """A log that was added to may hold runs with other workers, cores or GPUs."""
+    sms = pl.col("sms").backward_fill().over("epoch")  # not known until the program starts CUDA
+    latest = log.filter(column.eq_missing(column.last()) for column in (pl.col("workers"), pl.col("cores"), sms))
     if earlier := log.height - latest.height:
-        warn(f"{counted(earlier, 'step')} set aside: the workers or cores differ from those of the last epoch")
+        warn(f"{counted(earlier, 'step')} set aside: the workers, cores or SMs differ from those of the last epoch")
     return latest
+
+
+def _without_epoch_ends(steps: pl.DataFrame) -> pl.DataFrame:
+    """Lightning and the Hugging Face Trainer validate and save before they let go of an epoch's last batch."""
+    compute_s, is_last = pl.col("compute_s"), pl.col("epoch").is_last_distinct()
+    is_long = (compute_s > 2 * compute_s.shift().max().over("epoch")).fill_null(False)
+    kept = steps.filter(~(is_last & is_long))
+    if ends := steps.height - kept.height:
+        warn(f"{counted(ends, 'step')} set aside: the last of an epoch and by far its longest, as with validation")
+    return kept
+
+
+def _warn_of_unlike_epochs(steady: pl.DataFrame) -> None:
+    """The log does not say what model or batch size an epoch had, but its compute time does."""
+    epochs = steady.group_by("epoch").agg(pl.mean("compute_s"), pl.len()).filter(pl.col("len") >= _LEAST_STEPS)
+    times_ms = 1000 * epochs["compute_s"].to_numpy()
+    if len(times_ms) and times_ms.max() > _MOST_SPREAD * times_ms.min():
+        warn(
+            f"a step computes for {figure(times_ms.min())} ms in one epoch and {figure(times_ms.max())} ms in another. "
+            "The advice is for their mean; if they are different runs, give each a log of its own."
+        )
 
 
 def _load_time(wait_s: float, compute_s: float, workers: int, cores: int | None) -> float | None:

@@ -46,6 +46,20 @@ def test_power(command, tmp_path):
     assert result["predictions"][3]["time_s"] is None and "2900" in text
 
 
+def test_power_within_a_slowdown(command, tmp_path):
+    _, result = command("power", write(tmp_path / "p.csv", *PROFILE), "--max-slowdown", 0.05)
+    assert result["best"]["energy"]["time_s"] == pytest.approx(16.8, abs=0.02)
+
+
+def test_epochs_and_collocate_take_a_map(command, tmp_path):
+    rows = (f"2026-01-01 00:00:{second:02},100,30,1000" for second in range(31))
+    trace = write(tmp_path / "t.csv", "time,Juice,Busy,Held", *rows)
+    maps = ("--map", "Juice=power_w", "--map", "Busy=gpu_util:%", "--map", "Held=hbm_used_mib")
+    assert command("epochs", STEPS, trace, *maps)[1][0]["energy_j"] == 1000
+    (pair,) = command("collocate", trace, trace, "--gpu", "T4", *maps)[1]["pairs"]
+    assert (pair["activity"], pair["hbm_peak_mib"]) == pytest.approx((0.6, 2000))
+
+
 def test_workers(command, tmp_path):
     log = write(tmp_path / "steps.csv", "wait_s,compute_s", *["0.25,0.1"] * 9)
     text, result = command("workers", log, "--workers", 0, "--cores", 8, "--sms", 108)
@@ -73,6 +87,8 @@ def test_memory_of_a_module(torch, command, tmp_path):
     write(tmp_path / "my_model.py", "import torch", "def make():", "    return torch.nn.Embedding(10**9, 1000)")
     _, result = command("memory", "--module", "my_model.py:make", "--shape", 9, "--dtype", "int64", "--batch-size", 2)
     assert (result["parameters"], result["activations"]) == (10**12, 9000)
+    with pytest.raises(gt.TelemetryError, match="--dtype int64"):
+        command("memory", "--module", "my_model.py:make", "--shape", 9, "--batch-size", 2)
 
 
 def test_fit_memory(command, tmp_path):
@@ -82,6 +98,12 @@ def test_fit_memory(command, tmp_path):
     text, result = command("fit-memory", runs, "--batch-size", 16, "--gpu", 16384, plot=True)
     assert result["largest_batch"] == 120 and "is 120." in text
     assert result["predictions"][0]["gpu_util"] == pytest.approx(0.4)
+
+
+def test_fit_memory_with_a_setting(command, tmp_path):
+    runs = write(tmp_path / "r.csv", "batch_size,seq_len,peak_mib", "4,512,6000", "8,512,9000", "4,2048,15000")
+    _, result = command("fit-memory", runs, "--batch-size", 4, "--at", "seq_len=1024", "--gpu", 16384, plot=True)
+    assert (result["predictions"][0]["peak_mib"], result["largest_batch"]) == (pytest.approx(9000), 6)
 
 
 def test_collocate_keeps_names_as_text(command, tmp_path):

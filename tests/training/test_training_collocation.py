@@ -1,5 +1,7 @@
 """The screen for jobs that could share a GPU."""
 
+import warnings
+
 import numpy as np
 import polars as pl
 import pytest
@@ -24,6 +26,8 @@ def trace(utilization, count=360):
         ({}, {"hbm_peak_mib": 9952}, None, False),
         ({}, {"hbm_peak_mib": 9953}, "memory", False),
         ({"gpu_model": "T4"}, {"gpu_model": "L4"}, "gpu_model", False),
+        ({}, {"hbm_capacity_mib": 40_960}, "gpu_model", False),
+        (*[{"sm_active": 0.42, "dram_active": 0.25}] * 2, "pressure", True),
         (*[{"sm_active_mean": 0.42, "dram_active_mean": 0.25}] * 2, "pressure", True),
         (*[{"sm_active_mean": 0.42, "sm_occupancy_mean": 0.25}] * 2, "pressure", True),
         (*[{"sm_active_mean": 0.42, "dram_active_mean": 0.1}] * 2, None, False),
@@ -73,6 +77,21 @@ def test_jobs_that_cannot_be_screened_are_counted():
         collocate({"activity_mean": [0.1, 0.1], "hbm_peak_mib": 100})
     with pytest.raises(gt.TelemetryError, match="no column hbm_peak_mib"):
         collocate(pl.DataFrame({"activity_mean": [0.1, 0.1]}))
+
+
+@pytest.mark.parametrize(
+    ("columns", "shared", "message"),
+    [
+        ({"num_gpus": 4}, None, "not used: 'num_gpus'"),
+        ({}, 40_960, "2 jobs ran on another GPU"),
+        ({"gpu_model": "V100-PCIE-16GB"}, "T4", "2 jobs ran on another GPU"),
+    ],
+)
+def test_what_the_screen_cannot_allow_for_is_warned_of(columns, shared, message):
+    with pytest.warns(gt.TelemetryWarning, match=message):
+        collocate([LIGHT | columns] * 2, gpu=shared)
+    with warnings.catch_warnings(action="error"):
+        collocate([LIGHT | {"gpu_model": "Tesla T4", "user": "a"}] * 2, gpu="T4")
 
 
 def test_unknown_hours_save_an_unknown_amount():

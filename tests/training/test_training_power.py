@@ -49,6 +49,36 @@ def test_the_best_setting_matches_a_search_of_the_truth():
         model.best(max_power_w=5)
 
 
+def test_the_least_energy_within_a_slowdown():
+    model, offered = fit_power(PROFILE), [150, 200, 250, 300]
+    best = model.best("energy", max_slowdown=0.05)
+    assert best["time_s"] <= 16 * 1.05 < model.predict(best["limit_w"] - 1)["time_s"][0]
+    assert [model.best(max_slowdown=share, among=offered)["limit_w"] for share in (0, 0.05, 1)] == [300, 250, 150]
+    with pytest.raises(gt.TelemetryError, match=r"at least 25\.0% longer"):
+        model.best(max_slowdown=0.05, max_power_w=145)
+    with pytest.raises(gt.TelemetryError, match="max_slowdown"):
+        model.best(max_slowdown=-0.05)
+    with pytest.warns(gt.TelemetryWarning, match="500% more time"):
+        model.best(max_slowdown=5)
+
+
+def test_workloads_are_neither_mixed_nor_taken_for_each_other():
+    both = pl.concat(
+        [PROFILE.with_columns(net=pl.lit(net), power_w=pl.col("power_w") * net.count("a")) for net in ("a", "aa")]
+    )
+    with pytest.raises(gt.TelemetryError, match=r"power_w by a factor of 2, .* 'net'"):
+        fit_power(both)
+    with pytest.warns(gt.TelemetryWarning, match="one workload"):
+        fit_power(both, settings="limit_w")
+    with pytest.warns(gt.TelemetryWarning, match="differ in their steps"):
+        fit_power(PROFILE.with_columns(steps=pl.Series([100, 100, 80])))
+    model = fit_power(both[:3])
+    with pytest.warns(gt.TelemetryWarning, match="what 'net' does"):
+        assert model.predict({"limit_w": 150, "net": ["a", "aa"]})["time_s"].to_list() == [20, None]
+    with pytest.warns(gt.TelemetryWarning, match="had no 'batch_size'"):
+        model.predict({"limit_w": 150, "batch_size": 64})
+
+
 def test_outside_the_profile_there_is_no_number():
     model = fit_power(PROFILE.with_columns(batch_size=32))
     with pytest.warns(gt.TelemetryWarning, match="2 settings outside"):

@@ -1,5 +1,6 @@
 """The step recorder, its log, and energy per epoch."""
 
+import pickle
 import subprocess
 import sys
 import types
@@ -201,6 +202,33 @@ def test_what_energy_needs_is_named():
         training.epochs(FORMAT_1, gpu(gpu_util=[0.5, 0.5]))
     with pytest.raises(gt.TelemetryError, match="start_s"):
         training.epochs({"wait_s": 1, "compute_s": 1}, gpu(power_w=[5, 5]))
+
+
+def test_accelerate_must_prepare_the_loader_first(torch):
+    accelerator = pytest.importorskip("accelerate", reason="accelerate is not installed").Accelerator(cpu=True)
+    loader = torch.utils.data.DataLoader(range(8), batch_size=2)
+    with pytest.raises(gt.TelemetryError, match=r"record\(accelerator.prepare\(loader\)"):
+        accelerator.prepare(training.record(loader))
+    recorded = training.record(accelerator.prepare(loader))
+    assert accelerator.prepare(recorded) is recorded and not isinstance(recorded, torch.utils.data.DataLoader)
+    assert [accelerator.gradient_state.end_of_dataloader for _ in recorded] == [False, False, False, True]
+    assert recorded.to_frame().height == 4
+    assert type(accelerator.skip_first_batches(recorded, 1)).__name__ == "DataLoaderShard"
+
+
+def test_a_loader_that_no_framework_can_shard_is_warned_of(torch, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    data = torch.utils.data
+    with pytest.warns(gt.TelemetryWarning, match="DistributedSampler"):
+        list(training.record(data.DataLoader(range(4), shuffle=True)))
+    with warnings.catch_warnings(action="error"):
+        list(training.record(data.DataLoader(range(4), sampler=data.DistributedSampler(range(4), 2, rank=0))))
+
+
+def test_a_recorder_survives_being_sent_to_another_process():
+    assert list(pickle.loads(pickle.dumps(training.record([1, 2])))) == [1, 2]
 
 
 def test_recording_needs_neither_torch_nor_matplotlib():

@@ -56,6 +56,30 @@ def test_a_log_of_two_setups_gives_advice_on_the_last():
 
 
 @pytest.mark.parametrize(
+    ("first", "message", "compute_s"),
+    [
+        ({"compute_s": 0.3, "sms": 80}, "40 steps set aside", 0.1),
+        ({"compute_s": 0.3}, "100 ms in one epoch and 300 ms in another", 0.2),
+        ({"batch_size": 64}, "not used: 'batch_size'", 0.1),
+        ({"compute_s": [0.1] * 39 + [60]}, "1 step set aside: the last of an epoch", 0.1),
+    ],
+)
+def test_steps_that_differ_are_not_merged_in_silence(first, message, compute_s):
+    setup = {"workers": 0, "cores": 8, "sms": 108, "batch_size": 32}
+    steps = pl.concat([log(0.1, epoch=0, **setup | first), log(0.1, epoch=1, **setup)])
+    with pytest.warns(gt.TelemetryWarning, match=message):
+        assert training.advise_workers(steps).compute_s == pytest.approx(compute_s)
+
+
+def test_two_sweeps_in_one_table_are_refused():
+    trials = {"workers": [2, 4, 2, 4], "throughput": [10, 20, 40, 30]}
+    with pytest.raises(gt.TelemetryError, match="differ in 'machine'"):
+        training.choose_workers(trials | {"machine": ["a", "a", "b", "b"]})
+    with pytest.warns(gt.TelemetryWarning, match="one workload"):
+        training.choose_workers(trials | {"repeat": [1, 1, 2, 2]})
+
+
+@pytest.mark.parametrize(
     ("membership", "files", "cores"),
     [
         ("0::/job/step", {"job/step/cpu.max": "max 100000", "job/cpu.max": "450000 100000"}, 4),
