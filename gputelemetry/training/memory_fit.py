@@ -18,14 +18,13 @@ from gputelemetry.files.spelling import listed_names, spelling
 from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.other_columns import Setup, check_repeats, listed, other_columns
-from gputelemetry.training.peak_curve import Curve, Design, held_out_ratios
+from gputelemetry.training.peak_curve import NOISE, Curve, Design, held_out_ratios
 from gputelemetry.training.tables import Table
 from gputelemetry.training.utilization import LEAST_RUNS, Neighbours
 
 _SIZES = ("parameters", "activations")
 _UTILIZATIONS = ("gpu_util", "sm_active", "sm_occupancy", "dram_active")
 _MEASURED = ("peak_mib", "hbm_peak_mib", "oom", *_UTILIZATIONS)
-_NOISE = 0.05  # the share by which a peak may miss the curve, or a repeat of its run, for no reason
 _FALLBACK_SHARE = 0.1  # with RESERVE_MIB, the least margin where the runs cannot vouch for a smaller one
 _FURTHEST = 8  # times the largest batch that was run
 
@@ -82,7 +81,7 @@ def fit_memory(runs: Any, *, coverage: float = 0.95, settings: str | Sequence[st
     features += _find_settings(known, features, list(others))
     unused = [name for name in others if name not in features]
     cure = "Fit each kind of run alone; or name the columns of numbers that matter with --settings."
-    check_repeats(table, known, features, unused, {"peak_mib": 1 + 2 * _NOISE}, cure)
+    check_repeats(table, known, features, unused, {"peak_mib": 1 + 2 * NOISE}, cure)
     # What follows from a model's sizes, such as its name, may be new in a request.
     if sizes and (models := known.n_unique(sizes)) > 1:
         unused = [name for name in unused if known.n_unique([*sizes, name]) > models or not _varies(known, name)]
@@ -102,10 +101,10 @@ def _find_settings(runs: pl.DataFrame, features: list[str], others: list[str]) -
     candidates = [name for name in others if _varies(runs, name) and is_count(runs[name])]
     peaks = runs["peak_mib"].to_numpy()
     while candidates:
-        misfits = Curve(_design(runs, features + found), peaks).misfits
+        curve = Curve(_design(runs, features + found), peaks)
         designs = {name: _design(runs, [*features, *found, name]) for name in candidates}
         left = {name: np.linalg.norm(Curve(d, peaks).misfits) for name, d in designs.items() if d.is_determined()}
-        if np.abs(misfits).max() <= _NOISE or min(left.values(), default=np.inf) > 0.8 * np.linalg.norm(misfits):
+        if curve.fits_well() or min(left.values(), default=np.inf) > 0.8 * np.linalg.norm(curve.misfits):
             break
         found.append(min(left, key=lambda name: float(left[name])))
         candidates.remove(found[-1])

@@ -49,11 +49,11 @@ def check_repeats(
 
     If one differs by more, the runs are refused where one of the `others` tells them apart, and otherwise warned of.
     """
+    spreads = runs.select((pl.max(measure) / pl.min(measure)).over(keys) for measure in most)
     for measure, factor in most.items():
-        spreads = runs.select((pl.max(measure) / pl.min(measure)).over(keys)).to_series()
-        if (unlike := runs.filter(spreads > factor)).is_empty():
+        if (spread := spreads[measure].to_numpy().max()) <= factor:
             continue
-        spread = spreads.to_numpy().max()
+        unlike = runs.filter(spreads[measure] > factor)
         cause = f"runs with the same {' and '.join(keys)} differ in {measure} by a factor of {spread:.3g}"
         if apart := [name for name in others if unlike.n_unique([*keys, name]) > unlike.n_unique(keys)]:
             raise table.error(f"{cause}, and they differ in {listed(apart)} too.", cure)

@@ -9,6 +9,7 @@ import polars as pl
 from gputelemetry.core.arrays import Bools, Floats
 from gputelemetry.core.counters import MIB
 
+NOISE = 0.05  # the share by which a peak may miss the curve for no reason
 _FOLDS = 10
 _HIGHEST_POWER = 4
 
@@ -56,10 +57,18 @@ class Curve:
     """Least squares on the relative error, so that large runs do not drown small ones. No term can free memory."""
 
     def __init__(self, design: Design, peaks: Floats) -> None:
-        from scipy.optimize import least_squares, nnls
+        self._has_c3 = False
+        self._fit(design, peaks)
+        # c₃ is for a setting such as a model's depth, which adds weights too. Fitted to noise, it spoils extrapolation.
+        if design.logarithms.size and design.count_spare() > 0 and not self.fits_well():
+            self._has_c3 = True
+            self._fit(design, peaks)
 
-        # c₃ is for a setting such as a model's depth, which adds weights as well as activations.
-        self._has_c3 = bool(design.logarithms.size) and design.count_spare() > 0
+    def fits_well(self) -> bool:
+        return bool(np.abs(self.misfits).max() <= NOISE)
+
+    def _fit(self, design: Design, peaks: Floats) -> None:
+        from scipy.optimize import least_squares, nnls
 
         def solve(powers: Floats) -> Floats:
             self._powers = powers
@@ -73,7 +82,7 @@ class Curve:
         if design.logarithms.size:
             directions = np.sign(np.linalg.lstsq(design.in_logarithms(), np.log(peaks), rcond=None)[0][2:])
             powers = least_squares(solve, directions, bounds=(-_HIGHEST_POWER, _HIGHEST_POWER)).x
-        self.misfits = solve(powers)
+        self.misfits: Floats = solve(powers)
 
     def peak(self, design: Design) -> Floats:
         return self._terms(design) @ self._coefficients

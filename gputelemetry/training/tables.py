@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, place, quoted, warn
@@ -82,12 +83,14 @@ class Table:
         if optional and name not in self:
             return pl.Series(name, [], pl.Int64 if whole else pl.Float64).clear(self.height)
         values = self._parsed(name)
-        good = (values > 0 if positive else values >= 0) & (values <= most)
-        good = (good & (values == values.floor()) if whole else good).fill_null(False)
+        cells = values.to_numpy()  # NaN for null. Each operation on a Series is a query, which small tables feel.
+        good = (cells > 0 if positive else cells >= 0) & (cells <= most)
+        if whole:
+            good &= cells == np.floor(cells)
         if optional and not good.all():
-            good |= self.text(name).str.contains(NOT_AVAILABLE).fill_null(True)
+            good |= self.text(name).str.contains(NOT_AVAILABLE).fill_null(True).to_numpy()
         expected = f"a {'whole ' * whole}number {'above 0' if positive else 'from 0 up'}"
-        self._refuse(name, ~good, expected if most == 1e18 else f"{expected} to {most:g}")
+        self._refuse(name, pl.Series(~good), expected if most == 1e18 else f"{expected} to {most:g}")
         return values.cast(pl.Int64) if whole else values
 
     def fractions(self, name: str) -> pl.Series:
@@ -103,7 +106,7 @@ class Table:
     def flags(self, name: str) -> pl.Series:
         """False where a cell or the column is missing."""
         if name not in self:
-            return pl.repeat(False, self.height, eager=True).alias(name)
+            return pl.Series(name, np.zeros(self.height, bool))
         flags = self.text(name).fill_null("no").str.to_lowercase().replace_strict(_FLAGS, default=None)
         self._refuse(name, flags.is_null(), "true or false")
         return flags
@@ -127,13 +130,13 @@ class Table:
         cells = self._cells.frame[header]
         if not _is_plain(cells.dtype):
             raise self.error(f"the column {quoted(header)} holds {cells.dtype}.", "Give one number or word in a cell.")
-        return cells.alias(name)
+        return cells.alias(name.lstrip("^"))  # polars would take ^...$ for a pattern
 
     def _parsed(self, name: str) -> pl.Series:
         """Null where a cell is no number. A cell may repeat the unit that ends the column's name."""
         cells = self._column(name)
         if cells.dtype.is_numeric():
-            return cells.cast(pl.Float64).fill_nan(None)
+            return pl.Series(cells.name, cells.cast(pl.Float64).to_numpy(), nan_to_null=True)
         text, units = cells.cast(pl.String).str.strip_chars(), {"%": 1.0, spelling(name).rpartition("_")[2]: 1.0}
         return read_numbers(text, units, decimal_comma=self._cells.decimal_comma)[0].fill_nan(None)
 

@@ -310,7 +310,7 @@ def test_a_column_that_the_runs_say_nothing_of_is_not_ignored():
 
 
 def test_a_new_model_may_have_a_new_name():
-    runs = simulated_runs(50, seed=0).with_columns(model=pl.format("net{}", "parameters"), tags=[1, 2])
+    runs = simulated_runs(50, seed=0).with_columns(model=pl.format("net{}", "parameters"), **{"^tag$": 1}, tags=[1, 2])
     assert fit_memory(runs[:40]).predict(runs[40:])["peak_mib"].count() == 10
 
 
