@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import polars as pl
 
 import gputelemetry as gt
+from gputelemetry.report.verdict import as_text
 
 LIMITERS = {
     "h100/h100x8_grad_accum.csv.gz": "compute",
@@ -42,7 +44,7 @@ _FOLDERS = (
 def resamplings(samples: pl.DataFrame, seconds: int, offsets: int) -> pl.DataFrame:
     """What a sampler with that interval would have read, as points and as means, had it begun at several offsets.
 
-    Each is a job on a node of its own, named as in "points 3".
+    Each is a job on a node of its own, named as in "10 s points 3".
     """
     elapsed = (pl.col("time") - pl.col("time").min().over("gpu")).dt.total_microseconds() / 1e6
     gauges, latest = pl.col(pl.Float32), pl.col("^(energy_j|throttle_reasons|gpu_model)$")
@@ -55,7 +57,7 @@ def resamplings(samples: pl.DataFrame, seconds: int, offsets: int) -> pl.DataFra
         )
         time = pl.lit(samples["time"].min()) + pl.duration(seconds=pl.col("step") * seconds)
         for how, values in (("points", gauges.first()), ("means", gauges.mean())):
-            name = pl.lit(f"{how} {offset}")
+            name = pl.lit(f"{seconds} s {how} {offset}")
             runs.append(steps.agg(values, latest.first()).with_columns(time=time, node=name, job_id=name).drop("step"))
     return pl.concat(runs)
 
@@ -69,18 +71,22 @@ def stories(path: Path, offsets: int = 10) -> pl.DataFrame:
     samples = gt.read(path)
     whole = gt.classify(samples).to_dict()
     allowed = advice(whole) | (_PAUSES if advice(whole) & _PAUSES else set())
-    rows = [(None, whole["limiter"], [])]
-    for seconds in (1, 10, 30):
-        for job in gt.characterize(resamplings(samples, seconds, offsets), interval=seconds).to_dicts():
-            rows.append((seconds, job["limiter"], sorted(advice(job) - allowed)))
+    rows = [(None, whole["limiter"], sorted(advice(whole)))]
+    coarser = pl.concat(resamplings(samples, seconds, offsets) for seconds in (1, 10, 30))
+    for job in gt.characterize(coarser).to_dicts():
+        rows.append((int(job["job_id"].split()[0]), job["limiter"], sorted(advice(job) - allowed)))
     return pl.DataFrame(rows, {"seconds": pl.Int64, "limiter": pl.String, "new": pl.List(pl.String)}, orient="row")
 
 
-def runs_with_little_dram(folder: Path) -> dict[str, gt.JobProfile]:
-    """Those whose DRAM is under 20% busy at its running level, Σd² / Σd."""
-    dram = pl.col("dram_active")
-    runs = {path.stem: gt.classify(path) for path in sorted(folder.glob("*.csv"))}
-    return {name: job for name, job in runs.items() if job.samples.select((dram**2).sum() <= 0.2 * dram.sum()).item()}
+def runs_with_little_dram(folder: Path) -> pl.DataFrame:
+    """The rows of those whose DRAM is under 20% busy at its running level, Σd² / Σd."""
+    jobs = gt.characterize(folder, extra={"dram_squared": pl.col("dram_active") ** 2})
+    return jobs.filter(pl.col("dram_squared_mean") <= 0.2 * pl.col("dram_active_mean"))
+
+
+def misadvised(servers: pl.DataFrame) -> int:
+    texts = servers["finding_details"].explode().struct["advice"]
+    return int(texts.str.contains("(?i)built|build|end the job").sum())
 
 
 def servers(real: Path, store: Path) -> pl.DataFrame:
@@ -99,13 +105,11 @@ def _tally(values: pl.Series) -> str:
 
 
 def main(real: Path) -> None:
-    from tempfile import TemporaryDirectory
-
     print("The limiter at the full rate; then those of 20 resamplings at each interval, and any new advice")
     for name, expected in LIMITERS.items():
         table = stories(real / name)
-        print(f"  {Path(name).name}: {table['limiter'][0]} (expected: {expected})")
-        for (seconds,), rows in table.drop_nulls("seconds").group_by("seconds", maintain_order=True):
+        print(f"  {Path(name).name}: {table['limiter'][0]} (expected: {expected}); advice: {_tally(table['new'][0])}")
+        for (seconds,), rows in table.drop_nulls("seconds").sort("seconds").group_by("seconds", maintain_order=True):
             print(f"    {seconds:>2} s: {_tally(rows['limiter'])}; new advice: {_tally(rows['new'].explode())}")
 
     print("Programs of known class")
@@ -114,16 +118,15 @@ def main(real: Path) -> None:
         print(f"  {path.stem}: {job.limiter} (class: {job.bound}). {job.limiter_reason}")
 
     quiet = runs_with_little_dram(real / "runs-a100")
-    said = [name for name, job in quiet.items() if job.limiter == "bandwidth" or "memory-bound" in repr(job)]
+    said = [job["job_id"] for job in quiet.to_dicts() if "memory-bound" in as_text(job)]
     print(f"A100 runs with DRAM under 20% while they work: {len(quiet)}; said to be memory-bound: {len(said)}", *said)
 
     with TemporaryDirectory() as folder:
         jobs = servers(real, Path(folder) / "store")
-    texts = jobs["finding_details"].explode().struct["advice"]
     print(
         f"Alibaba's {jobs.height} servers: {_tally(jobs['limiter'])}\n  findings: {_tally(jobs['findings'].explode())}"
     )
-    print(f"  told to check their build or end their job: {texts.str.contains('(?i)built|build|end the job').sum()}")
+    print(f"  told to check their build or end their job: {misadvised(jobs)}")
 
 
 if __name__ == "__main__":

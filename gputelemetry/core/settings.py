@@ -55,7 +55,7 @@ class Settings:
     used_above: float = 0.005
     window_active_above: float = 0.005
     pipe_used_above: float = 0.005
-    roofline_pipes: tuple[str, ...] = PIPES
+    roofline_pipes: tuple[str, ...] = field(default=PIPES, hash=False)  # a site file gives a list
     weigh_by_work: bool = True
     min_roof_fraction: float = 0.01
     min_share_at_roof: float = 0.4

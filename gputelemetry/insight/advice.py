@@ -96,7 +96,7 @@ ADVICE = (
         id="idle",
         summary="did next to no work on its GPUs",
         limits={"min_samples": A_HANDFUL},
-        applies=lambda limits: (col("bound") == "idle") & (SAMPLES >= limits["min_samples"]),
+        applies=lambda limits: (col("limiter") == "idle") & (SAMPLES >= limits["min_samples"]),
         evidence=sentences(
             pl.format(
                 "Mean activity was {}% on {}.", tenths(100 * col("activity_mean")), counted("unused_gpus", "GPU")
@@ -218,6 +218,7 @@ ADVICE = (
         limits={"min_burstiness": 0.25, "min_seconds": 300},
         applies=lambda limits: (
             (_BURSTINESS >= limits["min_burstiness"])
+            & (col("stalled_share") >= _BURSTINESS / 2)  # GPUs that take turns pause too, but not all at once
             & (col("work_until") - col("work_from") >= limits["min_seconds"] * SECOND)
         ),
         unless=("probable_hang", "transfer_bound"),
@@ -375,10 +376,10 @@ ADVICE = (
     ),
     Rule(
         id="throttled",
-        about="hardware",
         summary="was throttled",
         limits={"min_slowed_share": 0.05, "min_capped_share": 0.5},
         applies=lambda limits: (col("used_gpus") > 0) & (col("slowed_share") >= limits["min_slowed_share"]),
+        unless=("slow_gpu",),
         evidence=pl.format(
             "On the worst GPU, heat or a hardware fault held the clocks down for {} of the time.",
             percent(col("slowed_share")),

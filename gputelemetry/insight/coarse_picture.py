@@ -16,4 +16,4 @@ def coarse_picture(hours: pl.DataFrame, start: int, end: int) -> Picture:
     )
     means = {name: pl.col(f"{name}_mean") for name in _MEANS if hours[f"{name}_mean"].count()}
     cells = hours.select("node", "gpu", bin=pl.int_ranges(first.cast(pl.Int64), after.cast(pl.Int64)), **means)
-    return Picture(cells.explode("bin").drop_nulls("bin"), pl.DataFrame(), _BINS, width / 1e6)
+    return Picture(cells.explode("bin").drop_nulls("bin"), pl.DataFrame(), _BINS, width / 1e6, is_hourly=True)

@@ -4,7 +4,7 @@ import polars as pl
 
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.insight.rule import Rule
-from gputelemetry.insight.signs import HAS_ALL_PIPES, MISSING_PIPES, START, counted, minutes, percent
+from gputelemetry.insight.signs import HAS_ALL_PIPES, MISSING_PIPES, SAMPLES, START, counted, minutes, percent
 from gputelemetry.metrics.definitions import whole
 
 col = pl.col
@@ -112,7 +112,10 @@ FAULTS = (
         about="data",
         summary="has an energy counter that disagrees with its power",
         limits={"min_difference": 0.25},
-        applies=lambda limits: col("energy_misfit") >= limits["min_difference"],
+        # The mean of fewer readings of a power that comes in bursts can be that far off by chance.
+        applies=lambda limits: (
+            (col("energy_misfit") >= limits["min_difference"]) & ~SAMPLES.is_between(1, 29).fill_null(False)
+        ),
         evidence=pl.format(
             "On the worst GPU, the counter and the power readings differ by {}.", percent(col("energy_misfit"))
         ),

@@ -84,6 +84,12 @@ def _without_a_verdict() -> list[_Case]:
     in_use = col("used_gpus") + col("copying_gpus")
     few_samples = only_if(SAMPLES < A_HANDFUL, "But a handful of samples is too little to go by.")
     return [
+        _Case(
+            (col("bound") == "idle") & (SAMPLES < 30) & (col("energy_wh_per_gpu_hour") > 1.2 * col("power_w_mean")),
+            "unknown",
+            "None of its few samples shows work, but the energy counter says that there was some between them."
+            " Sample more often.",
+        ),
         _Case(col("bound") == "idle", "idle", sentences(col("bound_reason"), few_samples)),
         _Case((col("attribution") == "ambiguous") | col("sampled_gpu_us").is_null(), "unknown", col("bound_reason")),
         _Case(
@@ -129,6 +135,9 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
             )
         )
 
+    unwatched = pl.when(~HAS_ALL_PIPES, level < 0.6).then(
+        pl.format("What was not collected may be busier: {}.", MISSING_PIPES)
+    )
     pipe = pl.format("the {} pipe", col("dominant_pipe").str.replace("fp", "FP"))
     return [
         _Case(
@@ -141,18 +150,13 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
             ),
         ),
         _Case(
-            ~is_inferred & _is_within_noise(height - least, _work_deviation()),
+            ~is_inferred & _is_within_noise(height - least, col("work_deviation")),
             "unknown",
             _too_close(pl.format("whether a roof limits it: they put {} of its working time at one", percent(share))),
         ),
         _Case((height >= least) & is_compute, "compute", reached(pipe)),
-        _Case(height >= least, "bandwidth", reached(pl.lit("the memory interface"))),
+        _Case(height >= least, "bandwidth", sentences(reached(pl.lit("the memory interface")), unwatched)),
     ]
-
-
-def _work_deviation() -> pl.Expr:
-    share = col("at_roof_share")
-    return (share * (col("work_running_level") - share)).round(6).clip(0).sqrt()
 
 
 def _is_within_noise(margin: pl.Expr, deviation: pl.Expr) -> pl.Expr:
@@ -175,8 +179,11 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
     no_kernel = pl.format("For {} of its working time, no kernel ran.", share)
     idle_sms = pl.format("For {} of its working time, a kernel ran but the multiprocessors had nothing to do.", share)
     no_roof = pl.format("For {} of its working time, the multiprocessors had work, but neither DRAM nor", share)
-    # One loss grows as another shrinks, so their difference strays up to twice as far as the activity does.
-    deviation = pl.max_horizontal(2 * col("activity_deviation"), 2 * _work_deviation())
+    # As the activity strays, waiting shrinks and the losses of the busy time grow.
+    slope = 1 + ratio(col("next_loss_share"), col("busy_share")).clip(upper_bound=1)
+    deviation = pl.max_horizontal(slope * col("activity_deviation"), 2 * col("work_deviation"))
+    # Imbalance that noise could explain counts as stalled, but may yet be real.
+    rival = pl.max_horizontal("next_loss_share", pl.when(loss == "stalled").then("lead_of_busiest"))
     return [
         _Case(
             col("hung_hours") >= 0.25 * WORKING_HOURS,
@@ -202,7 +209,7 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
             ),
         ),
         _Case(
-            _is_within_noise(col("loss_share") - col("next_loss_share"), deviation),
+            _is_within_noise((col("loss_share") - rival).clip(0), deviation),
             "unknown",
             _too_close(pl.lit("which of two losses is the larger")),
         ),

@@ -36,6 +36,7 @@ class Picture:
     points: pl.DataFrame
     bins: int
     bin_s: float
+    is_hourly: bool = False  # the samples are gone, and the cells have each hour's means
 
 
 def picture_of(

@@ -55,16 +55,22 @@ def occupancy() -> pl.Expr:
 def with_signs(jobs: pl.LazyFrame) -> pl.LazyFrame:
     """The `*_share`s are of the working time: that of the GPUs in use, between their first and last work."""
     stretch, gpus = ratio(USED_HOURS, WORKING_HOURS), col("used_gpus") + col("copying_gpus")
-    variance = col("activity_mean_square") * stretch - col("activity_squared_mean") * stretch**2
     shares = ("sms_idle", "below_roof", "at_roof")
+
+    def deviation(term: str) -> pl.Expr:
+        """The standard deviation of a GPU's samples in the working time. Outside it, they are zero."""
+        variance = col(f"{term}_mean_square") * stretch - col(f"{term}_squared_mean") * stretch**2
+        return variance.round(6).clip(0).sqrt().fill_null(0)
+
     return (
         jobs.with_columns(
             **{f"{part}_share": ratio(col(f"busy_hours_{part}"), WORKING_HOURS) for part in shares},
             **{f"working_{link}": col(link) * stretch for link in ("nvlink_gb_s", "pcie_gb_s")},
             busy_share=ratio(col("hours_busy"), WORKING_HOURS),
             working_samples=ratio(WORKING_HOURS * HOUR, col("interval") * gpus),
-            activity_deviation=variance.clip(0).sqrt().fill_null(0),
-            busiest_level=col("most_activity") * stretch,
+            activity_deviation=deviation("activity"),
+            work_deviation=deviation("work"),
+            lead_of_busiest=col("most_activity") * stretch - ratio(col("hours_busy"), WORKING_HOURS),
             spin_from=pl.coalesce(col("last_work").cast(pl.Int64) + col("interval"), "work_from"),
         )
         .with_columns(imbalance_share=_imbalance_beyond_noise(), **_spinning())
@@ -92,7 +98,7 @@ def _imbalance_beyond_noise() -> pl.Expr:
 
     in_windows = ratio(col("hours_imbalance"), WORKING_HOURS)
     taking_turns = beyond_noise(in_windows, pl.min_horizontal(col("window_samples"), samples))
-    lasting = beyond_noise(col("busiest_level") - busy, samples)
+    lasting = beyond_noise(col("lead_of_busiest"), samples)
     return pl.min_horizontal(pl.max_horizontal(taking_turns, lasting, 0), in_windows)
 
 
@@ -100,14 +106,16 @@ def _spinning() -> dict[str, pl.Expr]:
     """A rank that waits in a collective for ever draws little power. At high power, the counters have died instead."""
     ends_spinning = col("spinning_us") >= 0.45 * SPIN_TIME * col("used_gpus")
     is_hot, has_worked = col("spinning_w") >= col("idle_below_w"), col("last_work").is_not_null()
-    # A GPU that was never seen working may work in a pipe that nobody watched, and a lone one has no rank to wait for.
-    is_surely_waiting = (HAS_ALL_PIPES | (~is_hot & (col("gpus") > 1))).fill_null(False)
+    # A GPU that was never seen working may work in a pipe that nobody watched, or run one tiny kernel after another.
+    computes_nothing = HAS_ALL_PIPES & (pl.max_horizontal(f"{pipe}_mean" for pipe in PIPES) == 0)
+    is_surely_waiting = (computes_nothing | ((col("gpus") > 1) & (HAS_ALL_PIPES | ~is_hot))).fill_null(False)
+    is_surely_waiting &= (col("sm_active_mean") < col("activity_mean") / 2).fill_null(True)  # waiting takes few SMs
     is_cool = ~is_hot.fill_null(False)
-    hangs = ends_spinning & is_cool & (has_worked | is_surely_waiting)
-    some_never_worked = (col("stuck_gpus") > 0) & is_cool & is_surely_waiting
-    hung_us = pl.when(hangs).then(SPIN_TIME * col("used_gpus")).when(some_never_worked).then("stuck_us")
+    at_the_end = pl.when(ends_spinning, is_cool, has_worked | is_surely_waiting).then(SPIN_TIME * col("used_gpus"))
+    beside_others = pl.when(has_worked, is_cool, is_surely_waiting, col("stuck_gpus") > 0).then("stuck_us")
+    hung_us = pl.max_horizontal(at_the_end, beside_others)
     return {
-        "ends_hung": hangs.fill_null(False),
+        "ends_hung": (at_the_end == hung_us).fill_null(False),
         "hung_hours": (hung_us / HOUR).clip(upper_bound=WORKING_HOURS),
         "died_midway": (ends_spinning & is_hot & has_worked & (SPIN_TIME >= 600 * SECOND)).fill_null(False),
     }

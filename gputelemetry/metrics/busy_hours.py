@@ -3,7 +3,7 @@
 import polars as pl
 
 from gputelemetry.metrics.activity import observed_us, sample_activity
-from gputelemetry.metrics.definitions import Scope, per_sample, ratio
+from gputelemetry.metrics.definitions import Scope, at_most, per_sample, ratio
 from gputelemetry.metrics.roofline import work_of_all_pipes
 from gputelemetry.metrics.usage import doubtful_gpus, is_used, used_gpus
 
@@ -13,13 +13,18 @@ BUSY_HOURS = ("busy_hours_sms_idle", "busy_hours_below_roof", "busy_hours_at_roo
 @per_sample
 def sms_busy(m: Scope) -> pl.Expr:
     """`sm_active`, at most the activity: the counters are not read at the same instant."""
-    return m["sm_active"].clip(upper_bound=m[sample_activity].fill_null(1))
+    return at_most(m["sm_active"], m[sample_activity])
+
+
+@per_sample
+def _most_work(m: Scope) -> pl.Expr:
+    return pl.coalesce(m[sms_busy], m[sample_activity])
 
 
 @per_sample
 def at_roof(m: Scope) -> pl.Expr:
     """The busiest of a sample's pipes and DRAM, at most `sms_busy` and its activity. Null without DRAM and a pipe."""
-    return work_of_all_pipes(m).clip(upper_bound=pl.coalesce(m[sms_busy], m[sample_activity], 1))
+    return at_most(work_of_all_pipes(m), m[_most_work])
 
 
 def busy_hours(m: Scope) -> dict[str, pl.Expr]:

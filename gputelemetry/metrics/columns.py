@@ -1,6 +1,7 @@
 """The job table's columns, which follow from what the subjects declare, and the plan that makes them."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import polars as pl
 
@@ -42,16 +43,23 @@ JOB_TABLE = pl.Schema(
 
 def plan_metrics(settings: Settings, *, in_detail: bool, extra: Mapping[str, pl.Expr] | None = None) -> Plan:
     """Plan `METRICS` and the `extra_columns`; `in_detail`, also the hours and what findings need."""
+    plan = _standard_plan(settings, in_detail).copy()
+    for name, expression in (extra or {}).items():
+        if expression.meta.has_multiple_outputs():  # it has a selector, which could match any column
+            plan.terms.inputs |= SAMPLES.keys()
+        plan.terms.add(term := f"extra {name}", expression.cast(pl.Float64).fill_nan(None))
+        plan.formulas.add(f"{name}_mean", plan.mean_over_gpus(term))
+        plan.formulas.add(f"{name}_max", plan.over_gpus(plan.max(term).max()))
+    return plan
+
+
+@lru_cache(maxsize=8)
+def _standard_plan(settings: Settings, in_detail: bool) -> Plan:
     plan = Plan(settings)
     for kernel in _METRICS:
         plan[kernel]
     more = {f"{name}_mean": plan.mean_over_gpus(_CHECKED.get(name, name)) for name in AVERAGED}
     more["gpu_model"] = pl.coalesce(plan.over_gpus(pl.col("gpu_model").drop_nulls().mode().min()), "gpu_model")
-    for name, expression in (extra or {}).items():
-        if expression.meta.has_multiple_outputs():  # it has a selector, which could match any column
-            plan.terms.inputs |= SAMPLES.keys()
-        plan.terms.add(term := f"extra {name}", expression.cast(pl.Float64).fill_nan(None))
-        more |= {f"{name}_mean": plan.mean_over_gpus(term), f"{name}_max": plan.over_gpus(plan.max(term).max())}
     if in_detail:
         more |= hours(plan) | busy_hours(plan) | symptoms(plan)
     for name, formula in more.items():

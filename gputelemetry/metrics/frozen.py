@@ -12,7 +12,8 @@ def is_power_repeated(m: Scope) -> pl.Expr:
     """For want of an energy counter. Whole watts or tenths can rightly repeat, but finer digits are noise."""
     before, after = m.step("believed_power_w")
     tenths = before * 10
-    return (before == after) & ((tenths - tenths.round()).abs() > 0.005) & m[energy.counter_rise_j].is_null()
+    is_fine = (tenths - tenths.round()).abs() > 0.005  # only worked out in the few steps that get to it
+    return pl.when(before == after, m[energy.counter_rise_j].is_null()).then(is_fine).otherwise(False)
 
 
 def frozen_runs(m: Scope) -> tuple[pl.Expr, pl.Expr]:

@@ -2,9 +2,10 @@
 
 import polars as pl
 
-from gputelemetry.metrics.definitions import Scope, metric, ratio
+from gputelemetry.metrics.definitions import Scope, metric, per_gpu, ratio
 
 
+@per_gpu
 def gpu_capacity_mib(m: Scope) -> pl.Expr:
     measured = m.max("hbm_total_mib")
     return pl.coalesce(
@@ -12,6 +13,7 @@ def gpu_capacity_mib(m: Scope) -> pl.Expr:
     )
 
 
+@per_gpu
 def gpu_peak_fraction(m: Scope) -> pl.Expr:
     return ratio(m.max("hbm_used_mib"), gpu_capacity_mib(m))
 

@@ -10,7 +10,7 @@ import polars as pl
 from gputelemetry.core.schema import ANY_PIPES, PIPES
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity
-from gputelemetry.metrics.definitions import Scope, largest, metric, per_job, per_sample, ratio
+from gputelemetry.metrics.definitions import Scope, metric, per_job, per_sample, ratio
 from gputelemetry.metrics.usage import used_gpus
 
 
@@ -32,7 +32,7 @@ def busiest_pipe(m: Scope) -> pl.Expr:
     """
     if counts_all_pipes(m.settings):
         return m[busiest_of_all_pipes]
-    return largest(*(m[name] for name in _counted_pipes(m)))
+    return m.largest(*_counted_pipes(m))
 
 
 @per_sample

@@ -6,7 +6,7 @@ from gputelemetry.core.schema import INDIRECT_ACTIVITY, SECOND
 from gputelemetry.metrics import energy, usage
 from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, sample_activity
 from gputelemetry.metrics.busy_hours import at_roof
-from gputelemetry.metrics.definitions import Scope, per_sample, ratio, window_us
+from gputelemetry.metrics.definitions import Scope, per_gpu, per_sample, ratio, window_us
 from gputelemetry.metrics.frozen import frozen_runs
 from gputelemetry.metrics.hours import first_sample
 from gputelemetry.metrics.memory import gpu_peak_fraction
@@ -58,13 +58,19 @@ def time_of_work(m: Scope) -> pl.Expr:
 
 
 @per_sample
+def throttle_bits(m: Scope) -> pl.Expr:
+    """All that we ask about are in the lowest byte, which is quicker to test."""
+    return m["throttle_reasons"].cast(pl.UInt8, wrap_numerical=True)
+
+
+@per_sample
 def is_slowed(m: Scope) -> pl.Expr:
-    return (m["throttle_reasons"] & _SLOWDOWN_BITS) > 0
+    return (m[throttle_bits] & _SLOWDOWN_BITS) > 0
 
 
 @per_sample
 def is_capped(m: Scope) -> pl.Expr:
-    return (m["throttle_reasons"] & _POWER_CAP_BIT) > 0
+    return (m[throttle_bits] & _POWER_CAP_BIT) > 0
 
 
 @per_sample
@@ -72,6 +78,7 @@ def time_of_slowdown(m: Scope) -> pl.Expr:
     return pl.when(m[is_slowed]).then(m["time"])
 
 
+@per_gpu
 def _is_stuck(m: Scope) -> pl.Expr:
     """Whether a GPU spun throughout, and never worked."""
     return (m.mean(is_spinning) > 0.9) & m.max(time_of_work).is_null()
@@ -89,10 +96,11 @@ def _clock_if_it_holds_others_up(m: Scope) -> pl.Expr:
     limit = pl.coalesce(m.max("power_limit_w"), "model_power_limit_w")
     is_at_cap = (m.mean(is_capped) > 0.5) | (power > 0.85 * limit * level)
     works_harder = (power > 1.1 * power.quantile(0.5, "lower")) & is_at_cap & ~(m.mean(is_slowed) > 0).fill_null(False)
-    is_as_busy = level >= (0.95 * level.median()).clip(_LEAST_LOADED)
+    is_as_busy = (level >= (0.95 * level.median()).clip(_LEAST_LOADED)) | (level > 1.2 * level.median())
     return pl.when(is_as_busy, ~works_harder.fill_null(False)).then(_clock(m))
 
 
+@per_gpu
 def _is_dead(m: Scope) -> pl.Expr:
     """Whether a GPU's counters read zero although its utilization or power shows work."""
     profiling = [m.mean(name) for name in ("gr_active", "sm_active", "sm_occupancy", *INDIRECT_ACTIVITY)]
@@ -104,6 +112,7 @@ def _is_dead(m: Scope) -> pl.Expr:
     return (is_zeroed | (usage.is_doubtful(m) & (m.count(direct_activity) > 0))).fill_null(False)
 
 
+@per_gpu
 def _energy_misfit(m: Scope) -> pl.Expr:
     """By what fraction a GPU's energy counter differs from what its power readings imply."""
     measured_us = m.sum(energy.measured_step_us)
@@ -129,6 +138,8 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "used_activity": level.sum(),
         "activity_mean_square": pl.when(is_used(m)).then(m.mean(activity_squared)).mean(),
         "activity_squared_mean": (level * level).mean(),
+        "work_mean_square": pl.when(is_used(m)).then(m.mean(squared_at_roof)).mean(),
+        "work_squared_mean": pl.when(is_used(m)).then(m.mean(at_roof) ** 2).mean(),
         "work_running_level": ratio(m.sum(squared_at_roof).sum(), m.sum(at_roof).sum()),
         **{f"{link}_gb_s": usage.link_bytes_s(m, link).filter(is_in_use).mean() / 1e9 for link in ("nvlink", "pcie")},
         "video_activity": usage.video_activity(m).filter(is_in_use).mean(),

@@ -3,18 +3,20 @@
 import polars as pl
 
 from gputelemetry.metrics.activity import direct_activity, observed_us, sample_activity
-from gputelemetry.metrics.definitions import Scope, metric, per_job
+from gputelemetry.metrics.definitions import Scope, metric, per_gpu, per_job
 from gputelemetry.metrics.power import believed_power_w
 
 # An idle GPU whose counters are polled ten times a second shows a fifth of this.
 _COPYING_ABOVE_BYTES_S = 0.25e9
 
 
+@per_gpu
 def is_used(m: Scope) -> pl.Expr:
     """For each GPU. Like `is_unused` and `is_doubtful`, it is null without activity readings."""
     return m.mean(sample_activity) > m.settings.used_above
 
 
+@per_gpu
 def idle_below_w(m: Scope) -> pl.Expr:
     """Half of what the card can draw. One that is capped below that is not idle at its cap."""
     limit, fallback = m.max("power_limit_w"), m.settings.idle_power_below_w
@@ -27,6 +29,7 @@ def link_bytes_s(m: Scope, link: str) -> pl.Expr:
     return pl.max_horizontal(m.mean(f"{link}_tx_bytes_s"), m.mean(f"{link}_rx_bytes_s"))
 
 
+@per_gpu
 def is_only_copying(m: Scope) -> pl.Expr:
     """The copy engines work without a kernel, so activity does not show them."""
     return ~is_used(m) & (link_bytes_s(m, "pcie") > _COPYING_ABOVE_BYTES_S).fill_null(False)
@@ -37,6 +40,7 @@ def video_activity(m: Scope) -> pl.Expr:
     return pl.max_horizontal(m.mean("encoder_util"), m.mean("decoder_util"))
 
 
+@per_gpu
 def _codes_video(m: Scope) -> pl.Expr:
     return (video_activity(m) > m.settings.used_above).fill_null(False)
 
@@ -45,12 +49,14 @@ def _shows_nothing(m: Scope) -> pl.Expr:
     return ~is_used(m) & ~is_only_copying(m) & ~_codes_video(m)
 
 
+@per_gpu
 def is_unused(m: Scope) -> pl.Expr:
     """A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one."""
     is_believable = (m.count(direct_activity) > 0) & (m.mean(believed_power_w) < idle_below_w(m)).fill_null(True)
     return pl.when(is_used(m).is_not_null()).then(_shows_nothing(m) & is_believable)
 
 
+@per_gpu
 def is_doubtful(m: Scope) -> pl.Expr:
     return _shows_nothing(m) & ~is_unused(m)
 
