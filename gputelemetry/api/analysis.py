@@ -84,9 +84,9 @@ def classify(
         else:
             inputs, side_files = apart_from_side_files(find_inputs(source, exclude=job_files(jobs)))
             records = records_given(jobs, side_files, options.tz, job_columns, tally)
-        found = InMemory(read_trace(inputs, options, tally), records)
+        found = InMemory(read_trace(inputs, options, tally, may_spill=True), records)
         if records is None:
-            _note_separate_runs(found.trace)
+            _note_separate_runs(found.trace, found.census(labels=False).gpus)
     profile = profile_of(JobAddress(found, job, attempt, Part(start, end, only_gpus, options.tz)), Request(settings))
     for message in tally.notes + faults(tally):
         warn(message)
@@ -164,13 +164,12 @@ def _around_job(server: Prometheus, records: pl.DataFrame, job: str | int | None
     return server._around(hosts.to_list(), *record.select(pl.min("start"), end).row(0))
 
 
-def _note_separate_runs(trace: Trace) -> None:
+def _note_separate_runs(trace: Trace, gpus: pl.DataFrame) -> None:
     """The nodes of one job start and end together, and have as many GPUs each."""
     if len(trace.nodes_by_default) < 2:
         return
-    time = pl.col("time")
-    files = trace.samples.group_by("node").agg(first=time.min(), last=time.max(), gpus=pl.col("gpu").n_unique())
-    files = files.filter(pl.col("node").cast(pl.String).is_in(trace.nodes_by_default))
+    files = gpus.group_by("node").agg(pl.min("first"), pl.max("last"), gpus=pl.len())
+    files = files.filter(pl.col("node").is_in(trace.nodes_by_default))
     common, whole = pl.min("last") - pl.max("first"), pl.max("last") - pl.min("first")
     if files.select((common + 2 * trace.default_interval < 0.9 * whole) | (pl.col("gpus").n_unique() > 1)).item():
         trace.tally.note(

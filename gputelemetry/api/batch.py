@@ -61,7 +61,7 @@ class _Batch(InMemory):
         super().__init__(replace(traces[0], parts=[TracePart(*ALL_TIME, samples)], user=None), None)
 
     @property
-    def slices(self) -> list[TraceSlice]:  # type: ignore[override]
+    def slices(self) -> list[TraceSlice]:
         return [_NumberedSlice(self.trace.parts[0])]
 
     def allocation(self) -> Allocation:

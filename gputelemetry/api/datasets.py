@@ -1,19 +1,20 @@
 """A trace in memory and a store, made alike: each gives its jobs' rows, and finds one job's samples again."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import polars as pl
 
+from gputelemetry.api.trace_slices import TraceSlice, census_of, frames_of
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.schema import TIME, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
-from gputelemetry.engine.chunk import Chunk, Slice, chunk_of
+from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.run import compute
 from gputelemetry.engine.sampling import sampled
 from gputelemetry.insight.findings import with_findings
@@ -30,7 +31,7 @@ from gputelemetry.metrics.columns import BRIEF_JOB_TABLE, JOB_TABLE, extra_colum
 from gputelemetry.metrics.user_terms import failures_named
 from gputelemetry.readers.context import Clock
 from gputelemetry.readers.trace import Trace
-from gputelemetry.samples.census import Census, take_census
+from gputelemetry.samples.census import Census
 
 if TYPE_CHECKING:
     from gputelemetry.store.snapshot import Snapshot
@@ -40,25 +41,24 @@ Dataset: TypeAlias = "InMemory | Snapshot"
 
 
 class InMemory:
-    """A trace as a store of one slice."""
+    """A trace as a store: of one slice, unless it is too large for memory."""
 
-    start, end = -(2**62), 2**62
     pruned_before = None
 
     def __init__(self, trace: Trace, records: pl.DataFrame | None) -> None:
         self.trace, self._records = trace, STORED_RECORDS.to_frame() if records is None else records
-        self.name, self.default_interval, self.columns = trace.name, trace.default_interval, trace.samples.columns
+        self.name, self.default_interval, self.columns = trace.name, trace.default_interval, trace.parts[0].columns
         if self._records.height and trace.clock is not Clock.ABSOLUTE:
             cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
             raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
         refuse_shared_node_names(self._records)
-        self._census = take_census(trace.samples)
+        self._census = census_of(trace)
         for note in misalignments(self._records, self._census) + doubts_about(self._records):
             trace.tally.note(note)
 
     @property
-    def slices(self) -> list["InMemory"]:
-        return [self]
+    def slices(self) -> list[TraceSlice]:
+        return [TraceSlice(part) for part in self.trace.parts]
 
     def records(self) -> pl.DataFrame:
         return self._records
@@ -69,11 +69,8 @@ class InMemory:
     def census(self, *, labels: bool) -> Census:
         return self._census
 
-    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> list[Chunk]:
-        return [chunk_of(self.trace.samples, columns)]
-
     def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
-        return allocation.own(self.trace.samples.iter_slices(2**20))
+        return allocation.own(frames_of(self.trace))
 
 
 def on_dataset(source: InMemory | Path, read: Callable[[Dataset], T]) -> T:
@@ -126,11 +123,10 @@ class Request:
 def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
     """A finding's `since` stays, as time from 1970, as the trace's own times do. Let it count from the job's start."""
     if "finding_details" in jobs.columns:
-        rows = []
-        for job in jobs.iter_slices(1):
-            since = (pl.field("since").cast(pl.Int64) - job["start"].cast(pl.Int64)[0]).cast(TIME)
-            rows.append(job.with_columns(pl.col("finding_details").list.eval(pl.element().struct.with_fields(since))))
-        jobs = pl.concat([jobs.clear(), *rows])
+        since = (pl.field("since").cast(pl.Int64) - pl.col("start").cast(pl.Int64)).cast(TIME)
+        each = jobs.select("job", "start", "finding_details").explode("finding_details").drop_nulls("finding_details")
+        each = each.with_columns(pl.col("finding_details").struct.with_fields(since))
+        jobs = jobs.update(each.group_by("job").agg("finding_details"), on="job", maintain_order="left")
     return jobs.with_columns(start=pl.lit(None, TIME), end=pl.lit(None, TIME))
 
 
