@@ -70,7 +70,7 @@ def each_gpu(held: pl.DataFrame) -> pl.DataFrame:
         .agg(clock_for_most=pl.when(pl.len() > 1).then(col("clock_ratio").quantile(0.5, "higher")))
     )
     gpus = held.group_by("gpu").agg(
-        col("gpu_model").get(col("hour").arg_max()),
+        col("gpu_model").first(),
         known_sum("gpu_hours"),
         col("loaded_hours", "surely_loaded_hours").sum(),
         *map(mean_under_load, ("power_w", "clock_mhz", "clock_ratio", "clock_in_job", "temp_c", "temp_excess_c")),

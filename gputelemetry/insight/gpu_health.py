@@ -99,8 +99,8 @@ def _with_symptoms(gpus: pl.DataFrame) -> pl.DataFrame:
             is_slow=stands_out & (is_slow_alone | is_slow_with_heat),
             is_hot=stands_out & ((excess_c >= _HOT_C) | is_slow_with_heat),
             is_straggler=(straggling >= 0.5) & (col("straggling_jobs") >= 5) & (col("straggling_owners") >= 3),
-            is_throttled=_recurs("slowed_share", "slowed_jobs", 0.05),
-            is_misread=_recurs("faulty_share", "jobs_with_faulty_counters", 0.2),
+            is_throttled=_recurs("slowed_share", "slowed_jobs", 0.05, alone=0.5),
+            is_misread=_recurs("faulty_share", "jobs_with_faulty_counters", 0.2, alone=0.9),
         )
         .with_columns(col(pl.Boolean).fill_null(False))
     )
@@ -112,8 +112,9 @@ def _spreads_above(value: pl.Expr, least_spread: float) -> pl.Expr:
     return (deviation / (1.4826 * deviation.abs().median()).clip(least_spread)).over("gpu_model")
 
 
-def _recurs(share: str, jobs: str, least_share: float) -> pl.Expr:
-    return (col(share) >= 0.5) | ((col(share) >= least_share) & (col(jobs) >= 3))
+def _recurs(share: str, jobs: str, least_share: float, *, alone: float) -> pl.Expr:
+    """Whether a fault came in several jobs, or else lasted for the share of time that suffices `alone`."""
+    return (col(share) >= alone) | ((col(share) >= least_share) & (col(jobs) >= 3))
 
 
 def _with_harm(held: pl.DataFrame) -> pl.DataFrame:

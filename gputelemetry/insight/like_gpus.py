@@ -19,18 +19,16 @@ def stints(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
 
     `clock_ratio` and `temp_excess_c` compare it with like GPUs, and are null where it has too few of those.
     """
-    bands = _in_bands_of_power(gpu_hours, jobs)
+    bands = _with_load(_in_bands_of_power(gpu_hours, jobs))
+    latest = bands.filter(col("hour") == col("hour").max().over("gpu")).group_by("gpu").agg(col("gpu_model").max())
     compared = _compared(bands.filter(col("loaded_hours") > 0).sort("power_w"))
     return (
         pl.concat([compared, bands.filter(col("loaded_hours") == 0)], how="diagonal")
+        .lazy()
         .group_by("gpu", "job")
-        .agg(
-            col("gpu_model").sort_by("hour").last(),
-            col("hour").max(),
-            col("gpu_hours", "observed_hours", "busy_hours", "loaded_hours", "surely_loaded_hours").sum(),
-            *map(known_sum, ("slowed_hours", "capped_hours")),
-            *map(mean_under_load, (*_READINGS, "clock_ratio", "temp_excess_c")),
-        )
+        .agg(*_totals(), col("surely_loaded_hours").sum(), *map(mean_under_load, ("clock_ratio", "temp_excess_c")))
+        .join(latest.lazy(), on="gpu")
+        .collect(engine="streaming")
     )
 
 
@@ -67,49 +65,49 @@ def _compared(loaded: pl.DataFrame) -> pl.DataFrame:
     ).with_columns(clock_ratio=ratio(col("clock_mhz"), like_clock_mhz), temp_excess_c=col("temp_c") - like_temp_c)
 
 
+def _totals() -> list[pl.Expr]:
+    return [
+        col("gpu_hours", "observed_hours", "busy_hours", "loaded_hours").sum(),
+        *map(known_sum, ("slowed_hours", "capped_hours")),
+        *map(mean_under_load, _READINGS),
+    ]
+
+
 def _in_bands_of_power(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """Sum up each GPU's hours by job and band of power. Without an activity counter, power tells when it was loaded."""
+    """Sum up each GPU's hours by job and band of power. Without an activity counter, all of them count as loaded."""
     has_activity = col("observed_hours").fill_null(0) > 0
-    rows = (
-        gpu_hours.join(
-            jobs.lazy().select(*JOB_KEY, "job", job_model="gpu_model"), on=list(JOB_KEY), how="left", nulls_equal=True
-        )
-        .select(
-            "job",
-            "hour",
-            col("gpu_hours", "observed_hours", "busy_hours", "slowed_hours", "capped_hours"),
-            *(
-                pl.when(has_activity).then(f"loaded_{name}").otherwise(mean).alias(name)
-                for name, mean in _READINGS.items()
-            ),
-            gpu=pl.format("{}:{}", "node", "gpu").cast(pl.Categorical),
-            gpu_model=col("gpu_model").cast(pl.Categorical),
-            job_model=col("job_model").cast(pl.Categorical),
-            loaded_hours=pl.when(has_activity).then("loaded_hours").otherwise("gpu_hours").fill_null(0),
+    under_load = {**_READINGS, "hours": "gpu_hours"}
+    readings = {name: pl.when(has_activity).then(f"loaded_{name}").otherwise(mean) for name, mean in under_load.items()}
+    numbers = jobs.lazy().select(*JOB_KEY, "job")
+    bands = (
+        gpu_hours.join(numbers, on=list(JOB_KEY), how="left", nulls_equal=True)
+        .with_columns(
+            col("node", "gpu_model").cast(pl.Categorical),
+            loaded_hours=readings.pop("hours").fill_null(0),
             has_activity=has_activity,
+            **readings,
         )
-        # LDMS names no model, but the records of the GPU's jobs may.
-        .with_columns(gpu_model=pl.coalesce("gpu_model", col("job_model").drop_nulls().first().over("gpu")))
-        .with_columns(model=col("gpu_model").to_physical().cast(pl.Int64).fill_null(-1))
+        .group_by("node", "gpu", "gpu_model", "job", "has_activity", band=(col("power_w") // _BAND_W).cast(pl.Int16))
+        .agg(col("hour").max(), *_totals())
+        .collect(engine="streaming")
     )
-    power_w, full_w = col("power_w"), col("power_w").quantile(0.95).over("model")
-    # An hour's mean at less than full power may be of work and rest in turns, and then its clock is low in health.
-    is_loaded, is_surely_loaded = (
-        col("has_activity") | ((power_w >= share * full_w) & (power_w >= _IDLE_BELOW_W)).fill_null(False)
-        for share in (0.4, 0.8)
-    )
+    # LDMS names no model, but the records of the GPU's jobs may.
+    recorded = jobs["gpu_model"].cast(pl.Categorical).gather(bands["job"])
     return (
-        rows.with_columns(
-            loaded_hours=col("loaded_hours") * is_loaded, surely_loaded_hours=col("loaded_hours") * is_surely_loaded
-        )
-        .group_by("gpu", "job", "model", band=(power_w // _BAND_W).cast(pl.Int16))
-        .agg(
-            col("gpu_model").first(),
-            col("hour").max(),
-            col("gpu_hours", "observed_hours", "busy_hours", "loaded_hours", "surely_loaded_hours").sum(),
-            *map(known_sum, ("slowed_hours", "capped_hours")),
-            *map(mean_under_load, _READINGS),
-        )
-        .with_columns(power_w.fill_null(0))
-        .collect()
+        bands.with_columns(recorded=recorded, gpu=pl.format("{}:{}", "node", "gpu").cast(pl.Categorical))
+        .with_columns(gpu_model=pl.coalesce("gpu_model", col("recorded").drop_nulls().first().over("gpu")))
+        .with_columns(col("power_w").fill_null(0), model=col("gpu_model").to_physical().cast(pl.Int64).fill_null(-1))
+        .drop("node", "recorded")
+    )
+
+
+def _with_load(bands: pl.DataFrame) -> pl.DataFrame:
+    """Without an activity counter, power tells when a GPU was loaded.
+
+    An hour's mean at less than full power may be of work and rest in turns, and then even a healthy clock is low.
+    """
+    power_w, full_w = col("power_w"), col("power_w").quantile(0.95).over("model")
+    return bands.with_columns(
+        (col("loaded_hours") * (col("has_activity") | (power_w >= (share * full_w).clip(_IDLE_BELOW_W)))).alias(name)
+        for name, share in (("loaded_hours", 0.4), ("surely_loaded_hours", 0.8))
     )

@@ -1,0 +1,48 @@
+"""`gpu_health`: a row for each GPU of a store."""
+
+from datetime import datetime
+
+import polars as pl
+
+from gputelemetry.api.analysis import characterize
+from gputelemetry.api.store import Store
+from gputelemetry.core.arguments import check_arguments
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.files.paths import PathLike
+from gputelemetry.insight.gpu_health import health_table
+
+
+def gpu_health(
+    store: PathLike, *, since: datetime | str | None = None, until: datetime | str | None = None
+) -> pl.DataFrame:
+    """Compare each GPU with like GPUs under like load. It reads the store's history, so pruned time counts too.
+
+    Args:
+        store: A store, or its folder.
+        since: Leave out the clock hours that had ended by then.
+        until: Leave out those that begin then or later.
+
+    Returns:
+        A row for each `gpu`, as node:index. Those that are `suspect` come first, with a `reason`, by the
+        `cost_gpu_hours` that they lost and made others wait. The rest follow by `score`: how far their clock is below,
+        and their temperature above, those of like GPUs, in standard deviations. docs/gpus.md has all the columns.
+
+    >>> from gputelemetry.simulate import Machine
+    >>> machine = Machine(nodes=2, hours=1, faults=False, sick_gpus=["gross"])
+    >>> machine.write("simulated")
+    >>> store = gt.ingest("simulated/ldms", "store", jobs="simulated/sacct.txt")
+    >>> gt.gpu_health(store).filter("suspect")["gpu"].equals(machine.gpu_truth()["gpu"])
+    True
+    """
+    check_arguments(gpu_health, locals())
+    gpu_hours = Store(store).gpu_hours(since, until)
+    if gpu_hours.head(1).collect().is_empty():
+        cause = "the store has no history of that period." if since or until else "the store has no samples."
+        raise TelemetryError(cause, "Check --since and --until, or ingest the dumps of that time.", store)
+    health = health_table(gpu_hours, characterize(store, since=since, until=until))
+    if unjudged := health["score"].null_count():
+        warn(
+            f"{unjudged:,} of {health.height:,} GPUs were not compared with others. They were never under load, have"
+            " neither clock nor temperature (DCGM fields 100 and 150), or are of a model that has fewer than three."
+        )
+    return health
