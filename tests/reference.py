@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from itertools import groupby, pairwise, product
+from math import inf
 from operator import methodcaller
 from statistics import fmean, median
 
@@ -208,9 +209,17 @@ def _move_idle_edges(hours, stretches, job, window, working, threshold):
     since = max(job["start"] + min(working) * window, min(times))
     until = min(job["start"] + (max(working) + 1) * window, job["end"], max(times) + interval)
     gpus = len(by_gpu(sample for sample in samples if activity(sample) is not None))
-    for part, idle in (("startup", min(at_work) - since), ("tail", until - max(at_work) - interval)):
+    in_earnest = min(_first_in_earnest(own, threshold) for own in by_gpu(samples).values())
+    first = in_earnest if in_earnest < job["start"] + (min(working) + 1) * window else min(at_work)
+    for part, idle in (("startup", first - since), ("tail", until - max(at_work) - interval)):
         moved = min(idle * gpus / 3600e6, hours["stalled"]) if idle > 5.5 * interval else 0
         hours[part], hours["stalled"] = hours[part] + moved, hours["stalled"] - moved
+
+
+def _first_in_earnest(own, threshold):
+    active = [sample for sample in own if activity(sample)]
+    runs_high = active and time_mean(active, lambda sample: activity(sample) ** 2) >= 0.75 * time_mean(active, activity)
+    return min((s["time"] for s in active if activity(s) > (0.5 if runs_high else threshold)), default=inf)
 
 
 def _busy_shares(stretches):

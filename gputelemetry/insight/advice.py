@@ -140,6 +140,7 @@ ADVICE = (
         applies=lambda limits: (col("unused_gpus") >= max(limits["min_gpus"], 1)) & _is_surely_unused(limits),
         evidence=pl.format("{} of its {} GPUs did no work.", col("unused_gpus"), col("gpus")),
         advice=sentences(
+            only_if(col("is_probable_hang"), "The others may be waiting for a rank that should be there. If not:"),
             "Start one rank for each GPU and bind it (srun --gpus-per-task=1), or ask for fewer GPUs.",
             only_if(_HAS_NO_RECORD, "If this is a trace of a whole shared node, the others may not have been yours."),
         ),

@@ -36,7 +36,8 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     )
     reason = sentences(pl.col("limiter_reason"), power_cap_remark(_limits(BY_ID["throttled"], settings)))
     jobs = jobs.hstack(flagged.select("limiter", limiter_reason=reason))
-    return jobs.join(per_job.collect(), on="job", how="left", maintain_order="left").with_columns(
+    # In one chunk: over several, filling in the empty lists takes 80 times as long.
+    return jobs.join(per_job.collect(engine="in-memory"), on="job", how="left", maintain_order="left").with_columns(
         pl.col("findings").fill_null(pl.lit([], pl.List(pl.String))),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
         pl.col("recoverable_gpu_hours").fill_null(0),

@@ -85,7 +85,7 @@ def _without_a_verdict() -> list[_Case]:
     few_samples = only_if(SAMPLES < A_HANDFUL, "But a handful of samples is too little to go by.")
     return [
         _Case(
-            (col("bound") == "idle") & (SAMPLES < 30) & (col("energy_wh_per_gpu_hour") > 1.2 * col("power_w_mean")),
+            (col("bound") == "idle") & (SAMPLES < 30) & (col("energy_wh_per_gpu_hour") > 1.1 * col("power_w_mean")),
             "unknown",
             "None of its few samples shows work, but the energy counter says that there was some between them."
             " Sample more often.",

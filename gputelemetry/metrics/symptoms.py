@@ -8,7 +8,7 @@ from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity,
 from gputelemetry.metrics.busy_hours import at_roof
 from gputelemetry.metrics.definitions import Scope, per_gpu, per_sample, ratio, window_us
 from gputelemetry.metrics.frozen import frozen_runs
-from gputelemetry.metrics.hours import first_sample
+from gputelemetry.metrics.hours import activity_squared, first_sample
 from gputelemetry.metrics.memory import gpu_peak_fraction
 from gputelemetry.metrics.power import believed_power_w, is_impossible_power
 from gputelemetry.metrics.usage import is_used
@@ -18,11 +18,6 @@ _SLOWDOWN_BITS = 0x8 | 0x20 | 0x40 | 0x80  # hardware slowdown, software and har
 _POWER_CAP_BIT = 0x4
 _MOST_GPUS_NAMED = 16
 _LEAST_LOADED = 0.25
-
-
-@per_sample
-def activity_squared(m: Scope) -> pl.Expr:
-    return m[sample_activity] * m[sample_activity]
 
 
 @per_sample

@@ -35,7 +35,7 @@ def cascade(job: Job, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(range(len(shown)), [step.name for step in shown])
     for tick, step in zip(ax.get_yticklabels(), shown, strict=True):
         tick.set_fontweight("bold" if step.is_total else "normal")
-    ax.set(xlim=(0, allocated * (1.9 if is_narrow(ax) else 1.35)), ylim=(len(shown) - 0.4, -0.6))
+    ax.set(xlim=(0, allocated * (1.9 if is_narrow(ax) else 1.5)), ylim=(len(shown) - 0.4, -0.6))
     ax.set_xticks([0, allocated / 2, allocated])
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: figure(value)))
     return ax

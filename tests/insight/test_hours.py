@@ -31,6 +31,10 @@ PARTS = {
         gpu(step=1, gpu_util=[0] * 36 + [1] * 306 + [0] * 18),
         {"startup": 0.01, "busy": 0.085, "tail": 0.005},
     ),
+    "a blip in the start-up": (
+        gpu(step=1, gpu_util=[0.36] + [0] * 35 + [0.9] * 324),
+        {"startup": 0.01, "busy": 0.0811, "stalled": 0.0089},
+    ),
     "too few samples for an edge": (gpu(gpu_util=[0] * 3 + [1] * 33), {"stalled": 3 / 360, "busy": 33 / 360}),
     "no direct counter": (gpu(fp32_active=0.1, dram_active=[0.8, 0.4] * 180), {"busy": 0.6, "unobserved": 0.4}),
     "only copies": (gpu(count=360, gpu_util=0, pcie_rx_bytes_s=10e9), {"stalled": 1}),
