@@ -1,29 +1,52 @@
 """`study`: a fleet's tables, as an object that Jupyter renders and that saves itself as a report."""
 
 import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+import polars as pl
+
+from gputelemetry.api.analysis import characterize
+from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.settings import REPORT_SETTINGS, Settings, method_name
+from gputelemetry.files.frames import is_frame
+from gputelemetry.files.paths import PathLike
+from gputelemetry.files.spelling import listed_names
+from gputelemetry.files.times import check_zone
+from gputelemetry.insight.cutting import Source
+from gputelemetry.insight.history import history_of, sampled_span
+from gputelemetry.insight.job_table import load_job_table, load_job_tables
+from gputelemetry.insight.period import Period, choose_period, period_against
 from gputelemetry.insight.study import MIN_DURATION_S, Study
-from gputelemetry.report.export import check_destination, study_as_json, write_text
+from gputelemetry.insight.tickets import ticket
+from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
+from gputelemetry.report.export import check_destination, study_as_json, write_text, write_tickets
+from gputelemetry.store.manifest import is_store
+
+Names = str | Sequence[str] | None
 
 
 class FleetStudy(Study):
     """What a machine's jobs did. Each of its `tables` is also an attribute; Jupyter renders the report.
 
     Attributes:
-        jobs: The job table, with any columns that you added to it.
+        jobs: The job table, with any columns that you added to it. Its hours and energy are those within the period.
         kept: The jobs that passed the filters, on which the analyses of the workload rest.
         tables: Every table that could be made, by name.
         omitted: For each of the others, the reason. Its attribute is an empty frame.
-        headlines: The five things worth knowing.
+        headlines: The things most worth knowing.
     """
 
     _method: str | None = None  # a job table does not say how it was made
 
     def __repr__(self) -> str:
-        return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(self.headlines, 1))
+        return "\n".join(f"{number}. {' '.join(pair)}" for number, pair in enumerate(self._answers.items(), 1))
 
     def _repr_html_(self) -> str:
         return self._page(whole=False)
@@ -34,25 +57,134 @@ class FleetStudy(Study):
         check_destination(path := Path(path), (".html", ".json"))
         write_text(study_as_json(self) if path.suffix.lower() == ".json" else self._page(whole=True), path)
 
+    def save_tickets(self, folder: PathLike) -> dict[str, Path]:
+        """Write a text for each user into a folder, and return each user's file. Nothing is sent.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")  # a simulated hour
+        >>> gt.study(store).save_tickets("tickets")["user000"].name
+        'user000.txt'
+        """
+        check_arguments(FleetStudy.save_tickets, locals())
+        if "users" in self.omitted:
+            raise TelemetryError(f"{self.omitted['users']}.", "Tickets need job records with the field User.")
+        texts = {row["user"]: ticket(row, "user", self._when) for row in self._summaries["user"].to_dicts()}
+        return write_tickets(texts, Path(folder))
+
     def _page(self, *, whole: bool) -> str:
         from gputelemetry.report.pages import fleet_page  # matplotlib is slow to import
 
         return fleet_page(self, self._method, whole=whole)
 
 
-def study(table: Any, *, min_duration: float = MIN_DURATION_S, anonymize: bool = False) -> FleetStudy:
-    """Study a machine's jobs: where the GPU-hours went, whom to talk to, and what the workload is like.
+@shows_read_options()
+def study(
+    table: Any,
+    *,
+    since: datetime | str | None = None,
+    until: datetime | str | None = None,
+    month: str | None = None,
+    against: Any = None,
+    user: Names = None,
+    account: Names = None,
+    partition: Names = None,
+    qos: Names = None,
+    min_duration: float = MIN_DURATION_S,
+    anonymize: bool = False,
+    method: str | Settings = "default",
+    site: PathLike | None = None,
+    executor: Any = None,
+    **keywords: Unpack[ReadKeywords],
+) -> FleetStudy:
+    """Study a machine: where its GPU-hours went, whom to talk to, what to buy, and what has changed.
 
     Args:
-        table: What `characterize` returned, or a file that it wrote.
+        table: A store; a job table, as a frame or a file, or a list of them; or a folder of traces.
+        since: Count only the hours and energy from then on: a date, a time, "yesterday" or "7d". Jobs are cut there.
+            It is in `tz`, or else the site file's zone, or else UTC.
+        until: Count only those before then.
+        month: In place of those two: as in "2026-03", or "last" or "this".
+        against: What to compare with: a month, a pair (since, until), "previous", the start of a period of the same
+            length, or a job table.
+        user: Only the jobs of this user, or of these. A report on one user speaks to that user.
+        account: Likewise.
+        partition: Likewise.
+        qos: Likewise.
         min_duration: Seconds. Shorter jobs stay in the totals and rankings, but not in the analyses of the workload.
         anonymize: Replace users, accounts and job names with numbers. Job ids and your own columns stay.
+        method: As for `characterize`.
+        site: A TOML file with settings, among them the zone and the prices.
+        executor: As for `characterize`.
+        **keywords: The reading options.
 
     >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")  # a simulated hour
+    >>> gt.study(store, since="2026-03-01T00:30", until="2026-03-01T01:00").capacity["part", "gpu_hours"].row(0)
+    ('installed', 14.0)
     >>> fleet = gt.study(gt.characterize(store).with_columns(is_large=pl.col("gpus") > 4))
     >>> fleet.jobs.height, fleet.kept.columns[-1]
     (36, 'is_large')
     >>> fleet.save("report.json")
     """
     check_arguments(study, locals())
-    return FleetStudy(table, min_duration, anonymize)
+    tables = list(table) if isinstance(table, list | tuple) else [table]
+    settings = settings_for(tables[0] if len(tables) == 1 else None, method, site)
+    check_zone(tz := ReadOptions.given_to(study, keywords).tz or settings.tz or "UTC")
+    period = choose_period(since, until, month, tz)
+    wanted = {"user": user, "account": account, "partition": partition, "qos": qos}
+    selection = {column: listed_names(names) for column, names in wanted.items() if names is not None}
+
+    has_samples = len(tables) == 1 and _is_folder(tables[0])
+    jobs_of = partial(characterize, method=method, site=site, executor=executor, **keywords)
+    source_of: Callable[[Period], Source]
+    if has_samples and is_store(tables[0]):
+        source_of = partial(_of_store, tables[0], jobs_of)
+    elif has_samples:
+        source_of = partial(Source, load_job_table(jobs_of(tables[0])))
+    elif executor is not None or (isinstance(method, str) and method != "default"):
+        cure = "Give it to characterize, or report on the store."
+        raise TelemetryError("a method or an executor cannot change a finished table.", cure)
+    else:
+        source_of = partial(Source, _finished(tables, settings))
+
+    source, other = source_of(period), None
+    if is_frame(against) or (isinstance(against, str | os.PathLike) and os.path.isfile(against)):  # noqa: PTH113
+        other = Source(load_job_table(against), Period(tz=tz))
+    elif against is not None:
+        other = source_of(period_against(against, source.stated_period() or period))
+    result = FleetStudy(source, min_duration, anonymize, against=other, selection=selection, site=settings)
+    result._method = method_name(settings) if has_samples else None
+    return result
+
+
+def _is_folder(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike) and os.path.isdir(Path(given).expanduser())  # noqa: PTH112
+
+
+def _finished(tables: list[Any], settings: Settings) -> pl.DataFrame:
+    if method_name(settings) != "default":
+        warn(f"thresholds cannot change a finished table. Of the settings, only {', '.join(REPORT_SETTINGS)} apply.")
+    if folders := list(filter(_is_folder, tables)):
+        cure = "Give it alone, or give the job table that characterize makes of it."
+        raise TelemetryError("a store or a folder cannot be one of several sources.", cure, folders[0])
+    jobs = load_job_tables(tables)
+    if repeats := jobs.height - jobs.n_unique(["cluster", "job_id", "attempt", "start"]):
+        warn(f"{repeats:,} rows of a job table repeat a job, and are counted. Give a list of tables to count it once.")
+    return jobs
+
+
+def _of_store(path: PathLike, jobs_of: Callable[..., pl.DataFrame], period: Period) -> Source:
+    from gputelemetry.api.store import Store  # pyarrow is slow to import
+    from gputelemetry.store.snapshot import on_whole_state
+
+    store = Store(path)
+    census = on_whole_state(store.path, lambda snapshot: snapshot.census(labels=False))
+    if census.gpus.is_empty():
+        raise TelemetryError("the store has no samples.", "Ingest some first.", path)
+    sampled = Period(*sampled_span(census), period.tz)
+    if period.until <= sampled.since or sampled.until <= period.since:
+        raise TelemetryError(f"the store has no history of {period}.", f"Choose a period within {sampled}.", path)
+    if (jobs := jobs_of(store, **period.as_keywords())).is_empty():
+        raise TelemetryError(f"no job ran{period.when()}.", "Choose another period, or ingest its job records.", path)
+    first, last = jobs.select(pl.min("start").cast(pl.Int64), pl.max("end").cast(pl.Int64)).row(0)
+    reach = replace(period, since=min(first, period.since), until=max(last, period.until))
+    own, around = (store.gpu_hours(**each.as_keywords()) for each in (period, reach))
+    return Source(load_job_table(jobs), period, history_of(own, around, census, store.jobs()))

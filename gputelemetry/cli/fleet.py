@@ -1,5 +1,6 @@
 """The command that reports on a machine."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,17 +8,35 @@ from typer import Argument, Option, Typer
 
 import gputelemetry as gt
 from gputelemetry.cli import tell
-from gputelemetry.cli.options import (
-    PeriodFlags,
-    ReadFlags,
-    Scheduler,
-    SettingsFlags,
-    dask_client,
-    with_option_groups,
-)
+from gputelemetry.cli.options import ReadFlags, Scheduler, SettingsFlags, dask_client, with_option_groups
 from gputelemetry.core.arguments import checked_path
+from gputelemetry.core.tally import counted
 
 app = Typer()
+
+
+@dataclass
+class ReportPeriodFlags:
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="Count hours and energy from then: a date, a time, yesterday or 7d.")
+    ] = None
+    until: Annotated[str | None, Option(metavar="TIME", help="Count them up to then. Jobs are cut at both edges.")] = (
+        None
+    )
+    month: Annotated[str | None, Option(metavar="YYYY-MM", help="Or a whole month; also last, or this.")] = None
+    against: Annotated[
+        str | None, Option(metavar="PERIOD", help="Compare with a month, SINCE..UNTIL, previous, or a job table.")
+    ] = None
+
+
+@dataclass
+class SelectionFlags:
+    user: Annotated[list[str] | None, Option(metavar="NAME", help="A report for this user, on no one else.")] = None
+    account: Annotated[list[str] | None, Option(metavar="NAME", help="Only this account's jobs.")] = None
+    partition: Annotated[list[str] | None, Option(metavar="NAME", help="Only this partition's jobs.")] = None
+    qos: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only the jobs of this QOS. All four can be repeated.")
+    ] = None
 
 
 @app.command()
@@ -28,28 +47,38 @@ def report(
         Path,
         Argument(metavar="STORE_OR_TABLE", parser=checked_path, help="A store, a folder of traces, or a job table."),
     ],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Write .html, or the figures as .json.")],
+    more: Annotated[
+        list[Path] | None,
+        Argument(metavar="[TABLE]...", parser=checked_path, help="More job tables. A repeated job counts once."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write .html, or the figures as .json.")
+    ] = None,
+    tickets: Annotated[
+        Path | None, Option(metavar="DIR", parser=checked_path, help="Write a text for each user. Nothing is sent.")
+    ] = None,
+    period: ReportPeriodFlags,
+    selection: SelectionFlags,
     min_duration: Annotated[float, Option(metavar="S", help="Leave shorter jobs out of the analyses.")] = 180,
     anonymize: Annotated[bool, Option("--anonymize", help="Replace users, accounts and job names.")] = False,
-    period: PeriodFlags,
     settings: SettingsFlags,
     reading: ReadFlags,
     scheduler: Scheduler = None,
 ) -> None:
-    """Report where a machine's GPU-hours went, and whom to talk to."""
-    from gputelemetry.core.settings import choose_settings, method_name
+    """Report where a machine's GPU-hours went, whom to talk to, and what has changed."""
     from gputelemetry.report.export import check_destination
 
-    check_destination(output, (".html", ".json"))
-    table: Any = source
-    if not source.is_file():
-        with dask_client(scheduler) as client:
-            table = gt.characterize(source, **vars(period), **vars(settings), **vars(reading), executor=client)
-    elif period.since or period.until or settings != SettingsFlags():
-        cure = "Give those to characterize, or report on the store."
-        raise gt.TelemetryError("--since, --until, --method and --site cannot change a finished table.", cure, source)
-    study = gt.study(table, min_duration=min_duration, anonymize=anonymize)
-    study._method = None if source.is_file() else method_name(choose_settings(**vars(settings)))
-    study.save(output)
+    if output:
+        check_destination(output, (".html", ".json"))
+    names = {column: ",".join(given) for column, given in vars(selection).items() if given}
+    options: dict[str, Any] = vars(period) | names | vars(settings) | vars(reading)
+    with dask_client(None if source.is_file() else scheduler) as client:
+        sources = [source, *(more or [])]
+        study = gt.study(sources, min_duration=min_duration, anonymize=anonymize, executor=client, **options)
+    if output:
+        study.save(output)
     print(study)
-    tell(f"The report is in {output}")
+    if output:
+        tell(f"The report is in {output}")
+    if tickets:
+        tell(f"Wrote {counted(len(study.save_tickets(tickets)), 'ticket')} in {tickets}")

@@ -1,14 +1,12 @@
 """Where a machine's GPU-hours and energy went, and whom to talk to. These keep every job."""
 
-from typing import Any
-
 import polars as pl
 
-from gputelemetry.core.schema import HOUR, HOURS
-from gputelemetry.core.tally import counted
-from gputelemetry.core.text import figure, printable
+from gputelemetry.core.schema import HOURS
+from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.rules import BY_ID
-from gputelemetry.insight.workload import by_class, having, share_of, totals, with_shares
+from gputelemetry.insight.workload import CannotTellError, by_class, having, share_of, totals, with_shares
+from gputelemetry.metrics.definitions import ratio
 
 HOUR_MEANINGS = {
     "busy": "GPUs at work",
@@ -19,14 +17,39 @@ HOUR_MEANINGS = {
     "unused": "GPUs that the job never used",
     "unobserved": "no samples, or none that can be trusted",
 }
-_SUMMARIES = {name: rule.summary for name, rule in BY_ID.items()}
-_DAY = 24 * HOUR
+LIMITER_MEANINGS = {
+    "compute": "arithmetic, near its peak",
+    "bandwidth": "memory bandwidth, near its peak",
+    "latency": "latency: busy, but far from any peak",
+    "small_kernels": "kernels too small to fill the GPU",
+    "communication": "exchanging data between GPUs",
+    "transfer": "copying between host and GPU",
+    "imbalance": "waiting for the job's other GPUs",
+    "host": "waiting for the CPU, files or requests",
+    "idle": "little or no use of the GPUs",
+    "unknown": "not known from the counters",
+}
+# The ends after which work may have been lost.
+MISHAPS = {
+    "FAILED": "failed",
+    "TIMEOUT": "timed out",
+    "REQUEUED": "were requeued",
+    "OUT_OF_MEMORY": "ran out of host memory",
+    "NODE_FAIL": "lost a node",
+    "PREEMPTED": "were preempted",
+}
+SUMMARIES = {name: rule.summary for name, rule in BY_ID.items()}
 JOULES_PER_KWH = 3.6e6
-_HARDWARE_FINDINGS = ("dead_counters", "stale_counters", "energy_mismatch", "throttled")
 
 
 def kwh() -> pl.Expr:
     return pl.when(pl.col("energy_j").count() > 0).then(pl.col("energy_j").sum() / JOULES_PER_KWH).alias("kwh")
+
+
+def at_roof() -> pl.Expr:
+    """The hours at a roof. Null if most of the work was done without the counters that tell them."""
+    roof, busy = pl.col("busy_hours_at_roof"), pl.col("hours_busy")
+    return pl.when(roof.count() > 0, busy.filter(roof.is_not_null()).sum() >= busy.sum() / 2).then(roof.sum())
 
 
 def hours(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -48,79 +71,51 @@ def each_finding(jobs: pl.DataFrame) -> pl.DataFrame:
 def findings(jobs: pl.DataFrame) -> pl.DataFrame:
     at_stake = pl.when(pl.col("gpu_hours").count() > 0).then(pl.col("gpu_hours").sum())
     table = each_finding(jobs).group_by("id", "about").agg(at_stake, jobs=pl.len())
-    table = table.select("id", "about", pl.col("id").replace(_SUMMARIES).alias("meaning"), "jobs", "gpu_hours")
+    table = table.select("id", "about", pl.col("id").replace(SUMMARIES).alias("meaning"), "jobs", "gpu_hours")
     return table.sort("about", "gpu_hours", "jobs", "id", descending=True, nulls_last=True)
 
 
-def recoverable() -> pl.Expr:
-    """The GPU-hours at stake in a job's advice. Faults of the data are never held against anyone."""
-    finding = pl.element().struct
-    at_stake = pl.col("finding_details").list.eval(finding["gpu_hours"].filter(finding["about"] == "job")).list.sum()
-    return pl.min_horizontal(at_stake, "gpu_hours").alias("recoverable_gpu_hours")
+def limiters(jobs: pl.DataFrame) -> pl.DataFrame:
+    having(jobs, "limiter", "a limiter, which the tables of version 0.1 lack")
+    table = jobs.group_by(pl.col("limiter").fill_null("unknown")).agg(*totals(), kwh())
+    table = table.insert_column(1, pl.col("limiter").replace(LIMITER_MEANINGS).alias("meaning"))
+    return with_shares(table.sort("gpu_hours", "limiter", descending=True))
 
 
-def ranking(jobs: pl.DataFrame, who: str) -> pl.DataFrame:
-    """Users or accounts by recoverable GPU-hours, each with a message that can be pasted into a ticket."""
-    jobs = having(jobs, who, f"a record that names its {who}").with_columns(recoverable())
-    table = (
-        jobs.group_by(who)
-        .agg(*totals(), pl.col("recoverable_gpu_hours").sum())
-        .filter(pl.col("recoverable_gpu_hours") > 0)
+def states(jobs: pl.DataFrame) -> pl.DataFrame:
+    """By how the jobs ended."""
+    having(jobs, "state", "a record that says how it ended")
+    table = jobs.group_by(pl.col("state").fill_null("UNKNOWN")).agg(*totals(), kwh())
+    return with_shares(table.sort("gpu_hours", "state", descending=True))
+
+
+def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
+    """The use of each application, partition or cluster. The shares of work are of the time that was observed."""
+    having(jobs, column, "a name" if column == "application" else f"a record that names its {column}")
+    observed = pl.col("gpu_hours") - pl.col("hours_unobserved")
+    table = jobs.group_by(column).agg(
+        *totals(),
+        kwh(),
+        pl.col("recoverable_gpu_hours").sum(),
+        users=pl.when(pl.col("user").count() > 0).then(pl.col("user").drop_nulls().n_unique()),
+        busy_share=ratio(pl.sum("hours_busy"), observed.sum()),
+        at_roof_share=ratio(at_roof(), observed.sum()),
     )
-    advice = each_finding(jobs).filter(pl.col("about") == "job", pl.col("gpu_hours") > 0)
-    causes = (
-        advice.sort("gpu_hours", "job_id", descending=True)
-        .group_by(who, "id")
-        .agg(pl.col("gpu_hours").sum(), pl.col("job_id", "name", "evidence", "advice").first(), jobs=pl.len())
-        .sort("gpu_hours", "id", descending=True)
-        .group_by(who)
-        .agg(causes=pl.struct(pl.exclude(who)).head(3))
-    )
-    table = table.join(causes, on=who).sort("recoverable_gpu_hours", who, descending=[True, False])
-    rows = table.to_dicts()
-    return table.drop("causes").with_columns(
-        recoverable_share=pl.col("recoverable_gpu_hours") / pl.col("gpu_hours"),
-        main_finding=pl.Series([row["causes"][0]["id"] for row in rows], dtype=pl.String),
-        evidence=pl.Series([_example(row["causes"][0]) for row in rows], dtype=pl.String),
-        ticket=pl.Series([_ticket(row, who) for row in rows], dtype=pl.String),
-    )
+    by_limiter = jobs.group_by(column, main_limiter="limiter").agg(pl.sum("gpu_hours"))
+    main = by_limiter.sort("gpu_hours", "main_limiter").unique(column, keep="last").drop("gpu_hours")
+    table = table.join(main, on=column, how="left", nulls_equal=True)
+    return with_shares(table.sort("gpu_hours", column, descending=[True, False]))
 
 
-def _example(cause: dict[str, object]) -> str:
-    name = f" ({cause['name']})" if cause["name"] else ""
-    return printable(f"Job {cause['job_id']}{name}: {cause['evidence']}")
-
-
-def _ticket(row: dict[str, Any], who: str) -> str:
-    paragraphs = [
-        f"{who.capitalize()}: {printable(row[who])}",
-        f"Your {counted(row['jobs'], 'GPU job')} held {figure(row['gpu_hours'])} GPU-hours. The telemetry suggests"
-        f" that up to {figure(row['recoverable_gpu_hours'])} of them could be put to better use.",
-    ]
-    for cause in row["causes"]:
-        others = f", and so did {counted(cause['jobs'] - 1, 'other')}" if cause["jobs"] > 1 else ""
-        paragraphs.append(
-            f"One job {_SUMMARIES.get(cause['id'], cause['id'])}{others} ({figure(cause['gpu_hours'])} GPU-hours).\n"
-            f"  {_example(cause)}\n  To try: {cause['advice']}"
-        )
-    closing = "This comes from sampled counters. If there is a good reason for it, just tell us."
-    return "\n\n".join([*paragraphs, closing])
-
-
-def daily(jobs: pl.DataFrame) -> pl.DataFrame:
-    """By day in UTC. A job that spans days is spread evenly over its time."""
-    start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
-    spread = (
-        having(jobs, "start", "clock times")
-        .select("start", "end", "gpu_hours", *HOURS, "energy_j", recoverable())
-        .with_columns(day=pl.int_ranges(start // _DAY, pl.max_horizontal(end - 1, start) // _DAY + 1))
-        .explode("day")
-    )
-    midnight = pl.col("day") * _DAY
-    share = ((pl.min_horizontal(end, midnight + _DAY) - pl.max_horizontal(start, midnight)) / (end - start)).fill_nan(1)
+def daily(source: Source) -> pl.DataFrame:
+    """By day in the period's zone."""
+    if (span := source.span()) is None:
+        raise CannotTellError("no job has clock times")
+    days = span.days()
+    pieces = source.pieces([*days.values(), span.until + (span.until < source.period.until)])  # for a job of no length
+    by_day = pieces.group_by(day=pl.lit(pl.Series(list(days))).gather(pl.col("part")))
     amounts = pl.col("gpu_hours", *HOURS, "recoverable_gpu_hours")
-    spread = spread.with_columns(amounts * share, pl.col("energy_j") * share)
-    return spread.group_by(pl.col("day").cast(pl.Date)).agg(pl.len().alias("jobs"), amounts.sum(), kwh()).sort("day")
+    return by_day.agg(pl.len().alias("jobs"), amounts.sum(), kwh()).sort("day")
 
 
 def coverage(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -131,14 +126,3 @@ def coverage(jobs: pl.DataFrame) -> pl.DataFrame:
     )
     table = jobs.group_by(band.cast(pl.Enum(names)).alias("coverage")).agg(totals())
     return with_shares(table.sort("coverage").cast({"coverage": pl.String}))
-
-
-def suspect_gpus(jobs: pl.DataFrame) -> pl.DataFrame:
-    """GPUs named by findings that point at hardware or samplers, those named in most jobs first."""
-    named = each_finding(jobs).filter(pl.col("id").is_in(_HARDWARE_FINDINGS)).explode("where").drop_nulls("where")
-    table = named.group_by(gpu="where").agg(
-        jobs=pl.col("row").n_unique(),
-        findings=pl.col("id").unique().sort().str.join(", "),
-        example_job=pl.col("job_id").min(),
-    )
-    return table.sort("jobs", "gpu", descending=[True, False])

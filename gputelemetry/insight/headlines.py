@@ -1,99 +1,175 @@
-"""The five things worth knowing about a fleet."""
+"""What a director asks of a machine, answered in plain words."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import polars as pl
 
+from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent, printable
+from gputelemetry.insight import change, purchase, tickets
+from gputelemetry.insight.accounting import MISHAPS
 
 Tables = Mapping[str, pl.DataFrame]
+Answers = Iterator[tuple[str, str]]
+_USUAL_COUNT = 5
+_MOST_HOURS = 0.8
 
 
-def headlines(tables: Tables, recoverable_gpu_hours: float, is_lower_bound: bool) -> list[str]:
-    """The first five that the data can support."""
-    first = [*_hours(tables, is_lower_bound), *_recoverable(tables, recoverable_gpu_hours)]
-    others = (_whom, _classes, _energy, _memory, _total_energy, _pipes, _coverage)
-    return [*first, *(sentence for maker in others for sentence in maker(tables))][:5]
+def headlines(tables: Tables, jobs: pl.DataFrame, site: Settings, *, is_lower_bound: bool) -> dict[str, str]:
+    """The first five questions that the data can answer; then sick GPUs and the change, where there are such."""
+    answers = [*_use(tables, jobs, is_lower_bound), *_cost(tables, site), *_recoverable(tables, jobs)]
+    for ask in (_mishaps, _purchase, _classes, _class_energy, _coverage):
+        answers += ask(tables)
+    return dict([*answers[:_USUAL_COUNT], *_hardware(tables), *_change(tables)])
 
 
-def _hours(tables: Tables, is_lower_bound: bool) -> Iterator[str]:
-    shares = dict(tables["hours"].select("part", pl.col("share").fill_null(0)).iter_rows())
-    jobs, hours = int(tables["allocation"]["jobs"].sum()), float(tables["hours"]["gpu_hours"].sum())
-    yield (
-        f"{counted(jobs, 'job')} held {figure(hours)} GPU-hours. The GPUs were seen at work for"
-        f" {'at least ' * is_lower_bound}{percent(shares['busy'])} of that time;"
-        f" {percent(shares['unobserved'])} was not observed."
+def headlines_for_user(tables: Tables, row: tickets.Row, site: Settings, when: str) -> dict[str, str]:
+    """`row` is the user's summary."""
+    answers = [("How much did you use?", tickets.use(row, when)), *_cost(tables, site)]
+    answers += [("Could your jobs do more?", sentence) for sentence in tickets.outlook(row)]
+    if "limiters" in tables and (known := tables["limiters"].remove(limiter="unknown")).height:
+        meaning, share = known.select("meaning", pl.col("gpu_hour_share").fill_null(0)).row(0)
+        answers.append(("What held them back?", f"Above all {meaning} ({percent(share)} of your GPU-hours)."))
+    answers += _mishaps(tables)
+    if "change" in row:
+        answers.append(("Did it get better?", tickets.progress(row["change"])))
+    return dict(answers)
+
+
+def listed(parts: list[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _parts(tables: Tables, column: str) -> dict[str, Any]:
+    return dict(tables["capacity"].select("part", column).drop_nulls().iter_rows())
+
+
+def _use(tables: Tables, jobs: pl.DataFrame, is_lower_bound: bool) -> Answers:
+    hours = _parts(tables, "gpu_hours")
+    answer = f"{counted(jobs.height, 'job')} held {figure(hours['allocated'])} GPU-hours"
+    if installed := hours.get("installed"):
+        answer += f", {percent(hours['allocated'] / installed)} of the {figure(installed)} installed"
+    if "busy" in hours:
+        busy, roof = (hours.get(part, 0) / hours["allocated"] for part in ("busy", "at the roof"))
+        is_partial = jobs["hours_unobserved"].sum() > 0.05 * hours["allocated"]
+        answer += (
+            f". The GPUs were busy for {'at least ' * (is_lower_bound or is_partial)}{percent(busy)} of the time held"
+        )
+        answer += f", and working at their limit for {percent(roof)}" * ("at the roof" in hours)
+    yield "How well were the GPUs used?", answer + "."
+
+
+def _cost(tables: Tables, site: Settings) -> Answers:
+    kwh = _parts(tables, "kwh")
+    if not kwh:
+        return
+    whole = "installed" if "installed" in kwh else "allocated"
+    answer = f"The GPUs used {figure(kwh[whole])} kWh"
+    if vacant := kwh.get("unallocated"):
+        answer += f", {percent(vacant / kwh[whole])} of it while no job held them"
+    row = tables["capacity"].filter(part=whole).row(0, named=True)
+    units = {"cost": printable(site.currency or "in electricity"), "co2_kg": "kg of CO2"}
+    if costs := [f"{figure(row[name])} {unit}" for name, unit in units.items() if name in row]:
+        overhead = f"With cooling and other overhead (PUE {site.pue:g})" if site.pue else "Without cooling"
+        answer += f". {overhead}, that is {listed(costs)}"
+    yield "What did it cost?", answer + "."
+
+
+def _recoverable(tables: Tables, jobs: pl.DataFrame) -> Answers:
+    advice = tables["findings"].filter(pl.col("about") != "data", pl.col("gpu_hours") > 0)
+    if advice.is_empty() or not (hours := float(jobs["recoverable_gpu_hours"].sum())):
+        return
+    top = advice.top_k(1, by=["gpu_hours", "id"]).row(0, named=True)
+    answer = (
+        f"Up to {figure(hours)} GPU-hours, {percent(hours / float(jobs['gpu_hours'].sum()))} of those held. The largest"
+        f" part, {figure(top['gpu_hours'])}, is in {counted(top['jobs'], 'job')} that"
+        f" {tickets.what_jobs_did(top['id'], top['jobs'])}."
     )
+    if "users" in tables and (users := tables["users"].head(3)).height:
+        share = percent(float(users["recoverable_gpu_hours"].sum()) / hours)
+        answer += f" Talk first to {printable(listed(users['user'].to_list()))}, whose jobs have {share} of them all."
+    yield "What could be won back?", answer
 
 
-def _recoverable(tables: Tables, gpu_hours: float) -> Iterator[str]:
-    advice = tables["findings"].filter(pl.col("about") == "job", pl.col("gpu_hours") > 0)
-    if advice.height:
-        top, share = advice.row(0, named=True), gpu_hours / float(tables["hours"]["gpu_hours"].sum())
-        yield (
-            f"Up to {figure(gpu_hours)} GPU-hours ({percent(share)}) could be recovered. The largest cause is"
-            f" a job that {top['meaning']}: {figure(top['gpu_hours'])} GPU-hours in {counted(top['jobs'], 'job')}."
-        )
+def _mishaps(tables: Tables) -> Answers:
+    if "states" in tables:
+        rows = tables["states"].filter(pl.col("state").is_in(list(MISHAPS)), pl.col("gpu_hours") > 0)
+        shares = rows.select(pl.col("state").replace(MISHAPS), "gpu_hour_share").rows()
+        if parts := [end + f" ({percent(share)})" * (len(shares) > 1) for end, share in shares]:
+            share = percent(float(rows["gpu_hour_share"].sum()))
+            yield "How much ended badly?", f"{share} of the GPU-hours went to jobs that {listed(parts, 'or')}."
 
 
-def _whom(tables: Tables) -> Iterator[str]:
-    if "users" in tables and (users := tables["users"]).height:
-        top, hours = users.head(3), users["recoverable_gpu_hours"]
-        share = percent(float(hours.head(3).sum()) / float(hours.sum()))
-        yield (
-            f"Talk first to {printable(', '.join(top['user']))}: their jobs hold {share} of the recoverable GPU-hours."
-        )
+def _purchase(tables: Tables) -> Answers:
+    sentences = []
+    if "hardware_needs" in tables:
+        shares = dict(tables["hardware_needs"].select("limited_by", pl.col("gpu_hour_share").fill_null(0)).iter_rows())
+        others, unknown = shares.pop(purchase.NO_NEED), shares.pop(purchase.NOT_KNOWN)
+        bandwidth, links = shares.pop("bandwidth"), shares.pop("links")
+        if others > 0.995:
+            sentences.append("Faster GPUs would do little: neither bandwidth, arithmetic nor links limited the work.")
+        elif unknown < 0.5 and others + bandwidth + links + sum(shares.values()):
+            sentences.append(
+                f"Memory bandwidth limited {percent(bandwidth)} of the GPU-hours, arithmetic"
+                f" {percent(sum(shares.values()))} and links {percent(links)}."
+                f" In {percent(others)}, none of these was the limit."
+            )
+    if "hbm_fit" in tables and (most := tables["hbm_fit"].filter(pl.col("gpu_hour_share") >= _MOST_HOURS)).height:
+        size, share = most.select("hbm_gib", "gpu_hour_share").row(0)
+        sentences.append(f"Cards of {size} GB would have had room for {percent(share)} of the work.")
+    if sentences:
+        yield "What should we buy?", " ".join(sentences)
 
 
-def _classes(tables: Tables) -> Iterator[str]:
+def _classes(tables: Tables) -> Answers:
     known = tables["classes"].filter(pl.col("bound").is_in(["memory", "compute"])) if "classes" in tables else None
     if known is not None and known.height:
-        memory = known.filter(bound="memory")
-        jobs, hours = (percent(float(memory[name].sum()) / float(known[name].sum())) for name in ("jobs", "gpu_hours"))
-        classified = counted(int(known["jobs"].sum()), "classified job")
-        yield f"Of the {classified} that passed the filters, {jobs} are memory-bound, with {hours} of the GPU-hours."
+        share = percent(float(known.filter(bound="memory")["jobs"].sum()) / float(known["jobs"].sum()))
+        answer = (
+            f"Of {counted(int(known['jobs'].sum()), 'classified job')}, {share} lean on memory more than on arithmetic."
+            " That does not mean that bandwidth limits them."
+        )
+        yield "What kind of work is it?", answer
 
 
-def _energy(tables: Tables) -> Iterator[str]:
+def _class_energy(tables: Tables) -> Answers:
     if "energy_ratio" in tables:
-        yield describe_ratio(tables["energy_ratio"])
+        yield "Which kind takes more energy?", describe_ratio(tables["energy_ratio"])
 
 
-def describe_ratio(table: pl.DataFrame) -> str:
+def describe_ratio(table: pl.DataFrame, opening: str = "At equal GPU-hours") -> str:
     ratio, low, high = table.select("ratio", "low", "high").row(0)
     interval = f"ratio {ratio:.2f}, 95% confidence interval {low:.2f} to {high:.2f}"
     if low - 1e-9 <= 1 <= high + 1e-9:
-        return (
-            f"At equal GPU-hours, memory-bound and compute-bound jobs show no clear difference in energy ({interval})."
-        )
+        return f"{opening}, memory-bound and compute-bound jobs show no clear difference in energy ({interval})."
     difference = f"{percent(abs(ratio - 1))} {'more' if ratio > 1 else 'less'}"
-    return f"At equal GPU-hours, memory-bound jobs used {difference} energy than compute-bound ones ({interval})."
+    return f"{opening}, memory-bound jobs used {difference} energy than compute-bound ones ({interval})."
 
 
-def _memory(tables: Tables) -> Iterator[str]:
-    if "memory_requests" in tables:
-        row = tables["memory_requests"].row(-1, named=True)
-        yield (
-            f"{percent(row['share_fitting_half'])} of the jobs that asked for {row['requested_gib']} GB"
-            " peaked at half of it or less."
+def _coverage(tables: Tables) -> Answers:
+    well = float(tables["coverage"].filter(coverage="95% or more")["job_share"].sum())
+    yield "How complete is the data?", f"{percent(well)} of jobs have samples for at least 95% of their time."
+
+
+def _hardware(tables: Tables) -> Answers:
+    suspects = tables["suspect_gpus"].filter(pl.col("cost_gpu_hours") > 0)
+    if suspects.height:
+        gpu, reason = suspects.select("gpu", "reason").row(0)
+        cost = figure(float(suspects["cost_gpu_hours"].sum()))
+        answer = f"{counted(suspects.height, 'sick GPU')} cost about {cost} GPU-hours. Check {printable(gpu)} first."
+        yield "Is any hardware at fault?", f"{answer} {reason}"
+
+
+def _change(tables: Tables) -> Answers:
+    if "changes" not in tables:
+        return
+    answer = tickets.progress(tables["changes"].row(0, named=True))
+    users = tables["changes"].filter(level="user").remove(verdict=change.TOO_FEW)["verdict"]
+    if len(users):
+        better, worse = ((users == verdict).sum() or "none" for verdict in (change.IMPROVED, change.WORSE))
+        answer += (
+            f" Of {counted(len(users), 'user')} with enough jobs to tell, {better} improved and {worse} got worse."
         )
-
-
-def _total_energy(tables: Tables) -> Iterator[str]:
-    if tables["allocation"]["kwh"].count():
-        yield f"The jobs' GPUs used a measured {figure(float(tables['allocation']['kwh'].sum()))} kWh."
-
-
-def _pipes(tables: Tables) -> Iterator[str]:
-    if "pipes" in tables and (used := tables["pipes"].remove(pipes="none")).height:
-        row = used.row(0, named=True)
-        yield (
-            f"Of the measured arithmetic pipes, the commonest use is {row['pipes']}, in"
-            f" {percent(row['job_share'])} of jobs."
-        )
-
-
-def _coverage(tables: Tables) -> Iterator[str]:
-    well = tables["coverage"].filter(coverage="95% or more")["job_share"].sum()
-    yield f"{percent(float(well))} of jobs have samples for at least 95% of their time."
+    yield "Did it get better?", answer

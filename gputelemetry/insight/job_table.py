@@ -1,6 +1,7 @@
 """Take a job table back in, from a frame or from a file that `characterize` wrote."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,34 @@ from gputelemetry.metrics.definitions import ratio
 # A spreadsheet would run text that starts so as a formula. In CSV, an apostrophe goes before it.
 FORMULA_START = r"(\s*[=+\-@]|[\t\r])"
 _NEEDED = ("job_id", "gpus", "gpu_hours", "bound")
+_TABLE = "number of the table"
 _CURE = "Give what characterize returns, or a file that it wrote."
 _AS_JSON = {"finding_details": pl.List(pl.Struct({**FINDING.to_schema(), "since": pl.String()}))}
+
+
+def load_job_tables(tables: Sequence[Any]) -> pl.DataFrame:
+    """A job that several tables have counts once, as it is in the one that saw most of it."""
+    if not tables:
+        raise TelemetryError("the list of job tables is empty.", _CURE)
+    if len(tables) == 1:
+        return load_job_table(tables[0])
+    numbered = [load_job_table(table).with_columns(pl.lit(at).alias(_TABLE)) for at, table in enumerate(tables)]
+    try:
+        jobs = pl.concat(numbered, how="diagonal_relaxed")
+    except pl.exceptions.PolarsError as error:
+        cause = f"the job tables' own columns do not fit together: {str(error).partition(chr(10))[0]}"
+        raise TelemetryError(cause, "Give a column the same type in each.") from error
+    # Slurm uses its ids again, and a table that begins later counts a job's attempts anew.
+    run = ("cluster", "job_id", "start", pl.when(pl.col("start").is_null()).then("attempt"))
+    best = pl.col(_TABLE).sort_by("end", "coverage", _TABLE).last().over(*run)
+    return jobs.filter(pl.col(_TABLE) == best).drop(_TABLE)
 
 
 def load_job_table(table: Any) -> pl.DataFrame:
     """Columns that are missing are null, and the user's own come last.
 
-    Without the `hours_*` columns, all hours count as unobserved. A table of version 0.1 has no `duration_s`, which is
-    then worked out.
+    Without the `hours_*` columns, all hours count as unobserved. A table of version 0.1 has no `duration_s` or
+    `recoverable_gpu_hours`, which are then worked out.
     """
     path = Path(table) if isinstance(table, str | os.PathLike) else None
     try:
@@ -37,12 +57,20 @@ def load_job_table(table: Any) -> pl.DataFrame:
     if jobs.is_empty():
         raise TelemetryError("the job table is empty.", "Check the store, and --since and --until.")
     elapsed_s = (pl.col("end") - pl.col("start")).dt.total_microseconds() / SECOND
-    return jobs.with_columns(
+    jobs = jobs.with_columns(
         pl.coalesce("duration_s", elapsed_s, ratio(3600 * pl.col("gpu_hours"), pl.col("gpus"))),
         pl.col(HOURS).exclude("hours_unobserved").fill_null(0),
         pl.col("hours_unobserved").fill_null(pl.col("gpu_hours")),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
-    ).hstack(own)
+    )
+    return jobs.with_columns(pl.col("recoverable_gpu_hours").fill_null(at_stake("job", "hardware"))).hstack(own)
+
+
+def at_stake(*about: str) -> pl.Expr:
+    """The GPU-hours in a job's findings about the "job", the "hardware" or the "data"."""
+    finding = pl.element().struct
+    hours = pl.col("finding_details").list.eval(finding["gpu_hours"].filter(finding["about"].is_in(about)))
+    return pl.min_horizontal(hours.list.sum(), "gpu_hours")
 
 
 def _read(path: Path) -> pl.DataFrame:

@@ -1,30 +1,40 @@
 """The study of a fleet: every analysis of a job table, or the reason why it cannot be made."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError
-from gputelemetry.insight import accounting, class_energy, workload
-from gputelemetry.insight.headlines import headlines
-from gputelemetry.insight.job_table import load_job_table
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.schema import HOUR
+from gputelemetry.core.settings import Settings
+from gputelemetry.core.tally import counted
+from gputelemetry.core.text import figure, percent
+from gputelemetry.insight import accounting, change, class_energy, purchase, tickets, workload
+from gputelemetry.insight.capacity import Capacity, capacity
+from gputelemetry.insight.cutting import Source
+from gputelemetry.insight.gpu_health import blame_gpus
+from gputelemetry.insight.headlines import headlines, headlines_for_user
+from gputelemetry.insight.period import Period
+from gputelemetry.insight.selection import Selection, anonymized, applications, check_selection, is_selected
 from gputelemetry.metrics.columns import JOB_TABLE
 
 Analysis = Callable[[pl.DataFrame], pl.DataFrame]
 MIN_DURATION_S = 180
+_NONE_KEPT = "no job passed the filters (--min-duration)"
 
 _OF_ALL_JOBS: dict[str, Analysis] = {
     "hours": accounting.hours,
     "allocation": accounting.allocation,
     "findings": accounting.findings,
-    "users": partial(accounting.ranking, who="user"),
-    "accounts": partial(accounting.ranking, who="account"),
-    "daily": accounting.daily,
+    "limiters": accounting.limiters,
+    "states": accounting.states,
+    "hardware_needs": purchase.hardware_needs,
+    "hbm_fit": purchase.hbm_fit,
+    **{f"{name}s": partial(accounting.usage_by, column=name) for name in ("application", "partition", "cluster")},
     "coverage": accounting.coverage,
-    "suspect_gpus": accounting.suspect_gpus,
 }
 _OF_KEPT_JOBS: dict[str, Analysis] = {
     "sizes": workload.sizes,
@@ -39,30 +49,79 @@ _OF_KEPT_JOBS: dict[str, Analysis] = {
     "energy_by_size": class_energy.by_size,
     "energy_by_model": class_energy.by_model,
     "energy_ratio": class_energy.ratio,
+    "energy_ratio_near_roof": class_energy.ratio_near_roof,
+    "energy_ratio_equal_activity": class_energy.ratio_at_equal_activity,
 }
 
 
 class Study:
     """The tables of a fleet. `FleetStudy` describes the attributes, and adds the report."""
 
-    def __init__(self, table: Any, min_duration: float = MIN_DURATION_S, anonymize: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        min_duration: float = MIN_DURATION_S,
+        anonymize: bool = False,
+        *,
+        against: Source | None = None,
+        selection: Selection | None = None,
+        site: Settings | None = None,
+    ) -> None:
         if not (math.isfinite(min_duration) and min_duration >= 0):
             raise TelemetryError(f"--min-duration is {min_duration}.", "Give seconds, 0 or more.")
-        jobs = load_job_table(table)
-        self.jobs = jobs = _anonymized(jobs) if anonymize else jobs
-        self.kept, filters = _filtered(jobs, min_duration)
-        self.tables: dict[str, pl.DataFrame] = {"filters": filters}
+        selection, site, given = selection or {}, site or Settings(), source.jobs
+        (source, *others), suspects = _prepared([source, *filter(None, [against])], selection, anonymize)
+        self._source, self._against, self._site = source, next(iter(others), None), site
+        jobs = source.cut
+        kept, filters = _filtered(jobs, min_duration)
+        own = given.drop(JOB_TABLE.names())  # set aside, since their names may be those of our working columns
+        self.jobs, self.kept = (
+            rows.select(JOB_TABLE.names()).hstack([column[rows["given_row"]] for column in own])
+            for rows in (jobs, kept)
+        )
+        self._selection = {column: jobs[column].unique().sort().to_list() for column in selection}
+        self._when = (source.stated_period() or source.period).when() if not source.period.is_all_time else ""
+
+        machine = capacity(source, site, is_whole_machine=not selection)
+        self.tables: dict[str, pl.DataFrame] = {"capacity": machine.table, "filters": filters, "suspect_gpus": suspects}
         self.omitted: dict[str, str] = {}
-        for analyses, rows in ((_OF_ALL_JOBS, jobs), (_OF_KEPT_JOBS, self.kept)):
-            for name, analysis in analyses.items():
-                try:
-                    self.tables[name] = analysis(rows.select(JOB_TABLE.names()))  # the user's own may clash
-                except workload.CannotTellError as reason:
-                    self.omitted[name] = str(reason) if rows.height else "no job passed the filters (--min-duration)"
-        self._inferred_jobs = jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height
-        recoverable = jobs.select(accounting.recoverable().sum()).item()
-        self.headlines = headlines(self.tables, recoverable, is_lower_bound=self._inferred_jobs > 0)
+        if self._against:
+            self._compare(self._against)
+        self._summaries: dict[str, pl.DataFrame] = {}
+        for who in ("user", "account"):
+            self._add(f"{who}s", partial(self._ranking, jobs, who))
+        self._add("daily", partial(accounting.daily, source))
+        for name, analysis in _OF_ALL_JOBS.items():
+            self._add(name, partial(analysis, jobs))
+        for name, analysis in _OF_KEPT_JOBS.items():
+            self._add(name, partial(analysis, kept), None if kept.height else _NONE_KEPT)
+
+        inferred = jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height
+        self._caveats = list(_caveats(source, machine, inferred))
+        self._user = self._summaries["user"].row(0, named=True) if len(selection.get("user", ())) == 1 else None
+        if self._user:
+            self._answers = headlines_for_user(self.tables, self._user, site, self._when)
+        else:
+            self._answers = headlines(self.tables, jobs, site, is_lower_bound=inferred > 0)
+        self.headlines = list(self._answers.values())
         vars(self).update({name: pl.DataFrame() for name in self.omitted} | self.tables)
+
+    def _add(self, name: str, analysis: Callable[[], pl.DataFrame], reason: str | None = None) -> None:
+        try:
+            self.tables[name] = analysis()
+        except workload.CannotTellError as error:
+            self.omitted[name] = reason or str(error)
+
+    def _ranking(self, jobs: pl.DataFrame, who: str) -> pl.DataFrame:
+        self._summaries[who] = tickets.summaries(jobs, who, self.tables.get("changes"))
+        return tickets.ranking(self._summaries[who], who, self._when)
+
+    def _compare(self, against: Source) -> None:
+        machine = capacity(against, self._site, is_whole_machine=not self._selection)
+        self.tables["changes"] = change.changes(self._source, against)
+        self.tables["capacity_change"] = change.capacity_change(
+            self.tables["capacity"], _days(self._source), machine.table, _days(against)
+        )
 
     def __getattr__(self, name: str) -> pl.DataFrame:
         raise AttributeError(f"a study has no table {name!r}; see its `tables`")
@@ -83,10 +142,69 @@ def _filtered(jobs: pl.DataFrame, min_duration: float) -> tuple[pl.DataFrame, pl
     return jobs, workload.with_shares(pl.concat(rows))
 
 
-def _anonymized(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Number names in order of first appearance, which unlike a hash or a sort says nothing of the name."""
-    prefixes = {"user": "user", "account": "account", "name": "job-name"}
-    for column, prefix in prefixes.items():
-        names = jobs[column].drop_nulls().unique(maintain_order=True)
-        jobs = jobs.with_columns(pl.col(column).replace(names, [f"{prefix}-{n}" for n in range(1, len(names) + 1)]))
-    return jobs
+def _prepared(sources: list[Source], selection: Selection, anonymize: bool) -> tuple[list[Source], pl.DataFrame]:
+    """Keep the wanted jobs of each period, and give them their applications and names, alike in all periods.
+
+    Also gives the first period's suspect GPUs. They are found among all jobs, but a selection sees only its own.
+    """
+    blamed = [
+        blame_gpus(_in_period(source), source.history.gpu_hours if source.history else None) for source in sources
+    ]
+    parts = [jobs for jobs, _ in blamed]
+    check_selection(parts[0], selection, sources[0].period.when())
+    suspects = blame_gpus(parts[0].filter(is_selected(selection)), None)[1] if selection else blamed[0][1]
+    jobs = pl.concat(part.with_columns(source=at) for at, part in enumerate(parts)).filter(is_selected(selection))
+    jobs = jobs.with_columns(application=applications(jobs["name"]))
+    jobs = anonymized(jobs) if anonymize else jobs
+    return [replace(source, jobs=jobs.filter(source=at)) for at, source in enumerate(sources)], suspects
+
+
+def _in_period(source: Source) -> pl.DataFrame:
+    jobs, period = source.jobs.select(JOB_TABLE.names()).with_row_index("given_row"), source.period
+    if period.is_all_time:
+        return jobs
+    if (timed := jobs.drop_nulls(["start", "end"])).is_empty():
+        raise TelemetryError("no job has clock times, so none can be put in a period.", "Leave the period out.")
+    if untimed := jobs.height - timed.height:
+        warn(f"{counted(untimed, 'job')} without clock times cannot be put in a period, and had to be left out.")
+    start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
+    if (own := timed.filter(start < period.until, pl.max_horizontal(end - 1, start) >= period.since)).is_empty():
+        span = replace(source, period=Period(tz=period.tz)).span()
+        raise TelemetryError(f"no job ran{period.when()}.", f"Choose a period within {span}.")
+    return own
+
+
+def _days(source: Source) -> float | None:
+    return (span.until - span.since) / (24 * HOUR) if (span := source.span()) else None
+
+
+def _caveats(source: Source, machine: Capacity, inferred_jobs: int) -> Iterator[str]:
+    """What a reader of the first page has to know."""
+    allocated = float(source.cut["gpu_hours"].sum())
+    if source.history and (period := source.stated_period()):
+        sampled = period.within(source.history.first, source.history.last)
+        if (share := max(sampled.until - sampled.since, 0) / (period.until - period.since)) < 0.98:
+            yield (
+                f"The store has samples for only {percent(share)} of this period{f', {sampled}' * (share > 0)}."
+                " Time before its first sample or job, and after its last, is not counted."
+            )
+    if (unobserved := float(source.cut["hours_unobserved"].sum())) > 0.1 * allocated:
+        yield f"{percent(unobserved / allocated)} of the jobs' GPU-hours have no readings that tell what the job did."
+    roofless = float(source.cut.filter(pl.col("busy_hours_at_roof").is_null())["hours_busy"].sum())
+    if roofless > 0.02 * allocated and source.cut.select(accounting.at_roof()).item():
+        yield f"{figure(roofless)} busy GPU-hours lack the counters that show a roof, and count as below it."
+    if inferred_jobs:
+        yield (
+            f"{counted(inferred_jobs, 'job')} had no utilization counter. Their activity comes from the pipes and DRAM"
+            " and is only a lower bound, so their busy hours are too few, and they get no advice."
+        )
+    if machine.busy_on_shared_nodes > 0.01 * allocated:
+        yield (
+            f"{figure(machine.busy_on_shared_nodes)} of the busy GPU-hours were on shared nodes, where nothing says"
+            " which job did the work. They count for the machine, but for the jobs they are unobserved."
+        )
+    if machine.busy_without_a_job > 0.01 * allocated:
+        yield (
+            f"Unallocated GPUs were busy for {figure(machine.busy_without_a_job)} GPU-hours. Job records are probably"
+            " missing, or work ran outside the scheduler."
+        )

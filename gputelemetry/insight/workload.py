@@ -151,13 +151,19 @@ def memory_requests(jobs: pl.DataFrame) -> pl.DataFrame:
 
 def correlations(jobs: pl.DataFrame) -> pl.DataFrame:
     """Spearman's rho between jobs' means, for each pair of counters that vary."""
-    from scipy.stats import spearmanr
-
+    means = {name: jobs[f"{name}_mean"] for name in CORRELATED}
+    ranks = {name: values.drop_nulls().rank().to_numpy() for name, values in means.items()}
     rows = []
     for first, second in combinations(CORRELATED, 2):
-        pair = jobs.select(f"{first}_mean", f"{second}_mean").drop_nulls().to_numpy()
-        if len(pair) >= _FEWEST_TO_CORRELATE and np.ptp(pair, axis=0).all():
-            rows.append((first, second, float(spearmanr(pair).statistic), len(pair)))
+        has_both = means[first].is_not_null() & means[second].is_not_null()
+        count = int(has_both.sum())
+        # Ranking is the slow part, and is done again only where the other counter is missing from some jobs.
+        pair = [
+            ranks[name] if len(ranks[name]) == count else means[name].filter(has_both).rank().to_numpy()
+            for name in (first, second)
+        ]
+        if count >= _FEWEST_TO_CORRELATE and all(map(np.ptp, pair)):
+            rows.append((first, second, float(np.corrcoef(pair)[0, 1]), count))
     if not rows:
         raise CannotTellError(f"it takes {_FEWEST_TO_CORRELATE} jobs with two counters that vary")
     return pl.DataFrame(rows, ["first", "second", "rho", "jobs"], orient="row")

@@ -187,12 +187,13 @@ def daily(fleet: Any, *, ax: Axes | None = None) -> Axes:
     >>> gt.plot.daily(jobs).figure.savefig("daily.png")
     """
     check_arguments(daily, locals())
-    table = table_of(fleet, "daily")
-    ax = axes(ax, "Day (UTC)", "GPU-hours")
+    table = table_of(studied := as_study(fleet), "daily")
+    ax = axes(ax, f"Day ({studied._source.period.tz})", "GPU-hours")
     days, below = table["day"].to_numpy(), np.zeros(table.height)
     for part, colour in style.HOUR_COLOURS.items():
         ax.bar(days, table[f"hours_{part}"], 0.85, bottom=below, color=colour, label=part)
         below += table[f"hours_{part}"].to_numpy()
+    ax.set_ylim(bottom=0)
     ax.set_xticks(days[:: -(-table.height // (4 if is_narrow(ax) else 6))])
     ax.xaxis.set_major_formatter(dates.DateFormatter("%d %b"))  # type: ignore[no-untyped-call]
     ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))

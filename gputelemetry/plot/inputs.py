@@ -5,6 +5,9 @@ from typing import Any, Protocol, TypeGuard
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.insight.cutting import Source
+from gputelemetry.insight.job_table import load_job_table
+from gputelemetry.insight.period import Period
 from gputelemetry.insight.picture import Picture
 from gputelemetry.insight.study import Study
 
@@ -32,7 +35,7 @@ def is_job(data: object) -> TypeGuard[Job]:
 
 
 def as_study(fleet: Any) -> Study:
-    return fleet if isinstance(fleet, Study) else Study(fleet)
+    return fleet if isinstance(fleet, Study) else Study(Source(load_job_table(fleet), Period()))
 
 
 def table_of(fleet: Any, name: str) -> pl.DataFrame:

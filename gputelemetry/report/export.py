@@ -1,12 +1,16 @@
 """Write tables as Parquet, CSV or JSON."""
 
+import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.core.tally import counted
 from gputelemetry.insight.job_table import FORMULA_START
 from gputelemetry.insight.study import Study
 
@@ -33,6 +37,32 @@ def write_text(text: str, path: Path) -> None:
     replace_file(path, lambda draft: draft.write_text(text, encoding="utf-8"))
 
 
+def write_tickets(texts: Mapping[str, str], folder: Path) -> dict[str, Path]:
+    """Write each user's text, and return the files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TelemetryError(
+            f"cannot be made a folder: {error.strerror}.", "Name another for the tickets.", folder
+        ) from error
+    files = {user: folder / f"{_file_name(user)}.txt" for user in texts}
+    if others := set(folder.glob("*.txt")) - set(files.values()):
+        warn(f"{folder} also has {counted(len(others), 'text')} from before. Use a new folder for each period.")
+    for user, path in files.items():
+        write_text(texts[user], path)
+    return files
+
+
+def _file_name(user: str) -> str:
+    """A name that stays in its folder, is no one else's, and that no shell or command takes for anything else.
+
+    >>> _file_name("ada.l@example.org"), _file_name("../x; y"), _file_name("-rf")
+    ('ada.l@example.org', '%2E.%2Fx%3B%20y', '%2Drf')
+    """
+    name = re.sub(r"^[-.~]", lambda found: f"%{ord(found[0]):02X}", quote(user, safe="@"))
+    return name if 0 < len(name) <= 120 else f"{name[:100]}+{hashlib.sha256(user.encode()).hexdigest()[:16]}"
+
+
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:
     """Write under another name first, so that a failure leaves any earlier file whole."""
     draft = path.with_name(f".{path.name}.part")
@@ -55,7 +85,10 @@ def row_as_json(row: pl.DataFrame) -> str:
 
 def study_as_json(study: Study) -> str:
     rows = {name: json.loads(as_json(table)) for name, table in study.tables.items()}
-    return json.dumps({"headlines": study.headlines, **rows, "omitted": study.omitted}, indent=1) + "\n"
+    period = study._source.stated_period()
+    ends = period and {name: end.isoformat() for name, end in period.as_keywords().items()}
+    words = {"period": ends, "headlines": study.headlines, "caveats": study._caveats}
+    return json.dumps({**words, **rows, "omitted": study.omitted}, indent=1) + "\n"
 
 
 def as_csv(table: pl.DataFrame) -> str:

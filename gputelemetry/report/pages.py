@@ -10,10 +10,12 @@ from typing import Any
 import jinja2
 import polars as pl
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from gputelemetry import plot
 from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.core.version import __version__
+from gputelemetry.insight import tickets
 from gputelemetry.insight.headlines import describe_ratio
 from gputelemetry.insight.study import Study
 from gputelemetry.plot.cascade import cascade_height
@@ -22,23 +24,41 @@ from gputelemetry.plot.job import heatmap_height
 from gputelemetry.report import verdict
 
 _FRACTIONS = ("share", "activity_", "peak_median", "at_most_half", "over_90_percent")
-_WORDS = {"gpu": "GPU", "gpus": "GPUs", "kwh": "kWh", "gib": "(GiB)", "wh": "Wh", "bound": "class", "id": "finding"}
+_WORDS = {
+    "co2": "CO2",
+    "kg": "(kg)",
+    "hbm": "HBM",
+    "gpu": "GPU",
+    "gpus": "GPUs",
+    "kwh": "kWh",
+    "gib": "(GiB)",
+    "wh": "Wh",
+    "bound": "class",
+    "id": "finding",
+}
 
 
 def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
-    jobs = study.jobs
-    first, last = jobs.select(pl.col("start").min(), pl.col("end").max()).row(0)
-    clusters = jobs["cluster"].drop_nulls().unique().sort()
+    """The centre's report, or a user's."""
+    jobs, period, user = study.jobs, study._source.stated_period(), study._user
+    about = [f"{column} {', '.join(names)}".removeprefix("user ") for column, names in study._selection.items()]
+    about = about or jobs["cluster"].drop_nulls().unique().sort().head(3).to_list()
     return _render(
-        "fleet.html",
+        "user.html" if user else "fleet.html",
         whole,
         jobs,
-        title="GPU report" + (f": {', '.join(clusters.head(3))}" if len(clusters) else ""),
-        period=f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC" if first and last else None,
+        title=("Your GPU jobs" if user else "GPU report") + (f": {', '.join(about)}" if about else ""),
+        period=period and (str(period) if str(period)[-1].isalpha() else f"{period} ({period.tz})"),
+        against=study._against and (study._against.stated_period() or "another table"),
         study=study,
+        site=study._site,
+        answers=study._answers,
+        caveats=list(tickets.caveats(user)) if user else study._caveats,
+        advice=[
+            (tickets.heading(each), tickets.example(each), each["advice"]) for each in (user and user["causes"]) or []
+        ],
         method=method,
-        inferred_jobs=study._inferred_jobs,
-        ratio=None if study.energy_ratio.is_empty() else describe_ratio(study.energy_ratio),
+        describe_ratio=describe_ratio,
     )
 
 
@@ -77,25 +97,37 @@ def _templates() -> jinja2.Environment:
         finalize=lambda value: printable(value, keep_lines=True) if type(value) is str else value,
     )
     templates.globals.update(plot=plot, draw=_draw, version=__version__)
-    templates.filters.update(heading=_heading, cell=_cell, figure=figure, percent=percent)
+    templates.filters.update(heading=_heading, cell=_cell, figure=figure, percent=percent, known=_known)
     return templates
 
 
 def _draw(function: Callable[..., Any], *arguments: Any, size: tuple[float, float]) -> dict[str, str]:
     """A plot as the `source` of an image, or the `reason` why there is none."""
-    canvas, image = Figure(size, layout="constrained"), io.BytesIO()
+    canvas, image = Figure(size, dpi=160, layout="constrained"), io.BytesIO()
     try:
         function(*arguments, ax=canvas.subplots())
     except NothingToPlotError as error:
         return {"reason": error.cause}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a node's name in a script that the font lacks
-        canvas.savefig(image, format="png", dpi=160)
+        # With a layout engine, saving would draw everything twice.
+        ConstrainedLayoutEngine().execute(canvas)
+        canvas.set_layout_engine(None)
+        canvas.savefig(image, format="png", dpi="figure", pil_kwargs={"compress_level": 3})
     return {"source": "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()}
 
 
+def _known(table: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
+    """Those of the columns that have any value."""
+    return table.select(name for name in columns if name and table[name].count())
+
+
 def _heading(column: str) -> str:
-    words = " ".join(_WORDS.get(word, word) for word in column.split("_")).replace("GPU hour", "GPU-hour")
+    words = (
+        " ".join(_WORDS.get(word, word) for word in column.split("_"))
+        .replace("GPU hour", "GPU-hour")
+        .replace("job finding", "job id")
+    )
     return words if words.startswith("kWh") else words[0].upper() + words[1:]
 
 
@@ -105,5 +137,5 @@ def _cell(value: Any, column: str) -> str:
     if isinstance(value, float):
         if column.startswith(("spatial", "temporal")):
             return f"{value:.2f}"
-        return percent(value) if any(word in column for word in _FRACTIONS) else figure(value)
+        return percent(value) if any(word in column for word in _FRACTIONS) else "-" * (value < 0) + figure(abs(value))
     return f"{value:,}" if isinstance(value, int) else str(value)

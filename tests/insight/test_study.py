@@ -10,6 +10,8 @@ from polars.testing import assert_frame_equal
 from pytest import approx
 
 import gputelemetry as gt
+from gputelemetry.insight import class_energy
+from gputelemetry.insight.job_table import load_job_table
 from gputelemetry.report.export import write_table
 
 
@@ -39,7 +41,7 @@ def fleet(seed, *, effect=1.0, confounded=False, count=1500, users=None):
 
 
 def interval(table):
-    return gt.study(table).energy_ratio.select("low", "high").row(0)
+    return class_energy.ratio(load_job_table(table)).select("low", "high").row(0)
 
 
 @pytest.mark.parametrize("confounded", [False, True])
@@ -58,6 +60,22 @@ def test_without_an_effect_the_interval_covers_1_about_19_times_in_20(options):
 def test_the_confounded_fleet_would_fool_a_plain_comparison():
     medians = dict(fleet(0, confounded=True).group_by("bound").agg(pl.median("energy_wh_per_gpu_hour")).rows())
     assert medians["memory"] > 1.4 * medians["compute"]
+
+
+def test_an_effect_of_activity_is_not_taken_for_one_of_class():
+    """Compute-bound jobs are busier here, and power follows activity alone. Those at a roof are all equally busy."""
+    rng, table = np.random.default_rng(1), fleet(0)
+    activity = (rng.uniform(0.1, 0.9, table.height) + 0.3 * (table["bound"] == "compute").to_numpy()).clip(0, 0.9)
+    study = gt.study(
+        table.with_columns(
+            pl.col("energy_wh_per_gpu_hour") * (0.3 + activity),
+            activity_mean=activity,
+            limiter=pl.when(pl.Series(activity > 0.8)).then(pl.col("bound").replace("memory", "bandwidth")),
+        )
+    )
+    assert study.energy_ratio["high"][0] < 0.9
+    for ratio in (study.energy_ratio_near_roof, study.energy_ratio_equal_activity):
+        assert ratio["low"][0] < 1 < ratio["high"][0]
 
 
 def test_too_few_comparable_jobs():
@@ -167,7 +185,7 @@ def test_what_is_not_a_job_table(table, simulated):
 @pytest.mark.parametrize("suffix", [None, "parquet", "csv", "json"])
 def test_the_users_own_columns_stay_and_change_nothing(suffix, table, tmp_path):
     row = pl.int_range(pl.len())
-    working_names = ("row", "id", "about", "day", "model", "jobs", "activity", "recoverable_gpu_hours", "capacity_gib")
+    working_names = ("row", "id", "about", "day", "model", "jobs", "activity", "share", "application", "capacity_gib")
     extended = table.with_columns(
         *(row.alias(name) for name in working_names),
         hot_mean=pl.when(row > 150).then(-row / 8),

@@ -1,0 +1,78 @@
+"""What a report needs of a store besides the job table: what its GPUs did hour by hour, and which there were."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from gputelemetry.core.schema import HOUR, JOB_KEY, SECOND
+from gputelemetry.samples.census import Census
+
+_AMOUNTS = ("gpu_hours", "observed_hours", "busy_hours", "busy_hours_at_roof", "energy_j")
+_MINUTE = 60 * SECOND
+_DAY = 24 * HOUR
+# A GPU that appears this soon after a store's first sample was only down. One silent for that long is gone.
+_LATE_US, _RETIRED_US = 7 * _DAY, 30 * _DAY
+_IDLE_BELOW = 0.005
+
+
+@dataclass(frozen=True)
+class History:
+    """Times are microseconds.
+
+    Attributes:
+        gpu_hours: The store's rows in the report's period.
+        stretches: The hours and energy of such rows, summed over what one job, or none, held from `start` to `end`.
+            `reporting_hours` had samples. `idle_hours` and `idle_j` are of the GPUs that did nothing throughout.
+        installed: How many `gpus` were there from `start` to `end`.
+        first, last: When the store's samples begin and end.
+    """
+
+    gpu_hours: pl.LazyFrame
+    stretches: pl.DataFrame
+    installed: pl.DataFrame
+    first: int
+    last: int
+
+
+def history_of(gpu_hours: pl.LazyFrame, around: pl.LazyFrame, census: Census, records: pl.DataFrame) -> History:
+    """`around` has the period's rows too, and all others of its jobs: how a job is cut depends on all that it did."""
+    (first, last), seen = sampled_span(census), census.gpus
+    observed = pl.col("observed_hours")
+    is_idle = (pl.col("activity_mean") < _IDLE_BELOW) & (pl.col("energy_j") > 0)
+    amounts = {
+        "reporting_hours": pl.when(observed > 0).then(observed).otherwise("gpu_hours"),
+        "idle_hours": pl.when(is_idle).then(observed),
+        "idle_j": pl.when(is_idle).then("energy_j"),
+    }
+    stretches = (
+        around.with_columns(**amounts)
+        .group_by(*JOB_KEY, "start", "end")
+        .agg(pl.col(*_AMOUNTS, *amounts).sum())
+        .with_columns(pl.col("start", "end").cast(pl.Int64).clip(first, last))
+        .collect()
+    )
+    spans = pl.concat([seen.select("first", "last", gpus=pl.lit(1, pl.Int32)), _never_seen(records, seen)])
+    installed = spans.select(
+        "gpus",
+        start=pl.when(pl.col("first") < first + _LATE_US).then(0).otherwise("first"),
+        end=pl.col("last") + _RETIRED_US,
+    )
+    return History(gpu_hours, stretches, installed, first, last)
+
+
+def sampled_span(census: Census) -> tuple[int, int]:
+    """In whole minutes. The last sample stands for the time up to when the next was due."""
+    first, last = pl.col("first"), pl.col("last")
+    interval = ((last - first) // (pl.col("rows") - 1)).min().fill_null(0)
+    end = pl.max_horizontal(last.max() + _MINUTE, last.max() + interval + _MINUTE // 2)
+    return census.presence.select(since=first.min() // _MINUTE * _MINUTE, until=end // _MINUTE * _MINUTE).row(0)
+
+
+def _never_seen(records: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
+    """Nodes that only the job records know of, each with as many GPUs as a job ever had there."""
+    held = records.filter(pl.col("gpus") > 0).select(
+        pl.col("start", "end").cast(pl.Int64), node="hosts", gpus=pl.col("gpus") // pl.col("hosts").list.len()
+    )
+    silent = held.explode("node").join(seen, on="node", how="anti").group_by("node")
+    last = pl.coalesce("end", "start").max()
+    return silent.agg(first=pl.min("start"), last=last, gpus=pl.max("gpus").cast(pl.Int32)).drop("node")

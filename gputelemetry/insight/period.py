@@ -1,0 +1,147 @@
+"""The period that a report is about, in the site's zone."""
+
+import re
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import SECOND
+from gputelemetry.files.times import duration_us, parse_instant
+
+FAR = 2**62
+_MONTH = re.compile(r"(\d{4})[-/](\d\d?)")
+_MONTHS_AGO = {"this": 0, "last": 1}
+
+
+@dataclass(frozen=True)
+class Period:
+    """From `since` up to but not including `until`, in microseconds. An open end is `FAR` away."""
+
+    since: int = -FAR
+    until: int = FAR
+    tz: str = "UTC"
+
+    @property
+    def is_all_time(self) -> bool:
+        return (self.since, self.until) == (-FAR, FAR)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.since > -FAR and self.until < FAR
+
+    def within(self, first: int, last: int) -> "Period":
+        return replace(self, since=max(self.since, first), until=min(self.until, last))
+
+    def local(self, instant: int) -> datetime:
+        return (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=instant)).astimezone(ZoneInfo(self.tz))
+
+    def as_keywords(self) -> dict[str, Any]:
+        """`since` and `until`, as the public functions take them."""
+        ends = {"since": self.since, "until": self.until}
+        return {name: self.local(end) if abs(end) < FAR else None for name, end in ends.items()}
+
+    def days(self) -> dict[date, int]:
+        """Each day that a closed period touches, and when its part of the period begins."""
+        first, last = self.local(self.since).date(), self.local(max(self.until - 1, self.since)).date()
+        days = (first + timedelta(later) for later in range((last - first).days + 1))
+        return {day: max(_midnight(day, self.tz), self.since) for day in days}
+
+    def when(self) -> str:
+        """What follows a verb.
+
+        >>> [choose_period(*ends).when() for ends in [("2026-03-02", "2026-03-03"), ("2026-03", "2026-04"), ()]]
+        [' on 2 March 2026', ' in March 2026', '']
+        """
+        text = str(self)
+        return (
+            "" if self.is_all_time else f" {'from' if ' to ' in text else 'on' if text[0].isdigit() else 'in'} {text}"
+        )
+
+    def __str__(self) -> str:
+        """
+        >>> print(choose_period(month="2026-03"), choose_period("2026-03-02", "2026-03-09"), sep="; ")
+        March 2026; 2 March 2026 to 8 March 2026
+        """
+        if not self.is_closed:
+            words = (f"{name} {at:%Y-%m-%d %H:%M %Z}" for name, at in self.as_keywords().items() if at)
+            return " ".join(["the time", *words])
+        since, until = self.local(self.since), self.local(self.until)
+        if not since.time() == until.time() == time():
+            return f"{since:%Y-%m-%d %H:%M} to {until:%Y-%m-%d %H:%M %Z}"
+        if self == _month(since.year, since.month, self.tz):
+            return f"{since:%B %Y}"
+        return " to ".join(dict.fromkeys(f"{day.day} {day:%B %Y}" for day in (since, until - timedelta(1))))
+
+
+def choose_period(since: Any = None, until: Any = None, month: str | None = None, tz: str = "UTC") -> Period:
+    if month is None:
+        return _between(since, until, tz, ("--since", "--until"))
+    if since is not None or until is not None:
+        raise TelemetryError("--month does not go with --since or --until.", "Give one or the other.")
+    if (period := _named_month(month, tz)) is None:
+        raise TelemetryError(f"--month is {quoted(month)}.", "Give a month such as 2026-03, or last, or this.")
+    return period
+
+
+def period_against(given: Any, period: Period) -> Period:
+    """Read --against. `period` is the report's, and is closed."""
+    ends = given if isinstance(given, tuple | list) else re.split(r"\.\.|,| to |/(?=\d{4}-)", str(given))
+    text, length = str(given).strip().lower(), period.until - period.since
+    start = period.local(period.since)
+    if len(ends) == 2:
+        other = _between(ends[0] or None, ends[1] or None, period.tz, ("--against", "--against"))
+    elif text == "previous" and period == _month(start.year, start.month, period.tz):
+        other = _month(start.year, start.month - 1, period.tz)
+    elif back := length if text == "previous" else text[-1:].isalpha() and duration_us(text):
+        other = replace(period, since=period.since - back, until=period.since)
+    elif month := _named_month(text, period.tz):
+        other = month
+    else:
+        try:
+            since = parse_instant(given, period.tz, "--against")
+        except TelemetryError as error:
+            cure = "Give a month such as 2026-02, a range such as 2026-02-01..2026-02-08, previous, or a job table."
+            raise TelemetryError(error.cause, cure) from error
+        other = replace(period, since=since, until=min(since + length, period.since if since < period.since else FAR))
+    if other.since < period.until and period.since < other.until:
+        raise TelemetryError(
+            f"--against is {other}, which overlaps the report's period, {period}.",
+            "Give the report's own period with --month, or --since and --until, and another with --against.",
+        )
+    return other
+
+
+def _between(since: Any, until: Any, tz: str, options: tuple[str, str]) -> Period:
+    def instant(given: Any, option: str, otherwise: int) -> int:
+        if given is None:
+            return otherwise
+        month = _named_month(str(given), tz)
+        return month.since if month else parse_instant(given, tz, option)
+
+    period = Period(instant(since, options[0], -FAR), instant(until, options[1], FAR), tz)
+    if period.since >= period.until:
+        cause = f"the period is empty: it begins at {quoted(since)} and ends at {quoted(until)}."
+        raise TelemetryError(cause, "The end is not part of it: for one day, end on the next day's date.")
+    return period
+
+
+def _named_month(text: str, tz: str) -> Period | None:
+    text = text.strip().lower()
+    if text in _MONTHS_AGO:
+        today = datetime.now(ZoneInfo(tz))
+        return _month(today.year, today.month - _MONTHS_AGO[text], tz)
+    found = _MONTH.fullmatch(text)
+    is_month = found and 1970 <= int(found[1]) < 9999 and 1 <= int(found[2]) <= 12
+    return _month(int(found[1]), int(found[2]), tz) if found and is_month else None
+
+
+def _month(year: int, month: int, tz: str) -> Period:
+    """Month 0 is the last of the year before."""
+    since, until = (_midnight(date(year + count // 12, count % 12 + 1, 1), tz) for count in (month - 1, month))
+    return Period(since, until, tz)
+
+
+def _midnight(day: date, tz: str) -> int:
+    return round(datetime.combine(day, time(), ZoneInfo(tz)).timestamp()) * SECOND
