@@ -21,7 +21,7 @@ _REPLACED_BY = {
     "transfer_bound": {"far_from_roofs", "bursty"},
     "communication_bound": {"far_from_roofs"},
     "small_kernels": {"far_from_roofs"},
-    "slow_gpu": {"imbalanced", "communication_bound", "small_kernels"},
+    "slow_gpu": {"imbalanced", "communication_bound", "small_kernels", "throttled"},
     **{fault: {"slow_gpu"} for fault in ("probable_hang", "dead_counters", "stale_counters")},
 }
 _TRIES = 20
@@ -101,6 +101,8 @@ def findings_of(load: Workload, duration_s: float) -> set[str]:
         found.add("bursty")
     if _plain_fp32(load, duration_s) >= _BUSY_FP32:
         found.add("no_tensor_cores")
+    if (fault := load.fault) and fault.id == "low_coverage" and fault.end_s - fault.start_s > duration_s / 2:
+        found.discard("slow_gpu")
     return found.difference(*(_REPLACED_BY.get(name, ()) for name in found))
 
 
