@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Array, Ints, run_starts, union
-from gputelemetry.metrics.definitions import WEIGHTED, Fold
+from gputelemetry.metrics.definitions import Fold
 
 # polars' `to_numpy` is slow with nulls. Arrow shows the buffers as they are, but takes 40 ms to import.
 _ROWS_WORTH_ARROW = 50_000
@@ -47,7 +47,13 @@ class Column:
         values[self.missing] = values[-1] = 0
         return values
 
+    def without_nulls(self, bounds: Ints) -> tuple["Column", Ints]:
+        """The known rows alone, and the bounds among those."""
+        known = _set_bits(self.validity, len(self.values))
+        return Column(self.values.take(known), self.validity[:0]), known.searchsorted(bounds)
+
     def counts(self, bounds: Ints) -> Ints:
+        """`bounds` has the first row and the end of each stretch in turn."""
         return _within(bounds - self.missing.searchsorted(bounds))
 
     def sums(self, bounds: Ints) -> Array:
@@ -60,20 +66,12 @@ class Column:
         """First of each run of known or of unknown rows, which needs no copy."""
         in_run, of_runs = (np.maximum, np.fmax) if how == "max" else (np.minimum, np.fmin)
         rows = len(self.values)
-        known = _unpacked(self.validity)[:rows] if len(self.validity) else np.ones(rows, bool)
+        known = _unpacked(self.validity)[:rows]
         cuts = union(bounds[bounds < rows], run_starts(known))
-        runs = np.append(np.where(known[cuts], in_run.reduceat(self.values, cuts), np.nan), np.nan)
+        runs = np.append(in_run.reduceat(self.values, cuts), np.nan)
+        if len(known):
+            runs[:-1][~known[cuts]] = np.nan
         return np.where(_within(bounds), of_runs.reduceat(runs, cuts.searchsorted(bounds))[::2], np.nan)
-
-
-def folds_of(term: pl.Series, hows: set[Fold], bounds: Ints) -> dict[Fold, Array]:
-    """`bounds` has the first row and the end of each stretch in turn. NaN stands for null."""
-    column = Column.of(term)
-    if term.null_count() > len(term) / 2 and not hows.isdisjoint(WEIGHTED):
-        known = _set_bits(column.validity, len(term))
-        column, bounds = Column(column.values.take(known), column.validity[:0]), known.searchsorted(bounds)
-    totals = {"count": column.counts, "sum": column.sums}
-    return {how: totals[how](bounds) if how in totals else column.extremes(how, bounds) for how in hows}
 
 
 def _within(rows_before: Ints) -> Ints:

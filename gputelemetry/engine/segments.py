@@ -8,7 +8,7 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array, Ints, stretches_of
 from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.column import folds_of
+from gputelemetry.engine.column import Column
 from gputelemetry.metrics.definitions import WEIGHTED
 from gputelemetry.metrics.plan import Folds
 
@@ -44,14 +44,34 @@ class Segments:
     def __len__(self) -> int:
         return len(self.first)
 
-    def folds(self, folds: Folds, terms: pl.DataFrame, weights: Array | int = 1) -> dict[str, Array]:
-        """NaN stands for null. The folds of a term that is all null are left out."""
-        results = {}
-        for name, hows in folds.items():
-            if (term := terms.get_column(name)).null_count() < terms.height:
-                for how, values in folds_of(term, hows, self._bounds).items():
-                    results[f"{name}_{how}"] = values * weights if how in WEIGHTED else values
-        return results
+    def folds(
+        self, folds: Folds, terms: pl.DataFrame, weights: Array | int = 1, repeats: Ints | None = None
+    ) -> dict[str, Array]:
+        """`weights` are for each segment, and `repeats` say how often each row counts.
+
+        NaN stands for null. The folds of a term that is all null are left out.
+        """
+        # Each loop does one thing for all terms: a pass over a column drives Python's own code out of the cache.
+        known = {name: term for name in folds if (term := terms.get_column(name)).null_count() < terms.height}
+        whole = {name: Column.of(term) for name, term in known.items()}
+        added = {
+            name: column.without_nulls(self.bounds)
+            if known[name].null_count() > terms.height / 2
+            else (column, self.bounds)
+            for name, column in whole.items()
+            if not folds[name].isdisjoint(WEIGHTED)
+        }
+        results = {f"{name}_count": column.counts(bounds) for name, (column, bounds) in added.items()}
+        if repeats is not None:
+            results = {f"{name}_count": Column(repeats, whole[name].validity).sums(self.bounds) for name in added}
+        results |= {
+            f"{name}_sum": column.sums(bounds) for name, (column, bounds) in added.items() if "sum" in folds[name]
+        }
+        return {name: values * weights for name, values in results.items()} | {
+            f"{name}_{how}": column.extremes(how, self.bounds)
+            for name, column in whole.items()
+            for how in folds[name].difference(WEIGHTED)
+        }
 
     def fact(self, name: str, rows: int) -> pl.Expr:
         """A column of the pieces, for each row. Nearly always all have one value, which then costs nothing."""
@@ -60,10 +80,10 @@ class Segments:
 
     def spread(self, per_segment: Array, elsewhere: int, rows: int) -> Ints:
         """Repeat each segment's value over its rows."""
-        values = np.full(len(self._bounds) + 1, elsewhere, per_segment.dtype)
+        values = np.full(len(self.bounds) + 1, elsewhere, per_segment.dtype)
         values[1::2] = per_segment
-        return np.repeat(values, np.diff(self._bounds, prepend=0, append=rows))
+        return np.repeat(values, np.diff(self.bounds, prepend=0, append=rows))
 
     @cached_property
-    def _bounds(self) -> Ints:
+    def bounds(self) -> Ints:
         return np.column_stack([self.first, self.end]).ravel()

@@ -3,13 +3,14 @@
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, run_ends
+from gputelemetry.core.arrays import Array, Ints, run_ends
 from gputelemetry.engine.column import Column
 from gputelemetry.engine.segments import Segments
 from gputelemetry.metrics.definitions import STEPPED
 from gputelemetry.metrics.plan import Plan
 
 _READING = ("time", *STEPPED)
+_AS_READING = [pl.col("time").to_physical(), *(pl.col(name).cast(pl.Float64) for name in STEPPED)]
 _NEXT = [pl.col(name).slice(1).alias(f"next_{name}") for name in _READING]
 _HAS_READING = pl.any_horizontal(pl.col(STEPPED).is_not_null())
 # Each piece's outermost readings, which let the step across a border be taken later. Floats hold their times exactly
@@ -20,7 +21,7 @@ RUNS = pl.Schema({"job": pl.UInt32, "series": pl.Int64, "piece": pl.Int64, "from
 
 
 def readings_in(terms: pl.DataFrame) -> pl.DataFrame:
-    return pl.DataFrame([terms.get_column(name).to_physical() for name in _READING])
+    return terms.select_seq(_AS_READING)
 
 
 def reduce(
@@ -34,18 +35,37 @@ def reduce(
         first, end = first - blank.searchsorted(first), end - blank.searchsorted(end)
     if readings.is_empty():
         return {}, {}
-    # Step i leads from reading i to the next, so a segment has one step fewer than it has readings.
-    count = readings.height - 1
-    first_step = np.minimum(first, count)
-    steps = Segments(first_step, np.maximum(end - 1, first_step), segments.piece)
-    pairs = [*(pl.col(name).slice(0, count) for name in _READING), *_NEXT, steps.fact("longest_step_us", count)]
-    terms = plan.step_terms.evaluated(readings.lazy().select_seq(pairs))
-
-    outermost = readings[np.append(first, end - 1).clip(0, count)].to_numpy().astype(np.float64)
+    outermost = readings[np.append(first, end - 1).clip(0, readings.height - 1)].to_numpy(writable=True)
     outermost[np.tile(end == first, 2)] = np.nan
     columns = dict(zip(FIRSTS + LASTS, [*outermost[: len(first)].T, *outermost[len(first) :].T], strict=True))
+
+    # Step i leads from reading i to the next, so a segment has one step fewer than it has readings.
+    first_step = np.minimum(first, readings.height - 1)
+    steps = Segments(first_step, np.maximum(end - 1, first_step), segments.piece)
+    terms, steps, lengths = _joined_terms(readings, steps, plan)
     runs = {name: _runs(terms, name, steps, least_us) for name, least_us in plan.runs.items() if terms[name].any()}
-    return columns | steps.folds(plan.step_folds, terms), runs
+    return columns | steps.folds(plan.step_folds, terms, repeats=lengths), runs
+
+
+def _pairs(readings: pl.DataFrame, steps: Segments, *more: pl.Series) -> pl.LazyFrame:
+    count = readings.height - 1
+    starts = (pl.col(name).slice(0, count) for name in _READING)
+    return readings.lazy().select_seq(*starts, *_NEXT, steps.fact("longest_step_us", count), *more)
+
+
+def _joined_terms(readings: pl.DataFrame, steps: Segments, plan: Plan) -> tuple[pl.DataFrame, Segments, Ints | None]:
+    """The terms of the few steps that `Joining` leaves, their segments, and how many steps each stands for."""
+    if (joining := plan.joining) and not any(column.null_count() == len(column) for column in readings):
+        each = joining.terms.evaluated(_pairs(readings, steps))
+        can_join = Column.of(each[joining.condition]).filled(bool)
+        is_kept = ~(can_join & np.roll(can_join, 1))
+        is_kept[steps.bounds] = True
+        kept = is_kept.nonzero()[0]
+        parts, bounds = Column.of(each[joining.summed]), kept.repeat(2)[1:-1]
+        summed = pl.Series(joining.summed, np.where(parts.counts(bounds), parts.sums(bounds), np.nan), nan_to_null=True)
+        steps = Segments(kept.searchsorted(steps.first), kept.searchsorted(steps.end), steps.piece)
+        return plan.step_terms.evaluated(_pairs(readings[kept], steps, summed), [summed.name]), steps, np.diff(kept)
+    return plan.step_terms.evaluated(_pairs(readings, steps)), steps, None
 
 
 def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: float) -> dict[str, Array]:

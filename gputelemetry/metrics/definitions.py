@@ -77,6 +77,13 @@ class Scope(ABC):
         A window has the `sum` and the `peak` of the GPUs' means of the term, and how many `gpus` have one.
         """
 
+    def join_steps(self, condition: Kernel, summed: Kernel) -> None:  # noqa: B027 - it only saves time
+        """Allow steps that follow one another and meet a condition to be taken as one long step.
+
+        Its `summed` is the sum of theirs. Every other step term that is folded must then come out as their sum too,
+        and no condition of `long_runs` may hold in them.
+        """
+
     def of_gpu(self, name: str, formula: Formula) -> pl.Expr:
         """A formula over one GPU's own folds, which a scope can keep under its name."""
         return formula(self)
@@ -188,9 +195,3 @@ def whole(number: pl.Expr) -> pl.Expr:
 def at_most(value: pl.Expr, limit: pl.Expr) -> pl.Expr:
     """`clip` of one column by another, in a quarter of the time. A limit that is null does not bind."""
     return pl.when(value > limit).then(limit).otherwise(value)
-
-
-def largest(*fractions: pl.Expr) -> pl.Expr:
-    """`max_horizontal` of values that are not negative, in a third of the time that it takes over nulls."""
-    is_known = pl.any_horizontal(fraction.is_not_null() for fraction in fractions)
-    return pl.when(is_known).then(pl.max_horizontal(fraction.fill_null(0) for fraction in fractions))

@@ -30,8 +30,16 @@ def integrated_j(m: Scope) -> pl.Expr:
 
 
 @per_step
+def is_plain(m: Scope) -> pl.Expr:
+    """As nearly all steps are. Several such are believed as a whole too."""
+    rise = m[counter_rise_j]
+    return (rise > 0) & (rise <= m[step_us] * (m.settings.max_power_w / SECOND)) & m[integrated_j].is_not_null()
+
+
+@per_step
 def step_j(m: Scope) -> pl.Expr:
     """Null if the step is unmeasured. The bounds on the rise reject resets and jumps."""
+    m.join_steps(is_plain, summed=integrated_j)
     # The extra second allows for the uneven steps of a counter that is read at 10 Hz.
     rise, most_j = m[counter_rise_j], (m[step_us] + SECOND) * (m.settings.max_power_w / SECOND)
     return pl.when(rise >= 0, rise <= most_j).then(rise).otherwise(m[integrated_j])

@@ -1,10 +1,8 @@
 """Take declarations apart into stages, so that each term is worked out once, and samples can come in pieces."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from copy import deepcopy
-from itertools import chain
-from typing import TypeAlias, TypeVar
+from collections.abc import Collection, Mapping
+from copy import copy
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import polars as pl
 
@@ -46,24 +44,37 @@ class Stages:
     def __init__(self) -> None:
         self.stage_of: dict[str, int] = {}
         self.inputs: set[str] = set()
-        self.stages: list[list[pl.Expr]] = []
+        self.stages: list[dict[str, pl.Expr]] = []
 
     def add(self, name: str, expression: pl.Expr) -> None:
         used = set(expression.meta.root_names())
         self.inputs |= used - self.stage_of.keys()
         stage = self.stage_of[name] = max((self.stage_of.get(other, -1) for other in used), default=-1) + 1
         if stage == len(self.stages):
-            self.stages.append([])
-        self.stages[stage].append(expression.alias(name))
+            self.stages.append({})
+        self.stages[stage][name] = expression.alias(name)
 
-    def added_to(self, frame: Frame) -> Frame:
-        for stage in self.stages:
-            frame = frame.with_columns_seq(stage)  # callers have a thread for each core already
+    def added_to(self, frame: Frame, but: Collection[str] = ()) -> Frame:
+        for stage in self.stages:  # callers have a thread for each core already
+            frame = frame.with_columns_seq(stage[name] for name in stage if name not in but)
         return frame
 
-    def evaluated(self, rows: pl.LazyFrame) -> pl.DataFrame:
+    def evaluated(self, rows: pl.LazyFrame, but: Collection[str] = ()) -> pl.DataFrame:
         """The stages are a plan already. Optimizing it again for each chunk would cost more than it saves."""
-        return self.added_to(rows).collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+        return self.added_to(rows, but).collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+
+    def copy(self) -> "Stages":
+        twin = Stages()
+        twin.stage_of, twin.inputs, twin.stages = dict(self.stage_of), set(self.inputs), list(map(dict, self.stages))
+        return twin
+
+
+class Joining(NamedTuple):
+    """What `Scope.join_steps` was given, and the `terms` that those need."""
+
+    terms: Stages
+    condition: str
+    summed: str
 
 
 class Plan(Scope):
@@ -82,17 +93,24 @@ class Plan(Scope):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.terms, self.step_terms, self.gpu_formulas, self.formulas = Stages(), Stages(), Stages(), Stages()
-        self.sample_folds: Folds = defaultdict(set)
-        self.step_folds: Folds = defaultdict(set)
+        self.sample_folds: Folds = {}
+        self.step_folds: Folds = {}
         self.runs: dict[str, float] = {}
         self.gpu_aggregates: list[pl.Expr] = []
-        self.window_aggregates: dict[str, list[pl.Expr]] = defaultdict(list)
+        self.window_aggregates: dict[str, list[pl.Expr]] = {}
+        self.joining: Joining | None = None
 
     def copy(self) -> "Plan":
-        """One that more can be looked up in. Expressions never change, so they are shared."""
-        stages = (self.terms, self.step_terms, self.gpu_formulas, self.formulas)
-        lists = (self.gpu_aggregates, *self.window_aggregates.values(), *chain(*(part.stages for part in stages)))
-        return deepcopy(self, {id(expression): expression for expression in chain(*lists)})
+        """One that more can be looked up in."""
+        twin = copy(self)
+        for name, part in vars(self).items():
+            if isinstance(part, Stages | dict | list):
+                setattr(twin, name, part.copy())
+        return twin
+
+    def join_steps(self, condition: Kernel, summed: Kernel) -> None:
+        few = Plan(self.settings)
+        self.joining = Joining(few.step_terms, few._needed(condition), few._needed(summed))
 
     def __getitem__(self, value: Value) -> pl.Expr:
         name = name_of(value)
@@ -120,7 +138,8 @@ class Plan(Scope):
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
         name = self._needed(term)
-        (self.step_folds if name in self.step_terms.stage_of else self.sample_folds)[name].add(how)
+        folds = self.step_folds if name in self.step_terms.stage_of else self.sample_folds
+        folds[name] = folds.get(name, set()) | {how}
         return pl.col(f"{name}_{how}")
 
     def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
@@ -138,7 +157,8 @@ class Plan(Scope):
 
     def over_windows(self, term: Value, aggregate: pl.Expr) -> pl.Expr:
         name = self._needed(term)
-        return _appended(self.window_aggregates[name], aggregate, f"over windows of {name}")
+        self.window_aggregates[name] = listed = list(self.window_aggregates.get(name, ()))
+        return _appended(listed, aggregate, f"over windows of {name}")
 
     @property
     def inputs(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Make, keep and read `gpu_hours`."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import polars as pl
@@ -31,13 +31,19 @@ _STORED = pl.Schema(
 )
 
 
+@lru_cache(maxsize=8)
 def full_plan(settings: Settings) -> Plan:
     """The one by which slices are reduced: it has the folds of the job table and of `gpu_hours`."""
     return with_hourly_measures(plan_metrics(settings, in_detail=True))
 
 
+@lru_cache(maxsize=8)
+def _hour_plan(settings: Settings) -> Plan:
+    return with_hourly_measures(Plan(settings))
+
+
 def hourly_for(run: Run, plan: Plan, default_interval: int) -> Hourly:
-    gpus, hour_plan = run.allocation.gpus.drop("node", "node_id"), with_hourly_measures(Plan(plan.settings))
+    gpus, hour_plan = run.allocation.gpus.drop("node", "node_id"), _hour_plan(plan.settings)
     return Hourly(plan, hour_plan, run.nodes, gpus, run.models, default_interval)
 
 
@@ -93,7 +99,7 @@ def _from_samples(snapshot: Snapshot, since: int | None, until: int | None) -> I
     allocation = all_jobs(snapshot.name, snapshot.records(), census).only(
         (END > near[0].start) & (START < near[-1].end)
     )
-    plan = with_hourly_measures(Plan(kept_settings(snapshot.manifest.history)))
+    plan = _hour_plan(kept_settings(snapshot.manifest.history))
     run = Run(sampled(allocation, snapshot.slices, census.steady, snapshot.default_interval), plan)
     hourly = hourly_for(run, plan, snapshot.default_interval)
     tasks = (
