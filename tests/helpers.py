@@ -1,13 +1,18 @@
 """Small builders that the tests share."""
 
+import io
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+
+from gputelemetry.cli import main
 
 PROJECT = Path(__file__).resolve().parents[1]
 SAMPLE = PROJECT / "data/sample"
@@ -63,7 +68,23 @@ def ldms_rows(seconds, nodes=("n1",), gpus=2):
     ]
 
 
-def run(*arguments, **options):
+def run(*arguments, cwd=".", **options):
+    """The command's result. Starting Python costs more than most commands do, so it runs here if it can."""
+    if options or "collect" in arguments:  # it handles signals, and hands its own streams to a child
+        return run_process(*arguments, cwd=cwd, **options)
+    words, out, err = ["gputelemetry", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with (
+        chdir(cwd),
+        patch("sys.argv", words),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as end,
+    ):
+        main()
+    return subprocess.CompletedProcess(words, end.value.code or 0, out.getvalue(), err.getvalue())
+
+
+def run_process(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
 
 
