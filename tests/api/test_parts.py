@@ -18,10 +18,16 @@ SAMPLES = together(
 )
 
 
-@pytest.fixture(params=["trace", "store"])
-def source(request, tmp_path):
+@pytest.fixture(scope="module", params=["trace", "store"])
+def source(request, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("parts")
     records = sacct(tmp_path / "sacct.txt", (7, 0, 120, "n[1-2]", 4))
     return SAMPLES if request.param == "trace" else gt.ingest(SAMPLES, tmp_path / "store", jobs=records)
+
+
+@pytest.fixture(scope="module")
+def job(source):
+    return gt.classify(source)
 
 
 def test_a_job_has_its_samples(source):
@@ -42,8 +48,7 @@ def test_a_job_has_its_samples(source):
         (["phase", "node"], {"phase": ["load", "load", "train", "train"]}, [0.25, 0.25, 1, 0.5]),
     ],
 )
-def test_parts_add_up_to_the_job(source, by, keys, activities):
-    job = gt.classify(source)
+def test_parts_add_up_to_the_job(job, by, keys, activities):
     parts = job.by(by)
     assert parts.select(list(keys)).to_dict(as_series=False) == keys
     assert parts["activity_mean"].to_list() == activities

@@ -11,7 +11,7 @@ import sys
 
 import polars as pl
 import pytest
-from helpers import COMMAND, PROJECT, SAMPLE, T0, assert_same_table, close_to, node, run, write
+from helpers import COMMAND, PROJECT, SAMPLE, T0, assert_same_table, close_to, node, run, run_process, write
 
 import gputelemetry as gt
 
@@ -58,9 +58,10 @@ def test_the_whole_road(tmp_path):
     assert run("sql", "store", "select count(*) as n from jobs", cwd=tmp_path).stdout == f"n\n{table.height}\n"
 
 
-def test_the_demo_runs_twice(tmp_path):
-    for _ in range(2):
-        result = run("demo", cwd=tmp_path)
+def test_the_demo_runs_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr("gputelemetry.cli.demo._HOURS", 4)  # the first run only has to leave its files in the way
+    for run_it in (run, run_process):
+        result = run_it("demo", cwd=tmp_path)
         assert result.returncode == 0, result.stderr
     assert "simulated" in result.stderr
     assert re.search(r"planted for (\d+) of \1 jobs", result.stdout)
