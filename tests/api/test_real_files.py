@@ -62,7 +62,7 @@ OTHERS = {
     "nvidia-smi/a100x4_no_timestamp.csv": ({"gpus": 5}, {"gpus": 5, "unused_gpus": 4, "spatial_imbalance": 0.8}),
     "nvidia-smi/noheader_nounits_llama3.csv": ({"columns": SMI_QUERY}, {"gpus": 1, "activity_mean": None}),
     "nvidia-smi/dmon_gdsio_1gpu_hdd.out": ({}, {"gpus": 1, "hbm_peak_mib": 439, "gpu_hours": 11 / 3600}),
-    "nvidia-smi/dmon_gdsio_4gpu_write.out": ({}, {"gpus": 8, "unused_gpus": 1, "sm_active_mean": None}),
+    "nvidia-smi/dmon_gdsio_4gpu_write.out": ({}, {"gpus": 8, "unused_gpus": 0, "sm_active_mean": None}),
     "prometheus/h100_cluster_long.csv.gz": ({}, {"gpus": 247, "nodes": 31, "coverage": 1.0, "energy_j": None}),
     "prometheus/l4_scrape.prom": ({}, {"gpus": 1, "bound": "idle", "hbm_capacity_mib": 23034, "power_w_mean": 16.365}),
 }

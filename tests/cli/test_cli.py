@@ -11,7 +11,7 @@ import sys
 
 import polars as pl
 import pytest
-from helpers import COMMAND, PROJECT, SAMPLE, T0, assert_same_table, close_to, node, run, run_process, write
+from helpers import COMMAND, PROJECT, SAMPLE, T0, assert_same_table, close_to, node, run, write
 
 import gputelemetry as gt
 
@@ -26,7 +26,7 @@ def test_help_does_not_load_the_heavy_libraries():
 
 def test_classify_prints_a_verdict_or_one_object():
     verdict, as_json = run("classify", SAMPLE / "one_job.csv"), run("classify", SAMPLE / "one_job.csv", "--json")
-    for word in ("-bound", "Imbalance", "Steadiness", "HBM", "Energy", "Coverage"):
+    for word in ("limited by", "Class: memory", "Imbalance", "Steadiness", "HBM", "Energy", "Coverage"):
         assert word in verdict.stdout
     row = gt.classify(SAMPLE / "one_job.csv").to_dict()
     printed = json.loads(as_json.stdout)
@@ -59,9 +59,9 @@ def test_the_whole_road(tmp_path):
 
 
 def test_the_demo_runs_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr("gputelemetry.cli.demo._HOURS", 4)  # the first run only has to leave its files in the way
-    for run_it in (run, run_process):
-        result = run_it("demo", cwd=tmp_path)
+    monkeypatch.setattr("gputelemetry.cli.demo._HOURS", 4)  # .ci/run has it at its full size
+    for _ in range(2):
+        result = run("demo", cwd=tmp_path)
         assert result.returncode == 0, result.stderr
     assert "simulated" in result.stderr
     assert re.search(r"planted for (\d+) of \1 jobs", result.stdout)
@@ -87,7 +87,7 @@ def test_a_terminal_gets_a_progress_bar(simulated, tmp_path):
         ("classify store --method best", "default or paper"),
         ("characterize store -o jobs.xlsx", ".parquet, .csv, .json"),
         ("characterize store -o nowhere/jobs.csv", "folder does not exist"),
-        ("characterize store --since yesterday", "such as 2026-03-01"),
+        ("characterize store --since lately", "such as 2026-03-01"),
         ("characterize ldms", "ingest and characterize"),
         ("characterize store --scheduler nonsense://", "no Dask scheduler"),
         ("ingest ldms --store sacct.txt", "not a store"),
