@@ -46,7 +46,7 @@ def ingest(
     where it stopped. The returned store's `summary` accounts for every row.
 
     Args:
-        paths: Files, folders or patterns; a frame or an iterable of frames; or a `Prometheus`. Empty for only `jobs`.
+        paths: Files, folders or patterns; a frame or an iterable of frames; or a `Prometheus`. Empty for none.
         store: The store's folder.
         jobs: Job records in any form that `read_jobs` takes. `tz` applies to them too. They can come later.
         job_columns: The names of the fields, for job records without a header.

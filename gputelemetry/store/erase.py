@@ -42,6 +42,8 @@ class Selection:
                 f"the samples before {shown_time(line)} were pruned, and what was made of them cannot be made again."
             )
             raise TelemetryError(cause, f"Erase from --since {as_datetime(line).isoformat()} on, or start a new store.")
+        if self.nodes is not None and not self.nodes:
+            raise TelemetryError("no node is named.", "Name some, or leave --node out to erase on all.")
         known = store.census(labels=False).gpus["node"].unique().sort()
         if unknown := [node for node in self.nodes or () if node not in known]:
             cure = f"Its nodes include {', '.join(map(quoted, known.head(3)))}." if len(known) else "Check the path."

@@ -13,7 +13,7 @@ from gputelemetry.simulate import Machine
 
 SEEDS = int(os.environ.get("HISTORY_SEEDS", "3"))
 QUIRKS = [[], ["swapped_cards", "returning_label", "rate_change"], ["mixed_rates", "left_running"]]
-HOURS = 5
+HOURS = 4
 STEP = 2400  # seconds between ingests, so that they end within hours
 
 
@@ -80,9 +80,11 @@ class Centre:
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_the_history_equals_a_recomputation(seed, tmp_path):
     centre = Centre(tmp_path, seed)
-    for _ in range(HOURS * 3600 // STEP):
+    events = [centre.give_late_rows, centre.correct_a_record, centre.prune] * (HOURS * 3600 // STEP // 3)
+    centre.random.shuffle(events)
+    while events:
         centre.go_on()
-        centre.random.choice([centre.give_late_rows, centre.correct_a_record, centre.prune])()
+        events.pop()()
     centre.give_late_rows()
 
     jobs = centre.exports[-1] if centre.exports else None

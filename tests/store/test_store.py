@@ -134,7 +134,7 @@ def test_what_is_not_a_store(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda text: text.replace('format": 1', 'format": 2'), "(?s)format 3.*Upgrade"),
+        (lambda text: text.replace('format": 2', 'format": 3'), "(?s)format 3.*Upgrade"),
         (lambda text: text[:40], "damaged"),
         (lambda text: text.replace('"slices/', '"../'), "outside the store"),
     ],

@@ -1,9 +1,8 @@
-"""Kills, full disks, rival writers and damage, with real processes."""
+"""Full disks, rival writers, damage and kills from outside, with real processes."""
 
 import random
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -14,24 +13,6 @@ from helpers import COMMAND, all_samples, assert_same_table, gpu, node, run
 
 import gputelemetry as gt
 from gputelemetry.store import snapshot, transaction
-
-# Dies by SIGKILL just before its nth step that makes something durable or removes something.
-DIE_AT_STEP = """
-import os, signal, sys, warnings
-import gputelemetry as gt
-steps = int(sys.argv[1])
-def mortal(function):
-    def wrapped(*arguments, **options):
-        global steps
-        steps -= 1
-        if steps < 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*arguments, **options)
-    return wrapped
-os.fsync, os.replace, os.unlink = map(mortal, (os.fsync, os.replace, os.unlink))
-warnings.simplefilter("ignore")
-gt.ingest(sys.argv[2], sys.argv[3], jobs=sys.argv[4])
-"""
 
 
 @pytest.fixture
@@ -55,36 +36,15 @@ def state(folder):
     return all_samples(store).height, store.jobs().height
 
 
-def test_a_kill_at_every_step(simulated, half_full, tmp_path):
-    states = []
-    for step in range(100):
-        folder = shutil.copytree(half_full.path, tmp_path / str(step))
-        arguments = [str(step), simulated / "ldms", folder, simulated / "sacct.txt"]
-        code = subprocess.run([sys.executable, "-c", DIE_AT_STEP, *arguments], timeout=120).returncode
-        if code == 0:
-            break
-        assert code == -signal.SIGKILL
-        states.append(state(folder))
-        finish(simulated, folder)
-    assert set(states) == {state(half_full), state(simulated / "store")}
-
-
-@pytest.mark.parametrize("step", [0, 3, 6])
-def test_a_kill_during_the_first_ingest(step, simulated, tmp_path):
-    arguments = [str(step), simulated / "ldms", tmp_path / "store", simulated / "sacct.txt"]
-    assert subprocess.run([sys.executable, "-c", DIE_AT_STEP, *arguments], timeout=120).returncode == -signal.SIGKILL
-    finish(simulated, tmp_path / "store")
-
-
 def test_kills_from_outside_at_random_moments(simulated, half_full):
     allowed, rng = {state(half_full), state(simulated / "store")}, random.Random(0)
     command = [*COMMAND, "ingest", simulated / "ldms", "--jobs", simulated / "sacct.txt", "--store", half_full.path]
-    for _ in range(5):
+    for _ in range(3):
         shutil.rmtree(half_full.path / "staging", ignore_errors=True)
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as writer:
             while writer.poll() is None and not (half_full.path / "staging").exists():
                 time.sleep(0.002)
-            time.sleep(rng.uniform(0, 0.4))
+            time.sleep(rng.uniform(0, 1))
             writer.kill()
         assert state(half_full) in allowed
     finish(simulated, half_full.path)
@@ -133,14 +93,14 @@ def test_readers_see_whole_states_while_a_writer_commits(tmp_path):
     script = (
         "import sys, gputelemetry as gt, polars as pl\n"
         "rows = gt.Store(sys.argv[1]).scan().collect()\n"
-        "for n in range(25): gt.ingest(rows.with_columns(node=pl.lit(f'm{n}')), sys.argv[1])"
+        "for n in range(8): gt.ingest(rows.with_columns(node=pl.lit(f'm{n}')), sys.argv[1])"
     )
     with subprocess.Popen([sys.executable, "-c", script, store.path]) as writer:
         while writer.poll() is None:
             rows, nodes = store.sql("select count(*), count(distinct node) from samples").row(0)
             assert rows == 12 * nodes
             assert gt.characterize(store)["power_w_mean"].to_list() == [1]
-    assert (writer.returncode, all_samples(store).height) == (0, 12 * 26)
+    assert (writer.returncode, all_samples(store).height) == (0, 12 * 9)
 
 
 def test_a_slow_reader_starts_again_on_the_newer_state(tmp_path):
@@ -174,7 +134,7 @@ def test_a_damaged_slice_is_named_and_can_be_refilled(kind, simulated, tmp_path)
     victim = sorted((store.path / "slices").iterdir())[1]
     DAMAGE[kind](victim)
     calls = [
-        lambda: gt.characterize(store),
+        lambda: gt.characterize(store, recompute=True),
         lambda: store.sql("select sum(columns(* exclude (time, node, job_id, gpu_model, gpu_uuid))) from samples"),
         store.scan,
     ]

@@ -14,9 +14,13 @@ _MEASURING_PACKAGES = ("core", "samples", "jobs", "metrics", "engine")
 _APPLIED_ON_READING = ("findings", "min_share_at_roof", "busy_nvlink_gb_s", "busy_pcie_gb_s", *REPORT_SETTINGS)
 
 
-@cache
 def version() -> str:
     """A digest of the code that measures. Unlike a number, nobody can forget to raise it."""
+    return _digest_of_code()
+
+
+@cache
+def _digest_of_code() -> str:
     digest = hashlib.sha256()
     for package in _MEASURING_PACKAGES:
         for module in sorted(files(f"gputelemetry.{package}").iterdir(), key=lambda module: module.name):

@@ -1,0 +1,168 @@
+"""The history answers without samples, redoes only what has changed, and outlives a change of the metrics."""
+
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import polars as pl
+import pytest
+from helpers import PROJECT, assert_same_table, at, gpu, node, sacct, write
+from polars.testing import assert_frame_equal
+
+import gputelemetry as gt
+from gputelemetry.metrics import activity
+from gputelemetry.store import slices
+from gputelemetry.store.history import method
+from gputelemetry.store.manifest import load_manifest
+
+HOUR = 3600
+
+
+@pytest.fixture
+def hours_read(monkeypatch):
+    """The hours of the day whose samples the engine has read."""
+    read, chunks = set(), slices.SliceFile.chunks
+
+    def watched(part, *arguments):
+        read.add(part.start // 10**6 // HOUR % 24)
+        return chunks(part, *arguments)
+
+    monkeypatch.setattr(slices.SliceFile, "chunks", watched)
+    return read
+
+
+def test_answers_need_no_samples(store, whole_table, tmp_path):
+    shutil.rmtree(store.path / "slices")
+    assert_same_table(gt.characterize(store), whole_table)
+    assert_same_table(gt.classify(store, job=2).to_frame(), whole_table[1])
+    assert gt.characterize(store, since=at(1800), until=at(7800))["job_id"].to_list() == ["2"]
+    brief = gt.characterize(store, findings=False)
+    assert_same_table(brief, whole_table.select(brief.columns))
+    strict = gt.Settings(findings={"exempt_users": ["someone"]}, price_per_kwh=0.2)
+    assert gt.characterize(store, method=strict).height == 3
+    for options in ({"recompute": True}, {"method": "paper"}, {"extra": {"hot": pl.col("gpu_temp_c") > 80}}):
+        with pytest.raises(gt.TelemetryError, match="it is missing"):
+            gt.characterize(store, **options)
+
+
+def test_gpu_hours_has_all_the_time_held_or_not(store):
+    by_job = store.sql(
+        """select job_id, sum(gpu_hours), sum(busy_hours), sum(energy_j) / 3600, avg(gpu_temp_c_mean)
+           from gpu_hours group by all order by job_id"""
+    )
+    assert by_job["job_id"].to_list() == ["1", "2", "3", None]
+    expected = [(1, 0.9, 200, 50), (14 / 3, 3.5, 2800 / 3, 50), (5 / 3, 0.5, 1000 / 3, 50), (14 / 3, 1, 2800 / 3, 50)]
+    assert [row[1:] for row in by_job.rows()] == [pytest.approx(row, rel=1e-6) for row in expected]
+    second_hour = store.gpu_hours(at(HOUR), at(2 * HOUR)).collect().sort("node", "gpu")
+    assert second_hour.select("hour", "node", "job_id", "gpu_hours").unique(maintain_order=True).rows() == [
+        (at(HOUR), "n1", None, 1),
+        (at(HOUR), "n2", "2", 1),
+    ]
+    joined = (
+        "select count(distinct job_id) from gpu_hours join job_table using (job_id, attempt) where bound is not null"
+    )
+    assert store.sql(joined).item() == 3
+
+
+def test_only_what_is_touched_is_read_again(store, tmp_path, hours_read):
+    def after(*arguments, **options):
+        hours_read.clear()
+        gt.ingest(*arguments, store, **options)
+        return sorted(hours_read)
+
+    running = sacct(tmp_path / "running.txt", (4, 9000, None, "n2", 2))
+    assert after([], jobs=running) == [2]
+    more = {"gpus": 2, "count": 60, "step": 60, "gpu_util": 0.5, "power_w": 100, "dram_active": 0.1}
+    assert after(node("n2", start=3 * HOUR, **more)) == [3]
+    assert after([], jobs=sacct(tmp_path / "corrected.txt", (1, 0, 1500, "n1", 2))) == [0]
+    assert after(gpu(node="n2", count=1, start=HOUR + 60, hbm_used_mib=999)) == [1]
+    table = gt.characterize(store)
+    assert table.select("duration_s", "hbm_peak_mib").rows() == [(1500, None), (8400, 999), (3000, None), (5400, None)]
+    assert_same_table(table, gt.characterize(store, recompute=True))
+
+
+def test_a_store_keeps_the_settings_that_it_is_given(store, tmp_path, hours_read):
+    site = write(tmp_path / "site.toml", "used_above = 0.5", 'roofline_pipes = ["fp32_active"]')
+    gt.ingest([], store, site=site)
+    gt.ingest([], store, jobs=sacct(tmp_path / "more.txt", (5, 20000, 20060, "n1", 2)))
+    hours_read.clear()
+    assert store.settings.used_above == 0.5
+    assert gt.classify(store, job=3).bound == gt.characterize(store, site=site)["bound"][2] != "compute"
+    assert not hours_read
+    assert gt.characterize(store, method=gt.Settings())["bound"][2] == "compute"
+
+
+@pytest.fixture
+def later_version(monkeypatch):
+    """One in which every activity is halved."""
+    monkeypatch.setattr(method, "_digest_of_code", lambda: "later")
+    definitions = gt.metrics.definitions.DEFINITIONS
+    halved = lambda m: m.mean_over_gpus(activity.sample_activity) / 2  # noqa: E731
+    monkeypatch.setitem(definitions, "activity_mean", definitions["activity_mean"]._replace(formula=halved))
+    return gt.Settings(stale_after_s=301)  # or the plans of the present version would be used again
+
+
+def test_a_changed_metric_is_rebuilt_where_samples_remain(pruned, whole_table, later_version, hours_read):
+    expected = (whole_table["activity_mean"] * pl.Series([1, 1, 0.5])).to_list()
+    gt.ingest([], pruned, method=later_version)
+    hours_read.clear()
+    assert gt.characterize(pruned)["activity_mean"].to_list() == pytest.approx(expected)
+    assert not hours_read
+    assert load_manifest(pruned.path).history.version == "later"
+    assert pruned.gpu_hours().select(pl.sum("gpu_hours")).collect().item() == pytest.approx(12)
+
+
+def test_a_reader_of_another_version_trusts_only_the_pruned_part(pruned, whole_table, monkeypatch, hours_read):
+    monkeypatch.setattr(method, "_digest_of_code", lambda: "later")
+    assert_same_table(gt.characterize(pruned), whole_table)
+    assert hours_read == {2}
+    assert_same_table(gt.classify(pruned, job=1).to_frame(), whole_table[0])
+
+
+def test_damaged_history_is_named_and_rebuilt(store, whole_table):
+    hours, history = store.gpu_hours().collect(), load_manifest(store.path).history
+    victims = [history.jobs[0].file, history.gpu_hours[0].file, next(iter(history.partials.values()))]
+    for file in victims:
+        content = bytearray((store.path / file).read_bytes())
+        content[len(content) // 3] ^= 0xFF
+        (store.path / file).write_bytes(content[:-9] if "partial" in file else content)
+    for call in (store.gpu_hours, lambda: store.sql("from gpu_hours"), lambda: gt.characterize(store)):
+        with pytest.raises(gt.TelemetryError, match=r"(?s)history/.*rebuilds the history"):
+            call()
+    assert sorted(line.partition(":")[0] for line in store.verify()) == sorted(
+        str(store.path / file) for file in victims
+    )
+    store.verify(drop_damaged=True)
+    assert store.verify() == []
+    assert_same_table(gt.characterize(store), whole_table)
+    assert_frame_equal(store.gpu_hours().collect(), hours)
+
+
+def test_pruned_jobs_whose_history_is_lost_keep_their_hours(pruned, whole_table):
+    (pruned.path / load_manifest(pruned.path).history.pruned_jobs[0].file).unlink()
+    assert len(pruned.verify(drop_damaged=True)) == 1
+    table = gt.characterize(pruned)
+    assert table["gpu_hours"].equals(whole_table["gpu_hours"])
+    assert table["activity_mean"].is_null().to_list() == [True, False, False]
+    assert "pruned" in table["bound_reason"][0]
+
+
+def test_workers_make_the_same_history(three_hours, whole_table, tmp_path):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        store = gt.ingest(three_hours / "dump.csv", tmp_path / "s", jobs=three_hours / "sacct.txt", executor=pool)
+    assert_same_table(gt.characterize(store), whole_table)
+    assert_frame_equal(store.gpu_hours().collect(), gt.Store(three_hours / "store").gpu_hours().collect())
+
+
+def test_format_1_answers_unchanged_and_gains_its_history_at_an_ingest(tmp_path, hours_read):
+    store = gt.Store(shutil.copytree(PROJECT / "tests/stores/format-1/store", tmp_path / "store"))
+    files = {path: path.read_bytes() for path in store.path.rglob("*") if path.is_file()}
+    table, hours = store.sql("from job_table"), store.gpu_hours().collect()
+    assert store.sql("select count(*) from gpu_hours").item() == hours.height > 0
+    assert files == {path: path.read_bytes() for path in store.path.rglob("*") if path.is_file()}
+
+    gt.ingest([], store)
+    hours_read.clear()
+    assert_same_table(store.sql("from job_table"), table)
+    assert_frame_equal(store.gpu_hours().collect(), hours)
+    assert not hours_read
