@@ -103,7 +103,7 @@ def later_version(monkeypatch):
 
 
 def test_a_changed_metric_is_rebuilt_where_samples_remain(pruned, whole_table, later_version, hours_read):
-    expected = (whole_table["activity_mean"] * pl.Series([1, 1, 0.5])).to_list()
+    expected = (whole_table["activity_mean"] * pl.Series([1.0, 1.0, 0.5])).to_list()
     gt.ingest([], pruned, method=later_version)
     hours_read.clear()
     assert gt.characterize(pruned)["activity_mean"].to_list() == pytest.approx(expected)
