@@ -69,6 +69,9 @@ class InMemory:
     def census(self, *, labels: bool) -> Census:
         return self._census
 
+    def census_for(self, records: pl.DataFrame) -> Census:
+        return self._census
+
     def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
         return allocation.own(frames_of(self.trace))
 
@@ -132,7 +135,7 @@ def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
 
 def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, list[str]]:
     """The wanted jobs `with_sampling`, and the notes. Those that lost samples are left to `pruned_jobs_note`."""
-    records, census = dataset.records(), dataset.census(labels=True)
+    census = dataset.census_for(records := dataset.records())
     if isinstance(dataset, InMemory):
         allocation = all_jobs(dataset.name, records, census)
         notes = dataset_notes(records, census, allocation, if_one_job=ONE_FRAME, has_clock=_has_clock(dataset))

@@ -51,7 +51,7 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
             f" and the samples {quoted(census.gpus['node'].min())}."
         ]
     first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
-    labels = census.labels.group_by("job_id").agg(pl.col("first").min(), pl.col("last").max())
+    labels = census.job_ids
     if offset := offset_from_labels(jobs, labels, first):
         return [_shifted("the samples' job labels", offset)]
     if jobs.filter(pl.col("start") <= last, pl.col("end").fill_null(last + 1) > first).is_empty():

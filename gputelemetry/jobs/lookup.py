@@ -99,12 +99,14 @@ def _is_sampled(runs: pl.DataFrame, dataset: Dataset) -> bool:
     return not runs.filter(start <= (last or 0), (end > (first or 0)).fill_null(True)).is_empty()
 
 
+def needs_labels(records: pl.DataFrame, census: Census) -> bool:
+    """The labels are slow to read, and only matter if they can tell the jobs, or a job's nodes or GPUs."""
+    return records.is_empty() or records["hosts"].has_nulls() or census.gpus["has_own_labels"].any()
+
+
 def _census_for(records: pl.DataFrame, dataset: Dataset) -> Census:
-    """The labels are slow to read, and only matter if they can tell a job's nodes or GPUs."""
     census = dataset.census(labels=False)
-    if records["hosts"].has_nulls() or census.gpus["has_own_labels"].any():
-        return dataset.census(labels=True)
-    return census
+    return dataset.census(labels=True) if needs_labels(records, census) else census
 
 
 def samples_of_one(dataset: Dataset, allocation: Allocation) -> pl.DataFrame:

@@ -39,6 +39,7 @@ SCHEMAS: dict[str, pl.Schema] = {
     "models": hardware.MODELS,
     "identities": hardware.IDENTITIES,
     "labels": LABELS,
+    "job_ids": pl.Schema({"job_id": pl.String(), **SPAN}),  # when each label was on any GPU
     # Stretches of steps in which some GPU of a node worked. Only for samples without labels, which tell far more.
     "work": pl.Schema({"node": pl.String(), **SPAN}),
 }
@@ -54,6 +55,7 @@ class Census:
     models: pl.DataFrame
     identities: pl.DataFrame
     labels: pl.DataFrame
+    job_ids: pl.DataFrame
     work: pl.DataFrame
 
     @classmethod
@@ -74,7 +76,12 @@ def take_census(samples: pl.DataFrame) -> Census:
     work = _work(samples) if labels.is_empty() else SCHEMAS["work"].to_frame()
     gpus = conform(gpus, SCHEMAS["gpus"])
     return Census(
-        gpus, steady_spans(samples, starts), labels=labels, work=work, **hardware.hardware_of(samples, starts)
+        gpus,
+        steady_spans(samples, starts),
+        labels=labels,
+        job_ids=_job_ids(labels),
+        work=work,
+        **hardware.hardware_of(samples, starts),
     )
 
 
@@ -89,8 +96,13 @@ def merge_censuses(parts: Sequence[Census]) -> Census:
         hardware.joined_models(pl.concat(part.models for part in parts)),
         hardware.joined_identities(pl.concat(part.identities for part in parts)),
         merged_labels([part.labels for part in parts], [part.gpus for part in parts]),
+        _job_ids(pl.concat(part.job_ids for part in parts)),
         _joined_up(pl.concat(part.work for part in parts)),
     )
+
+
+def _job_ids(spans: pl.DataFrame) -> pl.DataFrame:
+    return spans.group_by("job_id", maintain_order=True).agg(pl.min("first"), pl.max("last"))
 
 
 def _work(samples: pl.DataFrame) -> pl.DataFrame:

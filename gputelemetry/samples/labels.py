@@ -28,6 +28,7 @@ LABELS = pl.Schema(
         "kinds": pl.UInt8(),
     }
 )
+MAY_GO_ON = pl.col("kinds") > 0
 WITHOUT_ACTIVITY = 4
 DEVICES = ("gpu_minor", "exporter_device")
 _SAME_SWEEP = 60 * SECOND
@@ -65,8 +66,7 @@ def merged_labels(labels: Sequence[pl.DataFrame], gpus: Sequence[pl.DataFrame]) 
     if not any(part.height for part in labels):
         return LABELS.to_frame()
     # The first part can be a month's, in which nearly all spans have ended.
-    may_go_on = pl.col("kinds") > 0
-    spans = _numbered([labels[0].filter(may_go_on), *labels[1:]])
+    spans = _numbered([labels[0].filter(MAY_GO_ON), *labels[1:]])
     edges = _numbered(gpus).with_columns(
         earlier=pl.col("last").shift().over(*GPU), later=pl.col("first").shift(-1).over(*GPU)
     )
@@ -75,7 +75,7 @@ def merged_labels(labels: Sequence[pl.DataFrame], gpus: Sequence[pl.DataFrame]) 
     )
     unlabelled = edges.filter(pl.col("leading_kinds") > 0).select(*GPU, "first", kinds="leading_kinds")
     runs = pl.concat([conform(spans, LABELS), conform(unlabelled, LABELS)]).sort(*GPU, "first")
-    return pl.concat([labels[0].filter(~may_go_on), _joined(runs)])
+    return pl.concat([labels[0].filter(~MAY_GO_ON), _joined(runs)])
 
 
 def _numbered(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:

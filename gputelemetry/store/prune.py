@@ -48,12 +48,8 @@ def prune(root: Path, before: int, wait: float) -> Removal:
         if change.is_outdated:
             change.commit(change.before, {})
         store = Snapshot(root, manifest := change.before)
-        history, line, records, census = (
-            manifest.history,
-            _line(manifest, old),
-            store.records(),
-            store.census(labels=True),
-        )
+        history, line, records = manifest.history, _line(manifest, old), store.records()
+        census = store.census_for(records)
         allocation = open_allocation(store, history, records, census)
         jobs = allocation.jobs.with_columns(run=RUN)
         is_over = jobs.select(_is_over(line, records, census)).to_series()
@@ -117,6 +113,7 @@ def _trimmed(census: Census, needed_from: int, forgotten: pl.Series) -> Census:
     return replace(
         census,
         labels=census.labels.filter(is_needed, ~pl.col("job_id").is_in(forgotten.implode())),
+        job_ids=census.job_ids.filter(is_needed),
         steady=census.steady.filter(is_needed),
         work=census.work.filter(is_needed),
     )

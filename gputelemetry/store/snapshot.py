@@ -9,6 +9,7 @@ import polars as pl
 
 from gputelemetry.core.schema import SAMPLES, SECOND
 from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.jobs.lookup import needs_labels
 from gputelemetry.jobs.records import as_stored, has_id, runs_in
 from gputelemetry.jobs.running import bears_on
 from gputelemetry.jobs.sacct import STORED_RECORDS
@@ -77,7 +78,13 @@ class Snapshot:
         return allocation.own(aligned(frame) for part in near for frame in part.frames(names))
 
     def census(self, *, labels: bool) -> Census:
-        return census_of(self.root, self.manifest, labels=labels)
+        """Without the `labels`, it also lacks the other tables that grow with the number of jobs."""
+        return census_of(self.root, self.manifest, without=() if labels else ("labels", "job_ids", "work"))
+
+    def census_for(self, records: pl.DataFrame) -> Census:
+        """All that it takes to allocate these jobs, and to see whether they line up with the samples."""
+        census = census_of(self.root, self.manifest, without=["labels"])
+        return self.census(labels=True) if needs_labels(records, census) else census
 
 
 def on_whole_state(root: Path, read: Callable[[Snapshot], T]) -> T:

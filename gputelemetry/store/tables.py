@@ -73,10 +73,11 @@ def pack_census(census: Census) -> pl.DataFrame:
     return pack(vars(census))
 
 
-def is_whole_census(packed: pl.Schema) -> bool:
-    """Whether it has every table and column. One that an older version wrote does not."""
-    tables = packed.to_frame().select(pl.all().explode())
-    return all(name in packed and set(SCHEMAS[name]) <= set(tables[name].struct.fields) for name in SCHEMAS)
+def is_whole_census(packed: pl.Schema, names: Iterable[str] = SCHEMAS) -> bool:
+    """Whether it has these tables, with every column. One that an older version wrote does not."""
+    lists = {name: dtype.inner for name, dtype in packed.items() if isinstance(dtype, pl.List)}
+    columns = {name: set(inner.to_schema()) for name, inner in lists.items() if isinstance(inner, pl.Struct)}
+    return all(set(SCHEMAS[name]) <= columns.get(name, set()) for name in names)
 
 
 def unpack_census(packed: pl.DataFrame) -> Census:

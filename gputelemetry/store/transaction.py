@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.executors import Progress, no_progress, workers
 from gputelemetry.core.settings import Settings
-from gputelemetry.store.censuses import is_outdated, new_censuses
+from gputelemetry.store.censuses import is_outdated, with_new_census
 from gputelemetry.store.history.method import kept_settings, version
 from gputelemetry.store.history.update import updated_history
 from gputelemetry.store.manifest import (
@@ -61,10 +61,10 @@ class Transaction:
 
         `frees_space` lets go of replaced files at once. A reader that misses them starts again on the new state.
         """
-        after = self._with_tables(after, tables)
+        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
+        after = replace(after, tables=after.tables | written)
         if after.slices != self.before.slices or "census" not in after.tables or is_outdated(self.root, after):
-            censuses, settled = new_censuses(self.root, self.before, after)
-            after = self._with_tables(replace(after, settled_slices=settled), censuses)
+            after = with_new_census(self.root, self.before, after)
         states = (Snapshot(self.root, self.before), Snapshot(self.root, after))
         with workers(executor) as pool:
             history = updated_history(*states, settings or kept_settings(after.history), pool, show)
@@ -78,10 +78,6 @@ class Transaction:
             raise TelemetryError(cause, "Run it again, and always from the same node.", self.root)
         save_manifest(self.root, after := replace(after, retired=retired))
         self.before = after
-
-    def _with_tables(self, manifest: Manifest, tables: dict[str, pl.DataFrame]) -> Manifest:
-        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
-        return replace(manifest, tables=manifest.tables | written)
 
 
 @contextmanager

@@ -95,10 +95,8 @@ def _from_samples(snapshot: Snapshot, since: int | None, until: int | None) -> I
     near = [part for part in snapshot.slices if part.end > (since or -FOREVER) and part.start < (until or FOREVER)]
     if not near:
         return
-    census = snapshot.census(labels=True)
-    allocation = all_jobs(snapshot.name, snapshot.records(), census).only(
-        (END > near[0].start) & (START < near[-1].end)
-    )
+    census = snapshot.census_for(records := snapshot.records())
+    allocation = all_jobs(snapshot.name, records, census).only((END > near[0].start) & (START < near[-1].end))
     plan = _hour_plan(kept_settings(snapshot.manifest.history))
     run = Run(sampled(allocation, snapshot.slices, census.steady, snapshot.default_interval), plan)
     hourly = hourly_for(run, plan, snapshot.default_interval)

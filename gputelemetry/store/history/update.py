@@ -37,7 +37,7 @@ _Result = tuple[SliceFile, Partial, tuple[str, pl.DataFrame] | None]
 
 def updated_history(before: Snapshot, after: Snapshot, settings: Settings, pool: Workers, show: Progress) -> History:
     """`after` has its census, and still the history of `before`."""
-    history, records, census = after.manifest.history, after.records(), after.census(labels=True)
+    history, census = after.manifest.history, after.census_for(records := after.records())
     if before.manifest.tables.get("jobs") != after.manifest.tables.get("jobs"):
         history = pruned.with_late_records(after, records)
     allocation = pruned.open_allocation(after, history, records, census)
