@@ -33,6 +33,7 @@ __all__ = [
     "characterize",
     "classify",
     "compare",
+    "gpu_health",
     "ingest",
     "metrics",
     "phases",
@@ -59,6 +60,7 @@ _HOMES = {
     "Store": "api.store",
     "characterize": "api.analysis",
     "classify": "api.analysis",
+    "gpu_health": "api.gpu_health",
     "ingest": "api.ingest",
     "power_cap": "api.power_cap",
     "scaling": "api.scaling",
@@ -70,6 +72,7 @@ if TYPE_CHECKING:
     from gputelemetry import metrics, plot, training
     from gputelemetry.api.analysis import characterize, classify
     from gputelemetry.api.comparison import Comparison, compare
+    from gputelemetry.api.gpu_health import gpu_health
     from gputelemetry.api.ingest import ingest
     from gputelemetry.api.phases import phases
     from gputelemetry.api.power_cap import power_cap

@@ -7,7 +7,7 @@ from gputelemetry.metrics import energy
 from gputelemetry.metrics.activity import activity_mean, observed_us, sample_activity
 from gputelemetry.metrics.busy_hours import at_roof
 from gputelemetry.metrics.coverage import gpu_hours
-from gputelemetry.metrics.definitions import Scope, per_sample, ratio
+from gputelemetry.metrics.definitions import Kernel, Scope, per_sample, ratio
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.roofline import work
@@ -63,14 +63,19 @@ def _measures(m: Scope) -> dict[str, pl.Expr]:
         "power_w_mean": mean(believed_power_w),
         "sm_clock_mhz_mean": mean("sm_clock_mhz"),
         "gpu_temp_c_mean": mean("gpu_temp_c"),
-        "loaded_hours": observed * mean(is_loaded),
+        "loaded_hours": _hours_in_which(m, is_loaded),
         "loaded_power_w": mean(power_under_load),
         "loaded_clock_mhz": mean(clock_under_load),
         "loaded_temp_c": mean(temperature_under_load),
         "loaded_work": mean(work_under_load),
-        "slowed_hours": observed * mean(is_slowed),
-        "capped_hours": observed * mean(is_capped),
+        "slowed_hours": _hours_in_which(m, is_slowed),
+        "capped_hours": _hours_in_which(m, is_capped),
     }
+
+
+def _hours_in_which(m: Scope, condition: Kernel) -> pl.Expr:
+    known_hours = (m.over_gpus(m.count(condition).sum()) / HOUR).clip(upper_bound=m[gpu_hours])
+    return known_hours * m.mean_over_gpus(condition)
 
 
 def _energy_j(m: Scope) -> pl.Expr:
