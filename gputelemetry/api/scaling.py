@@ -13,8 +13,11 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import JobTableError, TelemetryError, quoted, warn
 from gputelemetry.core.schema import conform
 from gputelemetry.core.settings import Settings
-from gputelemetry.files.frames import is_frame, to_polars
+from gputelemetry.files.frames import is_frame
+from gputelemetry.files.numbers import read_numbers
 from gputelemetry.files.paths import PathLike
+from gputelemetry.files.small_table import read_cells
+from gputelemetry.files.spelling import spelling
 from gputelemetry.insight.job_table import load_job_table
 from gputelemetry.insight.scaling import RUNS, scaling_table
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
@@ -35,7 +38,7 @@ def scaling(
 
     Args:
         runs: A list of traces or of `JobProfile`s; a folder or a pattern with a trace for each run; or rows of a job
-            table, as a frame or a file. A frame needs only `gpus` and `duration_s`.
+            table, as a frame or a file, which need only `gpus` and `duration_s`.
         min_efficiency: The least efficiency, from 0 to 1, at which a count can be recommended.
         job: Which jobs are the runs, where a store, a table or a folder holds others too.
         method: "default", "paper", or a `Settings`.
@@ -75,22 +78,44 @@ def _jobs_in(source: Any, is_alone: bool, ids: list[str] | None, options: dict[s
     """Among several sources each is a run, which may have a file for each node. Alone, it holds all the runs."""
     if isinstance(source, JobProfile):
         return source.to_frame()
+    is_lone_file = is_alone and isinstance(source, str | os.PathLike) and Path(source).is_file()
     if isinstance(source, Mapping):
-        source = pl.DataFrame({name: source[name] for name in RUNS if name in source}, strict=False)
-    if is_frame(source):
-        source = frame = to_polars(source)
-        if {"gpus", "duration_s"} <= set(frame.columns):
-            return frame
+        source = {name: source[name] for name in RUNS if name in source}
+    if (is_lone_file or is_frame(source) or isinstance(source, Mapping)) and _lists_runs(source):
+        return _listed_runs(source)
     try:
-        if (
-            is_alone
-            and ids
-            and (is_store(source) or (isinstance(source, str | os.PathLike) and Path(source).is_file()))
-        ):
+        if ids and (is_lone_file or (is_alone and is_store(source))):
             return pl.concat(classify(source, job=each, **options).to_frame() for each in dict.fromkeys(ids))
         return characterize(source, **options) if is_alone else classify(source, **options).to_frame()
     except JobTableError:
         return load_job_table(source)
+
+
+def _is_wanted(name: str) -> bool:
+    return spelling(name) in RUNS
+
+
+def _lists_runs(source: Any) -> bool:
+    """Whether it has a row for each run. A whole job table in a file has a reader of its own."""
+    try:
+        cells = read_cells(source, _is_wanted, most_lines=100)
+    except TelemetryError:  # the readers of samples know more formats, and more causes
+        return False
+    names = set(map(spelling, cells.frame.columns))
+    return {"gpus", "duration_s"} <= names and not (cells.path and "attribution" in names)
+
+
+def _listed_runs(source: Any) -> pl.DataFrame:
+    cells = read_cells(source, _is_wanted)
+    if cells.ragged:
+        raise TelemetryError("this line does not fit the header.", "Correct or delete it.", cells.path, cells.ragged[0])
+    runs = pl.DataFrame({spelling(column.name): column for column in cells.frame if _is_wanted(column.name)})
+    runs = runs.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
+    runs = runs.filter(pl.any_horizontal(pl.all().is_not_null()))
+    spelled_out = (column for column in runs if column.dtype == pl.String and RUNS[column.name].is_numeric())
+    return runs.with_columns(
+        read_numbers(column, {}, decimal_comma=cells.decimal_comma)[0].alias(column.name) for column in spelled_out
+    )
 
 
 def _as_runs(jobs: pl.DataFrame) -> pl.DataFrame:

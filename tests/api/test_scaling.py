@@ -5,7 +5,7 @@ import warnings
 
 import polars as pl
 import pytest
-from helpers import REAL, needs_real, node, run, sacct, together
+from helpers import REAL, needs_real, node, run, sacct, together, write
 from matplotlib.figure import Figure
 from pytest import approx
 
@@ -64,6 +64,13 @@ def test_every_form_of_runs_gives_the_same_table(folder, jobs, tmp_path):
         assert gt.scaling(runs).equals(gt.scaling(jobs))
 
 
+def test_timings_as_a_person_types_them(tmp_path):
+    typed = write(tmp_path / "timings.csv", "My runs", "", "GPUs; Duration (s);Note", "2;400,5;", ";;", "1; 801 ;first")
+    assert gt.scaling(typed).select("gpus", "speedup").rows() == [(1, 1), (2, 2)]
+    with pytest.raises(gt.TelemetryError, match=r"timings.csv:3: this line does not fit"):
+        gt.scaling(write(typed, "gpus,duration_s", "1,800", "2,400,5"))
+
+
 def test_jobs_are_chosen_from_a_store_or_a_table(jobs, tmp_path):
     records = sacct(tmp_path / "sacct", *((gpus, 0, seconds, f"n{gpus}", gpus) for gpus, seconds in SECONDS.items()))
     store = gt.ingest(together(*(trace(gpus, f"n{gpus}") for gpus in SECONDS)), tmp_path / "store", jobs=records)
@@ -84,7 +91,8 @@ def test_jobs_are_chosen_from_a_store_or_a_table(jobs, tmp_path):
         ),
         ({"gpus": [1, 2], "duration_s": [9, None]}, {}, "no GPU count or no duration"),
         ({"gpus": [0, 2], "duration_s": [9, 5]}, {}, "no GPU count or no duration"),
-        ({"gpus": [1, 2], "duration_s": ["long", "short"]}, {}, "Give gpus and duration_s as numbers"),
+        ({"gpus": [1, 2], "duration_s": ["long", "short"]}, {}, "no GPU count or no duration"),
+        (pl.DataFrame({"gpus": [[1], [2]], "duration_s": [9, 5]}), {}, "Give gpus and duration_s as numbers"),
         ({"gpus": [1, 2], "duration_s": [9, 5]}, {"min_efficiency": 70}, "from 0 to 1, such as 0.7"),
         ([object(), object()], {}, "cannot read"),
     ],
