@@ -1,9 +1,10 @@
 """Have fake CPU tensors take the kernels that CUDA would, where that changes what is kept for the backward pass.
 
-The rules are PyTorch's for Ampere and later: `sdp_utils.cpp`, `Dropout.cpp` and `autocast_mode.h` in its source.
+The rules are PyTorch's for Ampere and later: `sdp_utils.cpp` and `autocast_mode.h` in its source.
+Dropout keeps the CPU's wider mask: with CUDA's, estimates of real runs were lower still, and so worse.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from torch.library import _scoped_library
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _aten = torch.ops.aten
+_ATTENTION = _aten.scaled_dot_product_attention.default
 _16_BITS = (torch.float16, torch.bfloat16)
 # CUDA's autocast runs these in 32 bits, and the CPU's does not. Those with small outputs, such as sums, are left out.
 _IN_32_BITS = (
@@ -33,15 +35,10 @@ def cuda_kernels() -> Iterator[None]:
     It serves every thread, so real tensors are passed on as usual.
     """
     with _scoped_library("aten", "IMPL") as library:
-        for operator, kernel in ((_aten.scaled_dot_product_attention, _attention), (_aten.dropout, _dropout)):
-            library.impl(operator.default, partial(_for_fakes, kernel, operator.default), "AutogradCPU")
+        library.impl(_ATTENTION, _attention, "AutogradCPU")
         for operator in _IN_32_BITS:
             library.impl(operator, partial(_in_32_bits, operator), "AutocastCPU")
         yield
-
-
-def _for_fakes(kernel: Callable[..., Any], operator: Any, *args: Any, **kwargs: Any) -> Any:
-    return (kernel if isinstance(args[0], FakeTensor) else operator.decompose)(*args, **kwargs)
 
 
 def _in_32_bits(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,20 +49,15 @@ def _in_32_bits(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return operator(*args, **kwargs)
 
 
-def _dropout(values: Any, p: float, train: bool) -> Any:
-    """CUDA keeps a mask of one byte a value, and the CPU one as wide as the values."""
-    if train and 0 < p < 1:
-        return _aten.native_dropout(values, p, train)[0]
-    return _aten.dropout.default.decompose(values, p, train)
-
-
 def _attention(
     query: Any, key: Any, value: Any, mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **options: Any
 ) -> Any:
     """A fused kernel keeps no matrix of scores. The CPU's does not take dropout, and CUDA's keep only its seed."""
+    inputs = (query, key, value)
+    if not isinstance(query, FakeTensor):
+        return _ATTENTION.decompose(*inputs, mask, dropout_p, is_causal, **options)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype)
-    inputs = (query, key, value)
     if not _is_fused(*inputs, mask, is_causal, options.get("enable_gqa", False)):
         return _aten._scaled_dot_product_attention_math(*inputs, mask, dropout_p, is_causal, **options)[0]
     # Flash, cuDNN's and the memory-efficient kernel all keep their inputs, their output and a number for each row.

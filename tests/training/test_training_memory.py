@@ -160,12 +160,15 @@ def test_attention_dropout_costs_nothing_in_pytorchs_own_layers(torch):
     assert peak_mib(0.1) == peak_mib(0) < 64  # the scores would take 128 MiB
 
 
-def test_dropout_and_autocast_keep_what_they_do_on_cuda(torch, kept_mib):
-    shape, dropout = (1024, 1024), torch.nn.functional.dropout
-    assert kept_mib(dropout, shape) == 1
+def test_autocast_keeps_what_it_does_on_cuda(torch, kept_mib):
+    shape = (1024, 1024)
     assert kept_mib(lambda x: x.softmax(-1).bfloat16(), shape, "bfloat16", autocast=True) == 4
     assert kept_mib(lambda x: x.softmax(-1, torch.bfloat16), shape, "bfloat16", autocast=True) == 2
-    assert kept_mib(lambda x: torch.utils.checkpoint.checkpoint(dropout, x, use_reentrant=False), shape) == 4
+
+    def recomputed(x):
+        return torch.utils.checkpoint.checkpoint(lambda y: y.softmax(-1).bfloat16(), x, use_reentrant=False)
+
+    assert kept_mib(recomputed, shape, "bfloat16", autocast=True) == 2
 
 
 def test_real_tensors_keep_their_own_kernels(torch):
