@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, Ints, run_starts, union
+from gputelemetry.core.arrays import Array, Ints, union
 from gputelemetry.metrics.definitions import Fold
 
 # polars' `to_numpy` is slow with nulls. Arrow shows the buffers as they are, but takes 40 ms to import.
@@ -63,15 +63,31 @@ class Column:
         return np.where(_within(bounds), np.add.reduceat(self.filled(), bounds)[::2], 0)
 
     def extremes(self, how: Fold, bounds: Ints) -> Array:
-        """First of each run of known or of unknown rows, which needs no copy."""
+        """Those of each run of known rows come first, which needs no copy."""
         in_run, of_runs = (np.maximum, np.fmax) if how == "max" else (np.minimum, np.fmin)
-        rows = len(self.values)
-        known = _unpacked(self.validity)[:rows]
-        cuts = union(bounds[bounds < rows], run_starts(known))
-        runs = np.append(in_run.reduceat(self.values, cuts), np.nan)
-        if len(known):
-            runs[:-1][~known[cuts]] = np.nan
-        return np.where(_within(bounds), of_runs.reduceat(runs, cuts.searchsorted(bounds))[::2], np.nan)
+        cuts = union(bounds, self._run_bounds)
+        cuts = cuts[cuts < len(self.values)]
+        runs = np.where(self._run_bounds.searchsorted(cuts, "right") % 2, in_run.reduceat(self.values, cuts), np.nan)
+        extremes = of_runs.reduceat(np.append(runs, np.nan), cuts.searchsorted(bounds))[::2]
+        return np.where(_within(bounds), extremes, np.nan)
+
+    def outermost(self, how: Fold, bounds: Ints) -> Array:
+        """The `extremes` of values that rise within each stretch: its first or its last that is known."""
+        first, end, runs = bounds[::2], bounds[1::2], self._run_bounds
+        if how == "max":
+            at = runs.searchsorted(end)
+            rows = np.where(at % 2, end, np.append(0, runs)[at]) - 1
+        else:
+            at = runs.searchsorted(first, "right")
+            rows = np.where(at % 2, first, np.append(runs, len(self.values))[at])
+        return np.where((rows >= first) & (rows < end), self.values.take(rows, mode="clip"), np.nan)
+
+    @cached_property
+    def _run_bounds(self) -> Ints:
+        """The first row and the end of each run of known rows, in turn."""
+        if not len(self.validity):
+            return np.array([0, len(self.values)])
+        return np.diff(_unpacked(self.validity)[: len(self.values)], prepend=False, append=False).nonzero()[0]
 
 
 def _within(rows_before: Ints) -> Ints:

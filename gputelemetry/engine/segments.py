@@ -53,25 +53,28 @@ class Segments:
         """
         # Each loop does one thing for all terms: a pass over a column drives Python's own code out of the cache.
         known = {name: term for name in folds if (term := terms.get_column(name)).null_count() < terms.height}
-        whole = {name: Column.of(term) for name, term in known.items()}
-        added = {
-            name: column.without_nulls(self.bounds)
-            if known[name].null_count() > terms.height / 2
-            else (column, self.bounds)
-            for name, column in whole.items()
-            if not folds[name].isdisjoint(WEIGHTED)
+        columns = {name: Column.of(term) for name, term in known.items()}
+        added = {name: (column, self.bounds) for name, column in columns.items() if folds[name].intersection(WEIGHTED)}
+        for name in added:
+            if known[name].null_count() > terms.height / 2:
+                added[name] = columns[name].without_nulls(self.bounds)
+        totals = {
+            f"{name}_count": column.counts(bounds)
+            if repeats is None
+            else Column(repeats, columns[name].validity).sums(self.bounds)
+            for name, (column, bounds) in added.items()
+            if "count" in folds[name]
         }
-        results = {f"{name}_count": column.counts(bounds) for name, (column, bounds) in added.items()}
-        if repeats is not None:
-            results = {f"{name}_count": Column(repeats, whole[name].validity).sums(self.bounds) for name in added}
-        results |= {
+        totals |= {
             f"{name}_sum": column.sums(bounds) for name, (column, bounds) in added.items() if "sum" in folds[name]
         }
-        return {name: values * weights for name, values in results.items()} | {
-            f"{name}_{how}": column.extremes(how, self.bounds)
-            for name, column in whole.items()
-            for how in folds[name].difference(WEIGHTED)
-        }
+        results = {name: values * weights for name, values in totals.items()}
+        time = terms.get_column("time").to_physical().to_numpy()
+        for name, column in columns.items():
+            # A term such as `when(condition).then(time)` is the times themselves, with other nulls.
+            fold = column.outermost if np.may_share_memory(column.values, time) else column.extremes
+            results |= {f"{name}_{how}": fold(how, self.bounds) for how in folds[name].difference(WEIGHTED)}
+        return results
 
     def fact(self, name: str, rows: int) -> pl.Expr:
         """A column of the pieces, for each row. Nearly always all have one value, which then costs nothing."""

@@ -174,12 +174,14 @@ class Plan(Scope):
         jobs = self.gpu_formulas.added_to(gpus).group_by("job").agg(self.gpu_aggregates)
         for term, wanted in self.window_aggregates.items():
             jobs = jobs.join(windows[term].group_by("job").agg(wanted), on="job", how="left")
-        return jobs.collect()
+        return jobs.collect(engine="in-memory")
 
     def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
         """Add the formulas to jobs, which have the columns of an `Allocation`'s."""
         table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
-        return self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect()
+        return (
+            self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect(engine="in-memory")
+        )
 
     def _needed(self, term: Value) -> str:
         self[term]
