@@ -7,9 +7,9 @@ import polars as pl
 from gputelemetry.core.limits import GPUS_PER_NODE
 from gputelemetry.core.schema import GPU_HOURS, HOUR, JOB_KEY, conform
 from gputelemetry.engine.chunk import Slice
-from gputelemetry.engine.partials import finish
+from gputelemetry.engine.partials import finish, merge
 from gputelemetry.engine.reduce import Partial
-from gputelemetry.engine.run import as_pieces, each_gpu, filtered, reduce_pieces, windows_of
+from gputelemetry.engine.run import as_pieces, each_gpu, empty_partial, filtered, reduce_pieces, windows_of
 from gputelemetry.engine.sampling import rated
 from gputelemetry.jobs.allocation import HOLDINGS, series
 from gputelemetry.metrics.plan import Plan
@@ -82,9 +82,13 @@ class Hourly:
         )
         runs = {f"runs {name}": reduced[f"runs {name}"].with_columns(hour=_hour_of("from")) for name in plan.runs}
         numbered = {
-            name: table.drop("job").join(rows.select(*stretch, "job"), on=stretch)
+            name: table.drop("job").join(rows.select(*stretch, "job"), on=stretch, maintain_order="left")
             for name, table in {"pieces": folds, **runs}.items()
         }
+        if folds.height > rows.height:  # a change of rate cuts a piece, and the step across it is still to be taken
+            like = empty_partial(plan)
+            own = {name: numbered[name].with_columns(piece=pl.col("job").cast(pl.Int64)) for name in like}
+            numbered = merge([{name: own[name].select(like[name].columns) for name in like}], part.end, plan)
         summaries = finish(numbered, self.gpus, self.models, pl.DataFrame(), plan)
         measures = plan.completed(rows, summaries).select(
             *("hour", "start", "end", pl.col("^hourly .*$").name.map(lambda name: name.removeprefix("hourly "))),

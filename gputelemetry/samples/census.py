@@ -7,6 +7,7 @@ Only `steady` depends on the cuts, and no result does.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import polars as pl
 
@@ -59,6 +60,7 @@ class Census:
     work: pl.DataFrame
 
     @classmethod
+    @cache
     def empty(cls) -> "Census":
         return cls(**{name: schema.to_frame() for name, schema in SCHEMAS.items()})
 

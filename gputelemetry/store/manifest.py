@@ -81,6 +81,7 @@ class Manifest:
     settled_slices: int = 0
     retired: list[list[str]] = field(default_factory=list)
     pruned_before: int | None = None
+    name: str | None = None  # without records or labels, its one job's id. A prune keeps it from the folder's.
     history: History = field(default_factory=History)  # that of format 1 is empty, and of no version
 
     @property

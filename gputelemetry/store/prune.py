@@ -75,6 +75,7 @@ def prune(root: Path, before: int, wait: float) -> Removal:
             slices=manifest.slices[len(old) :],
             tables={name: file for name, file in manifest.tables.items() if name != "settled_census"},
             pruned_before=line,
+            name=store.name if records.is_empty() else manifest.name,
             history=history,
         )
         change.commit(after, {"pruned_census": pack_census(_trimmed(whole, needed_from, forgotten))}, frees_space=True)

@@ -36,7 +36,7 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        return self.root.name
+        return self.manifest.name or self.root.name
 
     @property
     def default_interval(self) -> int:

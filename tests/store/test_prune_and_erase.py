@@ -142,3 +142,10 @@ def test_erasing_part_of_a_node_gives_the_store_that_never_had_it(three_hours, s
     )
     assert_same_table(gt.characterize(store), gt.characterize(other))
     assert_frame_equal(*(each.gpu_hours().sort("node", "gpu", "start").collect() for each in (store, other)))
+
+
+def test_a_store_that_is_one_job_stays_whole_under_another_name(tmp_path):
+    samples = gpu(step=600, gpu_util=[0.2] * 12 + [0.8] * 12)
+    gt.ingest(samples[:12], tmp_path / "first").prune(before=at(3600))
+    store = gt.ingest(samples[12:], (tmp_path / "first").rename(tmp_path / "second"))
+    assert gt.characterize(store).select("job_id", "activity_mean").rows() == [("first", pytest.approx(0.5))]
