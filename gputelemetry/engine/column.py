@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, Ints, union
+from gputelemetry.core.arrays import Array, Ints
 from gputelemetry.metrics.definitions import Fold
 
 # polars' `to_numpy` is slow with nulls. Arrow shows the buffers as they are, but takes 40 ms to import.
@@ -17,10 +17,14 @@ _TYPES: dict[type, Any] = {pl.Float32: np.float32, pl.Float64: np.float64, pl.In
 
 @dataclass(frozen=True)
 class Column:
-    """Numbers or truth values, and a bitmap of the rows in which they are known. It is empty if all are."""
+    """Numbers or truth values, and a bitmap of the rows in which they are known. It can be empty if all are.
+
+    The folds take `bounds`, which has the first row and the end of each stretch in turn. NaN stands for null.
+    """
 
     values: Array
     validity: Array
+    is_sparse: bool = False  # most rows are unknown
 
     @classmethod
     def of(cls, term: pl.Series) -> "Column":
@@ -34,60 +38,53 @@ class Column:
         validity = np.frombuffer(validity if array.null_count else b"", np.uint8)
         if start:
             validity = np.packbits(_unpacked(validity)[start:], bitorder="little")
-        return cls(values[start : start + len(array)], validity)
+        return cls(values[start : start + len(array)], validity, array.null_count > len(array) / 2)
 
     @cached_property
     def missing(self) -> Ints:
         return _set_bits(~self.validity, len(self.values))
 
-    def filled(self, dtype: Any = np.float64) -> Array:
-        """A copy with zeros for nulls, and one more at the end, so that `reduceat` can be given the end."""
+    @cached_property
+    def known(self) -> Ints:
+        return _set_bits(self.validity, len(self.values))
+
+    def filled(self, value: float = 0, dtype: Any = np.float64) -> Array:
+        """A copy with one more row, so that `reduceat` can be given the end."""
         values = np.empty(len(self.values) + 1, dtype)
         values[:-1] = self.values
-        values[self.missing] = values[-1] = 0
+        values[self.missing] = values[-1] = value
         return values
 
-    def without_nulls(self, bounds: Ints) -> tuple["Column", Ints]:
-        """The known rows alone, and the bounds among those."""
-        known = _set_bits(self.validity, len(self.values))
-        return Column(self.values.take(known), self.validity[:0]), known.searchsorted(bounds)
-
     def counts(self, bounds: Ints) -> Ints:
-        """`bounds` has the first row and the end of each stretch in turn."""
-        return _within(bounds - self.missing.searchsorted(bounds))
+        return _within(
+            self.known.searchsorted(bounds) if self.is_sparse else bounds - self.missing.searchsorted(bounds)
+        )
 
     def sums(self, bounds: Ints) -> Array:
         """In 32 bits, a long sum would be percents off. `reduceat` can cast, but then holds the GIL."""
+        if self.is_sparse:
+            return Column(self.values.take(self.known), self.validity[:0]).sums(self.known.searchsorted(bounds))
         if self.values.dtype == bool:
-            return _within(self.filled(bool).nonzero()[0].searchsorted(bounds))
+            return _within(self.filled(False, bool).nonzero()[0].searchsorted(bounds))
         return np.where(_within(bounds), np.add.reduceat(self.filled(), bounds)[::2], 0)
 
     def extremes(self, how: Fold, bounds: Ints) -> Array:
-        """Those of each run of known rows come first, which needs no copy."""
-        in_run, of_runs = (np.maximum, np.fmax) if how == "max" else (np.minimum, np.fmin)
-        cuts = union(bounds, self._run_bounds)
-        cuts = cuts[cuts < len(self.values)]
-        runs = np.where(self._run_bounds.searchsorted(cuts, "right") % 2, in_run.reduceat(self.values, cuts), np.nan)
-        extremes = of_runs.reduceat(np.append(runs, np.nan), cuts.searchsorted(bounds))[::2]
-        return np.where(_within(bounds), extremes, np.nan)
+        function, worst = (np.maximum, -np.inf) if how == "max" else (np.minimum, np.inf)
+        values = self.filled(worst, np.promote_types(self.values.dtype, np.float32))
+        return np.where(self.counts(bounds), function.reduceat(values, bounds)[::2], np.nan)
 
     def outermost(self, how: Fold, bounds: Ints) -> Array:
         """The `extremes` of values that rise within each stretch: its first or its last that is known."""
-        first, end, runs = bounds[::2], bounds[1::2], self._run_bounds
+        first, end, size = bounds[::2], bounds[1::2], len(self.values)
+        is_known = _unpacked(self.validity)[:size] if len(self.validity) else np.ones(size, bool)
+        runs = np.diff(is_known, prepend=False, append=False).nonzero()[0]  # the bounds of those that are known
         if how == "max":
             at = runs.searchsorted(end)
             rows = np.where(at % 2, end, np.append(0, runs)[at]) - 1
         else:
             at = runs.searchsorted(first, "right")
-            rows = np.where(at % 2, first, np.append(runs, len(self.values))[at])
+            rows = np.where(at % 2, first, np.append(runs, size)[at])
         return np.where((rows >= first) & (rows < end), self.values.take(rows, mode="clip"), np.nan)
-
-    @cached_property
-    def _run_bounds(self) -> Ints:
-        """The first row and the end of each run of known rows, in turn."""
-        if not len(self.validity):
-            return np.array([0, len(self.values)])
-        return np.diff(_unpacked(self.validity)[: len(self.values)], prepend=False, append=False).nonzero()[0]
 
 
 def _within(rows_before: Ints) -> Ints:

@@ -44,36 +44,22 @@ class Segments:
     def __len__(self) -> int:
         return len(self.first)
 
-    def folds(
-        self, folds: Folds, terms: pl.DataFrame, weights: Array | int = 1, repeats: Ints | None = None
-    ) -> dict[str, Array]:
-        """`weights` are for each segment, and `repeats` say how often each row counts.
-
-        NaN stands for null. The folds of a term that is all null are left out.
-        """
-        # Each loop does one thing for all terms: a pass over a column drives Python's own code out of the cache.
-        known = {name: term for name in folds if (term := terms.get_column(name)).null_count() < terms.height}
-        columns = {name: Column.of(term) for name, term in known.items()}
-        added = {name: (column, self.bounds) for name, column in columns.items() if folds[name].intersection(WEIGHTED)}
-        for name in added:
-            if known[name].null_count() > terms.height / 2:
-                added[name] = columns[name].without_nulls(self.bounds)
-        totals = {
-            f"{name}_count": column.counts(bounds)
-            if repeats is None
-            else Column(repeats, columns[name].validity).sums(self.bounds)
-            for name, (column, bounds) in added.items()
-            if "count" in folds[name]
-        }
-        totals |= {
-            f"{name}_sum": column.sums(bounds) for name, (column, bounds) in added.items() if "sum" in folds[name]
-        }
-        results = {name: values * weights for name, values in totals.items()}
+    def folds(self, folds: Folds, terms: pl.DataFrame, weights: Array | int = 1) -> dict[str, Array]:
+        """NaN stands for null. The folds of a term that is all null are left out."""
+        known = (term for term in map(terms.get_column, folds) if term.null_count() < terms.height)
+        columns, results = {term.name: Column.of(term) for term in known}, {}
         time = terms.get_column("time").to_physical().to_numpy()
-        for name, column in columns.items():
-            # A term such as `when(condition).then(time)` is the times themselves, with other nulls.
-            fold = column.outermost if np.may_share_memory(column.values, time) else column.extremes
-            results |= {f"{name}_{how}": fold(how, self.bounds) for how in folds[name].difference(WEIGHTED)}
+        # One kind for all terms at a time: a pass over a column drives Python's own code out of the cache.
+        for how in ("count", "sum", "max", "min"):
+            for name in (name for name in columns if how in folds[name]):
+                column = columns[name]
+                if how in WEIGHTED:
+                    values = (column.counts if how == "count" else column.sums)(self.bounds) * weights
+                elif np.may_share_memory(column.values, time):  # as `when(condition).then(time)` does
+                    values = column.outermost(how, self.bounds)
+                else:
+                    values = column.extremes(how, self.bounds)
+                results[f"{name}_{how}"] = values
         return results
 
     def fact(self, name: str, rows: int) -> pl.Expr:

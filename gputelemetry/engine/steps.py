@@ -7,7 +7,7 @@ from gputelemetry.core.arrays import Array, Ints, run_ends
 from gputelemetry.engine.column import Column
 from gputelemetry.engine.segments import Segments
 from gputelemetry.metrics.definitions import STEPPED
-from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.plan import Plan, each_fold
 
 _READING = ("time", *STEPPED)
 _AS_READING = [pl.col("time").to_physical(), *(pl.col(name).cast(pl.Float64) for name in STEPPED)]
@@ -43,8 +43,11 @@ def reduce(
     first_step = np.minimum(first, readings.height - 1)
     steps = Segments(first_step, np.maximum(end - 1, first_step), segments.piece)
     terms, steps, lengths = _joined_terms(readings, steps, plan)
-    runs = {name: _runs(terms, name, steps, least_us) for name, least_us in plan.runs.items() if terms[name].any()}
-    return columns | steps.folds(plan.step_folds, terms, repeats=lengths), runs
+    columns |= steps.folds(plan.step_folds, terms)
+    for name, how, term in each_fold(plan.step_folds):
+        if how == "count" and lengths is not None:
+            columns[name] = Column(lengths, Column.of(terms[term]).validity).sums(steps.bounds)
+    return columns, {name: _runs(terms, name, steps, least) for name, least in plan.runs.items() if terms[name].any()}
 
 
 def _pairs(readings: pl.DataFrame, steps: Segments, *more: pl.Series) -> pl.LazyFrame:
@@ -55,21 +58,22 @@ def _pairs(readings: pl.DataFrame, steps: Segments, *more: pl.Series) -> pl.Lazy
 
 def _joined_terms(readings: pl.DataFrame, steps: Segments, plan: Plan) -> tuple[pl.DataFrame, Segments, Ints | None]:
     """The terms of the few steps that `Joining` leaves, their segments, and how many steps each stands for."""
-    if (joining := plan.joining) and not any(column.null_count() == len(column) for column in readings):
-        each = joining.terms.evaluated(_pairs(readings, steps))
-        can_join = Column.of(each[joining.condition]).filled(bool)
-        is_kept = ~(can_join & np.roll(can_join, 1))
-        is_kept[steps.bounds] = True
-        kept = is_kept.nonzero()[0]
-        parts, bounds = Column.of(each[joining.summed]), kept.repeat(2)[1:-1]
-        summed = pl.Series(joining.summed, np.where(parts.counts(bounds), parts.sums(bounds), np.nan), nan_to_null=True)
-        steps = Segments(kept.searchsorted(steps.first), kept.searchsorted(steps.end), steps.piece)
-        return plan.step_terms.evaluated(_pairs(readings[kept], steps, summed), [summed.name]), steps, np.diff(kept)
-    return plan.step_terms.evaluated(_pairs(readings, steps)), steps, None
+    joining = plan.joining
+    if not joining or any(column.null_count() == len(column) for column in readings):
+        return plan.step_terms.evaluated(_pairs(readings, steps)), steps, None
+    each = joining.terms.evaluated(_pairs(readings, steps))
+    can_join = Column.of(each[joining.condition]).filled(False, bool)
+    is_kept = ~(can_join & np.roll(can_join, 1))  # a reading is dropped from between two such steps
+    is_kept[steps.bounds] = True
+    kept = is_kept.nonzero()[0]
+    parts, bounds = Column.of(each[joining.summed]), kept.repeat(2)[1:-1]
+    summed = pl.Series(joining.summed, np.where(parts.counts(bounds), parts.sums(bounds), np.nan), nan_to_null=True)
+    steps = Segments(kept.searchsorted(steps.first), kept.searchsorted(steps.end), steps.piece)
+    return plan.step_terms.evaluated(_pairs(readings[kept], steps, summed), but=[summed.name]), steps, np.diff(kept)
 
 
 def _runs(terms: pl.DataFrame, condition: str, segments: Segments, least_us: float) -> dict[str, Array]:
-    steps = Column.of(terms[condition]).filled(bool).nonzero()[0]
+    steps = Column.of(terms[condition]).filled(False, bool).nonzero()[0]
     owner = segments.first.searchsorted(steps, side="right") - 1
     inside = (owner >= 0) & (steps < segments.end[owner])
     steps, owner = steps[inside], owner[inside]

@@ -96,7 +96,7 @@ def close_cells(cells: pl.DataFrame) -> pl.DataFrame:
         .select("job", "window_end", mean=mean)
         .group_by("job", "window_end")
         .agg(sum=pl.col("mean").sum(), gpus=pl.len().cast(pl.Int64), peak=pl.col("mean").max())
-        .collect()
+        .collect(engine="in-memory")
     )
 
 

@@ -15,7 +15,7 @@ def test_nulls_are_found_in_any_slice(dtype, rows_worth_arrow, monkeypatch):
     whole = pl.Series([None if row % 7 == 0 else row for row in range(40)], dtype=dtype)
     for term in (whole, whole[3:30], whole[9:], pl.concat([whole[:5], whole[11:]], rechunk=False)):
         assert column.Column.of(term).missing.tolist() == term.is_null().arg_true().to_list()
-        assert column.Column.of(term).filled()[:-1].tolist() == term.fill_null(0).to_list()
+        assert column.Column.of(term).filled(-1)[:-1].tolist() == term.fill_null(-1).to_list()
     assert whole.null_count() == 6
 
 
