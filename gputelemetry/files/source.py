@@ -129,7 +129,8 @@ class Source:
         while True:
             more = self._read(self._to_a_line_end(BLOCK_BYTES) if self.is_plain else BLOCK_BYTES)
             data = rest + more
-            if b"\0" in data:  # a hole can stand for the end of one line and the start of another
+            # A hole can stand for the end of one line and the start of another.
+            if (self.holes or not self.is_plain) and b"\0" in data:
                 data = _LINE_WITH_ZEROS.sub(b"\0", data)
             cut = data.rfind(b"\n") + 1
             data, rest = data[:cut], data[cut:]

@@ -12,6 +12,7 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.files.numbers import NOT_AVAILABLE, read_numbers
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Column
+from gputelemetry.samples.consolidate import nans_for_nulls
 
 _FLAGS = {"active": 1, "not active": 0, "1": 1, "0": 0}
 _INT32_SENTINELS = (2_147_483_632, 2**31)  # the upper end is what float32 rounds them to
@@ -50,7 +51,7 @@ class CounterCells:
             scale = own_scales.fill_null(self._scale)
         values = cells if isinstance(scale, float) and scale == 1 else cells.cast(pl.Float64) * scale
         dtype = schema.COUNTERS.get(self._column.meaning, pl.Float32)
-        values = values.cast(pl.Float32 if dtype == pl.Float32 else pl.Float64)
+        values = values.cast(pl.Float32 if dtype == pl.Float32 else pl.Float64).rechunk()
         return self._possible(values, cells, lines).cast(dtype).alias(self._column.meaning)
 
     def _flags(self, cells: pl.Series, lines: pl.Series) -> pl.Series:
@@ -60,7 +61,7 @@ class CounterCells:
         return flags.alias(self._column.meaning)
 
     def _possible(self, values: pl.Series, cells: pl.Series, lines: pl.Series) -> pl.Series:
-        numbers, is_fraction = values.to_numpy(), self._counter.units is FRACTION
+        numbers, is_fraction = nans_for_nulls(values).to_numpy(), self._counter.units is FRACTION
         plain = (numbers >= self._counter.least) & (numbers <= (1 if is_fraction else self._counter.most))
         if np.count_nonzero(plain) == values.count():
             return values
@@ -70,7 +71,7 @@ class CounterCells:
         numbers[rows] = np.where(overshoots, 1, np.nan)
 
         rows = rows[~overshoots]
-        wrong = cells.to_numpy()[rows].astype(np.float64)
+        wrong = cells[rows].to_numpy().astype(np.float64)
         is_missing = np.isnan(wrong)
         is_sentinel = (wrong >= _INT32_SENTINELS[0]) & (wrong <= _INT32_SENTINELS[1])
         is_sentinel |= (wrong >= _WIDE_SENTINELS_FROM) & np.isfinite(wrong)

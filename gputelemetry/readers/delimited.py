@@ -94,14 +94,14 @@ class DelimitedRows:
     def _regular(self, block: Block) -> pl.DataFrame | None:
         """Parse straight into numbers. None means that some line needs a closer look."""
         layout, data = self.layout, block.data
-        if layout.table is None or layout.separator == " " or layout.decimal_comma or b"\0" in data:
+        if layout.table is None or layout.separator == " " or layout.decimal_comma:
             return None
         if layout.types is None:
             layout.types = _types(layout.table, layout.separator, data, with_integers=True)
         if not any(dtype.is_numeric() for dtype in layout.types.values()):
             return None  # a header among the rows would pass for one
         cells = _parse(data, layout.separator, layout.types)
-        if cells is None and pl.Int64 in layout.types.values():
+        if cells is None and pl.Int64 in layout.types.values() and b"\0" not in data:
             # Doubles that start with zeros look like integers, so that guess is given up for good.
             layout.types = _types(layout.table, layout.separator, data, with_integers=False)
             cells = _parse(data, layout.separator, layout.types)
@@ -113,7 +113,7 @@ class DelimitedRows:
             and count_byte(data, layout.separator.encode()) != block.lines * (cells.width - 1)
         ):
             return None
-        return layout.table.samples(cells.rechunk(), row_numbers(block.lines, block.first_line))
+        return layout.table.samples(cells, row_numbers(block.lines, block.first_line))
 
     def _irregular(self, lines: pl.DataFrame, unfinished: bool, distrust_last: bool) -> Iterator[pl.DataFrame]:
         layout = self.layout

@@ -47,9 +47,14 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
 def _gathered(column: pl.Series, order: Ints) -> pl.Series:
     """numpy does this in a third of polars' time. Samples never hold NaN, so NaN can stand for null meanwhile."""
     if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
-        values = np.concatenate([part.to_numpy() for part in column.get_chunks()]).take(order)
+        values = np.concatenate([part.to_numpy() for part in nans_for_nulls(column).get_chunks()]).take(order)
         return pl.Series(column.name, values, nan_to_null=column.has_nulls())
     return column.rechunk()[order]
+
+
+def nans_for_nulls(column: pl.Series) -> pl.Series:
+    """For floats on their way to numpy. `to_numpy` would do this itself, in five times the time."""
+    return column.fill_null(np.nan) if column.has_nulls() else column
 
 
 def series_starts(samples: pl.DataFrame) -> Ints:
