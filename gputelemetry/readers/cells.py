@@ -71,7 +71,7 @@ class CounterCells:
         numbers[rows] = np.where(overshoots, 1, np.nan)
 
         rows = rows[~overshoots]
-        wrong = cells[rows].to_numpy().astype(np.float64)
+        wrong = cells.to_numpy()[rows].astype(np.float64)
         is_missing = np.isnan(wrong)
         is_sentinel = (wrong >= _INT32_SENTINELS[0]) & (wrong <= _INT32_SENTINELS[1])
         is_sentinel |= (wrong >= _WIDE_SENTINELS_FROM) & np.isfinite(wrong)

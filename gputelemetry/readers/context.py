@@ -95,8 +95,8 @@ class ReadContext(FileContext):
         self.set_rows_aside(reason, count, first_line)
 
     def set_rows_aside(self, reason: str, count: int, first_line: int) -> None:
-        self.tally.set_aside(self.tally.rows_set_aside, reason, count, place(self.name, first_line))
+        self.tally.set_aside(self.tally.rows_set_aside, reason, count, place(*self.where(first_line)))
 
     def set_cells_aside(self, reason: str, count: int, first_line: int, what: str) -> None:
-        example = f"{place(self.name, first_line)}, {what}"
+        example = f"{place(*self.where(first_line))}, {what}"
         self.tally.set_aside(self.tally.cells_set_aside, reason, count, example)

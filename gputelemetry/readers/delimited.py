@@ -62,7 +62,7 @@ class DelimitedRows:
             self._lines_above = block.data[-_PROBE_BYTES:]
         if not block.lines:
             return
-        if not block.unfinished and (rows := self._regular(block)) is not None:
+        if not block.unfinished and (rows := self.regular(block)) is not None:
             yield rows
         elif self.layout.types and len(pieces := _around_odd_lines(block, self.layout.separator)) > 1:
             for piece in pieces:
@@ -91,7 +91,7 @@ class DelimitedRows:
     def _layout_of(self, text: str) -> Layout | None:
         return self.layout if text == self.layout.header else self._find_layout(text)
 
-    def _regular(self, block: Block) -> pl.DataFrame | None:
+    def regular(self, block: Block) -> pl.DataFrame | None:
         """Parse straight into numbers. None means that some line needs a closer look."""
         layout, data = self.layout, block.data
         if layout.table is None or layout.separator == " " or layout.decimal_comma:

@@ -31,18 +31,22 @@ def is_header(line: str) -> bool:
     return bool(_HEADER.match(line))
 
 
-def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
+def rows_under(header: str, context: ReadContext) -> DelimitedRows:
     context.clock, context.default_interval = Clock.ABSOLUTE, _INTERVAL_S
 
     def find_layout(line: str) -> Layout | None:
         return _layout(line, context) if is_header(line) else None
 
+    return DelimitedRows(_layout(header, context), find_layout, context, ends_every_line=True)
+
+
+def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     header, header_line = source.head_lines(1)[0], 1
     if resumed := context.resume(source):
         header, header_line = resumed, 0
     elif not is_header(header):
         header, header_line = context.inherited_header or _separate_header(source, context), 0
-    rows = DelimitedRows(_layout(header, context), find_layout, context, ends_every_line=True)
+    rows = rows_under(header, context)
     if rows.layout.table is None and source.head.count(b"#") <= 1 and not context.bookmark:
         cause = "this LDMS dump has no GPU counters."
         raise NotTelemetryError(cause, "Give the files of the dcgm_sampler's schema.", source.path)
@@ -75,9 +79,13 @@ def _refuse_several_nodes(samples: pl.DataFrame, context: ReadContext) -> None:
         raise context.error(cause, cure)
 
 
-def _layout(header: str, context: ReadContext) -> Layout:
+def names_in(header: str) -> list[str]:
     # With a decomposition, LDMS can write a comma after the # that the rows lack.
-    names = split_line(header.removeprefix("#").removeprefix(","), ",")
+    return split_line(header.removeprefix("#").removeprefix(","), ",")
+
+
+def _layout(header: str, context: ReadContext) -> Layout:
+    names = names_in(header)
     is_about_gpus = context.match(names, dcgm=True).names_gpus
     return Layout(header, ",", Table(names, context, dcgm=True) if is_about_gpus else None)
 

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from gputelemetry.core.tally import Tally
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, bundled
+from gputelemetry.readers.joined import SMALL_BYTES, read_joined
 from gputelemetry.readers.namesakes import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
@@ -25,6 +26,7 @@ from gputelemetry.store.sorter import Sorter
 from gputelemetry.store.transaction import Transaction
 
 _BYTES_PER_TASK = 256 * 2**20
+_JOINED_BYTES = 16 * 2**20
 
 
 @dataclass
@@ -44,7 +46,36 @@ class Loader:
     default_interval: float = 0
     failure: TelemetryError | None = None  # of a server; what came before it is still to be committed
 
-    def load(self, item: Input, sorter: Sorter, on_progress: Callable[[int], None] = lambda at: None) -> None:
+    def load_all(self, inputs: Iterable[Input], sorter: Sorter, on_progress: Callable[[int], None]) -> None:
+        """`on_progress` gets the bytes that have been read."""
+        done = 0
+        are_files = isinstance(inputs, list) and all(item.path for item in inputs)
+        for items in bundled(inputs, lambda item: item.size, _JOINED_BYTES) if are_files else ([i] for i in inputs):
+            is_loaded = len(items) > 1 and self._load_joined(items, sorter)
+            for item in items:
+                if not is_loaded:
+                    self._load(item, sorter, lambda at: on_progress(done + at))  # noqa: B023 - used at once
+                if self.failure:
+                    return
+                done += item.size
+            on_progress(done)
+
+    def _load_joined(self, items: list[Input], sorter: Sorter) -> bool:
+        """Whether these were small, new and plain enough to be read as one."""
+        if any(item.size > SMALL_BYTES or ledger.key_of(item, self.options) in self.known for item in items):
+            return False
+        entries = [now for item in items if (now := ledger.look_at(item, self.options))]
+        if len(entries) < len(items) or not (joined := read_joined([item.content for item in items], self.options)):
+            return False
+        batch, reading = joined
+        self._sort(batch, reading, sorter)
+        self.default_interval = max(self.default_interval, reading.interval)
+        self.hosts |= reading.hosts
+        self.entries += (replace(now, **vars(mark)) for now, mark in zip(entries, reading.bookmarks, strict=True))
+        self.tally.add(reading.tally)
+        return True
+
+    def _load(self, item: Input, sorter: Sorter, on_progress: Callable[[int], None]) -> None:
         reading = start_reading(item, self.options)
         reading.may_grow = True
         now = ledger.look_at(item, self.options)
@@ -62,8 +93,7 @@ class Loader:
                 if reading.clock is Clock.ZONELESS:
                     cause = "the times have no zone, and a store keeps UTC."
                     raise reading.error(cause, "Give their zone with --tz, such as --tz Europe/Oslo.")
-                if (unpruned := self._unpruned(batch, reading)).height:
-                    sorter.add(unpruned)
+                self._sort(batch, reading, sorter)
                 has_given_rows = True
         except TelemetryError as error:
             if isinstance(item.content, Stretch) and not isinstance(error, NoSamplesError):
@@ -86,12 +116,12 @@ class Loader:
                 self.entries += ledger.entries_after(now, reading)
         self.tally.add(reading.tally)
 
-    def _unpruned(self, batch: pl.DataFrame, reading: ReadContext) -> pl.DataFrame:
-        if self.pruned_before is None:
-            return batch
-        kept, tally = batch.filter(batch["time"] >= self.pruned_before), reading.tally
+    def _sort(self, batch: pl.DataFrame, reading: ReadContext, sorter: Sorter) -> None:
+        kept = batch if self.pruned_before is None else batch.filter(batch["time"] >= self.pruned_before)
+        tally = reading.tally
         tally.set_aside(tally.rows_set_aside, "their time has been pruned", batch.height - kept.height, reading.name)
-        return kept
+        if kept.height:
+            sorter.add(kept)
 
     def for_files(self, items: list[Input]) -> "Loader":
         keys = (key for item in items for key in ledger.keys_near(item, self.options))
@@ -133,11 +163,7 @@ def load(
                 done += sum(item.size for item in group)
                 show("Reading", done, total)
         else:
-            for item in inputs:
-                loader.load(item, sorter, lambda at: show("Reading", done + at, total or None))  # noqa: B023 - used at once
-                done += item.size
-                if loader.failure:
-                    break
+            loader.load_all(inputs, sorter, lambda done: show("Reading", done, total or None))
 
         if loader.refusals and not (loader.tally.files_read or loader.tally.files_unchanged):
             raise loader.refusals[0]
@@ -153,7 +179,6 @@ def _spill(items: list[Input], loader: Loader, root: Path, length: int) -> tuple
     """A worker's task. It leaves only files of its own, so running it again after a crash does no harm."""
     loader = loader.for_files(items)
     with Sorter(root, length, [], may_write=False) as sorter:
-        for item in items:
-            loader.load(item, sorter)
+        loader.load_all(items, sorter, lambda done: None)
         sorter.spill()
     return loader, sorter.spills

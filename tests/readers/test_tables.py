@@ -207,3 +207,27 @@ def test_frames_of_any_library():
     samples = gt.read(gpu(count=3, gpu_util=0.5, power_w=[100, None, 300]))
     for frame in (samples.lazy(), samples.to_arrow(), samples.to_pandas(), samples.to_pandas().set_index("time")):
         assert_frame_equal(gt.read(frame), samples)
+
+
+@pytest.mark.parametrize(
+    ("last", "powers"),
+    [
+        ('"power_w": 2.5', [1, 2.5]),
+        ('"power_w": null', [1, None]),
+        ('"power_w": "2 W"', [1, 2]),
+        ('"gpu_temp_c": 40', [1, None]),
+        ('"power_w": 2, "gpu_temp_c": 40', [1, 2]),
+    ],
+)
+def test_json_lines_may_change_far_below_their_first(tmp_path, last, powers):
+    cells = [*['"power_w": 1'] * 300, last]
+    samples = gt.read(write(tmp_path / "rows", *(f'{{"time": {T0 + n}, {own}}}' for n, own in enumerate(cells))))
+    assert samples["power_w"].tail(2).to_list() == powers
+    assert ("gpu_temp_c" in samples) == ("gpu_temp_c" in last)
+
+
+def test_times_may_change_their_spelling_below_the_first(tmp_path):
+    times = ["2026/01/01 00:00:00", "2026-01-01T00:00:10", "1 Jan 2026 00:00:20", "13/01/26 00:00:30"]
+    for count in (2, 3, 4):
+        path = write(tmp_path / "log.csv", "time,power_w", *(f"{time},90" for time in times[:count]))
+        assert gt.read(path)["time"].to_list() == [at(0), at(10), at(20), at(12 * 86_400 + 30)][:count]
