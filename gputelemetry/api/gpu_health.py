@@ -10,17 +10,23 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.files.paths import PathLike
 from gputelemetry.insight.gpu_health import health_table
+from gputelemetry.insight.period import choose_period
 
 
 def gpu_health(
-    store: PathLike, *, since: datetime | str | None = None, until: datetime | str | None = None
+    store: PathLike,
+    *,
+    since: datetime | str | None = None,
+    until: datetime | str | None = None,
+    month: str | None = None,
 ) -> pl.DataFrame:
     """Compare each GPU with like GPUs under like load. It reads the store's history, so pruned time counts too.
 
     Args:
         store: A store, or its folder.
-        since: Leave out the clock hours that had ended by then.
+        since: Leave out the clock hours that had ended by then: a date, a time, "yesterday" or "7d".
         until: Leave out those that begin then or later.
+        month: In place of those two, a month such as "2026-03", or "last".
 
     Returns:
         A row for each `gpu`, as node:index. Those that are `suspect` come first, with a `reason`, by the
@@ -35,11 +41,13 @@ def gpu_health(
     True
     """
     check_arguments(gpu_health, locals())
-    gpu_hours = Store(store).gpu_hours(since, until)
+    opened = Store(store)
+    period = choose_period(since, until, month, opened.settings.tz or "UTC")
+    gpu_hours = opened.gpu_hours(**period.as_keywords())
     if gpu_hours.head(1).collect().is_empty():
-        cause = "the store has no history of that period." if since or until else "the store has no samples."
-        raise TelemetryError(cause, "Check --since and --until, or ingest the dumps of that time.", store)
-    health = health_table(gpu_hours, characterize(store, since=since, until=until))
+        cause = "the store has no samples." if period.is_all_time else f"the store has no history of {period}."
+        raise TelemetryError(cause, "Check the period, or ingest the dumps of that time.", store)
+    health = health_table(gpu_hours, characterize(store, **period.as_keywords()))
     if unjudged := health["score"].null_count():
         warn(
             f"{unjudged:,} of {health.height:,} GPUs were not compared with others. They were never under load, have"

@@ -1,5 +1,7 @@
 """What speaks against each GPU: how it stood among its jobs' other GPUs, and the findings that name it."""
 
+import math
+
 import polars as pl
 
 from gputelemetry.insight.like_gpus import known_sum, mean_under_load
@@ -8,17 +10,26 @@ from gputelemetry.metrics.definitions import ratio
 col = pl.col
 
 _COUNTER_FAULTS = ("dead_counters", "stale_counters", "energy_mismatch", "impossible_power")
+_WIDESPREAD_GPUS = 16
 _STRAGGLES_BY = 1.25
 
 
 def within_jobs(held: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     """Add to each stint the findings that name its GPU, and how it stands among the job's other GPUs."""
+    # A fault that does not say how long it lasted did so throughout. One on very many GPUs at once is the sampler's,
+    # and which of them it has room to name is chance.
+    is_widespread = col("where").list.len() >= _WIDESPREAD_GPUS
+    faulty_hours = pl.when(is_widespread).then(0).otherwise(col("gpu_hours").fill_null(math.inf))
     named = (
         jobs.select("job", "finding_details")
         .explode("finding_details")
         .unnest("finding_details")
         .filter(col("id").is_in(["slow_gpu", "throttled", *_COUNTER_FAULTS]))
-        .with_columns(waiting_hours=pl.when(id="slow_gpu").then(col("gpu_hours") / col("where").list.len()))
+        .with_columns(col("gpu_hours") / col("where").list.len())
+        .with_columns(
+            waiting_hours=pl.when(id="slow_gpu").then("gpu_hours"),
+            faulty_hours=pl.when(col("id").is_in(_COUNTER_FAULTS)).then(faulty_hours),
+        )
         .explode("where")
         .drop_nulls("where")
         .group_by("job", gpu=col("where").cast(pl.Categorical))
@@ -26,7 +37,7 @@ def within_jobs(held: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
             known_sum("waiting_hours"),
             findings="id",
             is_named_slow=(col("id") == "slow_gpu").any(),
-            has_faulty_counters=col("id").is_in(_COUNTER_FAULTS).any(),
+            faulty_hours=col("faulty_hours").max(),
         )
     )
     in_job = col("job").is_not_null()
@@ -77,8 +88,8 @@ def each_gpu(held: pl.DataFrame) -> pl.DataFrame:
         slowed_share=ratio(known_sum("slowed_hours"), col("gpu_hours").sum()),
         capped_share=ratio(known_sum("capped_hours"), col("gpu_hours").sum()),
         slowed_jobs=(col("slowed_hours") > 0).sum(),
-        faulty_share=ratio((col("gpu_hours") * col("has_faulty_counters")).sum(), hours_in_jobs),
-        jobs_with_faulty_counters=col("has_faulty_counters").sum(),
+        faulty_share=ratio(col("faulty_hours").clip(upper_bound="gpu_hours").sum(), hours_in_jobs),
+        jobs_with_faulty_counters=col("faulty_hours").count(),
         is_named_slow=col("is_named_slow").any(),
         straggling_jobs=col("straggles").sum(),
         straggling_share=ratio(col("straggles").sum(), col("has_peers").sum()),

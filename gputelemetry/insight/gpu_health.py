@@ -169,12 +169,15 @@ def _reason() -> pl.Expr:
             .then(pl.lit(", at a lower clock than their other GPUs"))
             .otherwise(pl.lit("")),
         ),
-        "Its counters were faulty in {}, which had {} of its time in jobs.": (
+        "Its counters were faulty in {}, for {} of its time in jobs.": (
             col("is_misread"),
             counted(col("jobs_with_faulty_counters"), "job"),
             percent(col("faulty_share")),
         ),
-        "Findings name it in {}.": (col("gpu_hours").is_null(), counted(col("jobs"), "job")),
+        "Findings name it in {}.": (
+            col("gpu_hours").is_null() & (col("jobs") > col("jobs_held_up")),
+            counted(col("jobs"), "job"),
+        ),
     }
     return sentences(*(pl.when(applies).then(pl.format(text, *figures)) for text, (applies, *figures) in texts.items()))
 

@@ -76,7 +76,8 @@ def _totals() -> list[pl.Expr]:
 def _in_bands_of_power(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     """Sum up each GPU's hours by job and band of power. Without an activity counter, all of them count as loaded."""
     has_activity = col("observed_hours").fill_null(0) > 0
-    under_load = {**_READINGS, "hours": "gpu_hours"}
+    read_hours = pl.min_horizontal(ratio(col("energy_j"), 3600 * col("power_w_mean")), "gpu_hours")
+    under_load: dict[str, str | pl.Expr] = {**_READINGS, "hours": read_hours}
     readings = {name: pl.when(has_activity).then(f"loaded_{name}").otherwise(mean) for name, mean in under_load.items()}
     numbers = jobs.lazy().select(*JOB_KEY, "job")
     bands = (

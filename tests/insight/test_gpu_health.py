@@ -101,7 +101,7 @@ def test_a_reason_gives_the_evidence(sick):
     assert reasons["n1:2"].endswith("It held up 10 jobs of 10 users.")
     assert reasons["n4:3"].startswith("The others waited for it in 100% of its jobs")
     assert reasons["n5:1"] == "Heat or a hardware fault held its clocks down 15% of the time."
-    assert reasons["n6:0"] == "Its counters were faulty in 3 jobs, which had 30% of its time in jobs."
+    assert reasons["n6:0"] == "Its counters were faulty in 3 jobs, for 30% of its time in jobs."
     assert "clock" not in reasons["n3:1"] and reasons["n0:0"] is None
 
 
@@ -157,3 +157,9 @@ def test_without_a_history_the_findings_name_the_suspects():
         ("n1:2", 2, "slow_gpu", "1-0", 2.7, 2),
         ("n2:0", 1, "energy_mismatch", "2-0", None, 0),
     ]
+
+
+def test_a_brief_fault_in_one_long_job_makes_no_suspect():
+    hours = history((on(0), {"job_id": pl.lit("0-0")}))
+    health = health_table(hours, job_table(stale_counters=(["0-0"], "n0:1")))
+    assert not health["suspect"].any() and health.filter(gpu="n0:1")["jobs_with_faulty_counters"].item() == 1
