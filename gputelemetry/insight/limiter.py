@@ -179,11 +179,11 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
     no_kernel = pl.format("For {} of its working time, no kernel ran.", share)
     idle_sms = pl.format("For {} of its working time, a kernel ran but the multiprocessors had nothing to do.", share)
     no_roof = pl.format("For {} of its working time, the multiprocessors had work, but neither DRAM nor", share)
-    # As the activity strays, waiting shrinks and the losses of the busy time grow.
-    slope = 1 + ratio(col("next_loss_share"), col("busy_share")).clip(upper_bound=1)
-    deviation = pl.max_horizontal(slope * col("activity_deviation"), 2 * col("work_deviation"))
     # Imbalance that noise could explain counts as stalled, but may yet be real.
     rival = pl.max_horizontal("next_loss_share", pl.when(loss == "stalled").then("lead_of_busiest"))
+    # As the activity strays, waiting shrinks and the losses of the busy time grow.
+    slope = 1 + ratio(rival, col("busy_share")).clip(upper_bound=1)
+    deviation = pl.max_horizontal(slope * col("activity_deviation"), 2 * col("work_deviation"))
     return [
         _Case(
             col("hung_hours") >= 0.25 * WORKING_HOURS,
