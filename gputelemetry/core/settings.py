@@ -45,10 +45,10 @@ class Settings:
         co2_g_per_kwh: For reports: the grid's emissions. Without it, no CO2 is given.
 
     >>> gt.classify("data/sample/one_job.csv").findings
-    ['imbalanced']
+    ['underfed', 'imbalanced']
     >>> lenient = gt.Settings(window_s=120, findings={"imbalanced": {"enabled": False}})
     >>> gt.classify("data/sample/one_job.csv", method=lenient).findings
-    []
+    ['underfed']
     """
 
     window_s: float = 60.0

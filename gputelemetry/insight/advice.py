@@ -185,7 +185,7 @@ ADVICE = (
         id="slow_start",
         summary="was slow to start",
         limits={"min_seconds": 300, "min_share": 0.1},
-        applies=lambda limits: _is_idle_edge(_STARTUP, col("first_sample") - START, limits),
+        applies=lambda limits: _is_idle_edge(_STARTUP, col("work_from") - START - _STARTUP, limits),
         evidence=pl.format(
             "The GPUs waited {} before any work, {} of the job.", minutes(_STARTUP), percent(_STARTUP / _DURATION)
         ),

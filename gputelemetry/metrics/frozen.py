@@ -13,7 +13,9 @@ def is_power_repeated(m: Scope) -> pl.Expr:
     before, after = m.step("believed_power_w")
     tenths = before * 10
     is_fine = (tenths - tenths.round()).abs() > 0.005  # only worked out in the few steps that get to it
-    return pl.when(before == after, m[energy.counter_rise_j].is_null()).then(is_fine).otherwise(False)
+    # A sensor has only so many values, so it takes a run of several readings to rule chance out.
+    is_short = m[energy.step_us] <= m.settings.stale_after_s * SECOND / 4
+    return pl.when(before == after, is_short, m[energy.counter_rise_j].is_null()).then(is_fine).otherwise(False)
 
 
 def frozen_runs(m: Scope) -> tuple[pl.Expr, pl.Expr]:

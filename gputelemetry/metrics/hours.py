@@ -35,10 +35,6 @@ def activity_squared(m: Scope) -> pl.Expr:
     return m[sample_activity] * m[sample_activity]
 
 
-def first_sample(m: Scope) -> pl.Expr:
-    return m.over_gpus((pl.col("last_sample") - m["sampled_us"]).min())
-
-
 def _first_work(m: Scope, work_from: pl.Expr) -> pl.Expr:
     """On a GPU that runs nearly flat out, the blips of loading a model just before that are still start-up."""
     first = pl.when(is_used(m)).then(m.fold("min", time_of_activity))
@@ -51,7 +47,8 @@ def _first_work(m: Scope, work_from: pl.Expr) -> pl.Expr:
 def _idle_edges(m: Scope, work_from: pl.Expr, work_until: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
     """The sampled time in the first window with work before that begins, and in the last after it ends."""
     interval, last = pl.col("interval"), pl.when(is_used(m)).then(m.max(time_of_activity))
-    before = _first_work(m, work_from) - pl.max_horizontal(work_from, first_sample(m))
+    sampled_from = m.over_gpus((pl.col("last_sample") - m["sampled_us"]).min())
+    before = _first_work(m, work_from) - pl.max_horizontal(work_from, sampled_from)
     sampled_until = m.over_gpus(pl.col("last_sample").max()) + interval
     after = pl.min_horizontal(work_until, sampled_until) - (m.over_gpus(last.max()) + interval)
     least = pl.when(work_from.is_not_null()).then(_LEAST_IDLE_SAMPLES * interval)

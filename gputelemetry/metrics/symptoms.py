@@ -8,7 +8,7 @@ from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity,
 from gputelemetry.metrics.busy_hours import at_roof
 from gputelemetry.metrics.definitions import Scope, per_gpu, per_sample, ratio, window_us
 from gputelemetry.metrics.frozen import frozen_runs
-from gputelemetry.metrics.hours import activity_squared, first_sample
+from gputelemetry.metrics.hours import activity_squared
 from gputelemetry.metrics.memory import gpu_peak_fraction
 from gputelemetry.metrics.power import believed_power_w, is_impossible_power
 from gputelemetry.metrics.usage import is_used
@@ -176,7 +176,6 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     named = {name: m.over_gpus(pl.col("gpu_name").filter(at).head(_MOST_GPUS_NAMED)) for name, at in places.items()}
     return {
         "window_samples": window_us(pl.col("interval"), m.settings) / pl.col("interval"),
-        "first_sample": first_sample(m),
         **{name: m.over_gpus(aggregate) for name, aggregate in aggregates.items()},
         **{name: pl.when(gpus.list.len() > 0).then(gpus) for name, gpus in named.items()},
     }

@@ -99,6 +99,7 @@ OTHERS = {
         peers(levels(0.2, sm_clock_mhz=705), levels(0.1, sm_clock_mhz=1410)),
         ["underfed", "slow_gpu"],
     ),
+    "three equal readings, minutes apart": (gpu(count=3, step=240, **HEALTHY | {"power_w": 251.337}), []),
     "one tiny kernel": (gpu(count=360, **levels(1, 0.007, 0, fp32_active=0.0005, power_w=70)), ["small_kernels"]),
     "pauses, and little between": (
         phases(*[(0.5, levels(0.6, 0.5, 0.3)), (0.5, levels(0, 0, 0))] * 60),
