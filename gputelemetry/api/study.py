@@ -125,7 +125,8 @@ def study(
     >>> fleet.save("report.json")
     """
     check_arguments(study, locals())
-    tables = list(table) if isinstance(table, list | tuple) else [table]
+    is_several = isinstance(table, list | tuple) and not any(isinstance(row, dict) for row in table)
+    tables = list(table) if is_several else [table]
     settings = settings_for(tables[0] if len(tables) == 1 else None, method, site)
     check_zone(tz := ReadOptions.given_to(study, keywords).tz or settings.tz or "UTC")
     period = choose_period(since, until, month, tz)
@@ -149,7 +150,7 @@ def study(
     if is_frame(against) or (isinstance(against, str | os.PathLike) and os.path.isfile(against)):  # noqa: PTH113
         other = Source(load_job_table(against), Period(tz=tz))
     elif against is not None:
-        other = source_of(period_against(against, source.stated_period() or period))
+        other = source_of(period_against(against, source.stated_period()))
     result = FleetStudy(source, min_duration, anonymize, against=other, selection=selection, site=settings)
     result._method = method_name(settings) if has_samples else None
     return result

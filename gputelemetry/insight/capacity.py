@@ -1,6 +1,6 @@
 """The whole machine: from the GPU-hours that were installed down to those at a roof, and what their energy cost."""
 
-from collections import defaultdict
+import math
 from dataclasses import dataclass
 
 import polars as pl
@@ -9,6 +9,7 @@ from gputelemetry.core.schema import HOUR
 from gputelemetry.core.settings import Settings
 from gputelemetry.insight.accounting import JOULES_PER_KWH, at_roof
 from gputelemetry.insight.cutting import Source, split
+from gputelemetry.insight.history import History
 from gputelemetry.insight.period import Period
 
 MEANINGS = {
@@ -19,6 +20,9 @@ MEANINGS = {
     "busy": "of the allocated: running a kernel",
     "at the roof": "of the busy: arithmetic or memory fully used",
 }
+
+
+Parts = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -32,60 +36,63 @@ class Capacity:
 
 def capacity(source: Source, site: Settings, *, is_whole_machine: bool) -> Capacity:
     """For only some of a machine's jobs, the table starts at `allocated`."""
-    jobs = source.cut
+    jobs, span = source.cut, source.span()
     allocated, busy = float(jobs["gpu_hours"].sum()), float(jobs["hours_busy"].sum())
-    roof = jobs.select(at_roof()).item()
-    measured = allocated - float(jobs["hours_unobserved"].sum())
-    hours: dict[str, float | None] = {"allocated": allocated}
-    joules: dict[str, float | None] = {"allocated": float(jobs["energy_j"].sum()) or None}
-    span, held, free = source.span(), *_sums(source)
-    idle_hours = held["idle_hours"] + free["idle_hours"]
-    idle_j_per_hour = (held["idle_j"] + free["idle_j"]) / idle_hours if idle_hours else None
-    shared_busy = stray_busy = 0.0
-
+    observed, roof = allocated - float(jobs["hours_unobserved"].sum()), jobs.select(at_roof()).item()
+    hours: Parts = {"allocated": allocated}
+    joules: Parts = {"allocated": float(jobs["energy_j"].sum()) or None}
     if is_whole_machine and span and (installed := _installed(source, span, site)) is not None:
-        hours["installed"] = installed = max(installed, allocated)
-        hours["unallocated"] = unallocated = installed - allocated
-    if is_whole_machine and source.history:
+        hours |= {"installed": max(installed, allocated), "unallocated": max(installed - allocated, 0)}
+
+    seen = _Seen.of(source.history, source.period) if source.history else None
+    shared_busy = stray_busy = 0.0
+    if seen and is_whole_machine:
         # The GPUs of a job that cannot be told from its neighbours look as if nobody held them.
-        shared = min(float(jobs.filter(attribution="ambiguous")["gpu_hours"].sum()), free["reporting_hours"])
-        vacant = free["reporting_hours"] - shared
-        hours |= {"unallocated": min(vacant, unallocated), "not reporting": max(unallocated - vacant, 0)}
-        shared_busy = min(free["busy_hours"], shared)
-        stray_busy = free["busy_hours"] - shared_busy
-        busy, measured = busy + shared_busy, measured + shared
-        if shared_busy and free["busy_hours_at_roof"]:
-            roof = (roof or 0) + free["busy_hours_at_roof"] * shared_busy / free["busy_hours"]
-        if total := held["energy_j"] + free["energy_j"]:
-            vacant_j = free["energy_j"]
-            if shared:
-                vacant_j = _idle_part(vacant_j, vacant, free["reporting_hours"], idle_j_per_hour)
-            joules = {"installed": total, "unallocated": vacant_j, "allocated": total - vacant_j}
+        shared = min(float(jobs.filter(attribution="ambiguous")["gpu_hours"].sum()), seen.free["reporting_hours"])
+        vacant, not_allocated = seen.free["reporting_hours"] - shared, hours["unallocated"] or 0
+        hours |= {"unallocated": min(vacant, not_allocated), "not reporting": max(not_allocated - vacant, 0)}
+        joules = seen.joules(vacant)
+        shared_busy = min(seen.free["busy_hours"], shared)
+        stray_busy, busy, observed = seen.free["busy_hours"] - shared_busy, busy + shared_busy, observed + shared
+        if shared_busy and (shared_roof := seen.free["busy_hours_at_roof"]):
+            roof = (roof or 0) + shared_roof * shared_busy / seen.free["busy_hours"]
+        # Power can be read where activity is not.
+        observed = observed and max(observed, seen.held["reporting_hours"] + shared)
 
-    if measured > 0:
+    if observed > 0:
         hours |= {"busy": busy, "at the roof": roof}
-        if source.history and (spent := joules["allocated"]) is not None:
-            measured = max(measured, held["reporting_hours"])
-            joules["busy"] = busy_j = spent - _idle_part(spent, measured - busy, measured, idle_j_per_hour)
-            joules["at the roof"] = None if roof is None else busy_j * roof / (busy or 1)
+        if seen and (spent := joules.get("allocated")):
+            busy_j = spent - seen.idle_part(spent, observed - busy, observed)
+            joules |= {"busy": busy_j, "at the roof": roof and busy_j * roof / busy}
     parts = list(MEANINGS)[0 if is_whole_machine else 3 :]
-    table = pl.DataFrame(
-        [(part, MEANINGS[part], hours.get(part), joules.get(part)) for part in parts],
-        {"part": pl.String, "meaning": pl.String, "gpu_hours": pl.Float64, "kwh": pl.Float64},
-        orient="row",
-    )
-    share = (pl.col("gpu_hours") / pl.col("gpu_hours").drop_nulls().first()).fill_nan(None)
-    table = table.insert_column(3, share.alias("share")).with_columns(pl.col("kwh") / JOULES_PER_KWH)
-    return Capacity(_with_costs(table, site), shared_busy, stray_busy)
+    return Capacity(_with_costs(_table(parts, hours, joules), site), shared_busy, stray_busy)
 
 
-def _sums(source: Source) -> tuple[dict[str, float], dict[str, float]]:
-    """The history's amounts in the period: of the GPUs that a job held, and of the others."""
-    if source.history is None:
-        return defaultdict(float), defaultdict(float)
-    rows = split(source.history.stretches, [source.period.since, source.period.until]).filter(part=0)
-    total, is_held = (pl.col(pl.Float64) * pl.col("share")).sum(), pl.col("job_id").is_not_null()
-    return rows.filter(is_held).select(total).row(0, named=True), rows.remove(is_held).select(total).row(0, named=True)
+@dataclass(frozen=True)
+class _Seen:
+    """The history's amounts in a period: of the GPUs that a job `held`, and of those that were `free`."""
+
+    held: dict[str, float]
+    free: dict[str, float]
+
+    @classmethod
+    def of(cls, history: History, period: Period) -> "_Seen":
+        rows = split(history.stretches, [period.since, period.until]).filter(part=0)
+        total, is_held = (pl.col(pl.Float64) * pl.col("share")).sum(), pl.col("job_id").is_not_null()
+        return cls(*(rows.filter(which).select(total).row(0, named=True) for which in (is_held, ~is_held)))
+
+    def joules(self, vacant_hours: float) -> Parts:
+        """Of the free GPUs' time, only the `vacant_hours` were really unallocated."""
+        vacant_j, free_hours = self.free["energy_j"], self.free["reporting_hours"]
+        total = vacant_j + self.held["energy_j"]
+        if vacant_hours < free_hours:
+            vacant_j = self.idle_part(vacant_j, vacant_hours, free_hours)
+        return {"installed": total, "unallocated": vacant_j, "allocated": total - vacant_j} if total else {}
+
+    def idle_part(self, joules: float, idle_hours: float, hours: float) -> float:
+        """The energy of the time without work: what wholly idle GPUs drew, and at most its share by time."""
+        known_j, known_hours = (self.held[name] + self.free[name] for name in ("idle_j", "idle_hours"))
+        return max(idle_hours, 0) * min(known_j / known_hours if known_hours else math.inf, joules / hours)
 
 
 def _installed(source: Source, span: Period, site: Settings) -> float | None:
@@ -97,10 +104,12 @@ def _installed(source: Source, span: Period, site: Settings) -> float | None:
     return float(source.history.installed.select(((end - start) / HOUR * pl.col("gpus")).sum()).item())
 
 
-def _idle_part(joules: float, idle_hours: float, hours: float, idle_j_per_hour: float | None) -> float:
-    """The energy of the time without work: what wholly idle GPUs drew, and at most its share by time."""
-    mean = joules / hours
-    return max(idle_hours, 0) * min(idle_j_per_hour or mean, mean)
+def _table(parts: list[str], hours: Parts, joules: Parts) -> pl.DataFrame:
+    rows = [(part, MEANINGS[part], hours.get(part), joules.get(part)) for part in parts]
+    schema = {"part": pl.String, "meaning": pl.String, "gpu_hours": pl.Float64, "joules": pl.Float64}
+    share = (pl.col("gpu_hours") / pl.col("gpu_hours").drop_nulls().first()).fill_nan(None)
+    table = pl.DataFrame(rows, schema, orient="row")
+    return table.select(pl.exclude("joules"), share=share, kwh=pl.col("joules") / JOULES_PER_KWH)
 
 
 def _with_costs(table: pl.DataFrame, site: Settings) -> pl.DataFrame:

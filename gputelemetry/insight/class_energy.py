@@ -39,7 +39,9 @@ def by_model(jobs: pl.DataFrame) -> pl.DataFrame:
 
 def ratio_near_roof(jobs: pl.DataFrame) -> pl.DataFrame:
     """The `ratio` among the jobs that their roof really limits."""
-    return ratio(jobs.filter(pl.col("limiter").is_in(["compute", "bandwidth"])), "near a roof")
+    if (near := jobs.filter(pl.col("limiter").is_in(["compute", "bandwidth"]))).is_empty():
+        raise CannotTellError("no job is known to run near a roof")
+    return ratio(near)
 
 
 def ratio_at_equal_activity(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -47,7 +49,7 @@ def ratio_at_equal_activity(jobs: pl.DataFrame) -> pl.DataFrame:
     return ratio(jobs.drop_nulls("activity_mean"), holds_activity=True)
 
 
-def ratio(jobs: pl.DataFrame, which: str = "", *, holds_activity: bool = False) -> pl.DataFrame:
+def ratio(jobs: pl.DataFrame, *, holds_activity: bool = False) -> pl.DataFrame:
     """Memory-bound over compute-bound energy at equal GPU-hours, with a 95% confidence interval.
 
     Log energy per GPU-hour is regressed on the class and on log GPU-hours, within strata of GPU model and half a
@@ -55,8 +57,6 @@ def ratio(jobs: pl.DataFrame, which: str = "", *, holds_activity: bool = False) 
     """
     from scipy.special import stdtrit
 
-    if which and jobs.is_empty():
-        raise CannotTellError(f"no job is known to run {which}")
     activity = pl.col("activity_mean") * holds_activity
     stratum = ("model", "gpu_hours_from", "activity_band")
     shared = comparable(jobs).with_columns(activity_band=(10 * activity).floor().clip(0, 9))

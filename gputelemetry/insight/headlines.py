@@ -114,7 +114,8 @@ def _purchase(tables: Tables) -> Answers:
             sentences.append(
                 f"Memory bandwidth limited {percent(bandwidth)} of the GPU-hours, arithmetic"
                 f" {percent(sum(shares.values()))} and links {percent(links)}."
-                f" In {percent(others)}, none of these was the limit."
+                f" In {percent(others)}, none of these was the limit"
+                + (f", and of {percent(unknown)} the counters cannot tell." if unknown > 0.05 else ".")
             )
     if "hbm_fit" in tables and (most := tables["hbm_fit"].filter(pl.col("gpu_hour_share") >= _MOST_HOURS)).height:
         size, share = most.select("hbm_gib", "gpu_hour_share").row(0)

@@ -7,11 +7,12 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.limits import LATEST_US
 from gputelemetry.core.schema import SECOND
 from gputelemetry.files.times import duration_us, parse_instant
 
 FAR = 2**62
-_MONTH = re.compile(r"(\d{4})[-/](\d\d?)")
+_MONTH = re.compile(r"(20\d\d)[-/](0?[1-9]|1[0-2])")
 _MONTHS_AGO = {"this": 0, "last": 1}
 
 
@@ -35,7 +36,8 @@ class Period:
         return replace(self, since=max(self.since, first), until=min(self.until, last))
 
     def local(self, instant: int) -> datetime:
-        return (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=instant)).astimezone(ZoneInfo(self.tz))
+        since_1970 = timedelta(microseconds=min(max(instant, 0), LATEST_US))  # no data lies beyond
+        return (datetime(1970, 1, 1, tzinfo=UTC) + since_1970).astimezone(ZoneInfo(self.tz))
 
     def as_keywords(self) -> dict[str, Any]:
         """`since` and `until`, as the public functions take them."""
@@ -85,8 +87,10 @@ def choose_period(since: Any = None, until: Any = None, month: str | None = None
     return period
 
 
-def period_against(given: Any, period: Period) -> Period:
-    """Read --against. `period` is the report's, and is closed."""
+def period_against(given: Any, period: Period | None) -> Period:
+    """Read --against. `period` is the report's, closed; or None if its jobs have no clock times."""
+    if period is None:
+        raise TelemetryError("no job has clock times, so there is no other period.", "Give --against a job table.")
     ends = given if isinstance(given, tuple | list) else re.split(r"\.\.|,| to |/(?=\d{4}-)", str(given))
     text, length = str(given).strip().lower(), period.until - period.since
     start = period.local(period.since)
@@ -133,8 +137,7 @@ def _named_month(text: str, tz: str) -> Period | None:
         today = datetime.now(ZoneInfo(tz))
         return _month(today.year, today.month - _MONTHS_AGO[text], tz)
     found = _MONTH.fullmatch(text)
-    is_month = found and 1970 <= int(found[1]) < 9999 and 1 <= int(found[2]) <= 12
-    return _month(int(found[1]), int(found[2]), tz) if found and is_month else None
+    return _month(int(found[1]), int(found[2]), tz) if found else None
 
 
 def _month(year: int, month: int, tz: str) -> Period:

@@ -80,7 +80,7 @@ class Study:
             for rows in (jobs, kept)
         )
         self._selection = {column: jobs[column].unique().sort().to_list() for column in selection}
-        self._when = (source.stated_period() or source.period).when() if not source.period.is_all_time else ""
+        self._when = "" if source.period.is_all_time else (source.stated_period() or source.period).when()
 
         machine = capacity(source, site, is_whole_machine=not selection)
         self.tables: dict[str, pl.DataFrame] = {"capacity": machine.table, "filters": filters, "suspect_gpus": suspects}

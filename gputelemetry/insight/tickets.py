@@ -95,8 +95,9 @@ def progress(row: Row) -> str:
         return f"There are too few jobs to tell: it takes {change.FEWEST_JOBS} well-observed ones in each period."
     openings = {change.IMPROVED: "That is better than", change.WORSE: "That is worse than"}
     return (
-        f"{openings.get(row['verdict'], 'There is no clear change from')} before: the share of GPU time that did"
-        f" useful work went from {percent(row['useful_share_before'])} to {percent(row['useful_share'])}."
+        f"{openings.get(row['verdict'], 'There is no clear change from')} before: in newly started jobs, the share of"
+        " GPU time that did useful work"
+        f" went from {percent(row['useful_share_before'])} to {percent(row['useful_share'])}."
     )
 
 

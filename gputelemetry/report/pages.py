@@ -36,6 +36,7 @@ _WORDS = {
     "bound": "class",
     "id": "finding",
 }
+_HEADINGS = {"job_id": "job", "cost_gpu_hours": "GPU-hours lost", "activity_mean": "mean activity"}
 
 
 def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
@@ -43,6 +44,7 @@ def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
     jobs, period, user = study.jobs, study._source.stated_period(), study._user
     about = [f"{column} {', '.join(names)}".removeprefix("user ") for column, names in study._selection.items()]
     about = about or jobs["cluster"].drop_nulls().unique().sort().head(3).to_list()
+    causes = user["causes"] if user else None
     return _render(
         "user.html" if user else "fleet.html",
         whole,
@@ -54,9 +56,7 @@ def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
         site=study._site,
         answers=study._answers,
         caveats=list(tickets.caveats(user)) if user else study._caveats,
-        advice=[
-            (tickets.heading(each), tickets.example(each), each["advice"]) for each in (user and user["causes"]) or []
-        ],
+        advice=[(tickets.heading(cause), tickets.example(cause), cause["advice"]) for cause in causes or []],
         method=method,
         describe_ratio=describe_ratio,
     )
@@ -123,11 +123,8 @@ def _known(table: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
 
 
 def _heading(column: str) -> str:
-    words = (
-        " ".join(_WORDS.get(word, word) for word in column.split("_"))
-        .replace("GPU hour", "GPU-hour")
-        .replace("job finding", "job id")
-    )
+    plain = " ".join(_WORDS.get(word, word) for word in column.split("_")).replace("GPU hour", "GPU-hour")
+    words = _HEADINGS.get(column, plain)
     return words if words.startswith("kWh") else words[0].upper() + words[1:]
 
 

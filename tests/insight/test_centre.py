@@ -140,6 +140,7 @@ def test_periods_as_people_type_them():
         ({"since": "2026-01-02", "until": "2026-01-02"}, "the period is empty"),
         ({"since": "2026-01-02T12:00"}, "no job ran in the time since 2026-01-02 12:00 UTC"),
         ({"month": "2025-06"}, "no history of June 2025.\nChoose a period within 1 January"),
+        ({"since": "0001-01-01", "until": "2025-01-01", "tz": "Asia/Tokyo"}, "no history of"),
         ({"month": "2026-13"}, "Give a month such as"),
         ({"month": "2026-01", "since": "7d"}, "does not go with"),
         ({"month": "2026-01", "against": "2025-12"}, "no history of December 2025"),
@@ -166,6 +167,14 @@ def test_several_tables_count_a_job_once(store, table, tmp_path):
     running = table.filter(job_id="1").with_columns(end=at(20 * H), gpu_hours=4.0)
     reused = table.filter(job_id="2").with_columns(pl.col("start", "end") + timedelta(90))
     assert gt.study([table, running, reused]).jobs["gpu_hours"].sum() == approx(48)
+
+
+def test_rows_are_one_table_and_need_clock_times_for_a_period(table):
+    rows = table.select("job_id", "gpus", "gpu_hours", "bound").to_dicts()
+    assert parts(gt.study(rows))["allocated"] == 40
+    for options in ({"since": "7d"}, {"against": "previous"}):
+        with pytest.raises(gt.TelemetryError, match="no job has clock times"):
+            gt.study(rows, **options)
 
 
 def test_a_table_of_the_release_makes_a_report():
