@@ -4,6 +4,7 @@ import polars as pl
 
 from gputelemetry.core.schema import HOURS
 from gputelemetry.insight.cutting import Source
+from gputelemetry.insight.job_table import at_stake
 from gputelemetry.insight.rules import BY_ID
 from gputelemetry.insight.workload import CannotTellError, by_class, having, share_of, totals, with_shares
 from gputelemetry.metrics.definitions import ratio
@@ -93,7 +94,8 @@ def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
     """The use of each application, partition or cluster. The shares of work are of the time that was observed."""
     having(jobs, column, "a name" if column == "application" else f"a record that names its {column}")
     observed = pl.col("gpu_hours") - pl.col("hours_unobserved")
-    table = jobs.group_by(column).agg(
+    advised = jobs.with_columns(recoverable_gpu_hours=at_stake("job"))  # a sick GPU is not held against a program
+    table = advised.group_by(column).agg(
         *totals(),
         kwh(),
         pl.col("recoverable_gpu_hours").sum(),

@@ -250,7 +250,9 @@ def test_a_sick_gpu_is_on_the_first_page_and_not_in_the_advice(tmp_path):
     assert study.suspect_gpus["gpu"][0] == sick
     assert f"Check {sick} first" in study.headlines[-1]
     at_stake = dict(study.findings.group_by("about").agg(pl.sum("gpu_hours")).rows())
-    assert at_stake["hardware"] > 0 and study.users["recoverable_gpu_hours"].sum() == approx(at_stake["job"])
+    assert at_stake["hardware"] > 0
+    for ranked in (study.users, study.applications):
+        assert ranked["recoverable_gpu_hours"].sum() == approx(at_stake["job"])
     held_up = study.jobs.filter(pl.col("findings").list.contains("slow_gpu"))["user"][0]
     assert "ours to mend" in study.save_tickets(tmp_path / "tickets")[held_up].read_text()
 
