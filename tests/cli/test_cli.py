@@ -60,16 +60,19 @@ def test_the_whole_road(tmp_path):
 
 def test_the_demo_runs_twice(tmp_path, monkeypatch):
     monkeypatch.setattr("gputelemetry.cli.demo._HOURS", 4)  # .ci/run has it at its full size
-    for _ in range(2):
-        result = run("demo", cwd=tmp_path)
-        assert result.returncode == 0, result.stderr
+    with monkeypatch.context() as first:  # drawing is most of its time, and the pages only have to be in the way
+        for result_type in (gt.JobProfile, gt.FleetStudy):
+            first.setattr(result_type, "save", lambda _, path: path.touch())
+        assert run("demo", cwd=tmp_path).returncode == 0
+    result = run("demo", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
     assert "simulated" in result.stderr
     assert re.search(r"planted for (\d+) of \1 jobs", result.stdout)
 
 
-def test_a_terminal_gets_a_progress_bar(simulated, tmp_path):
+def test_a_terminal_gets_a_progress_bar(tmp_path):
     reader, writer = pty.openpty()
-    command = [*COMMAND, "ingest", simulated / "ldms", "--store", tmp_path / "store"]
+    command = [*COMMAND, "ingest", SAMPLE / "ldms", "--store", tmp_path / "store"]
     with subprocess.Popen(command, stderr=writer, env=os.environ | {"TERM": "xterm"}):
         shown = b""
         while b"rows kept" not in shown:
