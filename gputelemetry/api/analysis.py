@@ -67,7 +67,7 @@ def classify(
 
     >>> job = gt.classify("data/sample/one_job.csv", start="60s", only_gpus="1-3")  # simulated
     >>> job.bound, job.gpus, round(job.duration_s), job.findings
-    ('memory', 3, 250, [])
+    ('memory', 3, 250, ['underfed'])
     """
     check_arguments(classify, locals())
     settings, options = settings_for(source, method, site), ReadOptions.given_to(classify, keywords)

@@ -39,7 +39,7 @@ class JobProfile:
 
     >>> job = gt.classify("data/sample/one_job.csv")  # simulated
     >>> job.bound, job.gpus, job.findings
-    ('memory', 4, ['imbalanced'])
+    ('memory', 4, ['underfed', 'imbalanced'])
     """
 
     def __init__(self, row: pl.DataFrame, address: JobAddress, settings: Settings) -> None:
