@@ -67,12 +67,10 @@ def headline(job: Row) -> str:
 
 
 def _seems_well(job: Row) -> bool:
-    """Whether the counters show that it loses less than half of its time."""
-    if not _has_direct_counter(job) or not job["gpu_hours"] or job["limiter"] not in (*_ROOFS, "unknown"):
+    """Whether the counters show that it runs at a roof, and loses less than half of its time."""
+    if not _has_direct_counter(job) or not job["gpu_hours"] or job["limiter"] not in _ROOFS:
         return False
-    is_seen_off_the_roofs = job["limiter"] == "unknown" and job["busy_hours_at_roof"] is not None
-    working = job["hours_busy"] - (job["busy_hours_sms_idle"] or 0)
-    return working > job["gpu_hours"] / 2 and not is_seen_off_the_roofs
+    return bool(job["hours_busy"] - (job["busy_hours_sms_idle"] or 0) > job["gpu_hours"] / 2)
 
 
 def explanation(job: Row) -> list[str]:
@@ -88,7 +86,9 @@ def _class(job: Row) -> str:
     if _ROOFS.get(job["limiter"]) == bound:
         bound += "-bound"
     elif bound in _ROOFS.values():
-        bound += " (its side of the roofline, not its limiter)"
+        bound += (
+            f" (its side of the roofline, {'which need not be' if job['limiter'] == 'unknown' else 'not'} its limiter)"
+        )
     lacks_counters = job["limiter"] == "unknown" and job["busy_hours_at_roof"] is None  # its reason has named them
     is_said = lacks_counters or job["limiter_reason"].startswith(job["bound_reason"])
     return f"Class: {bound}." + ("" if is_said else f" {job['bound_reason']}")

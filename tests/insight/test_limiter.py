@@ -68,7 +68,7 @@ def test_the_verdict_leads_with_the_limiter(name, jobs):
     assert job["limiter"].replace("_", " ") in text.splitlines()[0]
     assert f"\nClass: {job['bound']}" in text
     assert ("memory-bound" in text) == (job["limiter"] == "bandwidth")
-    assert ("nothing to flag" in text) == (name in ("compute", "unknown, with only utilization"))
+    assert ("nothing to flag" in text) == (name == "compute")
 
 
 def test_a_limiter_without_a_finding_still_says_what_to_run(jobs):

@@ -85,12 +85,12 @@ def test_each_job_has_the_rate_of_its_own_time(tmp_path):
 def test_steady_sampling_is_not_looked_at_and_looking_changes_nothing(simulated, monkeypatch):
     looked_at = []
     monkeypatch.setattr(timing, "rates_of", lambda rows: looked_at.append(rows.height) or rates.rates_of(rows))
-    quick = gt.characterize(simulated / "store")
+    quick = gt.characterize(simulated / "store", recompute=True)
     assert sum(looked_at) < 0.05 * gt.Store(simulated / "store").scan().collect().height
 
     monkeypatch.setattr(timing, "ENOUGH_SPACINGS", 10**6)
     monkeypatch.setattr(timing, "_ROWS_AT_ONCE", 20_000)
-    assert_same_table(gt.characterize(simulated / "store"), quick)
+    assert_same_table(gt.characterize(simulated / "store", recompute=True), quick)
     assert len(looked_at) > 3
 
 
