@@ -26,7 +26,7 @@ def test_agrees_with_the_slow_reference(seed, method, tmp_path):
     jobs = store.jobs().with_columns(pl.col("start", "end").dt.epoch("us")).to_dicts()
     expected = reference.job_table(samples.to_dicts(), jobs, paper=method == "paper")
 
-    table = gt.characterize(store, method=method)
+    table = gt.characterize(store, method=method, recompute=True)
     assert table.height == len(expected)
     for row in table.to_dicts():
         wanted = expected[row["job_id"]]
