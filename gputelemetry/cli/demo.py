@@ -1,55 +1,67 @@
-"""Every step from dumps to a report, on simulated data, each with its command."""
+"""Every step from dumps to a centre's report, on simulated data, each with its command."""
 
 import shlex
 import shutil
-import warnings
+import sys
 from pathlib import Path
 
 import polars as pl
 
-import gputelemetry as gt
 from gputelemetry.cli import tell
-from gputelemetry.report.export import write_table
-from gputelemetry.report.terminal import print_overview
+from gputelemetry.cli.commands import app
 from gputelemetry.simulate import Machine
 
-_NODES, _HOURS = 24, 48
+# Many short jobs fill the plots at less cost than many hours would.
+_NODES, _HOURS, _JOB_HOURS = 48, 12, 0.2
+_USER = "user000"
+_SITE = """\
+# Made-up figures for a simulated machine.
+price_per_kwh = 0.21
+currency = "EUR"
+co2_g_per_kwh = 310
+pue = 1.25
+"""
 
 
 def run_demo(folder: Path) -> None:
-    dumps, records, store, output = (folder / name for name in ("ldms", "sacct.txt", "store", "jobs.csv"))
-    tell("Everything below is simulated data.")
-    _show_command("simulate", folder, "--nodes", _NODES, "--hours", _HOURS)
-    machine = Machine(nodes=_NODES, hours=_HOURS)
+    folder = folder.absolute() if str(folder).startswith("-") else folder  # or its files would pass for flags
+    store, site, table, tickets = (folder / name for name in ("store", "site.toml", "jobs.parquet", "tickets"))
+    report, job_page = folder / "report.html", folder / "job.html"
+    half = _HOURS // 2
+    midway = f"2026-03-01T{half:02}:00"
+
+    machine = Machine(nodes=_NODES, hours=_HOURS, job_hours=_JOB_HOURS, sick_gpus=["gross"], improvements={_USER: half})
+    tell(f"Everything below is simulated data: {_NODES} nodes for {_HOURS} hours.")
+    tell(f"We plant a sick GPU, {machine.gpu_truth()['gpu'].item()}, and {_USER} takes our advice at {midway}.")
     machine.write(folder)
-    if (store / "manifest.json").exists():  # left by an earlier demo: `write` accepts no other folder
-        shutil.rmtree(store)
+    site.write_text(_SITE)
+    for earlier in filter(Path.exists, (store, tickets)):  # of an earlier demo: `write` accepts no other folder
+        shutil.rmtree(earlier)
 
-    with warnings.catch_warnings(action="ignore", category=gt.TelemetryWarning):
-        _show_command("ingest", dumps, "--jobs", records, "--store", store)
-        tell(gt.ingest(dumps, store, jobs=records).summary)
-
-    _show_command("characterize", store, "-o", output)
-    table = gt.characterize(store)
-    write_table(table, output)
-    print_overview(table)
-    compared = table.join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
+    _run("ingest", folder / "ldms", "--jobs", folder / "sacct.txt", "--store", store, "--site", site)
+    _run("characterize", store, "-o", table)
+    jobs = pl.read_parquet(table)
+    compared = jobs.join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
     agreeing = (compared["bound"] == compared["bound_planted"]).sum()
-    print(f"\nThe class is the one that the simulator planted for {agreeing} of {table.height} jobs.", flush=True)
+    print(f"The class is the one that the simulator planted for {agreeing} of {jobs.height} jobs.", flush=True)
 
-    uneven = table.filter(pl.col("findings").list.contains("imbalanced"), pl.col("job_id").is_unique())
-    job_id = uneven.sort("hours_imbalance")["job_id"][-1]
-    _show_command("classify", store, "--job", job_id, "--html", folder / "job.html")
-    profile = gt.classify(store, job=job_id)
-    profile.save(folder / "job.html")
-    print(profile, flush=True)
+    uneven = jobs.sort(pl.col("findings").list.contains("imbalanced"), "hours_imbalance").row(-1, named=True)
+    _run("classify", store, "--job", uneven["job_id"], "--attempt", uneven["attempt"], "--html", job_page)
 
-    _show_command("report", output, "-o", folder / "report.html")
-    study = gt.study(table)
-    study.save(folder / "report.html")
-    print(study, flush=True)
-    tell(f"\nOpen {folder / 'report.html'} in a browser.")
+    _run("prune", store, "--keep", "1h")
+    tell("The rest comes from the store's history.")
+    _run("gpus", store)
+    _run("report", store, "--since", midway, "--against", "previous", "-o", report, "--tickets", tickets)
+    _show("cat", tickets / f"{_USER}.txt")
+    print((tickets / f"{_USER}.txt").read_text(encoding="utf-8"), flush=True)
+    tell(f"Open {report} and {job_page} in a browser.")
 
 
-def _show_command(*words: object) -> None:
-    tell(f"\n$ gputelemetry {shlex.join(map(str, words))}")
+def _run(*arguments: object) -> None:
+    _show("gputelemetry", *arguments)
+    app(list(map(str, arguments)), standalone_mode=False)
+    sys.stdout.flush()  # in a pipe, a result would come after the next command
+
+
+def _show(*words: object) -> None:
+    tell(f"\n$ {shlex.join(map(str, words))}")

@@ -1,0 +1,119 @@
+"""The commands of docs/centre.md, run by a shell in the page's order."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import polars as pl
+
+import gputelemetry as gt
+from gputelemetry.simulate import Machine
+from tests.helpers import run
+
+PAGE = (Path(__file__).parents[2] / "docs/centre.md").read_text()
+STAND_INS = {
+    # Starting Python a dozen times would cost more than all else, so the shell hands the arguments to this process.
+    "gputelemetry": r'printf "%s\0" "$PWD" "$@" >&3; echo >&3; read done <&4; cat ~/stdout',
+    "sacct": '[ "$SLURM_TIME_FORMAT" = %s ] && cat ~/records',
+    "mail": '{ echo "$2"; cat; } > "$(mktemp ~/sent/"$3".XXXX)"',
+    "date": 'exec /bin/date -d "2026-04-02 $2" "$3"',
+}
+
+
+class Centre:
+    """The page with its paths in a folder, and its stand-ins. There, March begins an hour into the simulation."""
+
+    def __init__(self, home):
+        self.home = home
+        swaps = {"/ldms": str(home), "Europe/Oslo": "Atlantic/Azores", "= 512": "= 16", "30d": "1h"}
+        page = PAGE
+        for old, new in (swaps | {"--since 7d": "--since 2026-03-01"}).items():
+            page, count = re.subn(old, new, page)
+            assert count, old
+        self.blocks = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+        for name in ("bin", "sent", "ended", "csv/gpu"):
+            (home / name).mkdir(parents=True)
+        for name, script in STAND_INS.items():
+            (home / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+            (home / "bin" / name).chmod(0o755)
+
+    def shell(self, script, **variables):
+        """Run it, and return the mail that it sent as (to, subject, text)."""
+        path = f"{self.home / 'bin'}:/usr/bin:/bin"
+        command = ["sh", "-c", f"exec 3>&1 4<&0 </dev/null >&2\n{script}"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env={"HOME": self.home, "PATH": path} | variables, **pipes) as shell:
+            for line in shell.stdout:
+                folder, *arguments, _ = line.split("\0")
+                result = run(*arguments, cwd=folder)
+                assert result.returncode == 0, result.stderr
+                (self.home / "stdout").write_text(result.stdout)
+                print("done", file=shell.stdin, flush=True)
+        assert shell.returncode == 0
+        sent = []
+        for letter in (self.home / "sent").iterdir():
+            sent.append((letter.stem, *letter.read_text().split("\n", 1)))
+            letter.unlink()
+        return sent
+
+    def end(self, epilog, job, **variables):
+        """Run the epilog as Slurm would at that job's end."""
+        known = {"SLURM_JOB_ID": job["job_id"], "SLURM_JOB_USER": job["user"], "SLURM_JOB_PARTITION": job["partition"]}
+        self.shell(epilog, **known | variables)
+        if (note := self.home / "ended" / job["job_id"]).exists():
+            os.utime(note, (job["end"].timestamp() + 1,) * 2)
+        return note
+
+
+def commands(crontab):
+    assert not re.search(r"(?<!\\)%", crontab)  # cron would cut the line there
+    return [line.split(maxsplit=5)[5].replace("\\%", "%") for line in crontab.splitlines()]
+
+
+def test_a_centre_can_follow_the_page(tmp_path):
+    machine = Machine(nodes=4, hours=3, job_hours=0.2, sick_gpus=["gross"])
+    machine.write(tmp_path / "simulated")
+    first, *later = sorted((tmp_path / "simulated/ldms").iterdir())
+    centre = Centre(home := tmp_path / "centre")
+    site, start, crontab, monthly, tickets, epilog, verdicts = centre.blocks
+    ingest, prune, gpus, run_monthly, run_verdicts = commands(crontab)
+    files = {"site.toml": site, "monthly.sh": monthly, "verdicts.sh": verdicts, "records": machine.sacct()}
+    for name, text in files.items():
+        (home / name).write_text(text)
+
+    first.rename(home / "csv/gpu" / first.name)
+    centre.shell(start)
+    centre.shell(ingest)
+
+    # Jobs end, whose samples the store does not have yet.
+    jobs = gt.Store(home / "store").jobs().join(machine.truth()["job_id", "attempt", "findings"], ["job_id", "attempt"])
+    jobs = jobs.filter(pl.col("job_id") == pl.col("job_id_raw"), pl.col("start").dt.hour() == 1).sort("end")
+    wasteful = jobs.filter(pl.col("findings").list.contains("underfed")).row(0, named=True)
+    sound = jobs.filter(pl.col("findings").list.len() == 0).row(0, named=True)
+    assert not centre.end(epilog, wasteful, SLURM_JOB_PARTITION="cpu").exists()
+    assert not centre.end(epilog, wasteful, SLURM_ARRAY_JOB_ID="1").exists()
+    notes = [centre.end(epilog, job) for job in (wasteful, sound)]
+    assert centre.shell(run_verdicts) == []
+    assert all(note.exists() for note in notes)
+
+    for dump in later:
+        dump.rename(home / "csv/gpu" / dump.name)
+    centre.shell(ingest)
+    [(to, subject, text)] = centre.shell(run_verdicts)
+    assert (to, subject) == (wasteful["user"], f"Your GPU job {wasteful['job_id']}")
+    assert text.startswith(f"Job {wasteful['job_id']} ")
+    assert not any(note.exists() for note in notes)
+
+    centre.shell(prune)
+    assert gt.Store(home / "store").scan().select(pl.min("time").dt.hour()).collect().item() >= 1
+    [(_, _, text)] = centre.shell(gpus)
+    assert re.search(r"nid\d+:\d", text)[0] == machine.gpu_truth()["gpu"].item()
+
+    [(_, subject, text)] = centre.shell(run_monthly)
+    assert (subject, "EUR" in text) == ("The GPUs in 2026-03", True)
+    assert "February 2026" in (home / "reports/2026-03/report.html").read_text()
+    written = {path.stem: path.read_text() for path in (home / "reports/2026-03/tickets").iterdir()}
+    sent = {to: f"Subject: {subject}\n\n{text}" for to, subject, text in centre.shell(f"cd ~/reports/*\n{tickets}")}
+    assert sent == {user: text for user, text in written.items() if "To try" in text}
+    assert 0 < len(sent) < len(written)
