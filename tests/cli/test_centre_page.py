@@ -1,6 +1,5 @@
 """The commands of docs/centre.md, run by a shell in the page's order."""
 
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -14,7 +13,7 @@ from tests.helpers import run
 PAGE = (Path(__file__).parents[2] / "docs/centre.md").read_text()
 STAND_INS = {
     # Starting Python a dozen times would cost more than all else, so the shell hands the arguments to this process.
-    "gputelemetry": r'printf "%s\0" "$PWD" "$@" >&3; echo >&3; read done <&4; cat ~/stdout',
+    "gputelemetry": r'printf "%s\0" "$PWD" "$@" > ~/call$$; echo call$$ >&3; read done <&4; cat ~/call$$',
     "sacct": '[ "$SLURM_TIME_FORMAT" = %s ] && cat ~/records',
     "mail": '{ echo "$2"; cat; } > "$(mktemp ~/sent/"$3".XXXX)"',
     "date": 'exec /bin/date -d "2026-04-02 $2" "$3"',
@@ -22,7 +21,7 @@ STAND_INS = {
 
 
 class Centre:
-    """The page with its paths in a folder, and its stand-ins. There, March begins an hour into the simulation."""
+    """The page with its paths in a folder, and its stand-ins. In its zone, March begins an hour into the simulation."""
 
     def __init__(self, home):
         self.home = home
@@ -45,10 +44,11 @@ class Centre:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env={"HOME": self.home, "PATH": path} | variables, **pipes) as shell:
             for line in shell.stdout:
-                folder, *arguments, _ = line.split("\0")
+                call = self.home / line.strip()
+                folder, *arguments, _ = call.read_text().split("\0")
                 result = run(*arguments, cwd=folder)
                 assert result.returncode == 0, result.stderr
-                (self.home / "stdout").write_text(result.stdout)
+                call.write_text(result.stdout)
                 print("done", file=shell.stdin, flush=True)
         assert shell.returncode == 0
         sent = []
@@ -61,9 +61,7 @@ class Centre:
         """Run the epilog as Slurm would at that job's end."""
         known = {"SLURM_JOB_ID": job["job_id"], "SLURM_JOB_USER": job["user"], "SLURM_JOB_PARTITION": job["partition"]}
         self.shell(epilog, **known | variables)
-        if (note := self.home / "ended" / job["job_id"]).exists():
-            os.utime(note, (job["end"].timestamp() + 1,) * 2)
-        return note
+        return self.home / "ended" / job["job_id"]
 
 
 def commands(crontab):
@@ -71,8 +69,10 @@ def commands(crontab):
     return [line.split(maxsplit=5)[5].replace("\\%", "%") for line in crontab.splitlines()]
 
 
-def test_a_centre_can_follow_the_page(tmp_path):
-    machine = Machine(nodes=4, hours=3, job_hours=0.2, sick_gpus=["gross"])
+def test_a_centre_can_follow_the_page(tmp_path, monkeypatch):
+    # Drawing would be most of the time, and has tests of its own.
+    monkeypatch.setattr(gt.FleetStudy, "save", lambda _, path: path.touch())
+    machine = Machine(nodes=4, hours=3, seed=1, job_hours=0.2, sick_gpus=["gross"], quirks=["returning_label"])
     machine.write(tmp_path / "simulated")
     first, *later = sorted((tmp_path / "simulated/ldms").iterdir())
     centre = Centre(home := tmp_path / "centre")
@@ -86,23 +86,26 @@ def test_a_centre_can_follow_the_page(tmp_path):
     centre.shell(start)
     centre.shell(ingest)
 
-    # Jobs end, whose samples the store does not have yet.
     jobs = gt.Store(home / "store").jobs().join(machine.truth()["job_id", "attempt", "findings"], ["job_id", "attempt"])
-    jobs = jobs.filter(pl.col("job_id") == pl.col("job_id_raw"), pl.col("start").dt.hour() == 1).sort("end")
-    wasteful = jobs.filter(pl.col("findings").list.contains("underfed")).row(0, named=True)
-    sound = jobs.filter(pl.col("findings").list.len() == 0).row(0, named=True)
-    assert not centre.end(epilog, wasteful, SLURM_JOB_PARTITION="cpu").exists()
-    assert not centre.end(epilog, wasteful, SLURM_ARRAY_JOB_ID="1").exists()
-    notes = [centre.end(epilog, job) for job in (wasteful, sound)]
-    assert centre.shell(run_verdicts) == []
-    assert all(note.exists() for note in notes)
+    jobs = jobs.filter(pl.col("job_id") == pl.col("job_id_raw")).sort("end")
+    requeued = jobs.filter(attempt=2).row(0, named=True)
+    unseen = jobs.filter(pl.col("end").dt.hour() > 0)  # the store has their records, but not their last samples
+    flawed = unseen.filter(pl.col("findings").list.len() > 0).row(0, named=True)
+    sound = unseen.filter(pl.col("findings").list.len() == 0).row(0, named=True)
+    assert not centre.end(epilog, sound, SLURM_JOB_PARTITION="cpu").exists()
+    assert not centre.end(epilog, sound, SLURM_ARRAY_JOB_ID="1").exists()
+    notes = [centre.end(epilog, job) for job in (requeued, flawed, sound)]
+    [(to, _, text)] = centre.shell(run_verdicts)
+    assert to == requeued["user"]
+    assert re.match(rf"Job {requeued['job_id']} \S+, attempt 2,", text)
+    assert [note.exists() for note in notes] == [False, True, True]
 
     for dump in later:
         dump.rename(home / "csv/gpu" / dump.name)
     centre.shell(ingest)
     [(to, subject, text)] = centre.shell(run_verdicts)
-    assert (to, subject) == (wasteful["user"], f"Your GPU job {wasteful['job_id']}")
-    assert text.startswith(f"Job {wasteful['job_id']} ")
+    assert (to, subject) == (flawed["user"], f"Your GPU job {flawed['job_id']}")
+    assert f"({flawed['findings'][0]})" in text
     assert not any(note.exists() for note in notes)
 
     centre.shell(prune)
@@ -111,8 +114,10 @@ def test_a_centre_can_follow_the_page(tmp_path):
     assert re.search(r"nid\d+:\d", text)[0] == machine.gpu_truth()["gpu"].item()
 
     [(_, subject, text)] = centre.shell(run_monthly)
-    assert (subject, "EUR" in text) == ("The GPUs in 2026-03", True)
-    assert "February 2026" in (home / "reports/2026-03/report.html").read_text()
+    assert subject == "The GPUs in 2026-03"
+    assert "EUR" in text
+    assert "Did it get better?" in text
+    assert (home / "reports/2026-03/report.html").exists()
     written = {path.stem: path.read_text() for path in (home / "reports/2026-03/tickets").iterdir()}
     sent = {to: f"Subject: {subject}\n\n{text}" for to, subject, text in centre.shell(f"cd ~/reports/*\n{tickets}")}
     assert sent == {user: text for user, text in written.items() if "To try" in text}
