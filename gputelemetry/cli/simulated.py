@@ -30,7 +30,7 @@ def simulate(
 def demo(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to put the files.")] = Path("gputelemetry-demo"),
 ) -> None:
-    """Simulate a small machine, ingest it, characterize its jobs and report."""
+    """Simulate a small machine, and go from its dumps to a report, sick GPUs and tickets."""
     from gputelemetry.cli.demo import run_demo
 
     run_demo(folder)

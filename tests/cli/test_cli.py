@@ -60,6 +60,7 @@ def test_the_whole_road(tmp_path):
 
 def test_the_demo_runs_twice(tmp_path, monkeypatch):
     monkeypatch.setattr("gputelemetry.cli.demo._HOURS", 4)  # .ci/run has it at its full size
+    monkeypatch.setattr("gputelemetry.cli.demo._NODES", 4)
     with monkeypatch.context() as first:  # drawing is most of its time, and the pages only have to be in the way
         for result_type in (gt.JobProfile, gt.FleetStudy):
             first.setattr(result_type, "save", lambda _, path: path.touch())
