@@ -20,8 +20,8 @@ from gputelemetry.files.paths import PathLike
 from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
 from gputelemetry.insight.cutting import Source
-from gputelemetry.insight.history import history_of, sampled_span
 from gputelemetry.insight.job_table import load_job_table, load_job_tables
+from gputelemetry.insight.machine_hours import machine_hours_of, sampled_span
 from gputelemetry.insight.period import Period, choose_period, period_against
 from gputelemetry.insight.study import MIN_DURATION_S, Study
 from gputelemetry.insight.tickets import ticket
@@ -188,4 +188,4 @@ def _of_store(path: PathLike, jobs_of: Callable[..., pl.DataFrame], period: Peri
     first, last = jobs.select(pl.min("start").cast(pl.Int64), pl.max("end").cast(pl.Int64)).row(0)
     reach = replace(period, since=min(first, period.since), until=max(last, period.until))
     own, around = (store.gpu_hours(**each.as_keywords()) for each in (period, reach))
-    return Source(load_job_table(jobs), period, history_of(own, around, census, store.jobs()))
+    return Source(load_job_table(jobs), period, machine_hours_of(own, around, census, store.jobs()))

@@ -9,7 +9,7 @@ from gputelemetry.core.schema import HOUR
 from gputelemetry.core.settings import Settings
 from gputelemetry.insight.accounting import JOULES_PER_KWH, at_roof
 from gputelemetry.insight.cutting import Source, split
-from gputelemetry.insight.history import History
+from gputelemetry.insight.machine_hours import MachineHours
 from gputelemetry.insight.period import Period
 
 MEANINGS = {
@@ -76,7 +76,7 @@ class _Seen:
     free: dict[str, float]
 
     @classmethod
-    def of(cls, history: History, period: Period) -> "_Seen":
+    def of(cls, history: MachineHours, period: Period) -> "_Seen":
         rows = split(history.stretches, [period.since, period.until]).filter(part=0)
         total, is_held = (pl.col(pl.Float64) * pl.col("share")).sum(), pl.col("job_id").is_not_null()
         return cls(*(rows.filter(which).select(total).row(0, named=True) for which in (is_held, ~is_held)))

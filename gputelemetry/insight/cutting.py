@@ -11,8 +11,8 @@ from functools import cached_property
 import polars as pl
 
 from gputelemetry.core.schema import HOURS, JOB_KEY
-from gputelemetry.insight.history import History
 from gputelemetry.insight.job_table import at_stake
+from gputelemetry.insight.machine_hours import MachineHours
 from gputelemetry.insight.period import FAR, Period
 from gputelemetry.metrics.busy_hours import BUSY_HOURS
 
@@ -29,7 +29,7 @@ class Source:
 
     jobs: pl.DataFrame
     period: Period
-    history: History | None = None
+    history: MachineHours | None = None
 
     def span(self) -> Period | None:
         """The part of the period of which something is known. None without clock times."""

@@ -18,7 +18,9 @@ import gputelemetry as gt
 
 def assert_like_local(store, simulated, **options):
     assert all_samples(store).equals(all_samples(gt.Store(simulated / "store")))
-    assert_same_table(gt.characterize(store, **options), gt.characterize(simulated / "store"))
+    assert_same_table(gt.characterize(store, recompute=bool(options), **options), gt.characterize(simulated / "store"))
+    assert_same_table(gt.characterize(store), gt.characterize(simulated / "store"))
+    assert store.gpu_hours().collect().equals(gt.Store(simulated / "store").gpu_hours().collect())
 
 
 @pytest.mark.parametrize("make", [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn"))])
@@ -79,7 +81,9 @@ def test_the_commands_on_dask(cluster, simulated, tmp_path):
     remote = ["--scheduler", cluster[0].scheduler.address]
     ingested = run("ingest", "ldms", "--jobs", "sacct.txt", "--store", tmp_path / "store", *remote, cwd=simulated)
     assert ingested.returncode == 0, ingested.stderr
-    assert run("characterize", tmp_path / "store", "-o", tmp_path / "jobs.parquet", *remote).returncode == 0
+    assert (
+        run("characterize", tmp_path / "store", "--recompute", "-o", tmp_path / "jobs.parquet", *remote).returncode == 0
+    )
     assert_like_local(gt.Store(tmp_path / "store"), simulated)
     assert_same_table(pl.read_parquet(tmp_path / "jobs.parquet"), gt.characterize(simulated / "store"))
     assert sum(cluster[0].run(lambda dask_worker: dask_worker.state.executed_count).values()) >= 12

@@ -16,7 +16,7 @@ _IDLE_BELOW = 0.005
 
 
 @dataclass(frozen=True)
-class History:
+class MachineHours:
     """Times are microseconds.
 
     Attributes:
@@ -34,7 +34,9 @@ class History:
     last: int
 
 
-def history_of(gpu_hours: pl.LazyFrame, around: pl.LazyFrame, census: Census, records: pl.DataFrame) -> History:
+def machine_hours_of(
+    gpu_hours: pl.LazyFrame, around: pl.LazyFrame, census: Census, records: pl.DataFrame
+) -> MachineHours:
     """`around` has the period's rows too, and all others of its jobs: how a job is cut depends on all that it did."""
     (first, last), seen = sampled_span(census), census.gpus
     observed = pl.col("observed_hours")
@@ -57,7 +59,7 @@ def history_of(gpu_hours: pl.LazyFrame, around: pl.LazyFrame, census: Census, re
         start=pl.when(pl.col("first") < first + _LATE_US).then(0).otherwise("first"),
         end=pl.col("last") + _RETIRED_US,
     )
-    return History(gpu_hours, stretches, installed, first, last)
+    return MachineHours(gpu_hours, stretches, installed, first, last)
 
 
 def sampled_span(census: Census) -> tuple[int, int]:
