@@ -105,5 +105,10 @@ def to_public(samples: pl.DataFrame) -> pl.DataFrame:
 
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """Give a frame exactly the columns of `schema`, with nulls for those that it lacks."""
-    missing = [pl.lit(None, dtype).alias(name) for name, dtype in schema.items() if name not in frame.columns]
-    return frame.with_columns(missing).select(pl.col(name).cast(dtype) for name, dtype in schema.items())
+    own = frame.schema
+    changed = [
+        pl.col(name).cast(dtype) if name in own else pl.lit(None, dtype).alias(name)
+        for name, dtype in schema.items()
+        if name not in own or own[name] != dtype
+    ]
+    return (frame.with_columns(changed) if changed else frame)[schema.names()]

@@ -1,7 +1,7 @@
 """Drive reduce, merge and finish over the slices of a store, or over the one slice that a trace is."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import polars as pl
@@ -53,6 +53,7 @@ def reduce_pieces(part: Slice, pieces: Pieces, plan: Plan) -> Partial:
     return reduce_slice(part.chunks(list(pieces.node_ids), plan.inputs), pieces, plan)
 
 
+@lru_cache(maxsize=8)
 def empty_partial(plan: Plan) -> Partial:
     return reduce_slice([], Pieces({}, {}), plan)
 

@@ -164,8 +164,8 @@ ADVICE = (
             pl.when(col("uneven_at").is_null())
             .then(pl.lit("So they take turns."))
             .when("names_the_busy")
-            .then(pl.lit("The GPUs named are the busy ones."))
-            .otherwise(pl.lit("The GPUs named are the quiet ones.")),
+            .then(pl.format("Among the busy ones is {}.", col("uneven_at").list.first()))
+            .otherwise(pl.format("Among the quiet ones is {}.", col("uneven_at").list.first())),
         ),
         advice=pl.when(col("uneven_at").is_null())
         .then(pl.lit("Let the stages overlap, as with micro-batches in a pipeline, or run them on fewer GPUs."))
@@ -224,13 +224,13 @@ ADVICE = (
         ),
         unless=("probable_hang", "transfer_bound"),
         evidence=pl.format(
-            "The GPUs reach {} activity when they run, but pauses cost {} of that.",
+            "The GPUs are {} active while they run, but they pause for {} of the time.",
             percent(col("running_level") / col("used_gpus")),
             percent(_BURSTINESS),
         ),
         advice=sentences(
-            "Find the pauses in the plots of classify --html, and look up those times in the job's log. If they are"
-            " input, checkpoints, evaluation or CPU work, do that while the GPUs run.",
+            "Find the pauses in the job's timeline (gputelemetry classify --html), and look those times up in its log."
+            " If they are input, checkpoints, evaluation or CPU work, do that while the GPUs run.",
             only_if(_MAY_SERVE, "If they are waits for requests, share the GPU."),
         ),
         since=col("work_from"),

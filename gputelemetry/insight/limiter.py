@@ -1,5 +1,6 @@
 """What holds a job back: the roof that it runs at, or else the largest loss of its working time."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import polars as pl
@@ -51,7 +52,7 @@ def with_limiter(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Add `limiter` and `limiter_reason` to jobs `with_signs`, and the largest `loss` with its `loss_share`."""
     losses = _losses()
     largest_first = pl.concat_list(share.fill_null(0) for share in losses.values()).list.sort(descending=True)
-    cases = [*_without_a_verdict(), *_at_a_roof(settings), *_by_largest_loss(settings)]
+    cases = _cases(settings)
     jobs = (
         jobs.lazy()
         .with_columns(losses=largest_first)
@@ -71,6 +72,12 @@ def with_limiter(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     return jobs.drop("losses", "case").join(
         pl.concat([none, *reasons]).collect(), on="job", how="left", maintain_order="left"
     )
+
+
+@lru_cache(maxsize=8)
+def _cases(settings: Settings) -> list[_Case]:
+    """The first that applies decides."""
+    return [*_without_a_verdict(), *_at_a_roof(settings), *_by_largest_loss(settings)]
 
 
 def _losses() -> dict[str, pl.Expr]:

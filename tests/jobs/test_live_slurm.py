@@ -110,7 +110,7 @@ def test_from_the_documented_commands_to_the_job_table(shell, tmp_path):
     write_dump(tmp_path / "csv/gpu/dump.csv", since)
 
     # The cron line, in a zone where the jobs ended just before midnight. cron cuts a line at a bare %.
-    cron = documented("store.md", r"^5 \* \* \* \* +([^\n]*)")
+    cron = documented("centre.md", r"^5 \* \* \* \* +([^\n]*)")
     assert not re.search(r"(?<!\\)%", cron)
     cron = swapped(cron, {"\\%": "%", "/ldms": tmp_path})
     shell(f"sleep 1; export TZ=ZONE+$(date +%T); {cron} --jobs 'logs/gpus-*.log'")

@@ -166,3 +166,18 @@ def test_format_1_answers_unchanged_and_gains_its_history_at_an_ingest(tmp_path,
     assert_same_table(store.sql("from job_table"), table)
     assert_frame_equal(store.gpu_hours().collect(), hours)
     assert not hours_read
+
+
+def test_a_store_of_format_2_opens_whole_and_takes_more(tmp_path):
+    """The fixture is simulated and half pruned. Never write it again: later versions must open these very files."""
+    fixture = PROJECT / "tests/stores/format-2"
+    store = gt.Store(shutil.copytree(fixture / "store", tmp_path / "store"))
+    samples, hours, table = (pl.read_parquet(fixture / f"{name}.parquet") for name in ("samples", "gpu_hours", "jobs"))
+    table = table.drop("bound_reason", "limiter_reason", "finding_details")
+    assert_frame_equal(store.scan().collect().select(samples.columns), samples)
+    assert (store.verify(), store.settings.tz) == ([], "Europe/Oslo")
+    for _ in ("as it was written", "after an ingest"):
+        assert_same_table(gt.characterize(store).select(table.columns), table)
+        kept = store.gpu_hours().filter(pl.col("node") != "late").select(hours.columns).collect()
+        assert_frame_equal(kept, hours, check_row_order=False)
+        gt.ingest(samples.head(5).with_columns(node=pl.lit("late"), job_id=None), store)

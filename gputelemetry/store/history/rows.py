@@ -24,7 +24,7 @@ SPANS = pl.Schema({"from": pl.Int64, "to": pl.Int64, "digest": pl.Int64})
 BOOKKEEPING = pl.Schema(
     {"run": pl.String(), "digest": pl.UInt64(), "held": pl.List(pl.Struct(SPANS)), "window_us": pl.Int64()}
 )
-_IN_EVERY_VERSION = pl.Schema({**JOBS, **BOOKKEEPING})
+_IN_EVERY_VERSION = pl.Schema({**JOBS, **BOOKKEEPING}).to_frame()
 _POSITIONS = ("job", "sampled_node")  # these mean something only within one allocation
 
 
@@ -53,9 +53,7 @@ def read_day(root: Path, day: DayEntry) -> pl.DataFrame:
 
 def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFrame:
     """Of the columns that every version has."""
-    return pl.concat(
-        [_IN_EVERY_VERSION.to_frame().select(names), *(read_table(root / day.file, names) for day in entries)]
-    )
+    return pl.concat([_IN_EVERY_VERSION.select(names), *(read_table(root / day.file, names) for day in entries)])
 
 
 def replaced(root: Path, name: str, entries: list[DayEntry], gone: pl.DataFrame, added: pl.DataFrame) -> list[DayEntry]:
