@@ -5,9 +5,10 @@ PYTHON ?= python3
 demo: .venv-demo/installed
 	.venv-demo/bin/gputelemetry demo
 
-# Three workers keep two cores busy while tests wait for the disk or for a child.
+# Three workers keep two cores busy while tests wait for the disk or for a child. More threads would only queue.
 test: .venv/installed
-	.venv/bin/pytest -q -n 3 --dist worksteal
+	.venv/bin/python -m compileall -q gputelemetry
+	POLARS_MAX_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv/bin/pytest -q -n 3 --dist worksteal
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -1,5 +1,6 @@
 """Docstring examples run as a reader would type them: with `gt` and `pl` imported, beside the sample data."""
 
+import sys
 from pathlib import Path
 
 import polars as pl
@@ -15,3 +16,6 @@ def _as_in_a_clone(request):
         (folder / "data").symlink_to(Path(__file__).parent / "data")
         request.getfixturevalue("monkeypatch").chdir(folder)
         request.node.dtest.globs.update(gt=gt, pl=pl)
+        request.addfinalizer(
+            lambda: "matplotlib.pyplot" in sys.modules and sys.modules["matplotlib.pyplot"].close("all")
+        )

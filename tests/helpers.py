@@ -1,6 +1,7 @@
 """Small builders that the tests share."""
 
 import io
+import os
 import subprocess
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
@@ -18,6 +19,9 @@ PROJECT = Path(__file__).resolve().parents[1]
 SAMPLE = PROJECT / "data/sample"
 REAL = PROJECT.parent / "shared/real"
 needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="other people's recordings are not in ../shared/real")
+
+# Set this to run the property tests on more seeds than there is time for in every run.
+SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", "3")))
 
 T0 = 1_767_225_600  # 2026-01-01T00:00:00Z
 COMMAND = [sys.executable, "-m", "gputelemetry"]

@@ -40,7 +40,6 @@ class DayEntry:
     file: str
     start: int
     end: int
-    crc32: int
     version: str
 
 

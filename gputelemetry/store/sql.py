@@ -9,8 +9,8 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import GPU_HOURS, JOB_RECORDS, SAMPLES, conform, to_public
-from gputelemetry.store.history.days import checked
 from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.tables import checked
 from gputelemetry.store.verify import check_for_other_readers, read_through
 
 _NOT_IN_POLARS = re.compile(r"\b(INTERVAL|UNION|BIT|BIGNUM|VARIANT|GEOMETRY|TIME WITH TIME ZONE)\b|BLOB.")
@@ -45,7 +45,7 @@ def run_query(
                 for part in snapshot.slices:  # DuckDB does not always say which file it choked on
                     read_through(part)
                 for day in snapshot.manifest.history.gpu_hours:
-                    checked(snapshot.root, day)
+                    checked(snapshot.root / day.file)
             cure = "The tables are samples, jobs, job_table and gpu_hours; 'describe samples' lists the columns."
             raise TelemetryError(f"the query failed: {error}", cure) from error
 

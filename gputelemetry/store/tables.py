@@ -1,7 +1,8 @@
 """Write and read the store's files other than slices, with checksums."""
 
 import io
-from collections.abc import Collection, Iterable, Mapping
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,22 +35,39 @@ def write_table(root: Path, name: str, table: pl.DataFrame) -> str:
 
 
 def write_file(root: Path, stem: str, content: bytes) -> str:
-    file = f"{stem}-{unique_suffix()}.parquet"
+    """The name has the checksum of the whole file: Parquet's own cover only pages, and only pyarrow checks them."""
+    file = f"{stem}-{unique_suffix()}-crc{zlib.crc32(content):08x}.parquet"
     (root / file).write_bytes(content)
     sync(root / file)
     return file
 
 
+def checked(path: Path) -> bytes:
+    """The content of a file from `write_file`. Those of format 1 have no checksum in their names."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise damaged(path, error) from error
+    if (expected := path.stem.partition("-crc")[2]) and f"{zlib.crc32(content):08x}" != expected:
+        raise damaged(path, "its checksum is wrong")
+    return content
+
+
+def read_history(path: Path, columns: Sequence[str] | None = None) -> pl.DataFrame:
+    """In under half the time of `read_table`."""
+    return pl.read_parquet(checked(path), columns=None if columns is None else list(columns))
+
+
 def read_table(path: Path, columns: Collection[str] | None = None, rows: pl.Series | None = None) -> pl.DataFrame:
     """Read some or all columns, of all rows or of just the row groups that hold the given ones."""
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        with pq.ParquetFile(pa.BufferReader(checked(path)), page_checksum_verification=True) as file:
             groups: Iterable[int] = range(file.num_row_groups)
             if rows is not None:
                 ends = np.cumsum([file.metadata.row_group(group).num_rows for group in groups])
                 groups = sorted(set(np.searchsorted(ends, rows.to_numpy(), side="right").tolist()))
             return pl.DataFrame(file.read_row_groups(groups, columns and list(columns), use_threads=False))
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise damaged(path, error) from error
 
 

@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gputelemetry.store.history.days import checked
 from gputelemetry.store.manifest import MANIFEST, DayEntry, History, Manifest
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import DamagedFileError, read_table
+from gputelemetry.store.tables import DamagedFileError, checked, read_table
 from gputelemetry.store.transaction import transaction
 
 _IRREPLACEABLE = ("jobs", "pruned_census")
@@ -20,12 +19,10 @@ _FOUND_WHOLE: set[tuple[Path, int]] = set()
 
 def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
     """Read every page against its checksum."""
-    history = snapshot.manifest.history
-    tables = [*snapshot.manifest.tables.values(), *sorted(history.files)]
     checks: dict[str, Callable[[], object]] = {
         **{part.entry.file: partial(read_through, part) for part in snapshot.slices},
-        **{file: partial(read_table, snapshot.root / file) for file in tables},
-        **{day.file: partial(checked, snapshot.root, day) for day in history.days},
+        **{file: partial(read_table, snapshot.root / file) for file in snapshot.manifest.tables.values()},
+        **{file: partial(checked, snapshot.root / file) for file in sorted(snapshot.manifest.history.files)},
     }
     damage = {}
     for file, check in checks.items():

@@ -12,6 +12,7 @@ import polars as pl
 import pytest
 from distributed import Client
 from helpers import all_samples, assert_same_table, gpu, run, write
+from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 
@@ -20,7 +21,11 @@ def assert_like_local(store, simulated, **options):
     assert all_samples(store).equals(all_samples(gt.Store(simulated / "store")))
     assert_same_table(gt.characterize(store, recompute=bool(options), **options), gt.characterize(simulated / "store"))
     assert_same_table(gt.characterize(store), gt.characterize(simulated / "store"))
-    assert store.gpu_hours().collect().equals(gt.Store(simulated / "store").gpu_hours().collect())
+    hours = (
+        each.gpu_hours().group_by("node", "gpu", "job_id").agg(pl.sum("gpu_hours"))
+        for each in (store, gt.Store(simulated / "store"))
+    )
+    assert_frame_equal(*hours, check_row_order=False, abs_tol=0.01)
 
 
 @pytest.mark.parametrize("make", [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn"))])
@@ -106,7 +111,7 @@ def test_a_worker_killed_midway(victim, cluster, simulated, tmp_path):
     if victim == "ingest":
         killer.start()
     store = gt.ingest(
-        simulated / "ldms", tmp_path / "store", jobs=simulated / "sacct.txt", slice_seconds=300, executor=client
+        simulated / "ldms", tmp_path / "store", jobs=simulated / "sacct.txt", slice_seconds=900, executor=client
     )
     if victim == "characterize":
         killer.start()

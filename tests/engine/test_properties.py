@@ -6,7 +6,7 @@ from itertools import pairwise
 import polars as pl
 import pytest
 import reference
-from helpers import all_samples, assert_same_table, close_to
+from helpers import SEEDS, all_samples, assert_same_table, close_to
 from messy import messy_machine
 from polars.testing import assert_frame_equal
 
@@ -15,22 +15,19 @@ from gputelemetry.engine import run as engine
 from gputelemetry.files import source
 from gputelemetry.store import period, slices, sorter
 
-SEEDS = range(12)
 
-
-@pytest.mark.parametrize("method", ["default", "paper"])
-@pytest.mark.parametrize("seed", SEEDS)
-def test_agrees_with_the_slow_reference(seed, method, tmp_path):
+@pytest.mark.parametrize("seed", range(max(len(SEEDS), 12)))
+def test_agrees_with_the_slow_reference(seed, tmp_path):
     samples, records = messy_machine(seed, tmp_path)
     store = gt.ingest(samples, tmp_path / "store", jobs=records, slice_seconds=200)
     jobs = store.jobs().with_columns(pl.col("start", "end").dt.epoch("us")).to_dicts()
-    expected = reference.job_table(samples.to_dicts(), jobs, paper=method == "paper")
-
-    table = gt.characterize(store, method=method, recompute=True)
-    assert table.height == len(expected)
-    for row in table.to_dicts():
-        wanted = expected[row["job_id"]]
-        assert {name: row[name] for name in wanted} == close_to(wanted, rel=1e-9, abs=1e-9)
+    for method in ("default", "paper"):  # the one comes from the history, and the other from the samples
+        expected = reference.job_table(samples.to_dicts(), jobs, paper=method == "paper")
+        table = gt.characterize(store, method=method)
+        assert table.height == len(expected)
+        for row in table.to_dicts():
+            wanted = expected[row["job_id"]]
+            assert {name: row[name] for name in wanted} == close_to(wanted, rel=1e-9, abs=1e-9)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -44,6 +41,7 @@ def test_slice_borders_do_not_matter(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(slices, "_ROW_GROUP_ROWS", 10)
     cut = gt.ingest(samples, tmp_path / "cut", jobs=records, slice_seconds=rng.choice([29, 60, 137, 500]))
     assert_same_table(gt.characterize(cut), whole)
+    assert_same_table(gt.characterize(cut, recompute=True), whole)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -79,7 +77,7 @@ def test_order_files_and_ingests_do_not_matter(seed, tmp_path, monkeypatch):
     assert_same_table(gt.characterize(piecemeal), gt.characterize(at_once))
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_one_job_equals_its_row(seed, tmp_path):
     samples, records = messy_machine(seed, tmp_path)
     store = gt.ingest(samples, tmp_path / "store", jobs=records, slice_seconds=300)

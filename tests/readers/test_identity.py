@@ -156,7 +156,7 @@ def test_files_without_a_host_that_look_like_separate_runs(start, count, is_note
     gpu(count=60, gpu_util=0.5).drop("node").write_csv(tmp_path / "a.csv")
     gpu(start=start, count=count, gpu_util=0.5).drop("node").write_csv(tmp_path / "b.csv")
     assert gt.classify(tmp_path).nodes == 2
-    assert any("characterize FOLDER, or compare" in str(note.message) for note in recwarn) == is_noted
+    assert any("characterize FOLDER or compare" in str(note.message) for note in recwarn) == is_noted
     assert gt.characterize(tmp_path)["job_id"].to_list() == ["a", "b"]
 
 

@@ -1,17 +1,15 @@
 """Whatever happens to a store, its history equals what one reading of all the accepted data gives."""
 
-import os
 import random
 
 import polars as pl
 import pytest
-from helpers import assert_same_table
+from helpers import SEEDS, assert_same_table
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.simulate import Machine
 
-SEEDS = int(os.environ.get("HISTORY_SEEDS", "3"))
 QUIRKS = [[], ["swapped_cards", "returning_label", "rate_change"], ["mixed_rates", "left_running"]]
 HOURS = 4
 STEP = 2400  # seconds between ingests, so that they end within hours
@@ -77,7 +75,7 @@ class Centre:
         self.line = gt.Store(self.store).prune(before=self.now - back).until or self.line
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_history_equals_a_recomputation(seed, tmp_path):
     centre = Centre(tmp_path, seed)
     events = [centre.give_late_rows, centre.correct_a_record, centre.prune] * (HOURS * 3600 // STEP // 3)

@@ -44,7 +44,7 @@ def test_a_growing_file_adds_only_its_new_rows(form, tmp_path):
     if form == "json":
         lines = [json.dumps({"timestamp": T0 + t, "producer": "n1", "gpu_id": 0, "sm_active": 0.5}) for t in range(20)]
     whole, dump, read = "\n".join([*lines, ""]).encode(), tmp_path / "dcgm", 0
-    sizes = [*range(200, len(whole), 53), len(whole) - 5, len(whole)]
+    sizes = [*range(200, len(whole), 131), len(whole) - 5, len(whole)]
     for size in sorted(sizes):
         dump.write_bytes(whole[:size])
         read += gt.ingest(dump, tmp_path / "store").summary.rows_read

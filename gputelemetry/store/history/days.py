@@ -1,16 +1,14 @@
 """Tables that have a file for each UTC day, so that an hour's ingest rewrites little and a period reads little."""
 
-import zlib
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.core.schema import HOUR, as_datetime
 from gputelemetry.store.history.method import version
 from gputelemetry.store.manifest import HISTORY, DayEntry
-from gputelemetry.store.tables import damaged, to_bytes, write_file
+from gputelemetry.store.tables import to_bytes, write_file
 
 DAY = 24 * HOUR
 START, END = pl.col("start").cast(pl.Int64), pl.col("end").cast(pl.Int64)
@@ -19,18 +17,6 @@ DAY_OF_ROW = START // DAY * DAY
 
 def between(days: Iterable[DayEntry], since: int | None, until: int | None) -> list[DayEntry]:
     return [day for day in days if (since is None or day.end > since) and (until is None or day.start < until)]
-
-
-def checked(root: Path, day: DayEntry) -> Path:
-    """The file, for polars or DuckDB, which ignore the checksums of pages."""
-    path = root / day.file
-    try:
-        crc32 = zlib.crc32(path.read_bytes())
-    except OSError as error:
-        raise damaged(path, error) from error
-    if crc32 != day.crc32:
-        raise damaged(path, "its checksum is wrong")
-    return path
 
 
 def rewritten(
@@ -48,9 +34,9 @@ def rewritten(
         parts = [kept(entries.pop(start))] if start in entries else []
         rows = pl.concat([added.clear(), *parts, new.get((start,), added.clear())], how="diagonal")
         if rows.height:
-            content = _as_parquet(rows)
-            file = write_file(root, f"{HISTORY}/{name}-{datetime.fromtimestamp(start // SECOND, UTC):%Y%m%d}", content)
-            entries[start] = DayEntry(file, start, rows.select(END.max()).item(), zlib.crc32(content), version())
+            stem = f"{HISTORY}/{name}-{as_datetime(start):%Y%m%d}"
+            file = write_file(root, stem, _as_parquet(rows))
+            entries[start] = DayEntry(file, start, rows.select(END.max()).item(), version())
     return sorted(entries.values(), key=lambda day: day.start)
 
 

@@ -23,7 +23,7 @@ from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import DayEntry
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import read_table
+from gputelemetry.store.tables import checked, read_history
 
 # The samples have 32 bits themselves. Only the time is exact.
 _STORED = pl.Schema(
@@ -69,12 +69,14 @@ class HoursWriter:
         return self._entries
 
     def _kept(self, day: DayEntry) -> pl.DataFrame:
-        rows = read_table(self._root / day.file)
+        rows = read_history(self._root / day.file)
         return rows.filter(~touches(rows.select(START.alias("from"), to=START + 1), self._stretches))
 
 
 def files_between(snapshot: Snapshot, since: int | None, until: int | None) -> list[Path]:
-    return [days.checked(snapshot.root, day) for day in days.between(snapshot.manifest.history.gpu_hours, since, until)]
+    """They are checked here, since polars and DuckDB are to read them lazily."""
+    paths = [snapshot.root / day.file for day in days.between(snapshot.manifest.history.gpu_hours, since, until)]
+    return [path for path in paths if checked(path)]
 
 
 def scan_hours(snapshot: Snapshot, since: int | None, until: int | None) -> pl.LazyFrame:
