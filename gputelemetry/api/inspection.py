@@ -61,12 +61,15 @@ class Contents:
         history = None if self.interval else "two samples of a GPU"
         memory = None if "hbm_used_mib" in has else "hbm_used_mib (252, or memory.used)"
         has_capacity = "hbm_total_mib" in has or (self.models and all(map(find_model, self.models)))
+        roofline = None if self.rows_on_the_roofline else "dram_active and a pipe (1004 to 1008)"
+        kernels = None if has & {"gpu_util", "gr_active"} else "gpu_util (203)"
         return {
             "activity and coverage": activity,
             "spatial imbalance": activity,
             "temporal imbalance and steadiness": activity or history,
             "unused GPUs and advice": direct,
-            "roofline class": None if self.rows_on_the_roofline else "dram_active and a pipe (1004 to 1008)",
+            "roofline class": roofline,
+            "the split of the busy hours": kernels or roofline or (None if "sm_active" in has else "sm_active (1002)"),
             "HBM peak": memory,
             "HBM share of capacity": memory or (None if has_capacity else "hbm_total_mib (250, or memory.total)"),
             "energy": history if has & {"power_w", "energy_j"} else "power_w or energy_j (155, 156, or power.draw)",

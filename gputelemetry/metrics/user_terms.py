@@ -30,12 +30,10 @@ def evaluated(expression: pl.Expr, samples: pl.DataFrame, what: str) -> pl.DataF
         raise _failure(what, error, f"Correct it. The samples have: {', '.join(samples.columns)}.") from error
 
 
-def checked_extra(extra: Any, columns: Iterable[str]) -> dict[str, pl.Expr]:
+def checked_extra(extra: Mapping[str, Any] | None, columns: Iterable[str]) -> dict[str, pl.Expr]:
     """The terms by name. A counter that these samples lack is refused like any unknown name."""
     if extra is None:
         return {}
-    if not isinstance(extra, Mapping):
-        raise TelemetryError(f"extra is a {type(extra).__name__}.", f"Give a name for each term, as in {_EXAMPLE}.")
     no_samples = PUBLIC_SAMPLES.to_frame().select(name for name in PUBLIC_SAMPLES if name in columns)
     terms = {name: pl.col(term) if isinstance(term, str) else term for name, term in extra.items()}
     for name, term in terms.items():

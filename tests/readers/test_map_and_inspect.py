@@ -84,7 +84,7 @@ def test_inspect_says_what_a_file_has_and_lacks(tmp_path):
         {"gpu_util": 6, "power_w": 5},
         {"marked as not available": 1},
     )
-    assert "energy" in found["can_give"]
+    assert "energy" in found["can_give"] and "the split of the busy hours" in found["cannot_give"]
     assert found["cannot_give"]["matching to job records"] == "--tz"
     text = run("inspect", log).stdout
     for part in ("2 on 1 node", "power_w (in 83%)", "roofline class: needs dram_active", "'pstate'", "log:2"):
