@@ -3,7 +3,7 @@
 python benchmarks/run.py                     duckdb, release, traces, awkward and large
 python benchmarks/run.py traces large        only these
 python benchmarks/run.py all --nodes 128     every measure, on a smaller machine
-python benchmarks/run.py --month             history, for 30 days: it needs 60 GB of scratch space
+python benchmarks/run.py --month             history, for 30 days: it needs 70 GB of scratch space
 
 history    from the history against --recompute; one more hour; pruning
 duckdb     from CSV to the job table, and --recompute, against DuckDB
