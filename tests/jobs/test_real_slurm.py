@@ -1,5 +1,6 @@
 """Records that a real Slurm wrote, against what its jobs saw from inside. The samples are simulated."""
 
+import json
 import re
 from pathlib import Path
 
@@ -240,6 +241,9 @@ def test_a_store_that_lacks_the_newer_columns_is_read_by_todays_rules(samples, t
     pl.read_parquet(table).drop("is_end_inferred", "cut_field").with_columns(
         gpu_ids=pl.when(is_11).then(["n1:0", "n1:1"]).otherwise("gpu_ids"),
         attempt=pl.col("attempt") + ((pl.col("job_id") == "3") & (pl.col("start") > at(0))).cast(pl.Int32),
-    ).write_parquet(table)
+    ).write_parquet(table.with_name("jobs-old.parquet"))
+    manifest = json.loads((store.path / "manifest.json").read_text())
+    manifest["tables"]["jobs"], manifest["history"] = "tables/jobs-old.parquet", {}
+    (store.path / "manifest.json").write_text(json.dumps(manifest))
     assert gt.classify(store, job=11).attribution == "ambiguous"
     assert store.jobs().filter(job_id="3")["attempt"].to_list() == [1, 1]

@@ -127,7 +127,9 @@ def test_classify_fetches_one_jobs_nodes_and_time(which, site):
     job = jobs["job_id"][0]
     result = run("classify", "--prometheus", site.url, "--jobs", site.records, "--job", job, "--json")
     expected = json.loads(run("classify", site.store.path, "--job", job, "--json").stdout)
-    assert (result.stderr, expected["coverage"] > 0.5) == ("", True)
+    # The second node's exporter gives percentages under a name that later versions use for a fraction.
+    notes = [line for line in result.stderr.splitlines() if "_UTIL_RATIO' was read as percentages" not in line]
+    assert (notes, len(result.stderr.splitlines()), expected["coverage"] > 0.5) == ([], which, True)
     assert json.loads(result.stdout) == close_to(expected)
 
 
