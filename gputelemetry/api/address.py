@@ -14,6 +14,7 @@ from gputelemetry.core.executors import workers
 from gputelemetry.core.schema import JOB_KEY, as_datetime
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.text import shown_time
+from gputelemetry.files.period import Period
 from gputelemetry.insight.coarse_picture import coarse_picture
 from gputelemetry.insight.picture import Picture, picture_of
 from gputelemetry.jobs.allocation import Allocation
@@ -56,7 +57,7 @@ class JobAddress:
                 from gputelemetry.store.history.hours import scan_hours
 
                 start, end = _span(row)
-                hours = scan_hours(dataset, start, end).join(
+                hours = scan_hours(dataset, Period(start, end)).join(
                     row.lazy(), on=JOB_KEY.names(), how="semi", nulls_equal=True
                 )
                 return coarse_picture(hours.collect(), start, end)

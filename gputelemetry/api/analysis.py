@@ -12,7 +12,7 @@ import polars as pl
 from gputelemetry.api.address import JobAddress
 from gputelemetry.api.datasets import InMemory, Request, on_dataset
 from gputelemetry.api.folder import characterize_folder
-from gputelemetry.api.job_table import TimeRange, job_table_of
+from gputelemetry.api.job_table import job_table_of
 from gputelemetry.api.profile import JobProfile, profile_of
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
@@ -24,6 +24,7 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally, counted
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import PathLike
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.part import Moment, Part
 from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
 from gputelemetry.jobs.side_files import apart_from_side_files
@@ -131,7 +132,7 @@ def characterize(
     """
     check_arguments(characterize, locals())
     settings, options = settings_for(source, method, site), ReadOptions.given_to(characterize, keywords)
-    period = TimeRange.of(since, until, options.tz or settings.tz)
+    period = Period.of(since, until, options.tz or settings.tz)
     request, tally = Request(settings, findings, extra), Tally()
     with workers(executor) as pool, progress_bar(progress) as show:
         every_job = partial(job_table_of, request, period, pool, show, recompute)

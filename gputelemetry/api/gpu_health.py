@@ -9,8 +9,8 @@ from gputelemetry.api.store import Store
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.files.paths import PathLike
+from gputelemetry.files.period import choose_period
 from gputelemetry.insight.gpu_health import health_table
-from gputelemetry.insight.period import choose_period
 
 
 def gpu_health(

@@ -8,7 +8,7 @@ import polars as pl
 
 from gputelemetry.core.errors import NotTelemetryError, TelemetryError
 from gputelemetry.core.hardware import find_model
-from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, PIPES, SECOND
+from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, FOREVER, PIPES, SECOND
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import Paths
 from gputelemetry.jobs.context import NotJobRecordsError
@@ -32,8 +32,8 @@ class Contents:
 
     context: ReadContext
     rows: int = 0
-    first: int = 2**62
-    last: int = -(2**62)
+    first: int = FOREVER
+    last: int = -FOREVER
     interval: int | None = None
     gpus: set[tuple[str, int]] = field(default_factory=set)
     models: set[str] = field(default_factory=set)

@@ -1,14 +1,13 @@
 """The table of all the jobs of a store or a frame: from the history where that can answer, else from the samples."""
 
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import replace
 
 import polars as pl
 
 from gputelemetry.api.datasets import Dataset, InMemory, Request, jobs_with_samples, pruned_jobs_note, silence_note
 from gputelemetry.core.executors import Progress, Workers
 from gputelemetry.core.schema import JOB_KEY
-from gputelemetry.files.times import parse_instant
+from gputelemetry.files.period import Period
 from gputelemetry.metrics.user_terms import checked_extra
 from gputelemetry.store.history.method import measures_alike, version
 
@@ -17,25 +16,8 @@ _USE_THE_HISTORY = (
 )
 
 
-@dataclass(frozen=True)
-class TimeRange:
-    since: int | None = None
-    until: int | None = None
-
-    @classmethod
-    def of(cls, since: datetime | str | None, until: datetime | str | None, tz: str | None) -> "TimeRange":
-        ends = {"--since": since, "--until": until}
-        return cls(*(None if given is None else parse_instant(given, tz, option) for option, given in ends.items()))
-
-    @property
-    def overlaps(self) -> pl.Expr:
-        """Whether a job ran in it."""
-        ends_after = pl.lit(True) if self.since is None else pl.col("end").cast(pl.Int64) > self.since
-        return ends_after if self.until is None else ends_after & (pl.col("start").cast(pl.Int64) < self.until)
-
-
 def job_table_of(
-    request: Request, period: TimeRange, pool: Workers, show: Progress, recompute: bool, dataset: Dataset
+    request: Request, period: Period, pool: Workers, show: Progress, recompute: bool, dataset: Dataset
 ) -> tuple[pl.DataFrame, list[str]]:
     """Also returns the notes."""
     request = replace(request, extra=checked_extra(request.extra, dataset.columns))
@@ -50,17 +32,17 @@ def job_table_of(
         table, silent = request.job_table(dataset, allocation, pool, show)
         return table, notes + silence_note(silent, table.height)
 
-    from gputelemetry.store.history.read import rows_between
+    from gputelemetry.store.history.read import rows_in
 
     history, line = dataset.manifest.history, dataset.pruned_before
     if history.version == version():
-        rows, notes = rows_between(dataset, period.since, period.until), history.misalignments + history.notes
+        rows, notes = rows_in(dataset, period), history.misalignments + history.notes
         parts = [request.finished(rows.with_row_index("job"), dataset)]
     else:  # another version made the history, which is then good only where the samples are gone
         allocation, notes = jobs_with_samples(dataset, period.overlaps)
         parts = [request.job_table(dataset, allocation, pool, show)]
         if line is not None:
-            rows = rows_between(dataset, period.since, line).filter(period.overlaps)
+            rows = rows_in(dataset, period.within(period.since, line))
             parts.append(request.finished(rows.with_row_index("job"), dataset))
     table = pl.concat(table for table, _ in parts).sort("start", *JOB_KEY)
     return table, notes + silence_note(sum(silent for _, silent in parts), table.height)

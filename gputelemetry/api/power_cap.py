@@ -11,7 +11,6 @@ import polars as pl
 
 from gputelemetry.api.analysis import characterize, classify
 from gputelemetry.api.datasets import Dataset, jobs_with_samples, on_dataset, pruned_jobs_note
-from gputelemetry.api.job_table import TimeRange
 from gputelemetry.api.profile import JobProfile
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
@@ -20,6 +19,7 @@ from gputelemetry.core.executors import Progress, no_progress, workers
 from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import JOB_KEY
 from gputelemetry.engine.run import compute
+from gputelemetry.files.period import Period
 from gputelemetry.insight.power_cap import by_cap, doubts, totals, usable, with_cards
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.metrics.power_cap import FITTED, Response, plan_caps
@@ -74,7 +74,7 @@ def power_cap(
         table = characterize(source, since=since, until=until, findings=False, **keywords)
         if table.is_empty():
             raise TelemetryError("there are no jobs to forecast for.", "Check the store, and --since and --until.")
-        period = TimeRange.of(since, until, keywords.get("tz") or settings_for(source, "default", None).tz)
+        period = Period.of(since, until, keywords.get("tz") or settings_for(source, "default", None).tz)
         with progress_bar(None) as show:
             jobs = on_dataset(
                 Path(source).expanduser().absolute(), partial(_for_store, period, table, caps, limit_w, show)
@@ -92,7 +92,7 @@ def power_cap(
 
 
 def _for_store(
-    period: TimeRange,
+    period: Period,
     table: pl.DataFrame,
     caps_w: Sequence[float],
     limit_w: float | None,

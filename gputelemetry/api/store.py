@@ -11,7 +11,7 @@ import polars as pl
 
 from gputelemetry.api.address import JobAddress
 from gputelemetry.api.datasets import Request
-from gputelemetry.api.job_table import TimeRange, job_table_of
+from gputelemetry.api.job_table import job_table_of
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import no_progress, workers
@@ -20,12 +20,13 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.core.text import shown_time
 from gputelemetry.files.paths import PathLike
+from gputelemetry.files.period import Period
 from gputelemetry.files.times import duration_us, parse_instant
 from gputelemetry.jobs.hostlist import expand
 from gputelemetry.jobs.part import Part
 from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.store.erase import Selection, erasable, erase
-from gputelemetry.store.history.hours import files_between, scan_hours
+from gputelemetry.store.history.hours import files_in, scan_hours
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import load_manifest
 from gputelemetry.store.prune import prunable, prune
@@ -102,8 +103,8 @@ class Store:
         7
         """
         check_arguments(Store.gpu_hours, locals())
-        period = TimeRange.of(since, until, self._zone)
-        return on_whole_state(self.path, lambda snapshot: scan_hours(snapshot, period.since, period.until))
+        period = Period.of(since, until, self._zone)
+        return on_whole_state(self.path, lambda snapshot: scan_hours(snapshot, period))
 
     @property
     def settings(self) -> Settings:
@@ -226,11 +227,11 @@ def _query(query: str, parameters: object, snapshot: Snapshot) -> pl.DataFrame:
     if "job_table" in query.lower():
         with workers(None) as pool:
             request = Request(kept_settings(snapshot.manifest.history))
-            job_table = job_table_of(request, TimeRange(), pool, no_progress, False, snapshot)[0]
+            job_table = job_table_of(request, Period(), pool, no_progress, False, snapshot)[0]
     if "gpu_hours" in query.lower():
         if not snapshot.manifest.history.version:
-            return run_query(snapshot, query, parameters, job_table, scan_hours(snapshot, None, None).collect())
-        hours = files_between(snapshot, None, None)
+            return run_query(snapshot, query, parameters, job_table, scan_hours(snapshot, Period()).collect())
+        hours = files_in(snapshot, Period())
     if "samples" in query.lower():
         _note_pruning(snapshot)
     return run_query(snapshot, query, parameters, job_table, hours)

@@ -17,12 +17,12 @@ from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.settings import REPORT_SETTINGS, Settings, method_name
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import PathLike
+from gputelemetry.files.period import Period, choose_period, period_against
 from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.job_table import load_job_table, load_job_tables
 from gputelemetry.insight.machine_hours import machine_hours_of, sampled_span
-from gputelemetry.insight.period import Period, choose_period, period_against
 from gputelemetry.insight.study import MIN_DURATION_S, Study
 from gputelemetry.insight.tickets import ticket
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options

@@ -12,6 +12,8 @@ from gputelemetry.core import counters
 
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
+DAY = 24 * HOUR
+FOREVER = 2**62  # the end of what has none; negated, the start
 TIME = pl.Datetime("us", "UTC")
 
 DIRECT_ACTIVITY = ("gpu_util", "gr_active", "sm_active")

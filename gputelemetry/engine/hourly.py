@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from gputelemetry.core.limits import GPUS_PER_NODE
-from gputelemetry.core.schema import GPU_HOURS, HOUR, JOB_KEY, conform
+from gputelemetry.core.schema import FOREVER, GPU_HOURS, HOUR, JOB_KEY, conform
 from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.partials import finish, merge
 from gputelemetry.engine.reduce import Partial
@@ -16,7 +16,6 @@ from gputelemetry.metrics.plan import Plan
 from gputelemetry.samples.census import Census
 
 _NOBODY = 2**32 - 1  # the job that holds all that no other does
-_LONG_AGO = -(2**62)
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Hourly:
         )
         if gaps.is_empty():
             return held.clear()
-        steady = census.steady.with_columns(first=pl.lit(_LONG_AGO, pl.Int64))
+        steady = census.steady.with_columns(first=pl.lit(-FOREVER, pl.Int64))
         gaps = rated(conform(gaps, HOLDINGS), self.nodes, [part], steady, self.default_interval)
         gaps = gaps.join(windows_of(gaps, self.plan), on="job").with_columns(start=pl.lit(part.start, pl.Int64))
         return each_gpu(gaps, self.models).with_columns(piece=-1 - pl.col("piece")).cast(held.schema)

@@ -8,6 +8,7 @@ import polars as pl
 
 from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.limits import GPUS_PER_NODE
+from gputelemetry.core.schema import FOREVER
 from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.partials import finish, merge
 from gputelemetry.engine.reduce import Partial, reduce_slice
@@ -93,7 +94,7 @@ class Run:
                 has_ended = pl.col("job").is_in(self.timing.filter(pl.col("end") <= until)["job"].implode())
                 summaries.append(finish(filtered(merged, has_ended), gpus, self.models, self.timing, plan))
                 unmerged, rows = [filtered(merged, ~has_ended)], 0
-        summaries.append(finish(merge(unmerged, 2**62, plan), gpus, self.models, self.timing, plan))
+        summaries.append(finish(merge(unmerged, FOREVER, plan), gpus, self.models, self.timing, plan))
         return plan.completed(self.allocation.jobs, pl.concat(summaries))
 
 

@@ -7,10 +7,10 @@ import polars as pl
 
 from gputelemetry.core.schema import HOUR
 from gputelemetry.core.settings import Settings
+from gputelemetry.files.period import Period
 from gputelemetry.insight.accounting import JOULES_PER_KWH, at_roof
 from gputelemetry.insight.cutting import Source, split
 from gputelemetry.insight.machine_hours import MachineHours
-from gputelemetry.insight.period import Period
 
 MEANINGS = {
     "installed": "all the GPUs, all the time",

@@ -10,10 +10,10 @@ from functools import cached_property
 
 import polars as pl
 
-from gputelemetry.core.schema import HOURS, JOB_KEY
+from gputelemetry.core.schema import FOREVER, HOURS, JOB_KEY
+from gputelemetry.files.period import Period
 from gputelemetry.insight.job_table import at_stake
 from gputelemetry.insight.machine_hours import MachineHours
-from gputelemetry.insight.period import FAR, Period
 from gputelemetry.metrics.busy_hours import BUSY_HOURS
 
 _IDLE = [name for name in HOURS if name not in ("hours_busy", "hours_unobserved")]
@@ -75,7 +75,7 @@ class Source:
 
 def split(rows: pl.DataFrame, edges: Sequence[int]) -> pl.DataFrame:
     """Repeat each row for each `part` that it reaches, with its `share` of time there. Part -1 is before the edges."""
-    bounds = pl.lit(pl.Series([-FAR, *edges, FAR]))
+    bounds = pl.lit(pl.Series([-FOREVER, *edges, FOREVER]))
     first, last = (bounds.search_sorted(at, "right") for at in (_START, pl.max_horizontal(_END - 1, _START)))
     rows = rows.with_columns(part=pl.int_ranges(first - 1, last)).explode("part")
     since, until = bounds.gather(pl.col("part")), bounds.gather(pl.col("part") + 1)

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from gputelemetry.core.schema import HOUR, JOB_KEY, SECOND
+from gputelemetry.core.schema import DAY, JOB_KEY, SECOND
 from gputelemetry.samples.census import Census
 
 _AMOUNTS = ("gpu_hours", "observed_hours", "busy_hours", "busy_hours_at_roof", "energy_j")
 _MINUTE = 60 * SECOND
-_DAY = 24 * HOUR
 # A GPU that appears this soon after a store's first sample was only down. One silent for that long is gone.
-_LATE_US, _RETIRED_US = 7 * _DAY, 30 * _DAY
+_LATE_US, _RETIRED_US = 7 * DAY, 30 * DAY
 _IDLE_BELOW = 0.005
 
 

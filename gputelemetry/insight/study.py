@@ -8,16 +8,16 @@ from functools import partial
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, warn
-from gputelemetry.core.schema import HOUR
+from gputelemetry.core.schema import DAY
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
+from gputelemetry.files.period import Period
 from gputelemetry.insight import accounting, change, class_energy, purchase, tickets, workload
 from gputelemetry.insight.capacity import Capacity, capacity
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.gpu_health import blame_gpus
 from gputelemetry.insight.headlines import headlines, headlines_for_user
-from gputelemetry.insight.period import Period
 from gputelemetry.insight.selection import Selection, anonymized, applications, check_selection, is_selected
 from gputelemetry.metrics.columns import JOB_TABLE
 
@@ -175,7 +175,7 @@ def _in_period(source: Source) -> pl.DataFrame:
 
 
 def _days(source: Source) -> float | None:
-    return (span.until - span.since) / (24 * HOUR) if (span := source.span()) else None
+    return (span.until - span.since) / DAY if (span := source.span()) else None
 
 
 def _caveats(source: Source, machine: Capacity, inferred_jobs: int) -> Iterator[str]:

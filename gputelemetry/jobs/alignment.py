@@ -1,12 +1,11 @@
 """Notice job records that do not belong with the samples, which would otherwise give plausible numbers."""
 
-from datetime import UTC, datetime
-
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.core.schema import HOUR
 from gputelemetry.core.tally import counted
+from gputelemetry.core.text import shown_time
 from gputelemetry.jobs.gpu_log import by_label_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus
 from gputelemetry.jobs.offsets import offset_from_labels, offset_from_work
@@ -58,8 +57,8 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
         start, end = jobs.select(pl.col("start").min(), pl.coalesce("end", "start").max().alias("end")).row(0)
         offset = round((start + end - first - last) / 2 / HOUR)
         return [
-            f"jobs and samples do not line up: the records run from {_shown(start)} to {_shown(end)} UTC and the"
-            f" samples from {_shown(first)} to {_shown(last)}, an offset of about {offset:+} h."
+            f"jobs and samples do not line up: the records run from {shown_time(start)} to {shown_time(end)} and the"
+            f" samples from {shown_time(first)} to {shown_time(last)}, an offset of about {offset:+} h."
             " Check --tz and the dates of the export."
         ]
     if labels.is_empty() and (offset := offset_from_work(jobs, census.work)):
@@ -78,7 +77,3 @@ def _shifted(evidence: str, offset: int) -> str:
         f"jobs and samples do not line up: going by {evidence}, the records are"
         f" {abs(offset) / HOUR:g} h too {'late' if offset > 0 else 'early'}. Check --tz, and give them again."
     )
-
-
-def _shown(time: int) -> str:
-    return f"{datetime.fromtimestamp(time / SECOND, UTC):%Y-%m-%d %H:%M}"

@@ -4,6 +4,7 @@ from enum import IntEnum
 
 import polars as pl
 
+from gputelemetry.core.schema import FOREVER
 from gputelemetry.jobs.gpu_log import by_label_id, node_and_id
 from gputelemetry.samples.census import Census
 
@@ -83,7 +84,7 @@ def _by_label(jobs: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
         .join(runs, on="job_id")
         .filter(_DURING_JOB)
         .join(job_nodes, on=_JOB_NODE, how="semi")
-        .filter((pl.col("per_gpu_since") < pl.col("end").fill_null(2**62)).any().over(_JOB_NODE))
+        .filter((pl.col("per_gpu_since") < pl.col("end").fill_null(FOREVER)).any().over(_JOB_NODE))
         .select(*_JOB_NODE, evidence=int(Evidence.LABEL), gpu=pl.col("gpu").cast(pl.Int32))
         .unique()
     )

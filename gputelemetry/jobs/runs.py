@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.core.schema import DAY, SECOND
 
 _JOB = ("cluster", "job_id")
 _FILLED = (
@@ -12,8 +12,7 @@ _FILLED = (
 # Sources differ by seconds about a start, and Slurm waits two minutes before it runs a requeued job again.
 _SAME_START = 60 * SECOND
 # Ids come round again, and start anew when the controller loses its state. No job waits this long between two runs.
-_DAY = 24 * HOUR
-_LONGEST_WAIT = 30 * _DAY
+_LONGEST_WAIT = 30 * DAY
 
 
 def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
@@ -57,7 +56,7 @@ def _as_attempts(runs: pl.DataFrame) -> pl.DataFrame:
     """Number each job's runs, and end those that an interruption or the next run shows to be over."""
     waited = (pl.col("start") - pl.coalesce("end", "start").shift()).dt.total_microseconds()
     # A job that is done can be requeued only in the minutes before the controller forgets it.
-    longest = pl.when(pl.col("state").shift() == "COMPLETED").then(_DAY).otherwise(_LONGEST_WAIT)
+    longest = pl.when(pl.col("state").shift() == "COMPLETED").then(DAY).otherwise(_LONGEST_WAIT)
     is_another_job = ((waited > longest) | (pl.col("user") != pl.col("user").shift())).fill_null(False)
     runs = runs.sort("start").with_columns(use=is_another_job.cum_sum().over(_JOB))
     runs = runs.with_columns(over=pl.min_horizontal("interrupted", pl.col("start").shift(-1).over(*_JOB, "use")))

@@ -3,7 +3,7 @@
 import polars as pl
 
 from gputelemetry.core.limits import GPUS_PER_NODE
-from gputelemetry.core.schema import SECOND, TIME
+from gputelemetry.core.schema import FOREVER, SECOND, TIME
 from gputelemetry.metrics.definitions import STEPPED, in_long_run, longest_step_us, window_us
 from gputelemetry.metrics.plan import Plan, aggregates, with_model_facts
 from gputelemetry.samples.consolidate import series_starts
@@ -29,7 +29,7 @@ def with_facts(samples: pl.DataFrame, default_interval: int | None = SECOND) -> 
     rates = with_rates(
         holdings.with_columns(end_gpu=pl.col("first_gpu") + 1),
         steady.with_columns(node_id=node_id),
-        lambda _: [Rows(series, starts, samples["time"].to_numpy(), counters_in(samples), -(2**62))],
+        lambda _: [Rows(series, starts, samples["time"].to_numpy(), counters_in(samples), -FOREVER)],
         default_interval,
     )
     # A rate holds until the next, so it is looked up once for each run of rows.

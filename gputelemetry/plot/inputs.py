@@ -5,9 +5,9 @@ from typing import Any, Protocol, TypeGuard
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.files.period import Period
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.job_table import load_job_table
-from gputelemetry.insight.period import Period
 from gputelemetry.insight.picture import Picture
 from gputelemetry.insight.study import Study
 

@@ -5,11 +5,10 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.counters import TIME_UNITS
+from gputelemetry.core.schema import DAY
 from gputelemetry.files.numbers import read_numbers
 from gputelemetry.files.times import EPOCH_UNITS, TimeText, is_believable, localize, plain_times, to_microseconds
 from gputelemetry.readers.context import Clock, ReadContext
-
-_DAY = 86_400 * 10**6
 
 
 def _are_spreadsheet_days(numbers: pl.Series) -> bool:
@@ -96,10 +95,10 @@ class TimeCells:
     def _from_times_of_day(self, text: pl.Series) -> pl.Series:
         of_day = text.str.replace(",", ".").str.to_time("%H:%M:%S%.f", strict=False).cast(pl.Int64) // 1000
         known = of_day.forward_fill().fill_null(self._last_time_of_day)
-        past_midnight = known - known.shift(fill_value=self._last_time_of_day) < -_DAY // 2
+        past_midnight = known - known.shift(fill_value=self._last_time_of_day) < -DAY // 2
         days = past_midnight.cum_sum().cast(pl.Int64) + self._days_passed
         self._days_passed, self._last_time_of_day = days[-1], known[-1]
-        return self._settle(of_day + days * _DAY, Clock.RELATIVE)
+        return self._settle(of_day + days * DAY, Clock.RELATIVE)
 
     def _from_wall_clock(self, wall: pl.Series, stated: pl.Series | None) -> pl.Series:
         if stated is not None and stated.count() == wall.count():

@@ -13,8 +13,9 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import FOREVER
 
-ALL_TIME = (-(2**62), 2**62)
+ALL_TIME = (-FOREVER, FOREVER)
 _TIMES_FOR_EACH_CUT = 3001
 _ROWS_PER_SPILL = 2**16  # few, so that a stretch of time is read back with little else
 

@@ -8,6 +8,7 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array, Ints, ranges, run_starts, stretches_of
 from gputelemetry.core.limits import GPUS_PER_NODE
+from gputelemetry.core.schema import FOREVER
 from gputelemetry.samples.rates import ENOUGH_SPACINGS, LOOKBACK_ROWS, LOOKBACK_US, RATE, rates_of
 
 _GPU = ("job", "node_id", "gpu")
@@ -113,5 +114,5 @@ def _rates(spans: pl.DataFrame, read: Callable[[pl.DataFrame], Iterable[Rows]]) 
         if sum(map(len, waiting)) > most:
             finish(rows.complete_until)
             most = sum(map(len, waiting)) + 2 * _ROWS_AT_ONCE
-    finish(2**62)
+    finish(FOREVER)
     return rates

@@ -8,13 +8,14 @@ import polars as pl
 from gputelemetry.core.schema import as_datetime
 from gputelemetry.engine.partials import merge
 from gputelemetry.engine.run import empty_partial
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.samples.census import Census
 from gputelemetry.samples.hardware import REMEMBERED_US
 from gputelemetry.store.censuses import extended, pruned_census
 from gputelemetry.store.history import partials, rows
-from gputelemetry.store.history.days import END, START, between
+from gputelemetry.store.history.days import END, START, days_in
 from gputelemetry.store.history.lookback import save_lookback
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.history.pruned import open_allocation
@@ -55,7 +56,7 @@ def prune(root: Path, before: int, wait: float) -> Removal:
         is_over = jobs.select(_is_over(line, records, census)).to_series()
         over, going_on = jobs.filter(is_over), jobs.filter(~is_over)
 
-        days = between(history.jobs, None, line)
+        days = days_in(history.jobs, Period(until=line))
         moved = pl.concat([rows.read_day(root, day) for day in days] or [rows.row_schema().to_frame()])
         moved = moved.join(over, on="run", how="semi")
         earliest = going_on.filter(END + REMEMBERED_US > line).select(START.min()).item()

@@ -16,7 +16,7 @@ from gputelemetry.core.heap import return_freed_memory
 from gputelemetry.core.tally import Tally
 from gputelemetry.samples.spill import Spill, write_spills
 from gputelemetry.store.manifest import STAGING, SliceEntry
-from gputelemetry.store.period import Period
+from gputelemetry.store.slice_merge import SliceMerge
 
 BUFFER_ROWS = 3_200_000
 _WORTH_WRITING_ROWS = 500_000
@@ -86,7 +86,7 @@ class Sorter:
         for start, spill in zip(starts, write_spills(frames, self._root / STAGING), strict=True):
             self.spills[start].append(spill)
 
-    def unwritten(self) -> list[Period]:
+    def unwritten(self) -> list[SliceMerge]:
         """The periods that still have rows waiting. Give what their `write` returns to `record`."""
         self._sort_arrivals()
         self._finish_writing()
@@ -110,9 +110,9 @@ class Sorter:
         self._rows.pop(start, None)
         return self._waiting.pop(start, [])
 
-    def _period(self, start: int) -> Period:
+    def _period(self, start: int) -> SliceMerge:
         spills = self.spills.pop(start, [])
-        return Period(self._root, start, start + self._length, self._slices[start], spills, self._take(start))
+        return SliceMerge(self._root, start, start + self._length, self._slices[start], spills, self._take(start))
 
 
 def _by_period(batch: pl.DataFrame, length: int) -> dict[int, pl.DataFrame]:

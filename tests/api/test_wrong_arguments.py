@@ -71,6 +71,11 @@ def test_numbers_of_numpy_and_epoch_seconds_will_do(store):
     assert gt.characterize(store, since=T0, findings=0).height == 1
 
 
+def test_a_month_or_one_instant_chooses_jobs(store):
+    assert gt.characterize(store, since="2026-01", until="2026-03").height == 1
+    assert gt.characterize(store, since=T0 + 0.5, until=T0 + 0.5).height == 1
+
+
 def test_an_empty_path_on_the_command_line_is_not_the_working_folder(store):
     with pytest.raises(gt.TelemetryError, match="'' is not a path"):
         CliRunner().invoke(app, ["ingest", "", "--store", str(store.path)], catch_exceptions=False)

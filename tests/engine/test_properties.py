@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 import gputelemetry as gt
 from gputelemetry.engine import run as engine
 from gputelemetry.files import source
-from gputelemetry.store import period, slices, sorter
+from gputelemetry.store import slice_merge, slices, sorter
 
 
 @pytest.mark.parametrize("seed", range(max(len(SEEDS), 12)))
@@ -65,7 +65,7 @@ def test_order_files_and_ingests_do_not_matter(seed, tmp_path, monkeypatch):
 
     monkeypatch.setattr(source, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(sorter, "BUFFER_ROWS", 900)
-    monkeypatch.setattr(period, "SLICE_ROWS", 300)
+    monkeypatch.setattr(slice_merge, "SLICE_ROWS", 300)
     monkeypatch.setattr(sorter, "_WORTH_WRITING_ROWS", 1)
     summaries = [
         gt.ingest(some, tmp_path / "piecemeal", jobs=jobs, slice_seconds=150).summary

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import gputelemetry as gt
 from gputelemetry.cli.commands import app
-from gputelemetry.insight.period import choose_period, period_against
+from gputelemetry.files.period import choose_period, period_against
 from gputelemetry.insight.selection import applications
 from gputelemetry.simulate import Machine
 

@@ -9,7 +9,7 @@ from helpers import LDMS_HEADER, PROJECT, T0, all_samples, assert_same_table, gp
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
-from gputelemetry.store import period, sorter
+from gputelemetry.store import slice_merge, sorter
 
 
 def contents(folder):
@@ -26,7 +26,7 @@ def test_the_same_files_again_change_nothing(simulated, tmp_path):
 
 @pytest.mark.parametrize("slice_rows", [7, 30, 100])
 def test_a_renamed_file_adds_nothing(slice_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(period, "SLICE_ROWS", slice_rows)
+    monkeypatch.setattr(slice_merge, "SLICE_ROWS", slice_rows)
     dump = write(tmp_path / "dcgm", LDMS_HEADER, *ldms_rows(range(0, 100, 10)))
     before = contents(gt.ingest(dump, tmp_path / "store").path / "slices")
     summary = gt.ingest(dump.rename(tmp_path / "dcgm.1"), tmp_path / "store").summary

@@ -4,7 +4,7 @@ import polars as pl
 
 from gputelemetry.core.arrays import run_starts
 from gputelemetry.core.counters import COUNTERS
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.schema import FOREVER, SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.samples.align import aligned_series
@@ -60,7 +60,7 @@ def _one_time_for_each_sweep(rows: pl.DataFrame, counters: list[str], context: R
     if sum(rows[name].count() for name in counters) >= 0.8 * rows.height * len(counters):
         return rows
     spacings = (rows.drop_nulls(name).select(_step().median()).item() for name in counters)
-    longest = min(_LONGEST_STAGGER, *((spacing or 2**62) / 3 for spacing in spacings))
+    longest = min(_LONGEST_STAGGER, *((spacing or FOREVER) / 3 for spacing in spacings))
     merged, _ = aligned_series(rows, run_starts(rows["entity"].to_numpy()), longest)
     if merged.height == rows.height:
         return rows

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 import numpy as np
 import polars as pl
 
+from gputelemetry.core.schema import FOREVER
 from gputelemetry.engine.run import Run
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.metrics.definitions import longest_step_us
 from gputelemetry.store.history.rows import RUN, SPANS
 from gputelemetry.store.manifest import SliceEntry
 
-FOREVER = 2**62
 _STRETCHES = pl.Schema({"from": pl.Int64, "to": pl.Int64})
 
 

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.schema import HOUR, as_datetime
+from gputelemetry.core.schema import DAY, as_datetime
+from gputelemetry.files.period import Period
 from gputelemetry.store.history.method import version
 from gputelemetry.store.manifest import HISTORY, DayEntry
 from gputelemetry.store.tables import to_bytes, write_file
 
-DAY = 24 * HOUR
 START, END = pl.col("start").cast(pl.Int64), pl.col("end").cast(pl.Int64)
 DAY_OF_ROW = START // DAY * DAY
 
 
-def between(days: Iterable[DayEntry], since: int | None, until: int | None) -> list[DayEntry]:
-    return [day for day in days if (since is None or day.end > since) and (until is None or day.start < until)]
+def days_in(days: Iterable[DayEntry], period: Period) -> list[DayEntry]:
+    return [day for day in days if day.end > period.since and day.start < period.until]
 
 
 def rewritten(

@@ -7,18 +7,19 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.executors import workers
-from gputelemetry.core.schema import GPU_HOURS
+from gputelemetry.core.schema import DAY, FOREVER, GPU_HOURS
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.hourly import Hourly, job_keys
 from gputelemetry.engine.run import Run
 from gputelemetry.engine.sampling import sampled
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.gpu_hours import with_hourly_measures
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.store.history import days
-from gputelemetry.store.history.changes import FOREVER, touches
-from gputelemetry.store.history.days import DAY, END, START
+from gputelemetry.store.history.changes import touches
+from gputelemetry.store.history.days import START
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import DayEntry
 from gputelemetry.store.slices import SliceFile
@@ -73,32 +74,31 @@ class HoursWriter:
         return rows.filter(~touches(rows.select(START.alias("from"), to=START + 1), self._stretches))
 
 
-def files_between(snapshot: Snapshot, since: int | None, until: int | None) -> list[Path]:
+def files_in(snapshot: Snapshot, period: Period) -> list[Path]:
     """They are checked here, since polars and DuckDB are to read them lazily."""
-    paths = [snapshot.root / day.file for day in days.between(snapshot.manifest.history.gpu_hours, since, until)]
+    paths = [snapshot.root / day.file for day in days.days_in(snapshot.manifest.history.gpu_hours, period)]
     return [path for path in paths if checked(path)]
 
 
-def scan_hours(snapshot: Snapshot, since: int | None, until: int | None) -> pl.LazyFrame:
+def scan_hours(snapshot: Snapshot, period: Period) -> pl.LazyFrame:
     """The rows that overlap a period. A store without a history has them made from its samples."""
     if not snapshot.manifest.history.version:
-        rows = pl.concat([_STORED.to_frame(), *_from_samples(snapshot, since, until)]).lazy()
-    elif files := files_between(snapshot, since, until):
+        rows = pl.concat([_STORED.to_frame(), *_from_samples(snapshot, period)]).lazy()
+    elif files := files_in(snapshot, period):
         rows = pl.scan_parquet(
             files, schema=_STORED, missing_columns="insert", extra_columns="ignore", glob=False, hive_partitioning=False
         )
     else:
         rows = _STORED.to_frame().lazy()
-    rows = rows if since is None else rows.filter(END > since)
-    return (rows if until is None else rows.filter(START < until)).cast(GPU_HOURS)
+    return rows.filter(period.overlaps).cast(GPU_HOURS)
 
 
-def _from_samples(snapshot: Snapshot, since: int | None, until: int | None) -> Iterator[pl.DataFrame]:
-    near = [part for part in snapshot.slices if part.end > (since or -FOREVER) and part.start < (until or FOREVER)]
+def _from_samples(snapshot: Snapshot, period: Period) -> Iterator[pl.DataFrame]:
+    near = [part for part in snapshot.slices if part.end > period.since and part.start < period.until]
     if not near:
         return
     census = snapshot.census_for(records := snapshot.records())
-    allocation = all_jobs(snapshot.name, records, census).only((END > near[0].start) & (START < near[-1].end))
+    allocation = all_jobs(snapshot.name, records, census).only(Period(near[0].start, near[-1].end).overlaps)
     plan = _hour_plan(kept_settings(snapshot.manifest.history))
     run = Run(sampled(allocation, snapshot.slices, census.steady, snapshot.default_interval), plan)
     hourly = hourly_for(run, plan, snapshot.default_interval)

@@ -6,15 +6,16 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.core.schema import conform
+from gputelemetry.core.schema import DAY, conform
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import JOBS, Allocation
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.records import runs_in
 from gputelemetry.samples.census import Census
 from gputelemetry.store.history import partials, rows
-from gputelemetry.store.history.days import DAY, DAY_OF_ROW, END, START, between
+from gputelemetry.store.history.days import DAY_OF_ROW, END, START, days_in
 from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.manifest import DayEntry, History
 from gputelemetry.store.snapshot import Snapshot
@@ -34,7 +35,7 @@ def open_allocation(store: Snapshot, history: History, records: pl.DataFrame, ce
     allocation = all_jobs(store.name, records.filter(is_needed | (START == START.max())), census).only(~is_pruned)
     if records.is_empty() and census.labels.is_empty() and history.pruned_jobs:
         allocation = allocation.only(pl.lit(False))  # its labels are forgotten, and it is not therefore one job
-    measured = rows.read_columns(store.root, between(history.jobs, None, line), "run", "window_us").drop_nulls()
+    measured = rows.read_columns(store.root, days_in(history.jobs, Period(until=line)), "run", "window_us").drop_nulls()
     is_late = END.is_between(START, line, closed="right") & ~pl.col("is_open") & ~RUN.is_in(measured["run"].implode())
     obstacle = pl.coalesce("obstacle", pl.when(is_late).then(pl.lit(_TOO_LATE)))
     return replace(allocation, jobs=conform(allocation.jobs.with_columns(obstacle=obstacle), JOBS))
@@ -46,7 +47,9 @@ def with_late_records(store: Snapshot, records: pl.DataFrame) -> History:
     if line is None:
         return history
     over, crossing = (
-        rows.read_columns(root, between(days, None, line), "run", "job_id", "start", *_DESCRIPTION).filter(START < line)
+        rows.read_columns(root, days_in(days, Period(until=line)), "run", "job_id", "start", *_DESCRIPTION).filter(
+            START < line
+        )
         for days in (history.pruned_jobs, history.jobs)
     )
     records = records.filter(START < line + DAY).with_columns(run=RUN)

@@ -2,22 +2,24 @@
 
 import polars as pl
 
+from gputelemetry.core.schema import DAY
+from gputelemetry.files.period import Period
 from gputelemetry.store.history import rows
-from gputelemetry.store.history.days import DAY, END, START, between
+from gputelemetry.store.history.days import START, days_in
 from gputelemetry.store.manifest import DayEntry
 from gputelemetry.store.snapshot import Snapshot
 
 
-def rows_between(store: Snapshot, since: int | None, until: int | None) -> pl.DataFrame:
-    """Those of the jobs that had not ended by `since`, and started before `until`. They are in no order."""
-    found = _read(store, between(_days(store), since, until))
-    found = found if since is None else found.filter(END > since)
-    return found if until is None else found.filter(START < until)
+def rows_in(store: Snapshot, period: Period) -> pl.DataFrame:
+    """Those of the jobs that ran in a period, in no order."""
+    return _read(store, days_in(_days(store), period)).filter(period.overlaps)
 
 
 def spans_before(store: Snapshot, until: int) -> pl.DataFrame:
     """The `start` and `end` of the jobs that started before then."""
-    return rows.read_columns(store.root, between(_days(store), None, until), "start", "end").filter(START < until)
+    return rows.read_columns(store.root, days_in(_days(store), Period(until=until)), "start", "end").filter(
+        START < until
+    )
 
 
 def row_of_run(store: Snapshot, job: pl.DataFrame) -> pl.DataFrame:

@@ -8,20 +8,21 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.executors import Progress, Workers
-from gputelemetry.core.schema import JOB_KEY
+from gputelemetry.core.schema import FOREVER, JOB_KEY
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.hourly import Hourly
 from gputelemetry.engine.reduce import Partial
 from gputelemetry.engine.run import Run, empty_partial, filtered
 from gputelemetry.engine.sampling import sampled
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.notes import dataset_notes
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.samples.rates import LOOKBACK_US
 from gputelemetry.store.history import changes, partials, pruned, rows
-from gputelemetry.store.history.changes import FOREVER, differences, stretches_of, touches
-from gputelemetry.store.history.days import END, START, between
+from gputelemetry.store.history.changes import differences, stretches_of, touches
+from gputelemetry.store.history.days import END, START, days_in
 from gputelemetry.store.history.hours import HoursWriter, full_plan, hourly_for
 from gputelemetry.store.history.lookback import slices_for_rates
 from gputelemetry.store.history.method import is_current, overrides, version
@@ -59,7 +60,7 @@ class _Update:
         self._jobs = changes.with_digests(allocation)
         # A job that began in pruned time goes on with the windows that it had.
         old = rows.read_columns(
-            store.root, between(history.jobs, None, self._line), "run", "start", "window_us", "interval"
+            store.root, days_in(history.jobs, Period(until=self._line)), "run", "start", "window_us", "interval"
         )
         self._crossing = old.filter(START < self._line).join(self._jobs.select("job", "run"), on="run")
 
@@ -126,10 +127,9 @@ class _Update:
         return pl.concat([stretches, spans.filter(touches(spans, stretches))])
 
     def _asked_before(self, gone: pl.DataFrame) -> pl.DataFrame:
-        days = between(self._history.jobs, *gone.select(since=START.min() - 1, until=START.max() + 1).row(0))
-        old = rows.read_columns(self._store.root, days if gone.height else [], "run", "held").join(
-            gone, on="run", how="semi"
-        )
+        starts = gone["start"].cast(pl.Int64).to_list()
+        days = days_in(self._history.jobs, Period(min(starts) - 1, max(starts) + 1)) if starts else []
+        old = rows.read_columns(self._store.root, days, "run", "held").join(gone, on="run", how="semi")
         return old["held"].explode().drop_nulls().struct.unnest()
 
     def _run(self, jobs: pl.DataFrame) -> Run:

@@ -17,7 +17,7 @@ SLICE_ROWS = 3_200_000  # a fuller period is cut into several slices
 
 
 @dataclass
-class Period:
+class SliceMerge:
     """One slice length of time: the slices that it has, and the rows that are to join them."""
 
     root: Path

@@ -1,4 +1,4 @@
-"""The period that a report is about, in the site's zone."""
+"""A period as people name it, in the site's zone."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,31 +6,51 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
+import polars as pl
+
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.limits import LATEST_US
-from gputelemetry.core.schema import SECOND
-from gputelemetry.files.times import duration_us, parse_instant
+from gputelemetry.core.schema import FOREVER, SECOND
+from gputelemetry.files.times import check_zone, duration_us, parse_instant
 
-FAR = 2**62
 _MONTH = re.compile(r"(20\d\d)[-/](0?[1-9]|1[0-2])")
 _MONTHS_AGO = {"this": 0, "last": 1}
 
 
 @dataclass(frozen=True)
 class Period:
-    """From `since` up to but not including `until`, in microseconds. An open end is `FAR` away."""
+    """From `since` up to but not including `until`, in microseconds. An open end is `FOREVER` away."""
 
-    since: int = -FAR
-    until: int = FAR
+    since: int = -FOREVER
+    until: int = FOREVER
     tz: str = "UTC"
+
+    @classmethod
+    def of(cls, since: Any, until: Any, tz: str | None, options: tuple[str, str] = ("--since", "--until")) -> "Period":
+        """Either end can be left open, and a month stands for its start."""
+        check_zone(tz := tz or "UTC")
+
+        def instant(given: Any, option: str, otherwise: int) -> int:
+            if given is None:
+                return otherwise
+            month = _named_month(str(given), tz)
+            return month.since if month else parse_instant(given, tz, option)
+
+        return cls(instant(since, options[0], -FOREVER), instant(until, options[1], FOREVER), tz)
+
+    @property
+    def overlaps(self) -> pl.Expr:
+        """Whether any of a row's time, from its `start` to its `end`, lies in it."""
+        ends_after = pl.lit(True) if self.since == -FOREVER else pl.col("end").cast(pl.Int64) > self.since
+        return ends_after if self.until == FOREVER else ends_after & (pl.col("start").cast(pl.Int64) < self.until)
 
     @property
     def is_all_time(self) -> bool:
-        return (self.since, self.until) == (-FAR, FAR)
+        return (self.since, self.until) == (-FOREVER, FOREVER)
 
     @property
     def is_closed(self) -> bool:
-        return self.since > -FAR and self.until < FAR
+        return self.since > -FOREVER and self.until < FOREVER
 
     def within(self, first: int, last: int) -> "Period":
         return replace(self, since=max(self.since, first), until=min(self.until, last))
@@ -42,7 +62,7 @@ class Period:
     def as_keywords(self) -> dict[str, Any]:
         """`since` and `until`, as the public functions take them."""
         ends = {"since": self.since, "until": self.until}
-        return {name: self.local(end) if abs(end) < FAR else None for name, end in ends.items()}
+        return {name: self.local(end) if abs(end) < FOREVER else None for name, end in ends.items()}
 
     def days(self) -> dict[date, int]:
         """Each day that a closed period touches, and when its part of the period begins."""
@@ -79,7 +99,7 @@ class Period:
 
 def choose_period(since: Any = None, until: Any = None, month: str | None = None, tz: str = "UTC") -> Period:
     if month is None:
-        return _between(since, until, tz, ("--since", "--until"))
+        return _not_empty(since, until, tz)
     if since is not None or until is not None:
         raise TelemetryError("--month does not go with --since or --until.", "Give one or the other.")
     if (period := _named_month(month, tz)) is None:
@@ -95,7 +115,7 @@ def period_against(given: Any, period: Period | None) -> Period:
     text, length = str(given).strip().lower(), period.until - period.since
     start = period.local(period.since)
     if len(ends) == 2:
-        other = _between(ends[0] or None, ends[1] or None, period.tz, ("--against", "--against"))
+        other = _not_empty(ends[0] or None, ends[1] or None, period.tz, ("--against", "--against"))
     elif text == "previous" and period == _month(start.year, start.month, period.tz):
         other = _month(start.year, start.month - 1, period.tz)
     elif back := length if text == "previous" else text[-1:].isalpha() and duration_us(text):
@@ -108,7 +128,9 @@ def period_against(given: Any, period: Period | None) -> Period:
         except TelemetryError as error:
             cure = "Give a month such as 2026-02, a range such as 2026-02-01..2026-02-08, previous, or a job table."
             raise TelemetryError(error.cause, cure) from error
-        other = replace(period, since=since, until=min(since + length, period.since if since < period.since else FAR))
+        other = replace(
+            period, since=since, until=min(since + length, period.since if since < period.since else FOREVER)
+        )
     if other.since < period.until and period.since < other.until:
         raise TelemetryError(
             f"--against is {other}, which overlaps the report's period, {period}.",
@@ -117,14 +139,8 @@ def period_against(given: Any, period: Period | None) -> Period:
     return other
 
 
-def _between(since: Any, until: Any, tz: str, options: tuple[str, str]) -> Period:
-    def instant(given: Any, option: str, otherwise: int) -> int:
-        if given is None:
-            return otherwise
-        month = _named_month(str(given), tz)
-        return month.since if month else parse_instant(given, tz, option)
-
-    period = Period(instant(since, options[0], -FAR), instant(until, options[1], FAR), tz)
+def _not_empty(since: Any, until: Any, tz: str, *options: tuple[str, str]) -> Period:
+    period = Period.of(since, until, tz, *options)
     if period.since >= period.until:
         cause = f"the period is empty: it begins at {quoted(since)} and ends at {quoted(until)}."
         raise TelemetryError(cause, "The end is not part of it: for one day, end on the next day's date.")
