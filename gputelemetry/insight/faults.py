@@ -9,7 +9,8 @@ from gputelemetry.metrics.definitions import whole
 
 col = pl.col
 
-FAULTS = (
+# These can hold of a job without samples.
+GAPS = (
     Rule(
         id="ambiguous_gpus",
         about="data",
@@ -36,6 +37,8 @@ FAULTS = (
         advice="Check that the sampler ran on all of the job's nodes, and that it collects gpu_util.",
         gpu_hours=col("gpu_hours") * (1 - col("coverage")),
     ),
+)
+FAULTS = (
     Rule(
         id="dead_counters",
         about="data",

@@ -1,7 +1,7 @@
 """Apply the rules, with a site's limits and exemptions, to every job at once."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -9,10 +9,11 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import FINDING, TIME
 from gputelemetry.core.settings import Settings
-from gputelemetry.insight.advice import power_cap_remark
+from gputelemetry.insight.advice import ADVICE, power_cap_remark
+from gputelemetry.insight.faults import FAULTS, GAPS
 from gputelemetry.insight.limiter import with_limiter
 from gputelemetry.insight.rule import Limits, Rule
-from gputelemetry.insight.rules import BY_ID, RULES
+from gputelemetry.insight.rules import BY_ID
 from gputelemetry.insight.signs import sentences, with_signs
 
 _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos": "qos"}
@@ -20,42 +21,48 @@ _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos
 
 def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """Add the limiter, the findings and `recoverable_gpu_hours`. Advice comes first, and of that, what costs most."""
-    flagged = _with_flags(with_limiter(with_signs(jobs.lazy()).collect(), settings), settings)
-    found = [
-        flagged.lazy().filter(f"has_{rule.id}").select("job", *_details(rule))
-        for rule in RULES
-        if flagged[f"has_{rule.id}"].any()
-    ]
+    # Records often reach far beyond the samples, and of a job without any there is little to work out.
+    sampled = with_limiter(with_signs(jobs.lazy().drop_nulls("sampled_gpu_us")), settings)
+    found = [*_found(jobs, GAPS, settings), *_found(sampled, (*ADVICE, *FAULTS), settings)]
     details = pl.concat([pl.LazyFrame(schema={"job": pl.UInt32, **FINDING.to_schema()}), *found])
     recoverable = pl.when(pl.col("about") != "data").then("gpu_hours")
+    rank = (pl.col("about") == "data", -pl.col("gpu_hours").round(9).fill_null(0))
     per_job = (
-        details.sort(pl.col("about") == "data", -pl.col("gpu_hours").round(9).fill_null(0), maintain_order=True)
+        details.sort("job", *rank, maintain_order=True)  # sorted jobs are quicker to group and to join
         .select("job", "id", details=pl.struct(pl.exclude("job")), recoverable=recoverable)
         .group_by("job")
         .agg(findings="id", finding_details="details", recoverable_gpu_hours=pl.sum("recoverable"))
     )
     reason = sentences(pl.col("limiter_reason"), power_cap_remark(_limits(BY_ID["throttled"], settings)))
-    jobs = jobs.hstack(flagged.select("limiter", limiter_reason=reason))
     # In one chunk: over several, filling in the empty lists takes 80 times as long.
-    return jobs.join(per_job.collect(engine="in-memory"), on="job", how="left", maintain_order="left").with_columns(
+    for more in (sampled.select("job", "limiter", limiter_reason=reason), per_job.collect(engine="in-memory")):
+        jobs = jobs.join(more, on="job", how="left", maintain_order="left")
+    return jobs.with_columns(
+        pl.col("limiter").fill_null("unknown"),
+        pl.coalesce("limiter_reason", "bound_reason"),
         pl.col("findings").fill_null(pl.lit([], pl.List(pl.String))),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
         pl.col("recoverable_gpu_hours").fill_null(0),
     )
 
 
-def _with_flags(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    """For each rule, whether it `is_<id>` true of a job, and whether the job `has_<id>` it as a finding."""
-    holds, found = {}, {}
-    for rule in RULES:
+def _found(jobs: pl.DataFrame, rules: Sequence[Rule], settings: Settings) -> list[pl.LazyFrame]:
+    """The details of each rule's findings. `is_<id>` says that a rule holds, and `has_<id>` that it is reported."""
+    holds, has = {}, {}
+    for rule in rules:
         own = settings.findings.get(rule.id, {})
         holds[f"is_{rule.id}"] = rule.applies(_limits(rule, settings)).fill_null(False)
         conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
         conditions += [~pl.col(f"is_{other}") for other in rule.unless]
         if rule.about != "data":
             conditions += [pl.col("is_trusted"), ~_is_exempt(settings.findings)]
-        found[f"has_{rule.id}"] = pl.all_horizontal(conditions)
-    return jobs.lazy().with_columns(**holds).with_columns(**found).collect()
+        has[f"has_{rule.id}"] = pl.all_horizontal(conditions)
+    flagged = jobs.lazy().with_columns(**holds).with_columns(**has).collect(engine="in-memory")
+    return [
+        flagged.lazy().filter(pl.col(f"has_{rule.id}")).select("job", *_details(rule))
+        for rule in rules
+        if flagged[f"has_{rule.id}"].any()
+    ]
 
 
 def _limits(rule: Rule, settings: Settings) -> Limits:

@@ -48,18 +48,18 @@ class _Case(NamedTuple):
     reason: pl.Expr | str
 
 
-def with_limiter(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+def with_limiter(signs: pl.LazyFrame, settings: Settings) -> pl.DataFrame:
     """Add `limiter` and `limiter_reason` to jobs `with_signs`, and the largest `loss` with its `loss_share`."""
-    losses = _losses()
-    largest_first = pl.concat_list(share.fill_null(0) for share in losses.values()).list.sort(descending=True)
-    cases = _cases(settings)
+    losses, cases = _losses(), _cases(settings)
+    shares = {name: col(f"{name}_loss") for name in losses}
+    others = (pl.when(col("loss") != name).then(share) for name, share in shares.items())
     jobs = (
-        jobs.lazy()
-        .with_columns(losses=largest_first)
-        .with_columns(loss_share=col("losses").list.get(0), next_loss_share=col("losses").list.get(1))
-        .with_columns(loss=pl.coalesce(only_if(share == col("loss_share"), name) for name, share in losses.items()))
+        signs.with_columns(share.alias(f"{name}_loss") for name, share in losses.items())
+        .with_columns(loss_share=pl.max_horizontal(0, *shares.values()))
+        .with_columns(loss=pl.coalesce(only_if(share == col("loss_share"), name) for name, share in shares.items()))
+        .with_columns(next_loss_share=pl.max_horizontal(0, *others))
         .with_columns(case=pl.coalesce(pl.when(case.when).then(number) for number, case in enumerate(cases)))
-        .collect()
+        .collect(engine="in-memory")
     )
     # Only a job's own reason is put into words: making every sentence for every job would take most of the time.
     reasons = [
@@ -69,9 +69,7 @@ def with_limiter(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         for number in jobs["case"].unique()
     ]
     none = pl.LazyFrame(schema={"job": pl.UInt32, "limiter": pl.String, "limiter_reason": pl.String})
-    return jobs.drop("losses", "case").join(
-        pl.concat([none, *reasons]).collect(), on="job", how="left", maintain_order="left"
-    )
+    return jobs.join(pl.concat([none, *reasons]).collect(engine="in-memory"), on="job", maintain_order="left")
 
 
 @lru_cache(maxsize=8)
@@ -98,7 +96,6 @@ def _without_a_verdict() -> list[_Case]:
             " Sample more often.",
         ),
         _Case(col("bound") == "idle", "idle", sentences(col("bound_reason"), few_samples)),
-        _Case((col("attribution") == "ambiguous") | col("sampled_gpu_us").is_null(), "unknown", col("bound_reason")),
         _Case(
             col("activity_mean").is_null(),
             "unknown",

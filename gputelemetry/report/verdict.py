@@ -9,7 +9,6 @@ from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.insight.advice import NEXT_STEPS
 from gputelemetry.insight.limiter import LIMITED_BY
 from gputelemetry.insight.rules import BY_ID
-from gputelemetry.report.terminal import in_columns
 
 Row = dict[str, Any]
 
@@ -28,6 +27,8 @@ _SAYS_WHAT_TO_TRY = {
 
 
 def as_text(job: Row) -> str:
+    from gputelemetry.report.terminal import in_columns  # Rich is slow to import, and a job table does without it
+
     lines = [_wrapped(line) for line in (headline(job), *explanation(job))]
     return "\n\n".join(["\n".join(lines), *map(_bullet, findings(job)), in_columns(facts(job), indent=2)])
 
