@@ -1,6 +1,7 @@
 """A trace in memory and a store, made alike: each gives its jobs' rows, and finds one job's samples again."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -136,18 +137,20 @@ def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
 def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, list[str]]:
     """The wanted jobs `with_sampling`, and the notes. Those that lost samples are left to `pruned_jobs_note`."""
     census = dataset.census_for(records := dataset.records())
-    if isinstance(dataset, InMemory):
-        allocation = all_jobs(dataset.name, records, census)
-        notes = dataset_notes(records, census, allocation, if_one_job=ONE_FRAME, has_clock=_has_clock(dataset))
-    else:
-        from gputelemetry.store.history.pruned import open_allocation
+    with ThreadPoolExecutor(1) as aside:  # allocating keeps only one core busy
+        misaligned = aside.submit(misalignments, records, census)
+        if isinstance(dataset, InMemory):
+            allocation = all_jobs(dataset.name, records, census)
+            notes = dataset_notes(records, census, allocation, if_one_job=ONE_FRAME, has_clock=_has_clock(dataset))
+        else:
+            from gputelemetry.store.history.pruned import open_allocation
 
-        allocation = open_allocation(dataset, dataset.manifest.history, records, census)
-        notes = dataset_notes(records, census, allocation)
+            allocation = open_allocation(dataset, dataset.manifest.history, records, census)
+            notes = dataset_notes(records, census, allocation)
     allocation = allocation.only(in_range)
     if (line := dataset.pruned_before) is not None:
         allocation = allocation.only(pl.col("start").cast(pl.Int64) >= line)
-    return with_sampling(dataset, allocation), misalignments(records, census) + notes
+    return with_sampling(dataset, allocation), misaligned.result() + notes
 
 
 def pruned_jobs_note(dataset: Dataset, in_range: pl.Expr, jobs_left: int, cure: str) -> list[str]:

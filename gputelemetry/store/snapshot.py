@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -57,7 +58,7 @@ class Snapshot:
 
     def records(self) -> pl.DataFrame:
         file = self.manifest.tables.get("jobs")
-        return runs_in(as_stored(read_table(self.root / file))) if file else STORED_RECORDS.to_frame()
+        return runs_in(as_stored(read_table(self.root / file))).rechunk() if file else STORED_RECORDS.to_frame()
 
     def records_around(self, job: str) -> pl.DataFrame:
         """At least the records with that id, and those that ran at the same time. They lie close together."""
@@ -79,7 +80,11 @@ class Snapshot:
 
     def census(self, *, labels: bool) -> Census:
         """Without the `labels`, it also lacks the other tables that grow with the number of jobs."""
-        return census_of(self.root, self.manifest, without=() if labels else ("labels", "job_ids", "work"))
+        return census_of(self.root, self.manifest, without=()) if labels else self._brief_census
+
+    @cached_property
+    def _brief_census(self) -> Census:
+        return census_of(self.root, self.manifest, without=("labels", "job_ids", "work"))
 
     def census_for(self, records: pl.DataFrame) -> Census:
         """All that it takes to allocate these jobs, and to see whether they line up with the samples."""

@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.samples.census import SCHEMAS, Census
 from gputelemetry.store.manifest import HISTORY, TABLES, sync, unique_suffix
+
+_CHECKSUM = "-crc"
 
 
 class DamagedFileError(TelemetryError):
@@ -36,7 +38,7 @@ def write_table(root: Path, name: str, table: pl.DataFrame) -> str:
 
 def write_file(root: Path, stem: str, content: bytes) -> str:
     """The name has the checksum of the whole file: Parquet's own cover only pages, and only pyarrow checks them."""
-    file = f"{stem}-{unique_suffix()}-crc{zlib.crc32(content):08x}.parquet"
+    file = f"{stem}-{unique_suffix()}{_CHECKSUM}{zlib.crc32(content):08x}.parquet"
     (root / file).write_bytes(content)
     sync(root / file)
     return file
@@ -48,25 +50,24 @@ def checked(path: Path) -> bytes:
         content = path.read_bytes()
     except OSError as error:
         raise damaged(path, error) from error
-    if (expected := path.stem.partition("-crc")[2]) and f"{zlib.crc32(content):08x}" != expected:
+    if (expected := path.stem.partition(_CHECKSUM)[2]) and f"{zlib.crc32(content):08x}" != expected:
         raise damaged(path, "its checksum is wrong")
     return content
 
 
-def read_history(path: Path, columns: Sequence[str] | None = None) -> pl.DataFrame:
-    """In under half the time of `read_table`."""
-    return pl.read_parquet(checked(path), columns=None if columns is None else list(columns))
-
-
-def read_table(path: Path, columns: Collection[str] | None = None, rows: pl.Series | None = None) -> pl.DataFrame:
-    """Read some or all columns, of all rows or of just the row groups that hold the given ones."""
+def read_table(path: Path, columns: Sequence[str] | None = None, rows: pl.Series | None = None) -> pl.DataFrame:
+    """Read all columns, or those of the given ones that it has; of all rows, or of the row groups that hold some."""
+    content = checked(path)
     try:
-        with pq.ParquetFile(pa.BufferReader(checked(path)), page_checksum_verification=True) as file:
+        if _CHECKSUM in path.stem and rows is None:  # polars takes half the time, but would not check the pages
+            wanted = pl.all() if columns is None else pl.selectors.by_name(columns, require_all=False)
+            return pl.scan_parquet(content).select(wanted).collect(engine="in-memory")
+        with pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True) as file:
             groups: Iterable[int] = range(file.num_row_groups)
             if rows is not None:
                 ends = np.cumsum([file.metadata.row_group(group).num_rows for group in groups])
                 groups = sorted(set(np.searchsorted(ends, rows.to_numpy(), side="right").tolist()))
-            return pl.DataFrame(file.read_row_groups(groups, columns and list(columns), use_threads=False))
+            return pl.DataFrame(file.read_row_groups(groups, columns, use_threads=False))
     except (pa.ArrowException, OSError, ValueError) as error:
         raise damaged(path, error) from error
 
@@ -100,5 +101,5 @@ def is_whole_census(packed: pl.Schema, names: Iterable[str] = SCHEMAS) -> bool:
 
 def unpack_census(packed: pl.DataFrame) -> Census:
     """The tables that were not read are empty."""
-    tables = {name: table.select(SCHEMAS[name].names()) for name, table in unpack(packed).items() if name in SCHEMAS}
+    tables = {name: table[SCHEMAS[name].names()] for name, table in unpack(packed).items() if name in SCHEMAS}
     return replace(Census.empty(), **tables)

@@ -24,7 +24,7 @@ from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import DayEntry
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import checked, read_history
+from gputelemetry.store.tables import checked, read_table
 
 # The samples have 32 bits themselves. Only the time is exact.
 _STORED = pl.Schema(
@@ -70,7 +70,7 @@ class HoursWriter:
         return self._entries
 
     def _kept(self, day: DayEntry) -> pl.DataFrame:
-        rows = read_history(self._root / day.file)
+        rows = read_table(self._root / day.file)
         return rows.filter(~touches(rows.select(START.alias("from"), to=START + 1), self._stretches))
 
 

@@ -11,7 +11,7 @@ from gputelemetry.samples.align import aligned
 from gputelemetry.samples.rates import LOOKBACK_ROWS, LOOKBACK_US
 from gputelemetry.store.manifest import HISTORY
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import read_history, to_bytes, write_file
+from gputelemetry.store.tables import read_table, to_bytes, write_file
 
 _COUNTERS = (*ACTIVITY_SOURCES, "power_w")
 
@@ -29,7 +29,7 @@ class _Lookback:
         return self.end - LOOKBACK_US
 
     def rows(self) -> pl.DataFrame:
-        return read_history(self.store.root / self.file).cast(KEYS)
+        return read_table(self.store.root / self.file).cast(KEYS)
 
     def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
         if (rows := self.rows().filter(pl.col("node").is_in(nodes))).height:

@@ -9,7 +9,7 @@ import polars as pl
 from gputelemetry.core.schema import conform
 from gputelemetry.engine.reduce import Partial
 from gputelemetry.store.manifest import HISTORY
-from gputelemetry.store.tables import pack, read_history, to_bytes, unpack, write_file
+from gputelemetry.store.tables import pack, read_table, to_bytes, unpack, write_file
 
 _IDS = {"job": "run", "series": "gpu_name"}
 
@@ -36,7 +36,7 @@ def save(root: Path, stem: str, partial: Partial, names: Names) -> str:
 
 
 def read(path: Path) -> Partial:
-    return unpack(read_history(path))
+    return unpack(read_table(path))
 
 
 def renumbered(stored: Partial, names: Names, like: Partial) -> Partial:

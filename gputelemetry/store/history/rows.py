@@ -15,7 +15,7 @@ from gputelemetry.samples.census import Census
 from gputelemetry.store.history import days
 from gputelemetry.store.history.method import version
 from gputelemetry.store.manifest import DayEntry
-from gputelemetry.store.tables import read_history
+from gputelemetry.store.tables import read_table
 
 # Ids are used again, so the start is part of a run's name.
 RUN = pl.concat_str(*(pl.col(name).cast(pl.String).fill_null("") for name in JOB_KEY), days.START, separator="\t")
@@ -43,7 +43,7 @@ def row_schema() -> pl.Schema:
 
 def read_day(root: Path, day: DayEntry) -> pl.DataFrame:
     """A column that another version lacked, or gave another type, is null."""
-    rows = read_history(root / day.file)
+    rows = read_table(root / day.file)
     if day.version == version():
         return rows
     return rows.with_columns(
@@ -53,7 +53,7 @@ def read_day(root: Path, day: DayEntry) -> pl.DataFrame:
 
 def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFrame:
     """Of the columns that every version has."""
-    return pl.concat([_IN_EVERY_VERSION.select(names), *(read_history(root / day.file, names) for day in entries)])
+    return pl.concat([_IN_EVERY_VERSION.select(names), *(read_table(root / day.file, names) for day in entries)])
 
 
 def replaced(root: Path, name: str, entries: list[DayEntry], gone: pl.DataFrame, added: pl.DataFrame) -> list[DayEntry]:
