@@ -219,7 +219,7 @@ def nvidia_smi(path: Path) -> Iterator[None]:
 def record_trace(step: Step, path: Path, interval: float, seconds: float, settling_s: float) -> dict[str, float]:
     """The workload's speed, and what the sampling process costs once it has started."""
     with running(step, settling_s) as speed_over, gt.Collector(path, interval=interval) as collector:
-        pid, start = collector._sampler.pid, time.monotonic()
+        pid, start = collector._sampler._process.pid, time.monotonic()
         before, speed, after = process_usage(pid), speed_over(seconds), process_usage(pid)
         return {"speed": speed, "seconds": time.monotonic() - start, "cpu_s": after[0] - before[0], "mb": after[1]}
 

@@ -38,7 +38,6 @@ class SamplerLink:
         self.has_failed = False
         self._note, self._owner = note, os.getpid()
         self._is_ready = self._has_final_message = self._is_hung = self._is_closed = False
-        self._refusal: TelemetryError | None = None
         command, environment = own_module("gputelemetry.collect.sampler", json.dumps(asdict(request)), str(self._owner))
         (its_input, self._outbox), (our_input, its_output) = os.pipe(), os.pipe()
         os.set_blocking(self._outbox, False)
@@ -59,12 +58,6 @@ class SamplerLink:
         finally:
             if not self._is_ready:
                 self._close()
-        if self._refusal:
-            raise self._refusal
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
 
     def listen(self, timeout_s: float = 0) -> None:
         """Pass on what the sampler has said."""
@@ -78,8 +71,8 @@ class SamplerLink:
                     self._is_ready = self._has_final_message = True
                 case {"ready": path}:
                     self._is_ready, self.path = True, Path(path)
-                case {"refused": arguments}:
-                    self._has_final_message, self._refusal = True, TelemetryError(*arguments)
+                case {"refused": arguments}:  # only ever in place of "ready"
+                    raise TelemetryError(*arguments)
                 case {"failed": reason}:
                     self._fail(reason)
                 case {"lost": 0}:

@@ -86,11 +86,12 @@ class NvmlCounters:
     def _queries(self, column: str, call: NvmlCall) -> list[Query]:
         arguments = [getattr(pynvml, f"NVML_{call.argument}")] if call.argument else []
 
-        def ask(name: str) -> Values:
-            function = getattr(pynvml, f"nvmlDeviceGet{name}", _not_in_this_binding)
+        def ask(function: Callable[..., float]) -> Values:
             return {column: function(self._card.handle, *arguments) * call.scale}
 
-        return [partial(ask, name) for name in call.functions.split()]
+        # An older binding lacks the newer functions.
+        functions = (getattr(pynvml, f"nvmlDeviceGet{name}", None) for name in call.functions.split())
+        return [partial(ask, function) for function in functions if function]
 
     def _utilization(self) -> Values:
         rates = pynvml.nvmlDeviceGetUtilizationRates(self._card.handle)
@@ -124,7 +125,3 @@ def _memory(handles: list[Any], version: int | None) -> Values:
         "hbm_used_mib": sum(part.used for part in parts) / MIB,
         "hbm_total_mib": sum(part.total for part in parts) / MIB,
     }
-
-
-def _not_in_this_binding(*_: object) -> float:
-    raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
