@@ -1,6 +1,5 @@
 """Which jobs could share a GPU, going by what each did alone. It is a screen, not a forecast."""
 
-from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Unpack
 
@@ -16,13 +15,14 @@ from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_o
 from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.memory_fit import capacity_of
+from gputelemetry.training.solo_jobs import LOADS, solo_jobs
 
 # CARMA holds a GPU to be full when its SMs are this active, and either this occupied or this busy with DRAM.
 _SM_ACTIVE, _SM_OCCUPANCY, _DRAM_ACTIVE = 0.8, 0.45, 0.4
 _KEPT_SPEED = 0.8
 _ROUNDING = 1e-6  # counters are 32-bit floats
 _MOST_LISTED = 2000
-_SUMMED = ("hbm_peak_mib", "activity", "sm_active", "sm_occupancy", "dram_active")
+_SUMMED = ("hbm_peak_mib", *LOADS)
 
 
 @shows_read_options()
@@ -48,12 +48,10 @@ def collocate(
     >>> collocate(solo, gpu=16384).plan.select("job_a", "job_b", "gpu_hours_saved").rows()
     [('a', 'c', 6.0)]
     """
-    from gputelemetry.training.solo_jobs import solo_jobs
-
-    options = ReadOptions.given_to(collocate, keywords)
+    ReadOptions.given_to(collocate, keywords)
     margin_mib = checks.number("margin_mib", margin_mib)
     max_activity = checks.number("max_activity", max_activity, most=2)
-    table = solo_jobs(jobs, asdict(options))
+    table = solo_jobs(jobs, keywords)
     if gpu is not None:
         _warn_of_other_gpus(table, gpu)
         table = table.with_columns(hbm_capacity_mib=capacity_of(gpu))
@@ -93,44 +91,6 @@ def _are_unlike(capacity_mib: Floats, other_mib: Floats | float) -> Bools:
     return np.maximum(capacity_mib, other_mib) > 1.1 * np.minimum(capacity_mib, other_mib)
 
 
-@dataclass(frozen=True)
-class _Screen:
-    """The rules, over arrays with NaN for unknown. `kind` numbers the models of GPU."""
-
-    figures: dict[str, Floats]
-    kind: Ints
-    margin_mib: float
-    max_activity: float
-
-    def sums(self, a: Any, b: Any) -> dict[str, Floats]:
-        return {name: self.figures[name][a] + self.figures[name][b] for name in _SUMMED}
-
-    def objections(self, a: Any, b: Any) -> dict[str, Bools]:
-        sums, capacity = self.sums(a, b), self.figures["hbm_capacity_mib"]
-        is_pressed = (sums["sm_occupancy"] >= _SM_OCCUPANCY) | (sums["dram_active"] >= _DRAM_ACTIVE)
-        return {
-            "gpu_model": (self.kind[a] != self.kind[b]) | _are_unlike(capacity[a], capacity[b]),
-            "memory": sums["hbm_peak_mib"] + self.margin_mib > np.minimum(capacity[a], capacity[b]),
-            "activity": sums["activity"] > self.max_activity + _ROUNDING,
-            "pressure": (sums["sm_active"] >= _SM_ACTIVE) & is_pressed,
-        }
-
-    def match(self, order: Ints) -> tuple[list[int], list[int]]:
-        """Give each job in turn the next free one that passes. Most find one nearby, so the search widens slowly."""
-        firsts, seconds, is_free = [], [], np.ones(len(order), bool)
-        for position, job in enumerate(order):
-            start, width = position + 1, 64
-            while is_free[position] and start < len(order):
-                places = start + np.flatnonzero(is_free[start : start + width])
-                places = places[~np.any(list(self.objections(job, order[places]).values()), axis=0)]
-                if len(places):
-                    is_free[[position, places[0]]] = False
-                    firsts.append(job)
-                    seconds.append(order[places[0]])
-                start, width = start + width, 8 * width
-        return firsts, seconds
-
-
 class Collocation:
     """What `collocate` returns. Printing it gives a summary.
 
@@ -142,11 +102,12 @@ class Collocation:
 
     def __init__(self, jobs: pl.DataFrame, margin_mib: float, max_activity: float) -> None:
         self.jobs, self._screened = jobs, jobs.filter(pl.col("set_aside").is_null())
-        figures = {name: self._screened[name].to_numpy() for name in (*_SUMMED, "hbm_capacity_mib", "gpu_hours")}
-        kind = self._screened["gpu_model"].fill_null("").rank("dense").to_numpy()
-        self._screen = _Screen(figures, kind, margin_mib, max_activity)
-        longest_first = np.argsort(-figures["gpu_hours"], kind="stable")
-        self.plan = self._describe(*self._screen.match(longest_first)).drop("passes", "reason")
+        self._margin_mib, self._max_activity = margin_mib, max_activity
+        # The rules work on arrays, with NaN for unknown and a number for each model of GPU.
+        self._figures = {name: self._screened[name].to_numpy() for name in (*_SUMMED, "hbm_capacity_mib", "gpu_hours")}
+        self._model = self._screened["gpu_model"].fill_null("").rank("dense").to_numpy()
+        longest_first = np.argsort(-self._figures["gpu_hours"], kind="stable")
+        self.plan = self._describe(*self._match(longest_first)).drop("passes", "reason")
         saved = self.plan["gpu_hours_saved"]
         self.gpu_hours_saved = float(saved.sum()) if saved.count() or saved.is_empty() else None
 
@@ -174,24 +135,44 @@ class Collocation:
             )
         return "\n".join([*lines, "This is a screen, not a forecast. Run a pair together before you rely on it."])
 
-    def _describe(self, firsts: Any, seconds: Any) -> pl.DataFrame:
-        a, b = np.asarray(firsts, np.int64), np.asarray(seconds, np.int64)
-        objections, hours = self._screen.objections(a, b), self._screen.figures["gpu_hours"]
+    def _sums(self, a: Ints, b: Ints) -> dict[str, Floats]:
+        return {name: self._figures[name][a] + self._figures[name][b] for name in _SUMMED}
+
+    def _objections(self, a: Ints, b: Ints) -> dict[str, Bools]:
+        sums, capacity = self._sums(a, b), self._figures["hbm_capacity_mib"]
+        is_pressed = (sums["sm_occupancy"] >= _SM_OCCUPANCY) | (sums["dram_active"] >= _DRAM_ACTIVE)
+        return {
+            "gpu_model": (self._model[a] != self._model[b]) | _are_unlike(capacity[a], capacity[b]),
+            "memory": sums["hbm_peak_mib"] + self._margin_mib > np.minimum(capacity[a], capacity[b]),
+            "activity": sums["activity"] > self._max_activity + _ROUNDING,
+            "pressure": (sums["sm_active"] >= _SM_ACTIVE) & is_pressed,
+        }
+
+    def _match(self, order: Ints) -> tuple[Ints, Ints]:
+        """Give each job in turn the next free one that passes. Most find one nearby, so the search widens slowly."""
+        firsts, seconds, is_free = [], [], np.ones(len(order), bool)
+        for position, job in enumerate(order):
+            start, width = position + 1, 64
+            while is_free[position] and start < len(order):
+                places = start + np.flatnonzero(is_free[start : start + width])
+                places = places[~np.any(list(self._objections(job, order[places]).values()), axis=0)]
+                if len(places):
+                    is_free[[position, places[0]]] = False
+                    firsts.append(position)
+                    seconds.append(places[0])
+                start, width = start + width, 8 * width
+        return order[firsts], order[seconds]
+
+    def _describe(self, a: Ints, b: Ints) -> pl.DataFrame:
+        objections, hours, names = self._objections(a, b), self._figures["gpu_hours"], self._screened["job"]
         reason = pl.coalesce(pl.when(pl.Series(holds)).then(pl.lit(name)) for name, holds in objections.items())
         # Two GPUs for the shorter job's time become one GPU for that time at the lower speed.
         saved = pl.Series(np.minimum(hours[a], hours[b]) * (2 - 1 / _KEPT_SPEED), nan_to_null=True)
-        sm_active, passes = pl.col("sm_active"), pl.col("reason").is_null()
-        has_both = pl.all_horizontal(pl.col("sm_active", "sm_occupancy", "dram_active").is_not_null())
-        names = self._screened["job"]
-        return (
-            pl.DataFrame({"job_a": names[a], "job_b": names[b], **self._screen.sums(a, b)}, nan_to_null=True)
-            .with_columns(reason=reason)
-            .with_columns(
-                pressure_checked=(has_both | (sm_active < _SM_ACTIVE) | (pl.col("reason") == "pressure")).fill_null(
-                    False
-                ),
-                passes=passes,
-                gpu_hours_saved=pl.when(passes).then(saved).otherwise(0),
-            )
-            .select(pl.exclude("reason"), "reason")
+        has_counters = pl.all_horizontal(pl.col("sm_active", "sm_occupancy", "dram_active").is_not_null())
+        is_checked = has_counters | (pl.col("sm_active") < _SM_ACTIVE) | (reason == "pressure")
+        return pl.DataFrame({"job_a": names[a], "job_b": names[b], **self._sums(a, b)}, nan_to_null=True).with_columns(
+            pressure_checked=is_checked.fill_null(False),
+            passes=reason.is_null(),
+            gpu_hours_saved=pl.when(reason.is_null()).then(saved).otherwise(0),
+            reason=reason,
         )

@@ -1,6 +1,5 @@
 """Time, stall share and energy per epoch, from a step log and a trace."""
 
-from datetime import UTC, datetime
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,9 +8,9 @@ import polars as pl
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.arrays import Ints
 from gputelemetry.core.errors import TelemetryError, warn
-from gputelemetry.core.schema import SECOND, TIME, conform
+from gputelemetry.core.schema import SECOND, TIME, as_datetime, conform
 from gputelemetry.core.settings import Settings
-from gputelemetry.core.tally import counted
+from gputelemetry.core.tally import Tally, counted
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.training import checks
 from gputelemetry.training.recorder import steps_of
@@ -66,7 +65,6 @@ def epochs(
 
 def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: ReadOptions) -> pl.DataFrame:
     """The trace's samples, on the clock of the steps."""
-    from gputelemetry.core.tally import Tally
     from gputelemetry.readers.context import Clock
     from gputelemetry.readers.inputs import find_inputs
     from gputelemetry.readers.trace import read_trace
@@ -122,6 +120,4 @@ def _warn_of_gaps(coverage: Any) -> None:
 
 
 def _period(starts: Ints, ends: Ints) -> str:
-    moments = (starts.min(), ends.max())
-    start, end = (f"{datetime.fromtimestamp(moment / SECOND, UTC):%Y-%m-%d %H:%M:%S}" for moment in moments)
-    return f"from {start} to {end} UTC"
+    return f"from {as_datetime(int(starts.min())):%F %T} to {as_datetime(int(ends.max())):%F %T} UTC"

@@ -17,9 +17,9 @@ from gputelemetry.core.tally import counted
 from gputelemetry.files.spelling import listed_names, spelling
 from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
-from gputelemetry.training.other_columns import Setup, check_repeats, listed, other_columns
+from gputelemetry.training.other_columns import Setup, check_repeats, other_columns
 from gputelemetry.training.peak_curve import NOISE, Curve, Design, held_out_ratios
-from gputelemetry.training.tables import Table
+from gputelemetry.training.tables import Table, listed
 from gputelemetry.training.utilization import LEAST_RUNS, Neighbours
 
 _SIZES = ("parameters", "activations")
@@ -155,6 +155,8 @@ class MemoryModel:
         self.runs = runs.drop(name for name in _UTILIZATIONS if not runs[name].count())
         self.settings = tuple(name for name in features[1:] if name not in _SIZES)
         self._features, self._varied, self._crashed, self._setup = features, _varied(runs, features), crashed, setup
+        self._least, self._most = runs.min().row(0, named=True), runs.max().row(0, named=True)
+        self._ranges = ", ".join(f"{name} {self._least[name]:,.0f} to {self._most[name]:,.0f}" for name in features)
         self._design, peaks = _design(runs, features), runs["peak_mib"].to_numpy()
         self._curve = Curve(self._design, peaks)
         ratios = np.sort(held_out_ratios(self._design, peaks))
@@ -198,9 +200,9 @@ class MemoryModel:
             runs = {"batch_size": np.ravel(runs)}
         predicted = self._evaluate(*self._checked(runs))
         if unknown := predicted["peak_mib"].null_count():
-            warn(f"no estimate for {counted(unknown, 'run')} unlike those fitted ({self._ranges()}).")
+            warn(f"no estimate for {counted(unknown, 'run')} unlike those fitted ({self._ranges}).")
         if beyond := int(predicted["extrapolated"].sum()) - unknown:
-            warn(f"{counted(beyond, 'estimate')} extrapolated beyond the runs ({self._ranges()}); confirm with a run.")
+            warn(f"{counted(beyond, 'estimate')} extrapolated beyond the runs ({self._ranges}); confirm with a run.")
         return predicted
 
     def largest_batch(
@@ -228,8 +230,8 @@ class MemoryModel:
             cause = "the peak does not grow with the batch in these runs, so they do not show where it ends."
             raise TelemetryError(cause, "Add larger batches, and turn off cuDNN's benchmark mode while you measure.")
         if self._evaluate(one, covered)["peak_mib"].has_nulls():
-            raise TelemetryError(f"that model is unlike those fitted ({self._ranges()}).", "Add runs of it.")
-        smallest, largest = (int(size) for size in self._range("batch_size"))
+            raise TelemetryError(f"that model is unlike those fitted ({self._ranges}).", "Add runs of it.")
+        smallest, largest = self._least["batch_size"], self._most["batch_size"]
 
         def request_mib(batch_size: int) -> float:
             # Below the smallest run the margin widens, but a smaller batch cannot need more than that run.
@@ -247,7 +249,7 @@ class MemoryModel:
         if batch_size == furthest:
             warn(f"the search stops at {_FURTHEST} times the largest batch that was run. Run it, and fit again.")
         elif self._evaluate(one.with_columns(batch_size=batch_size))["extrapolated"][0]:
-            warn(f"batch size {batch_size:,} is extrapolated beyond the runs ({self._ranges()}); confirm with a run.")
+            warn(f"batch size {batch_size:,} is extrapolated beyond the runs ({self._ranges}); confirm with a run.")
         return batch_size
 
     def _checked(self, runs: Any) -> tuple[pl.DataFrame, Bools, bool]:
@@ -287,7 +289,7 @@ class MemoryModel:
         """Whether each run is in the fitted range. A `stretch` opens it downwards, and widens it upwards."""
         within = np.ones(runs.height, bool)
         for name in self._features:
-            (least, most), values = self._range(name), runs[name].to_numpy()
+            least, most, values = self._least[name], self._most[name], runs[name].to_numpy()
             # Runs of one size of model say nothing of another.
             if stretch > 1 and (least < most or name == "batch_size"):
                 least, most = 0, most * stretch
@@ -303,11 +305,4 @@ class MemoryModel:
     def _grows(self) -> bool:
         """Whether the batch accounts for more than noise would."""
         growth_mib = np.ptp(self._curve.batch_part(self._design))
-        return bool(growth_mib > 0.005 * self._range("peak_mib")[0])
-
-    def _range(self, name: str) -> tuple[float, float]:
-        values = self.runs[name].to_numpy()
-        return float(values.min()), float(values.max())
-
-    def _ranges(self) -> str:
-        return ", ".join("{} {:,.0f} to {:,.0f}".format(name, *self._range(name)) for name in self._features)
+        return bool(growth_mib > 0.005 * self._least["peak_mib"])

@@ -9,7 +9,7 @@ import polars as pl
 from gputelemetry.core.arrays import Bools
 from gputelemetry.core.errors import quoted, warn
 from gputelemetry.files.spelling import spelling
-from gputelemetry.training.tables import Table
+from gputelemetry.training.tables import Table, listed
 
 # These name a run or say how it went. Any other column may say how it was set up.
 _RECORD = re.compile(
@@ -31,10 +31,6 @@ def other_columns(table: Table, own: Iterable[str]) -> dict[str, pl.Series]:
 
     columns = {name: table.values(headers[name]) for name in names if name not in JOB_TABLE or name in _SETUP_OF_A_JOB}
     return {name: values for name, values in columns.items() if values.count()}
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(quoted(name, 30) for name in names)
 
 
 def warn_of_unused(others: Mapping[str, pl.Series], what: str) -> None:

@@ -23,11 +23,6 @@ __all__ = ["collocation", "epochs", "memory", "power", "workers"]
 _MOST_PAIRS = 20
 
 
-def _expect(given: object, kind: type, maker: str) -> None:
-    if not isinstance(given, kind):
-        raise TelemetryError(f"a {type(given).__name__} cannot be plotted here.", f"Give what {maker} returns.")
-
-
 def epochs(table: Any, *, ax: Axes | None = None) -> Axes:
     """Each epoch's time computing and waiting, from the table of `training.epochs`. A few also show their energy.
 
@@ -57,7 +52,6 @@ def power(model: PowerModel, *, ax: Axes | None = None) -> Axes:
     >>> gt.training.plot.power(gt.training.fit_power(profile)).figure.savefig("power.png")
     """
     check_arguments(power, locals())
-    _expect(model, PowerModel, "fit_power")
     ax = axes(ax, "Time (s)", "Energy (J)")
     grid = model._evaluate(model._grid()).drop_nulls().sort(model._varied)
     if len(model._varied) == 1:
@@ -84,7 +78,6 @@ def workers(sweep: WorkerSweep, *, ax: Axes | None = None) -> Axes:
     >>> gt.training.plot.workers(sweep).figure.savefig("workers.png")
     """
     check_arguments(workers, locals())
-    _expect(sweep, WorkerSweep, "sweep_workers")
     counts, rates = sweep.trials["workers"].to_list(), sweep.trials["throughput"].to_numpy()
     ax = axes(ax, "Workers", "Throughput (% of the best)", height=3)
     band = f"within {sweep.tolerance * 100:g}% of the best"
@@ -106,9 +99,8 @@ def memory(model: MemoryModel, *, gpu: float | str | None = None, ax: Axes | Non
     >>> gt.training.plot.memory(model, gpu="T4").figure.savefig("memory.png")
     """
     check_arguments(memory, locals())
-    _expect(model, MemoryModel, "fit_memory")
     runs = model.runs.select(model._features)
-    if all(runs[name].n_unique() == 1 for name in model._features[1:]):
+    if not model._varied:
         ax = axes(ax, "Batch size", "Peak memory (GiB)")
         sizes = np.unique(np.linspace(1, 2 * runs["batch_size"].to_numpy().max(), 200).round())
         fitted = model._evaluate(runs[[0] * len(sizes)].with_columns(batch_size=sizes))
@@ -136,7 +128,6 @@ def collocation(screen: Collocation, *, ax: Axes | None = None) -> Axes:
     >>> gt.training.plot.collocation(gt.training.collocate(solo, gpu="T4")).figure.savefig("pairs.png")
     """
     check_arguments(collocation, locals())
-    _expect(screen, Collocation, "collocate")
     if screen.plan.is_empty():
         raise TelemetryError("no pair passed the screen, so there is nothing to plot.", "See the reasons in its pairs.")
     label, pairs = "Activity alone (%): a screen, not a forecast", min(screen.plan.height, _MOST_PAIRS)
@@ -147,7 +138,7 @@ def collocation(screen: Collocation, *, ax: Axes | None = None) -> Axes:
     rows = range(plan.height)
     ax.barh(rows, first, color=BLUE, label="first job")
     ax.barh(rows, second, left=first, color=ORANGE, label="second job")
-    ax.axvline(100 * screen._screen.max_activity, color=INK, linestyle="--", linewidth=1, label="limit")
+    ax.axvline(100 * screen._max_activity, color=INK, linestyle="--", linewidth=1, label="limit")
     longest = min(int(3 * room(ax)[0]), 26)
     names = [f"{as_label(a, longest)} + {as_label(b, longest)}" for a, b in plan.select("job_a", "job_b").rows()]
     ax.set_yticks(rows, names, fontsize=note_size(ax))

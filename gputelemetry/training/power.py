@@ -61,8 +61,7 @@ def fit_power(profile: Any, *, settings: str | Sequence[str] | None = None) -> "
 
 
 def _find_settings(table: Table) -> list[str]:
-    others = [name for name in table.columns if spelling(name) and spelling(name) not in _NOT_SETTINGS]
-    return [name for name in others if table.holds_numbers(name)]
+    return [name for name in table.columns if spelling(name) not in ("", *_NOT_SETTINGS) and table.holds_numbers(name)]
 
 
 def _check_design(table: Table, points: pl.DataFrame, varied: list[str]) -> None:
@@ -108,13 +107,15 @@ class PowerModel:
     def __init__(self, profile: pl.DataFrame, varied: list[str], setup: Setup) -> None:
         self._setup = setup
         self.profile, self.settings, self._varied = profile, tuple(profile.drop(MEASURES).columns), varied
+        self._bounds = {column.name: (min(column), max(column)) for column in profile.drop(MEASURES)}
+        self._ranges = ", ".join(f"{name} {least:g} to {most:g}" for name, (least, most) in self._bounds.items())
         x = profile.select(varied).to_numpy()
         # Work takes time in proportion to the reciprocal of a clock, a count of cores or, roughly, a power limit.
         self._time = _interpolant(1 / x, profile["time_s"].to_numpy())
         self._power = _interpolant(x, profile["power_w"].to_numpy())
 
     def __repr__(self) -> str:
-        return f"PowerModel of {counted(self.profile.height, 'profiled setting')}: {self._ranges()}"
+        return f"PowerModel of {counted(self.profile.height, 'profiled setting')}: {self._ranges}"
 
     def predict(self, settings: Any) -> pl.DataFrame:
         """The settings, with `time_s`, `power_w` and `energy_j`. Outside the profiled range those are null.
@@ -123,11 +124,10 @@ class PowerModel:
             settings: A table, such as `{"power_limit": [150, 200]}`; or plain numbers, if only one setting varies.
         """
         wanted, covered = self._checked(settings)
-        in_range = wanted.select(
-            pl.all_horizontal(pl.col(name).is_between(*self._range(name)) for name in self.settings)
-        ).to_series()
+        are_within = (pl.col(name).is_between(*bounds) for name, bounds in self._bounds.items())
+        in_range = wanted.select(pl.all_horizontal(are_within)).to_series()
         if outside := int((~in_range).sum()):
-            warn(f"no prediction for {counted(outside, 'setting')} outside the profiled range ({self._ranges()}).")
+            warn(f"no prediction for {counted(outside, 'setting')} outside the profiled range ({self._ranges}).")
         in_range &= pl.Series(covered)
         if unenclosed := int((in_range.to_numpy() & ~self._encloses(wanted)).sum()):
             warn(f"the profiled points do not enclose {counted(unenclosed, 'setting')}; measure before you rely on it.")
@@ -161,7 +161,7 @@ class PowerModel:
         measure = _GOALS[checks.choice("goal", goal, _GOALS)]
         candidates = (self._evaluate(self._grid()) if among is None else self.predict(among)).drop_nulls()
         if candidates.is_empty():
-            cause = f"no candidate is in the profiled range ({self._ranges()})."
+            cause = f"no candidate is in the profiled range ({self._ranges})."
             raise TelemetryError(cause, "Profile the extremes of the settings that you would use.")
         fastest_s = candidates["time_s"].to_numpy().min()
         if max_power_w is not None:
@@ -186,9 +186,9 @@ class PowerModel:
         if len(self._varied) == 1 and (is_list or isinstance(settings, Real) or getattr(settings, "ndim", 0) == 1):
             settings = {self._varied[0]: np.ravel(settings)}
         table = Table(settings, "the table of settings", self._varied)
-        wanted = pl.DataFrame([table.numbers(name, positive=True) for name in self.settings if name in table]).select(
-            pl.col(name) if name in table else pl.lit(self.profile[name][0]).alias(name) for name in self.settings
-        )
+        given = (table.numbers(name, positive=True) for name in self.settings if name in table)
+        # A setting that is left out was the same in every row of the profile.
+        wanted = self.profile.select(self.settings)[[0] * table.height].with_columns(given)
         return wanted, self._setup.covers(table, wanted)[0]
 
     def _evaluate(self, settings: pl.DataFrame) -> pl.DataFrame:
@@ -196,13 +196,6 @@ class PowerModel:
         time_s, power_w = self._time(1 / x), self._power(x)
         measures = np.where((time_s > 0) & (power_w > 0), [time_s, power_w, time_s * power_w], np.nan)
         return settings.with_columns(**dict(zip(MEASURES, measures, strict=True))).fill_nan(None)
-
-    def _range(self, name: str) -> tuple[float, float]:
-        values = self.profile[name].to_numpy()
-        return float(values.min()), float(values.max())
-
-    def _ranges(self) -> str:
-        return ", ".join("{} {:g} to {:g}".format(name, *self._range(name)) for name in self.settings)
 
     def _encloses(self, settings: pl.DataFrame) -> Bools:
         """Whether each setting is in the convex hull of the profile, where a prediction has points on all sides."""
@@ -222,7 +215,7 @@ class PowerModel:
         per_axis = min(int(_MOST_CANDIDATES ** (1 / len(self._varied))), 1001)
         axes = []
         for name in self.settings:
-            values = np.linspace(*self._range(name), per_axis)
+            values = np.linspace(*self._bounds[name], per_axis)
             axes.append(np.unique(values.round() if (self.profile[name] % 1 == 0).all() else values))
         grid = pl.DataFrame({name: axis.ravel() for name, axis in zip(self.settings, np.meshgrid(*axes), strict=True)})
         return pl.concat([self.profile.select(self.settings), grid.filter(self._encloses(grid))])

@@ -13,14 +13,14 @@ from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import find_files
 from gputelemetry.files.small_table import read_cells
 from gputelemetry.files.spelling import spelling
-from gputelemetry.training.other_columns import listed, other_columns
-from gputelemetry.training.tables import Table
+from gputelemetry.training.other_columns import other_columns
+from gputelemetry.training.tables import Table, listed
 
 LOADS = ("activity", "sm_active", "sm_occupancy", "dram_active")
 _NEEDED = ("activity_mean", "hbm_peak_mib")
 
 
-def solo_jobs(given: Any, options: dict[str, Any]) -> pl.DataFrame:
+def solo_jobs(given: Any, options: Mapping[str, Any]) -> pl.DataFrame:
     """A row for each job, with a `job` name that no other has."""
     parts = [_figures(table, name) for name, source in _sources(given) for table in _tables(source, options)]
     if not parts:
@@ -41,7 +41,7 @@ def _sources(given: Any) -> list[tuple[str | None, Any]]:
     return [(None, items)] if are_rows else [(None, item) for item in items]
 
 
-def _tables(source: Any, options: dict[str, Any]) -> list[Table]:
+def _tables(source: Any, options: Mapping[str, Any]) -> list[Table]:
     from gputelemetry.api.analysis import characterize, classify
     from gputelemetry.api.profile import JobProfile
 
@@ -87,8 +87,7 @@ def _figures(table: Table, name: str | None) -> pl.DataFrame:
     observed = pl.col("gpu_hours") - pl.col("hours_unobserved").fill_null(0)
     working = observed - pl.col("hours_startup") - pl.col("hours_tail")
     while_working = pl.when(working > 0).then(observed / working).otherwise(1)
-    models = {model: find_model(model) for model in jobs["gpu_model"].drop_nulls().unique()}
-    sizes = {model: float(found.hbm_mib) for model, found in models.items() if found}
+    sizes = {named: float(model.hbm_mib) for named in jobs["gpu_model"].unique() if (model := find_model(named))}
     by_model = pl.col("gpu_model").replace_strict(sizes, default=None, return_dtype=pl.Float64)
     return jobs.select(
         pl.coalesce(pl.lit(name, pl.String), "job_id").alias("job"),

@@ -1,6 +1,6 @@
 """Checked columns from a table of the user's own. A bad cell is an error that names its line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,7 @@ class Table:
 
     def require(self, *names: str) -> None:
         if missing := [name for name in names if name not in self]:
-            present = ", ".join(quoted(name, 30) for name in self.columns[:20]) or "none"
-            cause = f"{self.what} has no column {' or '.join(missing)}; it has {present}."
+            cause = f"{self.what} has no column {' or '.join(missing)}; it has {listed(self.columns[:20]) or 'none'}."
             raise self.error(cause, "Add or rename the column, in the unit that its name gives.")
 
     def error(self, cause: str, cure: str, row: int | None = None) -> TelemetryError:
@@ -139,6 +138,10 @@ class Table:
             return pl.Series(cells.name, cells.cast(pl.Float64).to_numpy(), nan_to_null=True)
         text, units = cells.cast(pl.String).str.strip_chars(), {"%": 1.0, spelling(name).rpartition("_")[2]: 1.0}
         return read_numbers(text, units, decimal_comma=self._cells.decimal_comma)[0].fill_nan(None)
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(quoted(name, 30) for name in names)
 
 
 def _is_plain(dtype: pl.DataType) -> bool:
