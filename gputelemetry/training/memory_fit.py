@@ -254,10 +254,8 @@ class MemoryModel:
 
     def _checked(self, runs: Any) -> tuple[pl.DataFrame, Bools, bool]:
         """The request's features, and what `Setup.covers` says of its other columns."""
-        table = Table(runs, "the request", ["batch_size"], also=self._features)
-        if missing := [name for name in self._varied if name not in table]:
-            cure = "Give a value for each; on the command line with --parameters, --activations or --at NAME=N."
-            raise table.error(f"the request has no column {' or '.join(missing)}, on which the peak depends.", cure)
+        cure = "Give a value for each; on the command line, --batch-size, --parameters, --activations or --at NAME=N."
+        table = Table(runs, "the request", ["batch_size", *self._varied], also=self._features, if_missing=cure)
         batch_sizes = table.numbers("batch_size", positive=True, whole=True).to_frame()
         request = batch_sizes.with_columns(
             **{name: _recorded(table, name) if name in table else self.runs[name][0] for name in self._features[1:]}

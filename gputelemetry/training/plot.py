@@ -129,7 +129,8 @@ def collocation(screen: Collocation, *, ax: Axes | None = None) -> Axes:
     """
     check_arguments(collocation, locals())
     if screen.plan.is_empty():
-        raise TelemetryError("no pair passed the screen, so there is nothing to plot.", "See the reasons in its pairs.")
+        cure = "See the reasons in its pairs (--all-pairs)."
+        raise TelemetryError("no pair passed the screen, so there is nothing to plot.", cure)
     label, pairs = "Activity alone (%): a screen, not a forecast", min(screen.plan.height, _MOST_PAIRS)
     ax = axes(ax, label, "", height=1.5 + 0.25 * pairs)
     plan = screen.plan.head(min(pairs, max(int(7 * (room(ax)[1] - 0.9)), 1)))

@@ -185,7 +185,8 @@ class PowerModel:
         is_list = isinstance(settings, list | tuple | range) and not any(isinstance(row, Mapping) for row in settings)
         if len(self._varied) == 1 and (is_list or isinstance(settings, Real) or getattr(settings, "ndim", 0) == 1):
             settings = {self._varied[0]: np.ravel(settings)}
-        table = Table(settings, "the table of settings", self._varied)
+        cure = "Give a value for each setting; on the command line, as in --at A=1,B=2."
+        table = Table(settings, "the table of settings", self._varied, if_missing=cure)
         given = (table.numbers(name, positive=True) for name in self.settings if name in table)
         # A setting that is left out was the same in every row of the profile.
         wanted = self.profile.select(self.settings)[[0] * table.height].with_columns(given)

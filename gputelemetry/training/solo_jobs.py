@@ -42,16 +42,33 @@ def _sources(given: Any) -> list[tuple[str | None, Any]]:
 
 
 def _tables(source: Any, options: Mapping[str, Any]) -> list[Table]:
-    from gputelemetry.api.analysis import characterize, classify
+    from gputelemetry.api.analysis import characterize
     from gputelemetry.api.profile import JobProfile
 
-    if isinstance(source, str | os.PathLike) and not Path(source).expanduser().is_file():
-        if not Path(source).expanduser().is_dir():  # a pattern
-            return [table for path in find_files(source) for table in _tables(path, options)]
+    if isinstance(source, JobProfile):
+        source = source.to_frame()
+    elif isinstance(source, str | os.PathLike) and not (path := Path(source).expanduser()).is_file():
+        if not path.exists():  # a pattern
+            return [table for match in find_files(source) for table in _tables(match, options)]
+        if not path.is_dir():
+            raise TelemetryError("a pipe or a device cannot be read twice.", "Save its content to a file.", path)
         source = characterize(source, **options)
-    elif not isinstance(source, JobProfile) and not _is_job_table(source):
-        source = classify(source, **options)
-    return [Table(source.to_frame() if isinstance(source, JobProfile) else source, "the job table", _NEEDED)]
+    elif not _is_job_table(source):
+        source = _jobs_of_trace(source, options)
+    return [Table(source, "the job table", _NEEDED)]
+
+
+def _jobs_of_trace(trace: Any, options: Mapping[str, Any]) -> pl.DataFrame:
+    from gputelemetry.api.analysis import characterize, classify
+    from gputelemetry.api.read import read
+
+    try:
+        return classify(trace, **options).to_frame()
+    except TelemetryError:  # as when its labels tell of several jobs, of which we want all
+        samples = read(trace, **options)
+        if "job_id" not in samples.columns or samples["job_id"].drop_nulls().n_unique() < 2:
+            raise
+    return characterize(samples)
 
 
 def _is_job_table(source: Any) -> bool:

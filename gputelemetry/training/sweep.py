@@ -60,7 +60,8 @@ def choose_workers(trials: Any, *, throughput: str = "throughput", tolerance: fl
     """
     check_arguments(choose_workers, locals())
     tolerance = checks.number("tolerance", tolerance, most=1)
-    table = Table(trials, "the sweep", ("workers", throughput))
+    cure = "Add or rename the column; or say which has the rates with --throughput."
+    table = Table(trials, "the sweep", ("workers", throughput), if_missing=cure)
     columns = [table.numbers("workers", whole=True), table.numbers(throughput, positive=True)]
     rows = pl.DataFrame(dict(zip(TRIALS, [*columns, table.fractions("stall_share")], strict=True)))
     others, cure = other_columns(table, [*TRIALS, throughput]), "Choose from each sweep alone, or drop that column."

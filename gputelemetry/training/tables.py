@@ -22,15 +22,24 @@ class Table:
         what: Its name in messages, such as "the profile".
         also: More names by which its header can be recognized.
         is_log: Whether a crash may have cut lines short. They are then counted, not refused.
+        if_missing: The cure for a column that it lacks.
     """
 
     def __init__(
-        self, given: Any, what: str, needed: Sequence[str], *, also: Sequence[str] = (), is_log: bool = False
+        self,
+        given: Any,
+        what: str,
+        needed: Sequence[str],
+        *,
+        also: Sequence[str] = (),
+        is_log: bool = False,
+        if_missing: str = "Add or rename the column, in the unit that its name gives.",
     ) -> None:
         known = {spelling(name) for name in (*needed, *also)}
         self._cells, self.what = read_cells(given, lambda name: spelling(name) in known), what
         self.columns, self.height = self._cells.frame.columns, self._cells.frame.height
         self._spellings = {column: spelling(column) for column in self.columns}
+        self._if_missing = if_missing
         self.require(*needed)
         if ragged := self._cells.ragged:
             if not is_log:
@@ -47,7 +56,7 @@ class Table:
     def require(self, *names: str) -> None:
         if missing := [name for name in names if name not in self]:
             cause = f"{self.what} has no column {' or '.join(missing)}; it has {listed(self.columns[:20]) or 'none'}."
-            raise self.error(cause, "Add or rename the column, in the unit that its name gives.")
+            raise self.error(cause, self._if_missing)
 
     def error(self, cause: str, cure: str, row: int | None = None) -> TelemetryError:
         if row is not None and self._cells.lines is not None:

@@ -1,6 +1,7 @@
 """The training commands, with their plots."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -118,16 +119,24 @@ def test_collocate_keeps_names_as_text(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "cure"),
     [
-        ("memory", "--batch-size", 8),
-        ("sweep", "missing.py:make"),
-        ("sweep", "json:nothing"),
-        ("epochs", STEPS, "--plot", "plot.doc"),
+        (("memory", "--batch-size", 8), "Give --parameters"),
+        (("sweep", "missing.py:make"), "Check the path"),
+        (("sweep", "json:nothing"), "after the colon"),
+        (("sweep", "./train:make"), "train.py:make"),
+        (("sweep", "json:loads"), "takes none"),
+        (("sweep", "table.csv"), "--throughput"),
+        (("power", "table.csv", "--settings", "batch_size", "--at", "limit=2"), "--at A=1"),
+        (("fit-memory", "table.csv", "--at", "workers=0"), "--batch-size"),
+        (("collocate", os.devnull), "to a file"),
+        (("epochs", STEPS, "--plot", "plot.doc"), "End it in"),
     ],
 )
-def test_misuse_is_explained(command, arguments):
-    with pytest.raises(gt.TelemetryError):
+def test_misuse_is_explained(command, tmp_path, arguments, cure):
+    rows = (f"{size},{100 * size},0,{size},50" for size in (1, 2, 3))
+    write(tmp_path / "table.csv", "batch_size,peak_mib,workers,time_s,power_w", *rows)
+    with pytest.raises(gt.TelemetryError, match=cure):
         command(*arguments)
 
 

@@ -63,6 +63,13 @@ def test_traces_profiles_folders_and_tables_agree(tmp_path):
         assert collocate(jobs).plan.select("job_a", "job_b", "gpu_hours_saved").rows() == [("a", "c", 0.375)]
 
 
+def test_every_job_of_a_trace_is_screened(tmp_path):
+    both = pl.concat([trace(0.3).with_columns(job_id=7), trace(0.4).with_columns(gpu=pl.col("gpu") + 1, job_id=8)])
+    both.write_csv(tmp_path / "node.csv")
+    for jobs in (both, tmp_path / "node.csv"):
+        assert collocate(jobs).plan.select("job_a", "job_b", "activity").rows() == [("7", "8", pytest.approx(0.7))]
+
+
 def test_an_idle_start_does_not_make_a_busy_job_look_light():
     late = trace([0.0] * 180 + [0.9] * 180)
     screen = collocate([late, late])
