@@ -1,7 +1,6 @@
 """Wrap a loader, to note how long each step waited for its batch and how long it then computed."""
 
 import os
-import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,8 +12,7 @@ import polars as pl
 
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
-from gputelemetry.training import step_log
-from gputelemetry.training.resources import is_data_loader, is_unsharded, multiprocessors, usable_cores, wait_for_gpu
+from gputelemetry.training import resources, step_log
 
 Batch = TypeVar("Batch")
 _WRITE_EVERY_S = 5.0
@@ -42,7 +40,7 @@ def record(
     check_arguments(record, {"path": path})
     if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
         raise TelemetryError(f"a {type(loader).__name__} cannot be looped over.", "Give a loader of batches.")
-    wait = synchronize if callable(synchronize) else wait_for_gpu if synchronize else None
+    wait = synchronize if callable(synchronize) else resources.wait_for_gpu if synchronize else None
     return StepRecorder(loader, None if path is None else Path(path).expanduser().absolute(), wait)
 
 
@@ -56,14 +54,19 @@ class StepRecorder(Generic[Batch]):
         self._written, self._has_warned = 0, False
 
     def __iter__(self) -> Iterator[Batch]:
-        if not self._values and is_unsharded(self._loader):
+        if not self._values and resources.is_left_unprepared(self._loader):
+            warn(
+                "Accelerate passes a recorded loader through, neither sharded nor moved to the GPU. "
+                "Prepare it first: loader = record(accelerator.prepare(loader), path)."
+            )
+        elif not self._values and resources.is_unsharded(self._loader):
             warn(
                 "this rank goes through its whole dataset. If the ranks are to share one, give the DataLoader a "
                 "DistributedSampler before you record it: Lightning adds none to a recorded loader."
             )
         epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
         workers = getattr(self._loader, "num_workers", None)
-        workers, cores, sms = workers if isinstance(workers, int) else np.nan, usable_cores(), None
+        workers, cores, sms = workers if isinstance(workers, int) else np.nan, resources.usable_cores(), None
         # The wall clock can jump, so it is read once and durations come from the steady one.
         origin = time() - (asked := perf_counter())
         last_write = asked
@@ -75,7 +78,7 @@ class StepRecorder(Generic[Batch]):
                 finally:  # a `break` ends a step too
                     if self._wait:
                         self._wait()
-                    done, sms = perf_counter(), sms or multiprocessors()
+                    done, sms = perf_counter(), sms or resources.multiprocessors()
                     times = (origin + asked, arrived - asked, done - arrived)
                     self._values.extend((epoch, step, *times, workers, cores, sms or np.nan))
                 if done - last_write >= _WRITE_EVERY_S:
@@ -98,17 +101,11 @@ class StepRecorder(Generic[Batch]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Accelerate goes by `isinstance`, and silently leaves what is no DataLoader unsharded and on the CPU.
+        """Accelerate knows its own loaders by `isinstance`, as when it resumes inside an epoch."""
+        return type(self._loader) if resources.is_prepared(self._loader) else type(self)
 
-        That question is the only sign that it has the recorder, so it alone is answered for the loader within.
-        """
-        caller = sys._getframe(1)
-        if caller.f_globals.get("__name__", "").partition(".")[0] != "accelerate" or not is_data_loader(self._loader):
-            return type(self)
-        if "prepare" in caller.f_code.co_qualname and not getattr(self._loader, "_is_accelerate_prepared", False):
-            cause = "Accelerate cannot prepare a loader that is already being recorded."
-            raise TelemetryError(cause, "Prepare it first: loader = record(accelerator.prepare(loader), path).")
-        return type(self._loader)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), vars(self)  # by itself, pickle would go by `__class__`
 
     def to_frame(self) -> pl.DataFrame:
         """The steps that this recorder has seen, with the columns of the log."""

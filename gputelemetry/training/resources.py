@@ -50,9 +50,20 @@ def is_data_loader(loader: Any) -> bool:
     return "torch.utils.data" in sys.modules and isinstance(loader, sys.modules["torch.utils.data"].DataLoader)
 
 
+def is_prepared(loader: Any) -> bool:
+    """Whether Accelerate made it. Its loaders have a `__class__` that is not their own."""
+    return any(kind.__module__.startswith("accelerate.") for kind in type(loader).__mro__)
+
+
+def is_left_unprepared(loader: Any) -> bool:
+    """Whether the program has an `Accelerator`, and a DataLoader that this has not prepared."""
+    state = sys.modules.get("accelerate.state")
+    return bool(state and state.is_initialized() and is_data_loader(loader) and not is_prepared(loader))
+
+
 def is_unsharded(loader: Any) -> bool:
     """Whether this is one of several ranks, and its DataLoader goes through the whole of its dataset."""
-    if not is_data_loader(loader) or getattr(loader, "_is_accelerate_prepared", False):
+    if not is_data_loader(loader) or is_prepared(loader):
         return False
     data, distributed = sys.modules["torch.utils.data"], sys.modules["torch"].distributed
     has_ranks = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1

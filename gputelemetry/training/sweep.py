@@ -16,7 +16,7 @@ from gputelemetry.core.tally import counted
 from gputelemetry.training import checks
 from gputelemetry.training.other_columns import check_repeats, other_columns
 from gputelemetry.training.recorder import StepRecorder
-from gputelemetry.training.resources import is_data_loader, usable_cores, wait_for_gpu
+from gputelemetry.training.resources import is_data_loader, is_prepared, usable_cores, wait_for_gpu
 from gputelemetry.training.tables import Table
 
 TRIALS = pl.Schema({"workers": pl.Int64(), "throughput": pl.Float64(), "stall_share": pl.Float64()})
@@ -135,11 +135,12 @@ def _is_hidden(stall_share: float | None, tolerance: float) -> bool:
 
 def _loader_maker(loader: Any) -> Callable[[int], Iterable[Any]]:
     loader = loader._loader if isinstance(loader, StepRecorder) else loader
-    if is_data_loader(loader):
+    if is_data_loader(loader) and not is_prepared(loader):  # a prepared one only wraps the loader that has the workers
         return lambda workers: _with_workers(loader, workers)
     if not callable(loader):
         cause = f"the workers of a {type(loader).__name__} cannot be changed."
-        raise TelemetryError(cause, "Give a DataLoader, or a function that makes a loader from a count of workers.")
+        cure = "Give a plain DataLoader, or a function that makes a loader from a count of workers."
+        raise TelemetryError(cause, cure)
     return loader  # type: ignore[no-any-return]
 
 

@@ -1,5 +1,6 @@
 """The step recorder, its log, and energy per epoch."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -204,16 +205,32 @@ def test_what_energy_needs_is_named():
         training.epochs({"wait_s": 1, "compute_s": 1}, gpu(power_w=[5, 5]))
 
 
-def test_accelerate_must_prepare_the_loader_first(torch):
-    accelerator = pytest.importorskip("accelerate", reason="accelerate is not installed").Accelerator(cpu=True)
-    loader = torch.utils.data.DataLoader(range(8), batch_size=2)
-    with pytest.raises(gt.TelemetryError, match=r"record\(accelerator.prepare\(loader\)"):
-        accelerator.prepare(training.record(loader))
+def test_accelerate_must_prepare_the_loader_first(torch, request):
+    accelerate = pytest.importorskip("accelerate", reason="accelerate is not installed")
+    accelerator, loader = accelerate.Accelerator(cpu=True), torch.utils.data.DataLoader(range(8), batch_size=2)
+    request.addfinalizer(lambda: accelerator.state._reset_state(True))  # it is the whole process's
+    with pytest.warns(gt.TelemetryWarning, match=r"record\(accelerator.prepare\(loader\)"):
+        list(accelerator.prepare(training.record(loader)))
     recorded = training.record(accelerator.prepare(loader))
-    assert accelerator.prepare(recorded) is recorded and not isinstance(recorded, torch.utils.data.DataLoader)
+    assert accelerator.prepare(recorded) is recorded
     assert [accelerator.gradient_state.end_of_dataloader for _ in recorded] == [False, False, False, True]
     assert recorded.to_frame().height == 4
     assert type(accelerator.skip_first_batches(recorded, 1)).__name__ == "DataLoaderShard"
+
+
+def test_only_a_prepared_loader_lends_the_recorder_its_type(torch, monkeypatch):
+    """With a stand-in for Accelerate."""
+    plain = torch.utils.data.DataLoader
+    shard = type("DataLoaderShard", (plain,), {"__module__": "accelerate.data_loader"})
+    monkeypatch.setitem(sys.modules, "accelerate.state", types.SimpleNamespace(is_initialized=lambda: True))
+    early, late = training.record(plain(range(2))), training.record(shard(range(2)))
+    assert isinstance(late, shard) and not isinstance(early, plain)
+    assert type(copy.copy(late)) is training.StepRecorder
+    with pytest.warns(gt.TelemetryWarning, match="Prepare it first") as caught:
+        assert len([*early, *early, *late]) == 6
+    assert len(caught) == 1
+    with pytest.raises(gt.TelemetryError, match="workers of a DataLoaderShard cannot be changed"):
+        training.sweep_workers(late)
 
 
 def test_a_loader_that_no_framework_can_shard_is_warned_of(torch, monkeypatch):
