@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from gputelemetry.collect.cards import Card, call_or_none, gpu_instances
-from gputelemetry.collect.probe import Note, Query, refusal
+from gputelemetry.collect.probe import Note, refusal
 from gputelemetry.core.counters import COUNTERS, FRACTIONS, MIB
 from gputelemetry.core.mig import share_of_slices, share_that_weighs
 from gputelemetry.readers.trace_format import Values
@@ -20,21 +20,21 @@ _SHORTEST_SPAN_S = 0.1001  # the driver refreshes its counters every 100 ms, so 
 _TRIES = 3
 
 
-def open_gpm(cards: dict[int, Card], node: str, interval: float, note: Note) -> dict[int, Query | str]:
+def open_gpm(cards: dict[int, Card], node: str, interval: float, note: Note) -> "dict[int, Monitor | str]":
     """For each card that has GPM, a reader of its activity or the reason why that does not work."""
-    monitors: dict[int, _Monitor] = {}
-    found: dict[int, Query | str] = {}
+    monitors: dict[int, Monitor] = {}
+    found: dict[int, Monitor | str] = {}
     for index, card in cards.items():
         if (support := call_or_none(pynvml.nvmlGpmQueryDeviceSupport, card.handle)) and support.isSupportedDevice:
             try:
-                monitors[index] = _Monitor(card, f"GPU {index} of {node}", interval, note)
+                monitors[index] = Monitor(card, f"GPU {index} of {node}", interval, note)
             except pynvml.NVMLError as error:
                 found[index] = str(error)
     # Each has its first snapshot by now, so they wait out their first span together.
-    return found | {index: monitor.failure() or monitor.read for index, monitor in monitors.items()}
+    return found | {index: monitor.failure() or monitor for index, monitor in monitors.items()}
 
 
-class _Monitor:
+class Monitor:
     """Means between two snapshots of a card's counters or, under MIG, of each of its `instances`."""
 
     def __init__(self, card: Card, name: str, interval: float, note: Note) -> None:
@@ -51,6 +51,7 @@ class _Monitor:
         self._older, self._newer = ([pynvml.nvmlGpmSampleAlloc() for _ in self._fills] for _ in range(2))
         self._has_snapshot, self._snapshot_at, self._values_at = False, -math.inf, -math.inf
         self._values: Values = {}
+        self._failures_in_a_row = 0
         call_or_none(self._measure)
 
     def failure(self) -> str | None:
@@ -80,8 +81,14 @@ class _Monitor:
                 self._measure()
             except pynvml.NVMLError as error:
                 self._values = {}
-                self._note(f"GPM failed on {self._name} ({error}); its columns are empty while that lasts.")
+                self._note(f"GPM failed on {self._name} ({error}); its columns are empty until it or DCGM gives them.")
+            self._failures_in_a_row = 0 if self._values else self._failures_in_a_row + 1
         return self._values
+
+    @property
+    def keeps_failing(self) -> bool:
+        """Whether with an error, or by answering without any activity."""
+        return self._failures_in_a_row >= _TRIES
 
     def _wait_s(self) -> float:
         return max(self._snapshot_at + _SHORTEST_SPAN_S - time.monotonic(), 0)

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -9,7 +11,7 @@ import pynvml
 
 from gputelemetry.collect.cards import Card, call_or_none, find_cards, gpu_instances
 from gputelemetry.collect.dcgm import open_dcgm
-from gputelemetry.collect.gpm import open_gpm
+from gputelemetry.collect.gpm import Monitor, open_gpm
 from gputelemetry.collect.nvml import SHORTEST_INTERVAL_FOR_PCIE_S, NvmlCounters
 from gputelemetry.collect.probe import Note, Probe, Query
 from gputelemetry.collect.request import Request
@@ -17,6 +19,7 @@ from gputelemetry.collect.selection import by_node_index, cards_of_job, is_first
 from gputelemetry.collect.tegra import open_tegra
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.mig import share_of_slices
+from gputelemetry.readers.trace_format import Values
 
 
 def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> list[Probe]:
@@ -56,8 +59,21 @@ def _profilers(
     cards: dict[int, Card], request: Request, node: str, note: Note, cleanup: ExitStack
 ) -> dict[int, tuple[str, Query]]:
     """What gives each card's pipe activity, and its name: GPM where that works, or else DCGM."""
+
+    def in_place_of_gpm(index: int) -> Query | None:
+        dcgm = _dcgm({index: cards[index]}, request, note, cleanup)[index]
+        if isinstance(dcgm, str):
+            note(f"GPM keeps failing on GPU {index} of {node}, and {dcgm}.")
+            return None
+        note(f"GPM keeps failing on GPU {index} of {node}, so DCGM stands in for it.")
+        return dcgm
+
     gpm = open_gpm(cards, node, request.interval, note)
-    found = {index: ("nvml+gpm", read) for index, read in gpm.items() if not isinstance(read, str)}
+    found: dict[int, tuple[str, Query]] = {
+        index: ("nvml+gpm", _GpmWithFallback(monitor, partial(in_place_of_gpm, index)).read)
+        for index, monitor in gpm.items()
+        if not isinstance(monitor, str)
+    }
     others = {index: card for index, card in cards.items() if index not in found}
     without: dict[str, list[str]] = {}
     for index, dcgm in _dcgm(others, request, note, cleanup).items():
@@ -75,6 +91,26 @@ def _profilers(
             " Those columns are empty, and the class needs them; all else is recorded."
         )
     return found
+
+
+class _GpmWithFallback:
+    """Once GPM keeps failing, another source is opened, and is read whenever GPM gives nothing."""
+
+    def __init__(self, gpm: Monitor, open_fallback: Callable[[], Query | None]) -> None:
+        self._gpm, self._open_fallback = gpm, open_fallback
+        self._fallback: Query | None = None
+        self._has_tried = False
+
+    def read(self) -> Values:
+        values = self._gpm.read()
+        if self._gpm.keeps_failing and not self._has_tried:
+            self._has_tried = True
+            # DCGM can take seconds to answer, and the card's other counters should not wait.
+            threading.Thread(target=self._open, daemon=True).start()
+        return self._fallback() if self._fallback and not values else values
+
+    def _open(self) -> None:
+        self._fallback = self._open_fallback()
 
 
 def _dcgm(cards: dict[int, Card], request: Request, note: Note, cleanup: ExitStack) -> dict[int, Query | str]:

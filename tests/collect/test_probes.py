@@ -73,6 +73,18 @@ def test_a_gpm_that_fails_later_says_so_and_does_not_pass_for_steady_work(opened
     assert probe.facts["source"] == "nvml+gpm"
     wait_for(lambda: GPM_COLUMNS.isdisjoint(probe.read()))
     assert "GPM failed on GPU 0 of n1 (Unknown Error)" in notes[0]
+    wait_for(lambda: probe.read() and "GPM keeps failing on GPU 0 of n1, and dcgmi is not installed." in notes)
+    assert GPM_COLUMNS.isdisjoint(probe.read())
+
+
+@pytest.mark.parametrize("fault", ["quits", "fades"])
+def test_dcgm_stands_in_for_a_gpm_that_keeps_failing(opened, fault):
+    [probe], notes = opened("h100", tools=["dcgmi"], STANDIN_GPM=fault)
+    assert "dcgmi" not in calls()
+    seen = []
+    wait_for(lambda: seen.append(probe.read().get("dram_active")) or seen[-1] == 0.6)
+    assert list(dict.fromkeys(seen)) == [pytest.approx(0.14), None, 0.6]
+    assert notes.count("GPM keeps failing on GPU 0 of n1, so DCGM stands in for it.") == 1
 
 
 def test_a_missed_refresh_is_not_a_rate_of_zero(opened):

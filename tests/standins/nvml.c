@@ -4,8 +4,9 @@
  * STANDIN_CGROUP   the digits of the GPUs that can be seen, such as "23"; all if unset
  * STANDIN_WORK     a file that says what the GPUs do now, as the numbers of a Work
  * STANDIN_CALLS    a file to which each call about a GPU adds a line with its name
- * STANDIN_GPM      a fault: "fails"; "quits" after three readings; "late", when every other reading has missed the
- *                  refresh; "lacks N", for which metric N is not supported; "rejects N", for which it fails the request
+ * STANDIN_GPM      a fault: "fails"; "quits" after three readings; "fades", which then fails each metric instead;
+ *                  "late", when every other reading has missed the refresh; "lacks N", for which metric N is not
+ *                  supported; "rejects N", for which it fails the request
  * STANDIN_INIT     the error code with which to refuse to start
  *
  * As nvml.h has it, a PCIe rate takes the 20 ms that it measures, a structure needs its version, and GPM's snapshots
@@ -233,6 +234,7 @@ int nvmlGpmMetricsGet(Request *request) {
     for (Metric *metric = request->metrics; metric < request->metrics + request->count; metric++) {
         if (metric->id == faulty && !strcmp(fault, "rejects")) return INVALID;
         metric->code = metric->id == faulty ? NOT_SUPPORTED : OK;
+        if (!strcmp(fault, "fades") && readings > 3) metric->code = UNKNOWN;
         metric->value = newer->instance == 2 ? 0 : values[metric->id % 64]; /* the smaller one is idle */
         if (!strcmp(fault, "late") && readings % 2 == 0) metric->value = metric->id < 20 ? NAN : 0;
     }
