@@ -10,10 +10,10 @@ from functools import cached_property
 
 import polars as pl
 
-from gputelemetry.core.schema import FOREVER, HOURS, JOB_KEY
+from gputelemetry.core.schema import FOREVER, HOURS
 from gputelemetry.files.period import Period
 from gputelemetry.insight.job_table import at_stake
-from gputelemetry.insight.machine_hours import MachineHours
+from gputelemetry.insight.machine_hours import MachineHours, with_holder
 from gputelemetry.metrics.busy_hours import BUSY_HOURS
 
 _IDLE = [name for name in HOURS if name not in ("hours_busy", "hours_unobserved")]
@@ -52,7 +52,7 @@ class Source:
 
     def pieces(self, edges: Sequence[int]) -> pl.DataFrame:
         """The `share` and amounts of the job `at` each row, in each `part` between two edges in which it ran."""
-        jobs = self.jobs.select(*JOB_KEY, "start", "end", *_CUT).with_row_index("at").drop_nulls(["start", "end"])
+        jobs = self.jobs.select("start", "end", *_CUT).with_row_index("at").drop_nulls(["start", "end"])
         pieces = split(jobs, edges)
         is_whole = pl.len().over("at") == 1
         parts = [pieces.filter(is_whole), _shared_out(pieces.remove(is_whole), self._seen(edges))]
@@ -68,9 +68,10 @@ class Source:
             "seen_energy": pl.col("energy_j"),
         }
         if self.history is None:
-            return pl.DataFrame(schema={**JOB_KEY, "part": pl.Int64, **dict.fromkeys(amounts, pl.Float64)})
-        held = split(self.history.stretches.drop_nulls("job_id"), edges).group_by(*JOB_KEY, "part")
-        return held.agg(**{name: (amount * pl.col("share")).sum() for name, amount in amounts.items()})
+            return pl.DataFrame(schema={"at": pl.UInt32, "part": pl.Int64, **dict.fromkeys(amounts, pl.Float64)})
+        held = with_holder(self.history.stretches.lazy(), self.jobs).drop_nulls("job").collect()
+        parts = split(held, edges).group_by("part", at="job")
+        return parts.agg(**{name: (amount * pl.col("share")).sum() for name, amount in amounts.items()})
 
 
 def split(rows: pl.DataFrame, edges: Sequence[int]) -> pl.DataFrame:
@@ -92,7 +93,7 @@ def _shared_out(pieces: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
     def fitting(share: pl.Expr, amount: pl.Expr, room: pl.Expr) -> pl.Expr:
         return pl.min_horizontal(share, (room.clip(0) / amount).fill_nan(None))
 
-    pieces = pieces.join(seen, on=[*JOB_KEY, "part"], how="left", nulls_equal=True)
+    pieces = pieces.join(seen, on=["at", "part"], how="left")
     hours, busy, idle = pl.col("gpu_hours"), pl.col("hours_busy"), pl.sum_horizontal(_IDLE)
     # A suspended job held nothing meanwhile. The time that has no samples is spread evenly.
     seen_share = (pl.col("seen_held").sum().over("at") / hours).fill_nan(0).clip(0, 1)

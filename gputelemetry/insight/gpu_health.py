@@ -53,8 +53,9 @@ def blame_gpus(jobs: pl.DataFrame, gpu_hours: pl.LazyFrame | None) -> tuple[pl.D
 
 def _examine(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The table of GPUs; and the rows of `jobs` whose imbalance is explained, each with the GPUs that explain it."""
-    job_hours = ratio(col("gpu_hours"), col("gpus"))
-    jobs = jobs.select(*JOB_KEY, "user", "gpu_model", "finding_details", job_hours=job_hours).with_row_index("job")
+    jobs = jobs.select(
+        *JOB_KEY, "start", "end", "user", "gpu_model", "finding_details", job_hours=ratio(col("gpu_hours"), col("gpus"))
+    ).with_row_index("job")
     held = within_jobs(stints(gpu_hours, jobs), jobs)
     gpus = _with_symptoms(each_gpu(held))
     held = _with_harm(held.join(gpus.select("gpu", "is_slow", "is_straggler", usual_clock="clock_ratio"), on="gpu"))

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import JOB_KEY
+from gputelemetry.insight.machine_hours import with_holder
 from gputelemetry.metrics.definitions import ratio
 
 col = pl.col
@@ -79,9 +79,8 @@ def _in_bands_of_power(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFr
     read_hours = pl.min_horizontal(ratio(col("energy_j"), 3600 * col("power_w_mean")), "gpu_hours")
     under_load: dict[str, str | pl.Expr] = {**_READINGS, "hours": read_hours}
     readings = {name: pl.when(has_activity).then(f"loaded_{name}").otherwise(mean) for name, mean in under_load.items()}
-    numbers = jobs.lazy().select(*JOB_KEY, "job")
     bands = (
-        gpu_hours.join(numbers, on=list(JOB_KEY), how="left", nulls_equal=True)
+        with_holder(gpu_hours, jobs)
         .with_columns(
             col("node", "gpu_model").cast(pl.Categorical),
             loaded_hours=readings.pop("hours").fill_null(0),

@@ -61,6 +61,14 @@ def machine_hours_of(
     return MachineHours(gpu_hours, stretches, installed, first, last)
 
 
+def with_holder(rows: pl.LazyFrame, jobs: pl.DataFrame) -> pl.LazyFrame:
+    """Add to rows of the history the number of the `job` that held them. Slurm uses its ids again, so time counts."""
+    runs = jobs.lazy().select(*JOB_KEY, job_start="start", job_end="end").with_row_index("job")
+    start, end, job_start, job_end = (pl.col(name).cast(pl.Int64) for name in ("start", "end", "job_start", "job_end"))
+    joined = rows.join(runs, on=JOB_KEY.names(), how="left", nulls_equal=True)
+    return joined.remove((end <= job_start) | (job_end <= start))
+
+
 def sampled_span(census: Census) -> tuple[int, int]:
     """In whole minutes. The last sample stands for the time up to when the next was due."""
     first, last = pl.col("first"), pl.col("last")

@@ -82,6 +82,18 @@ def test_a_job_is_cut_where_it_did_its_work(store, table):
     assert evenly["gpu_hours", "hours_busy"].row(0) == approx((12, 6))
 
 
+def test_an_id_that_is_used_again_is_two_jobs(tmp_path):
+    """One job works in its first hour, and the next, under the same id, in its second."""
+    samples = together(*(stretch("n1", hour, hour + 1, works=hour in (0, 3)) for hour in range(4)))
+    runs = (f"7|{user}|{T0 + at * H}|{T0 + (at + 2) * H}|COMPLETED|n1|gres/gpu=2" for at, user in [(0, "a"), (2, "b")])
+    records = write(tmp_path / "sacct.txt", "JobID|User|Start|End|State|NodeList|AllocTRES", *runs)
+    store = gt.ingest(samples, tmp_path / "store", jobs=records, slice_seconds=24 * H)
+    middle = gt.study(store, since="2026-01-01T01:00", until="2026-01-01T03:00").jobs
+    assert middle["user", "attempt", "gpu_hours", "hours_busy"].rows() == [(user, 1, approx(2), 0) for user in "ab"]
+    with pytest.warns(gt.TelemetryWarning, match="not compared"):
+        assert gt.gpu_health(store)["loaded_hours"].to_list() == approx([2, 2])
+
+
 def test_periods_add_up_to_the_whole_and_to_the_records(simulated):
     store = gt.Store(simulated / "store")
     edges = [None, *(datetime(2026, 3, 1, tzinfo=UTC) + timedelta(minutes=m) for m in (50, 150)), None]
