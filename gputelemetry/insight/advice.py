@@ -26,7 +26,9 @@ col = pl.col
 
 _DURATION = col("elapsed_us")
 _HAS_NO_RECORD = col("attribution") == "label"
-_HOLDS_DATA = (col("hbm_peak_mib") >= 2048).fill_null(False)  # far more than a CUDA context takes
+# A Jetson's memory is the whole board's, and does not show what is on its GPU.
+_IS_JETSON = col("gpu_model").str.contains("(?i)jetson|tegra").fill_null(False)
+_HOLDS_DATA = (col("hbm_peak_mib") >= 2048).fill_null(False) & ~_IS_JETSON  # far more than a CUDA context takes
 _MAY_SERVE = _HOLDS_DATA & (col("state").str.to_uppercase() != "COMPLETED").fill_null(True)  # a server never finishes
 _WAITING = ratio(col("imbalance_share"), col("busy_share") + col("imbalance_share"))
 _BURSTINESS = 1 - ratio(col("used_activity") * USED_HOURS, col("running_level") * WORKING_HOURS)
@@ -36,6 +38,11 @@ _FP32_BUSY = ratio(col("fp32_active_mean"), col("activity_mean")) * col("busy_sh
 _LOST = percent(col("loss_share"))
 _OVER_PCIE = pl.format("{} GB/s over PCIe", tenths(col("working_pcie_gb_s")))
 _OVER_NVLINK = pl.format("{} GB/s over NVLink", tenths(col("working_nvlink_gb_s")))
+_UNLESS_IT_IS_MEANT_TO_COPY = only_if(
+    (col("busy_share") < 0.02) & (col("working_pcie_gb_s") >= 0.25),
+    "It moves data over PCIe, and runs next to no kernels. If that is its purpose, as in a test of storage or of a"
+    " network, there is nothing to mend. If not:",
+)
 
 # Only the time that was sampled counts: a gap at the start is not a slow start.
 _STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours_startup", "hours_tail"))
@@ -138,11 +145,15 @@ ADVICE = (
         summary="left GPUs unused",
         limits={"min_gpus": 1, "min_samples": A_HANDFUL},
         applies=lambda limits: (col("unused_gpus") >= max(limits["min_gpus"], 1)) & _is_surely_unused(limits),
-        evidence=pl.format("{} of its {} GPUs did no work.", col("unused_gpus"), col("gpus")),
+        evidence=pl.format("{} of the {} GPUs did no work.", col("unused_gpus"), col("gpus")),
         advice=sentences(
+            only_if(
+                _HAS_NO_RECORD,
+                "If this is a trace of a whole shared node, they may not have been yours: name those that were with"
+                " --only-gpus. If all were yours:",
+            ),
             only_if(col("is_probable_hang"), "The others may be waiting for a rank that should be there. If not:"),
             "Start one rank for each GPU and bind it (srun --gpus-per-task=1), or ask for fewer GPUs.",
-            only_if(_HAS_NO_RECORD, "If this is a trace of a whole shared node, the others may not have been yours."),
         ),
         where="unused_at",
         since=START,
@@ -246,6 +257,7 @@ ADVICE = (
             "Between its first and last work, the GPUs in use were {} active.", percent(col("busy_share"))
         ),
         advice=sentences(
+            _UNLESS_IT_IS_MEANT_TO_COPY,
             NEXT_STEPS["host"],
             only_if(_MAY_SERVE, "If it is a server, it gets too few requests: share the GPU, or use fewer."),
         ),
@@ -259,7 +271,7 @@ ADVICE = (
         applies=lambda limits: _loses_to("transfer", limits),
         unless=("probable_hang",),
         evidence=pl.format("Each GPU moved {}, and had no work for {} of its time.", _OVER_PCIE, _LOST),
-        advice=NEXT_STEPS["transfer"],
+        advice=sentences(_UNLESS_IT_IS_MEANT_TO_COPY, NEXT_STEPS["transfer"]),
         since=col("work_from"),
         gpu_hours=pl.when(col("loss") == "stalled").then("hours_stalled").otherwise("busy_hours_sms_idle"),
     ),

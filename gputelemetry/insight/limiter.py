@@ -97,6 +97,15 @@ def _without_a_verdict() -> list[_Case]:
         ),
         _Case(col("bound") == "idle", "idle", sentences(col("bound_reason"), few_samples)),
         _Case(
+            (col("attribution") == "label") & (col("nodes") > 1) & (SAMPLES <= 1) & (col("coverage") > 0.5),
+            "unknown",
+            pl.format(
+                "This is one snapshot of {} nodes, and no record says that they ran one job. To judge a cluster's jobs,"
+                " ingest its samples over time, with job records (--jobs).",
+                col("nodes"),
+            ),
+        ),
+        _Case(
             col("activity_mean").is_null(),
             "unknown",
             "No counter says whether the GPUs were busy. Collect gpu_util, sm_active, dram_active and the pipes"

@@ -37,7 +37,7 @@ def as_brief(job: Row) -> str:
     """For an epilog or a mail: the costliest findings, and only the names of the rest."""
     described = findings(job)
     shown = [finding for finding in described if finding["about"] != "data"][:_MOST_IN_BRIEF] or described[:1]
-    rest = ", ".join(job["findings"][len(shown) :])
+    rest = ", ".join(finding["id"] for finding in described[len(shown) :])
     opening = _wrapped(f"{headline(job)} {job['limiter_reason']}")
     return "\n\n".join([opening, *map(_bullet, shown), *([_wrapped(f"Also found: {rest}.")] if rest else [])])
 
@@ -61,10 +61,20 @@ def headline(job: Row) -> str:
     opening = f"Job {job['job_id']}{name}{attempt} {state}."
     if not job["findings"]:
         return opening + " There is nothing to flag." * _seems_well(job)
-    first = job["finding_details"][0]
-    if first["about"] == "data" and job["limiter"] != "unknown":
+    first = _in_order(job)[0]
+    if _may_be_anothers(first, job) or (first["about"] == "data" and job["limiter"] != "unknown"):
         return opening
     return f"{opening} It {BY_ID[first['id']].summary}."
+
+
+def _may_be_anothers(finding: Row, job: Row) -> bool:
+    """A trace of one node shows all of its GPUs, and without a record nothing says which of them the job held."""
+    return bool(finding["id"] == "unused_gpus" and job["attribution"] == "label" and job["nodes"] == 1)
+
+
+def _in_order(job: Row) -> list[Row]:
+    """The costliest first, but what is sure before what is not."""
+    return sorted(job["finding_details"], key=lambda each: (each["about"] == "data", _may_be_anothers(each, job)))
 
 
 def _seems_well(job: Row) -> bool:
@@ -96,14 +106,15 @@ def _class(job: Row) -> str:
 
 
 def findings(job: Row) -> list[Row]:
-    """Each finding's `title`, what it is `about`, and its `lines`."""
+    """The details of each finding, with its `title` and its `lines`."""
     described = []
-    for finding in job["finding_details"]:
+    for finding in _in_order(job):
         about, hours = finding["about"], round(finding["gpu_hours"] or 0, 6)
-        title = f"{_OPENINGS[about]} {BY_ID[finding['id']].summary} ({finding['id']})"
+        opening = "It may have" if _may_be_anothers(finding, job) else _OPENINGS[about]
+        title = f"{opening} {BY_ID[finding['id']].summary} ({finding['id']})"
         stake = f": {figure(hours)} GPU-hours at stake" if hours and about != "data" else ""
         lines = [finding["evidence"], _place(finding, job), f"Try: {finding['advice']}"]
-        described.append({"title": title + stake, "about": about, "lines": list(filter(None, lines))})
+        described.append(finding | {"title": title + stake, "lines": list(filter(None, lines))})
     return described
 
 

@@ -46,6 +46,7 @@ CASES = {
     "unknown, with busy video engines": (steady({"gpu_util": 0.1, "decoder_util": 0.9}), "video"),
     "unknown, from a few idle ones": (gpu(step=30, **QUIET, energy_j=[3000 * n for n in range(11)]), "between"),
     "unknown, from one sample": (gpu(count=1, **HEALTHY), "Too few samples"),
+    "unknown, from a cluster's snapshot": (together(*(node(n, count=1, **HEALTHY) for n in "abc")), "snapshot of 3"),
     "unknown, from a few noisy ones": (gpu(**levels([1, 0] * 4, [1, 0] * 4, [0.9, 0] * 4)), "too few"),
 }
 
@@ -69,6 +70,16 @@ def test_the_verdict_leads_with_the_limiter(name, jobs):
     assert f"\nClass: {job['bound']}" in text
     assert ("memory-bound" in text) == (job["limiter"] == "bandwidth")
     assert ("nothing to flag" in text) == (name == "compute")
+
+
+def test_unused_gpus_lead_only_if_they_were_surely_the_jobs():
+    job = gt.classify(together(gpu(0, count=60, gpu_util=0.2), gpu(1, count=60, gpu_util=0))).to_dict()
+    assert job["findings"] == ["unused_gpus", "underfed"]
+    assert verdict.headline(job).endswith("It kept its GPUs waiting for work.")
+    assert verdict.findings(job)[1]["title"].startswith("It may have left GPUs unused")
+    assert verdict.headline(job | {"finding_details": job["finding_details"][:1]}).endswith("limited by the host.")
+    for sure in ({"attribution": "exact"}, {"nodes": 2}):
+        assert verdict.headline(job | sure).endswith("It left GPUs unused.")
 
 
 def test_a_limiter_without_a_finding_still_says_what_to_run(jobs):

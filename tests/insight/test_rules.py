@@ -16,6 +16,7 @@ def peers(odd_one, others):
     return together(*(gpu(index, count=360, **(odd_one if index == 2 else others)) for index in range(4)))
 
 
+JETSON = pl.lit("NVIDIA Jetson AGX Orin Developer Kit")
 FOUR = [f"n1:{index}" for index in range(4)]
 SPINNING_IN_SMI = {"gpu_util": 1, "mem_util": 0, "power_w": 66}
 FAST = HEALTHY | {"gpu_util": 0.5, "sm_clock_mhz": 1410, "gpu_temp_c": 55}
@@ -67,6 +68,8 @@ CASES = {
         1.5,
     ),
     "idle, with a model loaded": (phases((60, QUIET | {"hbm_used_mib": 15000})), None, 0, 4),
+    "idle, on a Jetson": (phases((60, QUIET | {"hbm_used_mib": 3200})).with_columns(gpu_model=JETSON), None, 0, 4),
+    "underfed, only copying": (phases((60, levels(0.01, pcie_tx_bytes_s=0.5e9))), None, 0, 3.96),
     "probable_hang, from the start": (phases((60, SPINNING_IN_SMI)), FOUR, 0, 4),
     "probable_hang, with all pipes": (phases((60, QUIET | {"gpu_util": 1})), FOUR, 0, 4),
     "probable_hang, of one rank": (peers(SPINNING_IN_SMI, SPINNING_IN_SMI | {"mem_util": 0.5}), ["n1:2"], 0, 1),
@@ -144,11 +147,18 @@ def test_look_alikes_get_only_what_is_true(name, jobs):
         ("slow_gpu", "about", "hardware"),
         ("idle", "advice", "built for GPUs"),
         ("idle, with a model loaded", "advice", "is loaded, and waits"),
+        ("idle, on a Jetson", "advice", "built for GPUs"),
         ("unused_gpus", "advice", "shared node"),
+        ("underfed, only copying", "advice", "If that is its purpose"),
+        ("transfer_bound, without kernels", "advice", "If that is its purpose"),
     ],
 )
 def test_the_words_follow_the_evidence(name, field, words, jobs):
     assert words in jobs[name]["finding_details"][0][field]
+
+
+def test_a_job_that_computes_is_not_asked_whether_it_only_copies(jobs):
+    assert not any("purpose" in jobs[name]["finding_details"][0]["advice"] for name in ("underfed", "transfer_bound"))
 
 
 def test_no_hour_is_claimed_twice(jobs):
