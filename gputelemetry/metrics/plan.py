@@ -38,6 +38,11 @@ def aggregates(folds: Folds, weight: pl.Expr | None = None) -> list[pl.Expr]:
     return [folded(how, pl.col(term), weight).alias(name) for name, how, term in each_fold(folds)]
 
 
+def collected(query: pl.LazyFrame) -> pl.DataFrame:
+    """Run it as it is written. Our stages are a plan already, and optimizing them costs more than it saves."""
+    return query.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+
+
 class Stages:
     """Named expressions, which may use the names before them. Those of one stage do not need each other."""
 
@@ -60,8 +65,7 @@ class Stages:
         return frame
 
     def evaluated(self, rows: pl.LazyFrame, but: Collection[str] = ()) -> pl.DataFrame:
-        """The stages are a plan already. Optimizing it again for each chunk would cost more than it saves."""
-        return self.added_to(rows, but).collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+        return collected(self.added_to(rows, but))
 
     def copy(self) -> "Stages":
         twin = Stages()
@@ -174,14 +178,12 @@ class Plan(Scope):
         jobs = self.gpu_formulas.added_to(gpus).group_by("job").agg(self.gpu_aggregates)
         for term, wanted in self.window_aggregates.items():
             jobs = jobs.join(windows[term].group_by("job").agg(wanted), on="job", how="left")
-        return jobs.collect(engine="in-memory")
+        return collected(jobs)
 
     def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
         """Add the formulas to jobs, which have the columns of an `Allocation`'s."""
         table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
-        return (
-            self.formulas.added_to(table).select(*{*jobs.columns, *self.formulas.stage_of}).collect(engine="in-memory")
-        )
+        return self.formulas.evaluated(table)[list({*jobs.columns, *self.formulas.stage_of})]
 
     def _needed(self, term: Value) -> str:
         self[term]
