@@ -5,10 +5,10 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import gputelemetry as gt
-from gputelemetry.cli import collect, fleet, gpus, job, simulated, store, training, what_if
+from gputelemetry.cli import collect, fleet, job, simulated, store, training, what_if
 
 app = Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for module in (job, what_if, store, fleet, gpus, collect):
+for module in (job, what_if, store, fleet, collect):
     app.add_typer(module.app)
 app.add_typer(training.app, name="training")
 app.add_typer(simulated.app)

@@ -1,5 +1,6 @@
-"""The command that reports on a machine."""
+"""The commands about a whole machine: its report, and its GPUs' health."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,16 @@ from typer import Argument, Option, Typer
 
 import gputelemetry as gt
 from gputelemetry.cli import tell
-from gputelemetry.cli.options import ReadFlags, Scheduler, SettingsFlags, dask_client, with_option_groups
+from gputelemetry.cli.options import (
+    JsonRows,
+    Output,
+    ReadFlags,
+    Scheduler,
+    SettingsFlags,
+    StorePath,
+    dask_client,
+    with_option_groups,
+)
 from gputelemetry.core.arguments import checked_path
 from gputelemetry.core.tally import counted
 
@@ -82,3 +92,30 @@ def report(
         tell(f"The report is in {output}")
     if tickets:
         tell(f"Wrote {counted(len(study.save_tickets(tickets)), 'ticket')} in {tickets}")
+
+
+@app.command()
+def gpus(
+    store: StorePath,
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="Look at the hours from then: a date, a time, yesterday or 7d.")
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Look at the hours up to then.")] = None,
+    month: Annotated[str | None, Option(metavar="YYYY-MM", help="Or at a whole month; also last, or this.")] = None,
+    as_json: JsonRows = False,
+    output: Output = None,
+) -> None:
+    """Find sick GPUs: a row for each GPU, the most suspect first."""
+    from gputelemetry.report import export
+    from gputelemetry.report.gpus import health_as_text
+
+    if output:
+        export.check_destination(output)
+    health = gt.gpu_health(store, since=since, until=until, month=month)
+    if output:
+        export.write_table(health, output)
+        tell(f"{counted(health.height, 'GPU')} written to {output}")
+    if as_json:
+        sys.stdout.write(export.as_json(health))
+    elif not output:
+        print(health_as_text(health))

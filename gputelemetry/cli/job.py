@@ -53,7 +53,7 @@ def classify(
     reading: ReadFlags,
 ) -> None:
     """Say what one job did, what is wrong with it, and what to try."""
-    from gputelemetry.report import export, verdict
+    from gputelemetry.report import export, terminal, verdict
 
     if not paths and not server.prometheus:
         raise gt.TelemetryError("there is nothing to classify.", "Give a job's files, a store, or --prometheus URL.")
@@ -83,9 +83,7 @@ def classify(
     elif as_json:
         sys.stdout.write(export.as_json(parts))
     else:
-        from gputelemetry.report.parts import print_parts
-
-        print_parts(parts)
+        terminal.print_parts(parts)
 
 
 @app.command()

@@ -27,6 +27,7 @@ JobFiles = Annotated[
 JobColumns = Annotated[
     str | None, Option("--job-columns", metavar="A,B,...", help="Field names, for job records without a header.")
 ]
+JsonRows = Annotated[bool, Option("--json", help="Print a JSON list of rows.")]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")]
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")

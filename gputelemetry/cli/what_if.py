@@ -10,13 +10,11 @@ from typer.core import TyperCommand
 
 import gputelemetry as gt
 from gputelemetry.cli import tell
-from gputelemetry.cli.options import PeriodFlags, ReadFlags, SettingsFlags, with_option_groups
+from gputelemetry.cli.options import JsonRows, PeriodFlags, ReadFlags, SettingsFlags, with_option_groups
 from gputelemetry.cli.plots import Plot, check_plot, save_plot
 from gputelemetry.core.arguments import checked_path
 
 app = Typer()
-
-JsonRows = Annotated[bool, Option("--json", help="Print a JSON list of rows.")]
 
 
 @app.command()

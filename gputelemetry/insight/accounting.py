@@ -6,7 +6,7 @@ from gputelemetry.core.schema import HOURS
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.job_table import at_stake
 from gputelemetry.insight.rules import BY_ID
-from gputelemetry.insight.workload import CannotTellError, by_class, having, share_of, totals, with_shares
+from gputelemetry.insight.workload import CannotTellError, by_class, having, known_sum, share_of, totals, with_shares
 from gputelemetry.metrics.definitions import ratio
 
 HOUR_MEANINGS = {
@@ -44,7 +44,7 @@ JOULES_PER_KWH = 3.6e6
 
 
 def kwh() -> pl.Expr:
-    return pl.when(pl.col("energy_j").count() > 0).then(pl.col("energy_j").sum() / JOULES_PER_KWH).alias("kwh")
+    return (known_sum("energy_j") / JOULES_PER_KWH).alias("kwh")
 
 
 def at_roof() -> pl.Expr:
@@ -70,8 +70,7 @@ def each_finding(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def findings(jobs: pl.DataFrame) -> pl.DataFrame:
-    at_stake = pl.when(pl.col("gpu_hours").count() > 0).then(pl.col("gpu_hours").sum())
-    table = each_finding(jobs).group_by("id", "about").agg(at_stake, jobs=pl.len())
+    table = each_finding(jobs).group_by("id", "about").agg(known_sum("gpu_hours"), jobs=pl.len())
     table = table.select("id", "about", pl.col("id").replace(SUMMARIES).alias("meaning"), "jobs", "gpu_hours")
     return table.sort("about", "gpu_hours", "jobs", "id", descending=True, nulls_last=True)
 

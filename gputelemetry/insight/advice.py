@@ -29,7 +29,7 @@ _HAS_NO_RECORD = col("attribution") == "label"
 # A Jetson's memory is the whole board's, and does not show what is on its GPU.
 _IS_JETSON = col("gpu_model").str.contains("(?i)jetson|tegra").fill_null(False)
 _HOLDS_DATA = (col("hbm_peak_mib") >= 2048).fill_null(False) & ~_IS_JETSON  # far more than a CUDA context takes
-_MAY_SERVE = _HOLDS_DATA & (col("state").str.to_uppercase() != "COMPLETED").fill_null(True)  # a server never finishes
+_MAY_SERVE = _HOLDS_DATA & col("state").ne_missing("COMPLETED")  # a server never finishes
 _WAITING = ratio(col("imbalance_share"), col("busy_share") + col("imbalance_share"))
 _BURSTINESS = 1 - ratio(col("used_activity") * USED_HOURS, col("running_level") * WORKING_HOURS)
 _BURSTY_HOURS = pl.min_horizontal(_BURSTINESS * WORKING_HOURS, "hours_stalled")
@@ -46,7 +46,7 @@ _UNLESS_IT_IS_MEANT_TO_COPY = only_if(
 
 # Only the time that was sampled counts: a gap at the start is not a slow start.
 _STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours_startup", "hours_tail"))
-_IS_RUNNING = (col("is_open") & ~_HAS_NO_RECORD) | (col("state").str.to_uppercase() == "RUNNING").fill_null(False)
+_IS_RUNNING = (col("is_open") & ~_HAS_NO_RECORD) | col("state").eq_missing("RUNNING")
 # With no scheduler's word that it began or ended there, a quiet end of such a recording is one more of its pauses.
 _WAITS_FOR_REQUESTS = col("state").is_null() & _HOLDS_DATA & (col("stalled_share") >= 0.5)
 

@@ -30,8 +30,8 @@ class Capacity:
     """`table` has the parts. The rest is GPU-hours of work that belongs to no job's row."""
 
     table: pl.DataFrame
-    busy_on_shared_nodes: float = 0
-    busy_without_a_job: float = 0
+    busy_on_shared_nodes: float
+    busy_without_a_job: float
 
 
 def capacity(source: Source, site: Settings, *, is_whole_machine: bool) -> Capacity:

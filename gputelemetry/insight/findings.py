@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import FINDING, TIME
+from gputelemetry.core.schema import FINDING
 from gputelemetry.core.settings import Settings
 from gputelemetry.insight.advice import ADVICE, power_cap_remark
 from gputelemetry.insight.faults import FAULTS, GAPS
@@ -59,7 +59,7 @@ def _found(jobs: pl.DataFrame, rules: Sequence[Rule], settings: Settings) -> lis
         has[f"has_{rule.id}"] = pl.all_horizontal(conditions)
     flagged = jobs.lazy().with_columns(**holds).with_columns(**has).collect(engine="in-memory")
     return [
-        flagged.lazy().filter(pl.col(f"has_{rule.id}")).select("job", *_details(rule))
+        flagged.lazy().filter(pl.col(f"has_{rule.id}")).select("job", _details(rule)).unnest("details")
         for rule in rules
         if flagged[f"has_{rule.id}"].any()
     ]
@@ -69,19 +69,17 @@ def _limits(rule: Rule, settings: Settings) -> Limits:
     return {**rule.limits, **settings.findings.get(rule.id, {})}
 
 
-def _details(rule: Rule) -> list[pl.Expr]:
-    def or_null(value: pl.Expr | None) -> pl.Expr:
-        return pl.lit(None) if value is None else value
-
-    return [
-        pl.lit(rule.id).alias("id"),
-        pl.lit(rule.about).alias("about"),
-        or_null(pl.col(rule.where) if rule.where else None).cast(pl.List(pl.String)).alias("where"),
-        or_null(rule.since).cast(pl.Int64).cast(TIME).alias("since"),
-        or_null(rule.gpu_hours).cast(pl.Float64).alias("gpu_hours"),
-        rule.evidence.alias("evidence"),
-        sentences(rule.advice).alias("advice"),
-    ]
+def _details(rule: Rule) -> pl.Expr:
+    details = pl.struct(
+        id=pl.lit(rule.id),
+        about=pl.lit(rule.about),
+        where=rule.where,
+        since=rule.since,
+        gpu_hours=rule.gpu_hours,
+        evidence=rule.evidence,
+        advice=sentences(rule.advice),
+    )
+    return details.cast(FINDING).alias("details")
 
 
 def _is_exempt(options: Mapping[str, Any]) -> pl.Expr:

@@ -4,7 +4,9 @@ import math
 
 import polars as pl
 
-from gputelemetry.insight.like_gpus import known_sum, mean_under_load
+from gputelemetry.core.settings import Settings
+from gputelemetry.insight.like_gpus import mean_under_load
+from gputelemetry.insight.workload import known_sum
 from gputelemetry.metrics.definitions import ratio
 
 col = pl.col
@@ -42,7 +44,7 @@ def within_jobs(held: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     )
     in_job = col("job").is_not_null()
     activity = ratio(col("busy_hours"), col("observed_hours"))
-    used_activity = pl.when(in_job & (activity > 0.005)).then(activity)
+    used_activity = pl.when(in_job & (activity > Settings.used_above)).then(activity)
     peers = held.group_by("job").agg(
         used_gpus=used_activity.count(),
         typical_activity=used_activity.quantile(0.5, "lower"),

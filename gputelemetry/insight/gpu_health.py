@@ -4,8 +4,9 @@ import polars as pl
 
 from gputelemetry.core.schema import GPU_HOURS, JOB_KEY
 from gputelemetry.insight.gpu_evidence import each_gpu, within_jobs
-from gputelemetry.insight.like_gpus import known_sum, stints
-from gputelemetry.insight.signs import counted, percent, sentences
+from gputelemetry.insight.like_gpus import stints
+from gputelemetry.insight.signs import counted, only_if, percent, sentences
+from gputelemetry.insight.workload import known_sum
 from gputelemetry.metrics.definitions import ratio, whole
 
 col = pl.col
@@ -142,7 +143,7 @@ def _with_harm(held: pl.DataFrame) -> pl.DataFrame:
 
 def _reason() -> pl.Expr:
     """Empty for a GPU that is not suspect."""
-    users = pl.when(col("users_held_up") > 0).then(pl.format(" of {}", counted(col("users_held_up"), "user")))
+    users = pl.when(col("users_held_up") > 0).then(pl.format(" of {}", counted("users_held_up", "user")))
     texts = {
         "Under load its clock was {} MHz, {} below that of like GPUs.": (
             col("is_slow"),
@@ -164,20 +165,18 @@ def _reason() -> pl.Expr:
         ),
         "It held up {}{}{}.": (
             col("jobs_held_up") > 0,
-            counted(col("jobs_held_up"), "job"),
+            counted("jobs_held_up", "job"),
             users.fill_null(""),
-            pl.when(col("is_named_slow") & ~col("is_slow"))
-            .then(pl.lit(", at a lower clock than their other GPUs"))
-            .otherwise(pl.lit("")),
+            only_if(col("is_named_slow") & ~col("is_slow"), ", at a lower clock than their other GPUs").fill_null(""),
         ),
         "Its counters were faulty in {}, for {} of its time in jobs.": (
             col("is_misread"),
-            counted(col("jobs_with_faulty_counters"), "job"),
+            counted("jobs_with_faulty_counters", "job"),
             percent(col("faulty_share")),
         ),
         "Findings name it in {}.": (
             col("gpu_hours").is_null() & (col("jobs") > col("jobs_held_up")),
-            counted(col("jobs"), "job"),
+            counted("jobs", "job"),
         ),
     }
     return sentences(*(pl.when(applies).then(pl.format(text, *figures)) for text, (applies, *figures) in texts.items()))

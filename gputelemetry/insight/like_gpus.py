@@ -3,6 +3,7 @@
 import polars as pl
 
 from gputelemetry.insight.machine_hours import with_holder
+from gputelemetry.insight.workload import known_sum
 from gputelemetry.metrics.definitions import ratio
 
 col = pl.col
@@ -32,12 +33,9 @@ def stints(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def mean_under_load(name: str, weight: str = "loaded_hours") -> pl.Expr:
-    return ratio((col(name) * col(weight)).sum(), (col(name).is_not_null() * col(weight)).sum()).alias(name)
-
-
-def known_sum(name: str) -> pl.Expr:
-    return pl.when(col(name).count() > 0).then(col(name).sum()).alias(name)
+def mean_under_load(name: str) -> pl.Expr:
+    hours = col("loaded_hours")
+    return ratio((col(name) * hours).sum(), (col(name).is_not_null() * hours).sum()).alias(name)
 
 
 def _compared(loaded: pl.DataFrame) -> pl.DataFrame:

@@ -211,7 +211,26 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
             "unknown",
             pl.format("Its video engines were {} busy, and may be what it waits for.", percent(col("video_activity"))),
         ),
-        _Case(loss == "untold", "unknown", _untold(share)),
+        _Case(
+            (loss == "untold") & col("at_roof_share").is_not_null(),
+            "unknown",
+            pl.format(
+                "For {} of its working time a kernel ran below both roofs. Collect sm_active (DCGM field 1002) to tell"
+                " idle multiprocessors from latency.",
+                share,
+            ),
+        ),
+        _Case(
+            loss == "untold",
+            "unknown",
+            pl.format(
+                "For {} of its working time kernels ran, but no counter says what they did. On a data-centre GPU,"
+                " collect {}dram_active and the pipes (DCGM fields {}1004 to 1008), or use gputelemetry collect.",
+                share,
+                only_if(col("sm_active_mean").is_null(), "sm_active, ").fill_null(""),
+                only_if(col("sm_active_mean").is_null(), "1002 and ").fill_null(""),
+            ),
+        ),
         _Case(
             (loss == "stalled") & col("sms_idle_share").is_null() & col("sm_active_mean").is_not_null(),
             "unknown",
@@ -269,26 +288,3 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
             ),
         ),
     ]
-
-
-def _untold(share: pl.Expr) -> pl.Expr:
-    has_sms, has_work = col("sm_active_mean").is_not_null(), col("at_roof_share").is_not_null()
-    return (
-        pl.when(has_work)
-        .then(
-            pl.format(
-                "For {} of its working time a kernel ran below both roofs. Collect sm_active (DCGM field 1002) to tell"
-                " idle multiprocessors from latency.",
-                share,
-            )
-        )
-        .otherwise(
-            pl.format(
-                "For {} of its working time kernels ran, but no counter says what they did. On a data-centre GPU,"
-                " collect {}dram_active and the pipes (DCGM fields {}1004 to 1008), or use gputelemetry collect.",
-                share,
-                only_if(~has_sms, "sm_active, ").fill_null(""),
-                only_if(~has_sms, "1002 and ").fill_null(""),
-            )
-        )
-    )

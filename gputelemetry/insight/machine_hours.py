@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import polars as pl
 
 from gputelemetry.core.schema import DAY, JOB_KEY, SECOND
+from gputelemetry.core.settings import Settings
 from gputelemetry.samples.census import Census
 
 _AMOUNTS = ("gpu_hours", "observed_hours", "busy_hours", "busy_hours_at_roof", "energy_j")
 _MINUTE = 60 * SECOND
 # A GPU that appears this soon after a store's first sample was only down. One silent for that long is gone.
 _LATE_US, _RETIRED_US = 7 * DAY, 30 * DAY
-_IDLE_BELOW = 0.005
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def machine_hours_of(
     """`around` has the period's rows too, and all others of its jobs: how a job is cut depends on all that it did."""
     (first, last), seen = sampled_span(census), census.gpus
     observed = pl.col("observed_hours")
-    is_idle = (pl.col("activity_mean") < _IDLE_BELOW) & (pl.col("energy_j") > 0)
+    is_idle = (pl.col("activity_mean") < Settings.used_above) & (pl.col("energy_j") > 0)
     amounts = {
         "reporting_hours": pl.when(observed > 0).then(observed).otherwise("gpu_hours"),
         "idle_hours": pl.when(is_idle).then(observed),

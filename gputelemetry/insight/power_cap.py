@@ -8,10 +8,10 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.hardware import MODELS, model_name, possible_models
 from gputelemetry.core.tally import counted
+from gputelemetry.insight.accounting import JOULES_PER_KWH
 from gputelemetry.metrics.definitions import ratio
 from gputelemetry.metrics.power_cap import LOWEST_CAP_SHARE
 
-_JOULES_PER_KWH = 3.6e6
 _LIMIT_CURE = "Give --limit W, the Default Power Limit that `nvidia-smi -q -d POWER` shows."
 
 
@@ -139,7 +139,7 @@ def by_cap(jobs: pl.DataFrame, caps_w: Sequence[float]) -> pl.DataFrame:
 
 def totals(forecasts: pl.DataFrame) -> pl.DataFrame:
     """Add up the rows of `by_cap`: a row for each cap, with the same figures for each class in `by_class`."""
-    kwh, hours = pl.col("energy_j") / _JOULES_PER_KWH, pl.col("gpu_hours")
+    kwh, hours = pl.col("energy_j") / JOULES_PER_KWH, pl.col("gpu_hours")
     capped_kwh, capped_hours = (kwh * pl.col("energy_ratio")).sum(), (hours * pl.col("time_ratio")).sum()
     figures = {
         "time_ratio": ratio(capped_hours, hours.sum()),

@@ -107,9 +107,9 @@ def heading(cause: Row) -> str:
     return f"{jobs} {what_jobs_did(cause['id'], cause['jobs'])}{hours}."
 
 
-def what_jobs_did(finding: str, count: int = 2) -> str:
+def what_jobs_did(finding: str, count: int) -> str:
     """
-    >>> what_jobs_did("imbalanced"), what_jobs_did("slow_start")
+    >>> what_jobs_did("imbalanced", 2), what_jobs_did("slow_start", 2)
     ('loaded their GPUs unevenly', 'were slow to start')
     """
     plural = {"its": "their", "it": "they", "was": "were", "has": "have"} if count != 1 else {}

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.schema import DIRECT_ACTIVITY, PIPES
+from gputelemetry.metrics.definitions import ratio
 
 CLASSES = ("memory", "compute", "idle", "unknown")
 BANDS = ("under 30%", "30 to 70%", "over 70%")
@@ -36,7 +37,12 @@ def totals() -> list[pl.Expr]:
 
 
 def share_of(column: str) -> pl.Expr:
-    return (pl.col(column) / pl.col(column).sum()).fill_nan(None)
+    return ratio(pl.col(column), pl.sum(column))
+
+
+def known_sum(column: str) -> pl.Expr:
+    """Null, not zero, if no row has a value."""
+    return pl.when(pl.col(column).count() > 0).then(pl.sum(column))
 
 
 def with_shares(table: pl.DataFrame) -> pl.DataFrame:

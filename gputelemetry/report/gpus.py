@@ -1,16 +1,13 @@
 """The table of the GPUs' health, for a terminal."""
 
-from collections.abc import Callable
-from typing import Any
-
 import polars as pl
 
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
-from gputelemetry.report.terminal import in_columns
+from gputelemetry.report.terminal import Shown, in_columns, spelled
 
 _WIDTH, _MOST_OTHERS = 110, 20
-_SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
+_SHOWN: Shown = {
     "gpu": ("GPU", str),
     "suspect": ("suspect", lambda suspect: "yes" if suspect else "no"),
     "cost_gpu_hours": ("GPU-h lost", figure),
@@ -29,15 +26,11 @@ def health_as_text(health: pl.DataFrame) -> str:
     """Every suspect with its reason, and the figures of those and of the GPUs that come next."""
     suspects = health.filter("suspect")
     shown = health.head(suspects.height + _MOST_OTHERS)
-    rows = [
-        ["-" if gpu[name] is None else spelled(gpu[name]) for name, (_, spelled) in _SHOWN.items()]
-        for gpu in shown.iter_rows(named=True)
-    ]
     verb = "are" if suspects.height > 1 else "is"
     parts = [
         f"{suspects.height or 'None'} of {counted(health.height, 'GPU')} {verb} suspect.",
         in_columns(suspects.select("gpu", "reason").rows(), indent=2, width=_WIDTH),
-        in_columns([[heading for heading, _ in _SHOWN.values()], *rows]),
+        in_columns(spelled(shown, _SHOWN)),
         "Clock, temperature and power are means under load. Like GPUs are those of the same model at the same power.",
     ]
     if shown.height < health.height:

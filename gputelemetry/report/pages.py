@@ -40,12 +40,11 @@ _WORDS = {
 _HEADINGS = {"job_id": "job", "cost_gpu_hours": "GPU-hours lost", "activity_mean": "mean activity"}
 
 
-def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
+def fleet_page(study: Study, method: str | None, *, whole: bool) -> str:
     """The centre's report, or a user's."""
     jobs, period, user = study.jobs, study._source.stated_period(), study._user
     about = [f"{column} {', '.join(names)}".removeprefix("user ") for column, names in study._selection.items()]
     about = about or jobs["cluster"].drop_nulls().unique().sort().head(3).to_list()
-    causes = user["causes"] if user else None
     return _render(
         "user.html" if user else "fleet.html",
         whole,
@@ -57,7 +56,7 @@ def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
         site=study._site,
         answers=study._answers,
         caveats=list(tickets.caveats(user)) if user else study._caveats,
-        advice=[(tickets.heading(cause), tickets.example(cause), cause["advice"]) for cause in causes or []],
+        causes=user and user["causes"],
         method=method,
         describe_ratio=describe_ratio,
         at_stake=at_stake,
@@ -66,15 +65,7 @@ def fleet_page(study: Study, method: str | None, *, whole: bool = True) -> str:
 
 def job_page(job: Job, method: str, *, whole: bool = True) -> str:
     row = job.to_dict()
-    words: dict[str, Any] = {
-        "title": verdict.headline(row),
-        "facts": verdict.facts(row),
-        "findings": verdict.findings(row),
-    }
-    words |= {"explanation": verdict.explanation(row), "cascade_height": cascade_height(job)}
-    return _render(
-        "job.html", whole, job.to_frame(), job=job, method=method, heatmap_height=heatmap_height(row["gpus"]), **words
-    )
+    return _render("job.html", whole, job.to_frame(), title=verdict.headline(row), row=row, job=job, method=method)
 
 
 def comparison_page(summary: str, rows: list[tuple[str, ...]], a: Job, b: Job, method: str, *, whole: bool) -> str:
@@ -98,7 +89,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: printable(value, keep_lines=True) if type(value) is str else value,
     )
-    templates.globals.update(plot=plot, draw=_draw, version=__version__)
+    templates.globals.update(plot=plot, verdict=verdict, tickets=tickets, draw=_draw, version=__version__)
+    templates.globals.update(cascade_height=cascade_height, heatmap_height=heatmap_height)
     templates.filters.update(heading=_heading, cell=_cell, figure=figure, percent=percent, known=_known)
     return templates
 

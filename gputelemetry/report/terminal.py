@@ -1,7 +1,8 @@
 """Tables for a terminal."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import polars as pl
 from rich.console import Console
@@ -9,10 +10,31 @@ from rich.table import Table
 from rich.text import Text
 
 from gputelemetry.core.tally import counted
-from gputelemetry.core.text import printable
+from gputelemetry.core.text import figure, percent, printable
 
 _LARGEST_JOBS = 15
 _NO_FOLDING = 10_000
+Shown = Mapping[str, tuple[str, Callable[[Any], str]]]  # for each column to show, its heading and how to spell a value
+_OF_PARTS: Shown = {
+    "duration_s": ("seconds", figure),
+    "bound": ("class", str),
+    "activity_mean": ("activity", percent),
+    "roof_fraction": ("of roof", percent),
+    "spatial_imbalance": ("imbalance", "{:.2f}".format),
+    "steadiness": ("steady", "{:.2f}".format),
+    "hbm_peak_mib": ("HBM GiB", lambda mib: f"{mib / 1024:.1f}"),
+    "energy_wh_per_gpu_hour": ("W per GPU", figure),
+    "energy_j": ("Wh", lambda joules: figure(joules / 3600)),
+}
+
+
+def spelled(table: pl.DataFrame, shown: Shown) -> list[list[str]]:
+    """The headings, and then the cells of each row."""
+    rows = [
+        ["-" if row[name] is None else spell(row[name]) for name, (_, spell) in shown.items()]
+        for row in table.iter_rows(named=True)
+    ]
+    return [[heading for heading, _ in shown.values()], *rows]
 
 
 def in_columns(rows: Iterable[Sequence[str]], *, indent: int = 0, width: int = _NO_FOLDING) -> str:
@@ -33,6 +55,13 @@ def print_table(table: pl.DataFrame) -> None:
     console = Console()
     # A file or a pipe has no width to fold at.
     (console if console.is_terminal else Console(width=_NO_FOLDING)).print(shown)
+
+
+def print_parts(parts: pl.DataFrame) -> None:
+    """A job's parts: their keys, which come before `duration_s`, and their main metrics."""
+    keys = parts[:, : parts.get_column_index("duration_s")]
+    headings, *rows = spelled(parts, _OF_PARTS)
+    print_table(keys.hstack(pl.DataFrame(rows, headings, orient="row")))
 
 
 def print_overview(jobs: pl.DataFrame) -> None:

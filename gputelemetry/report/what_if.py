@@ -7,26 +7,23 @@ import polars as pl
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
 from gputelemetry.insight.power_cap import TESTED, Errors
-from gputelemetry.report.terminal import in_columns
+from gputelemetry.report.terminal import Shown, in_columns, spelled
 
 EQUAL_WORK = "This assumes that every run did equal work. Durations include start-up."
 _WIDTH, _SHORT_RUN_S = 100, 120
+_OF_RUNS: Shown = {
+    "gpus": ("GPUs", "{:,}".format),
+    "duration_s": ("seconds", figure),
+    "speedup": ("speed-up", "{:.2f}".format),
+    "efficiency": ("efficiency", percent),
+    "energy_j": ("Wh", lambda joules: figure(joules / 3600)),
+    "limiter": ("limiter", str),
+    "recommended": ("", lambda is_best: "recommended" if is_best else ""),
+}
 
 
 def scaling_as_text(table: pl.DataFrame, min_efficiency: float) -> str:
     best, first = table.row(by_predicate=pl.col("recommended"), named=True), table.row(0, named=True)
-    rows = [
-        (
-            f"{run['gpus']:,}",
-            figure(run["duration_s"]),
-            f"{run['speedup']:.2f}",
-            percent(run["efficiency"]),
-            "-" if run["energy_j"] is None else figure(run["energy_j"] / 3600),
-            run["limiter"] or "-",
-            "recommended" * run["recommended"],
-        )
-        for run in table.iter_rows(named=True)
-    ]
     if best == first:
         why = f"no larger count reaches an efficiency of {percent(min_efficiency)}"
     else:
@@ -39,8 +36,7 @@ def scaling_as_text(table: pl.DataFrame, min_efficiency: float) -> str:
         advice += " More were not tried."
     elif table["duration_s"][-1] < _SHORT_RUN_S:
         advice += " These runs are so short that start-up may hide how well longer ones would scale."
-    heading = ("GPUs", "seconds", "speed-up", "efficiency", "Wh", "limiter", "")
-    return "\n\n".join([textwrap.fill(advice, _WIDTH), in_columns([heading, *rows]), EQUAL_WORK])
+    return "\n\n".join([textwrap.fill(advice, _WIDTH), in_columns(spelled(table, _OF_RUNS)), EQUAL_WORK])
 
 
 def power_cap_as_text(table: pl.DataFrame) -> str:
