@@ -117,16 +117,18 @@ def forecast(
     show: Progress = no_progress,
 ) -> pl.DataFrame:
     """Add what `plan_caps` gives to the rows of a job table. The allocation has those jobs, and maybe others."""
+    # Ids are used again, so the start tells runs apart. Only a trace without clock times has none.
+    run = [*JOB_KEY] if table["start"].has_nulls() else [*JOB_KEY, "start"]
     table = with_cards(
-        table.select(*JOB_KEY, "gpu_model", "hbm_capacity_mib", "attribution", "bound", "gpu_hours", "energy_j")
+        table.select(*run, "gpu_model", "hbm_capacity_mib", "attribution", "bound", "gpu_hours", "energy_j")
     )
     parts = []
     with workers(None) as pool:
         for (assumed_w,), jobs in table.partition_by("assumed_limit_w", as_dict=True).items():
             plan = plan_caps(caps_w, limit_w, assumed_w, response)
-            alike = allocation.only(pl.struct(*JOB_KEY).is_in(jobs.select(pl.struct(*JOB_KEY)).to_series().implode()))
-            found = compute(dataset.slices, alike, plan, pool, show).select(*JOB_KEY, *plan.formulas.stage_of)
-            parts.append(jobs.join(found, on=[*JOB_KEY], how="left", nulls_equal=True))
+            alike = allocation.only(pl.struct(run).is_in(jobs.select(run).to_struct().implode()))
+            found = compute(dataset.slices, alike, plan, pool, show).select(*run, *plan.formulas.stage_of)
+            parts.append(jobs.join(found, on=run, how="left", nulls_equal=True))
     return pl.concat(parts)
 
 

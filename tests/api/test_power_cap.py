@@ -122,6 +122,14 @@ def test_a_store_adds_up_its_jobs_by_class_and_counts_those_left_out(store):
     assert "left out for having GPUs of unknown power limit (--limit): 1 job, with 1.0 GPU-hours." in notes
 
 
+def test_two_jobs_that_were_given_one_id_count_once_each(tmp_path):
+    later = 90 * 86_400
+    runs = [gpu(count=60, start=start, gpu_model="A100-SXM4-40GB", power_w=w) for start, w in ((0, 360), (later, 200))]
+    jobs = sacct(tmp_path / "sacct", (1, 0, 600, "n1", 1), (1, later, later + 600, "n1", 1))
+    table = gt.power_cap(gt.ingest(together(*runs), tmp_path / "store", jobs=jobs), [250])
+    assert table.select("jobs", "gpu_hours").row(0) == approx((2, (STRETCH + 1) / 6))
+
+
 def test_one_job_of_a_store(store):
     assert gt.power_cap(store, [250], job=1).row(0) == approx((250, STRETCH, 250 * STRETCH / 360))
     with pytest.raises(gt.TelemetryError, match="which GPUs of the shared nodes"):
