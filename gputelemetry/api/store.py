@@ -26,7 +26,7 @@ from gputelemetry.jobs.hostlist import expand
 from gputelemetry.jobs.part import Part
 from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.store.erase import Selection, erasable, erase
-from gputelemetry.store.history.hours import files_in, scan_hours
+from gputelemetry.store.history.hours import checked_files, scan_hours
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import load_manifest
 from gputelemetry.store.prune import prunable, prune
@@ -96,7 +96,7 @@ class Store:
     def gpu_hours(self, since: datetime | str | None = None, until: datetime | str | None = None) -> pl.LazyFrame:
         """A row for each GPU, clock hour and job, with a null job for time that nobody held; pruned time included.
 
-        The rows that overlap the period come whole. docs/store.md has the columns. It stays usable as `scan` does.
+        The rows that overlap the period come whole. docs/history.md has the columns. It lasts as `scan` does.
 
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
         >>> store.gpu_hours().select(pl.col("node").n_unique()).collect().item()
@@ -231,7 +231,7 @@ def _query(query: str, parameters: object, snapshot: Snapshot) -> pl.DataFrame:
     if "gpu_hours" in query.lower():
         if not snapshot.manifest.history.version:
             return run_query(snapshot, query, parameters, job_table, scan_hours(snapshot, Period()).collect())
-        hours = files_in(snapshot, Period())
+        hours = checked_files(snapshot, Period())
     if "samples" in query.lower():
         _note_pruning(snapshot)
     return run_query(snapshot, query, parameters, job_table, hours)

@@ -31,7 +31,7 @@ def census_of(root: Path, manifest: Manifest, *, without: Collection[str]) -> Ce
     """It may lack the tables that it is asked to do `without`."""
     census = _stored(root, manifest, "census", [name for name in SCHEMAS if name not in without])
     if census is None:
-        return _taken_again(root, tuple(manifest.slices))
+        return _taken_again(root, manifest.tables.get("pruned_census"), tuple(manifest.slices))
     if "labels" in without:
         return census
     ended = (read_table(root / manifest.tables[name]) for name in _ended_labels(manifest))
@@ -48,7 +48,8 @@ def with_new_census(root: Path, before: Manifest, after: Manifest) -> Manifest:
     done, settled = before.settled_slices, max(len(after.slices) - _UNSETTLED_SLICES, 0)
     is_kept = done <= settled and after.slices[:done] == before.slices[:done]
     kept = _stored(root, after, "settled_census", list(SCHEMAS)) if is_kept else None
-    census = extended(root, kept or pruned_census(root, after), after.slices[done if kept else 0 : settled])
+    earlier = kept or pruned_census(root, after.tables.get("pruned_census"))
+    census = extended(root, earlier, after.slices[done if kept else 0 : settled])
 
     tables = {name: file for name, file in after.tables.items() if kept or not name.startswith(_ENDED_LABELS)}
     if (ended := census.labels.filter(~MAY_GO_ON)).height:
@@ -63,9 +64,9 @@ def with_new_census(root: Path, before: Manifest, after: Manifest) -> Manifest:
     return replace(after, tables=tables, settled_slices=settled)
 
 
-def pruned_census(root: Path, manifest: Manifest) -> Census:
-    """What is still needed of the census of the slices that were pruned."""
-    return _stored(root, manifest, "pruned_census", list(SCHEMAS)) or Census.empty()
+def pruned_census(root: Path, file: str | None) -> Census:
+    """What is still needed of the census of the slices that were pruned. It must do, whatever it lacks."""
+    return unpack_census(read_table(root / file)) if file else Census.empty()
 
 
 def extended(root: Path, census: Census, slices: Sequence[SliceEntry]) -> Census:
@@ -92,11 +93,11 @@ def _is_whole(path: Path) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _taken_again(root: Path, slices: tuple[SliceEntry, ...]) -> Census:
+def _taken_again(root: Path, pruned_file: str | None, slices: tuple[SliceEntry, ...]) -> Census:
     """A reader cannot write it down, so it keeps it for its next question. Slices' names are never reused."""
     if len(slices) >= _SLOW_TO_READ_SLICES:
         warn(
             "an older version wrote this store, so all its samples are read first. Its owner can spare readers"
             " that with any ingest, even of files that it already has."
         )
-    return extended(root, Census.empty(), slices)
+    return extended(root, pruned_census(root, pruned_file), slices)

@@ -16,6 +16,7 @@ from gputelemetry.samples.hardware import REMEMBERED_US
 from gputelemetry.store.censuses import extended, pruned_census
 from gputelemetry.store.history import partials, rows
 from gputelemetry.store.history.days import END, START, days_in
+from gputelemetry.store.history.hours import checked_files
 from gputelemetry.store.history.lookback import save_lookback
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.history.pruned import open_allocation
@@ -50,6 +51,7 @@ def prune(root: Path, before: int, wait: float) -> Removal:
             change.commit(change.before, {})
         store = Snapshot(root, manifest := change.before)
         history, line, records = manifest.history, _line(manifest, old), store.records()
+        checked_files(store, Period(old[0].start, line))  # while damaged ones can still be made again
         census = store.census_for(records)
         allocation = open_allocation(store, history, records, census)
         jobs = allocation.jobs.with_columns(run=RUN)
@@ -69,7 +71,7 @@ def prune(root: Path, before: int, wait: float) -> Removal:
             lookback=save_lookback(store, line),
             needed_from=needed_from,
         )
-        whole = extended(root, pruned_census(root, manifest), old)
+        whole = extended(root, pruned_census(root, manifest.tables.get("pruned_census")), old)
         forgotten = over["job_id"] if records.is_empty() else over["job_id"].clear()
         after = replace(
             manifest,

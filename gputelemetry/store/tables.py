@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import conform
 from gputelemetry.samples.census import SCHEMAS, Census
 from gputelemetry.store.manifest import HISTORY, TABLES, sync, unique_suffix
 
@@ -22,7 +23,9 @@ class DamagedFileError(TelemetryError):
     """A file that the manifest names is missing or unreadable."""
 
 
-def damaged(path: Path, why: object) -> DamagedFileError:
+def damaged(path: Path, why: object) -> TelemetryError:
+    if isinstance(why, PermissionError):  # the file may be whole, and the only copy of a pruned job's row
+        return TelemetryError("this file of the store may not be read.", "Check the store's permissions.", path)
     cure = "Restore it from a backup. Or run 'gputelemetry verify STORE --drop-damaged', " + (
         "which rebuilds the history where samples remain."
         if path.parent.name == HISTORY
@@ -100,6 +103,6 @@ def is_whole_census(packed: pl.Schema, names: Iterable[str] = SCHEMAS) -> bool:
 
 
 def unpack_census(packed: pl.DataFrame) -> Census:
-    """The tables that were not read are empty."""
-    tables = {name: table[SCHEMAS[name].names()] for name, table in unpack(packed).items() if name in SCHEMAS}
+    """The tables that it lacks are empty, and the columns null."""
+    tables = {name: conform(table, SCHEMAS[name]) for name, table in unpack(packed).items() if name in SCHEMAS}
     return replace(Census.empty(), **tables)

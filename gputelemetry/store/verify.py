@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gputelemetry.store.manifest import MANIFEST, DayEntry, History, Manifest
+from gputelemetry.store.manifest import MANIFEST, DayEntry, History, Manifest, load_manifest
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import DamagedFileError, checked, read_table
@@ -30,6 +30,9 @@ def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
             check()
         except DamagedFileError as error:
             damage[file] = error
+    # That can take hours, in which writers remove the files that they have replaced.
+    still_named = load_manifest(snapshot.root).files
+    damage = {file: error for file, error in damage.items() if file in still_named}
     if not damage:
         with suppress(OSError):  # after a copy, this is what clears the slices of suspicion
             os.utime(snapshot.root / MANIFEST)

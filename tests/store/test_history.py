@@ -12,8 +12,10 @@ from polars.testing import assert_frame_equal
 import gputelemetry as gt
 from gputelemetry.metrics import activity
 from gputelemetry.store import slices
-from gputelemetry.store.history import method
+from gputelemetry.store.history import method, rows
 from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.verify import find_damage
 
 HOUR = 3600
 
@@ -117,6 +119,19 @@ def test_a_reader_of_another_version_trusts_only_the_pruned_part(pruned, whole_t
     assert_same_table(gt.characterize(pruned), whole_table)
     assert hours_read == {2}
     assert_same_table(gt.classify(pruned, job=1).to_frame(), whole_table[0])
+
+
+def test_pruned_jobs_keep_a_number_whose_type_a_later_version_changes(pruned, whole_table, monkeypatch):
+    monkeypatch.setattr(method, "_digest_of_code", lambda: "later")
+    wider = pl.Schema({**rows.row_schema(), "nodes": pl.Int64})
+    monkeypatch.setattr(rows, "row_schema", lambda: wider)
+    assert gt.classify(pruned, job=1).nodes == whole_table["nodes"][0] == 1
+
+
+def test_verify_does_not_miss_files_that_a_writer_has_let_go_of(store):
+    slow_reader = Snapshot.latest(store.path)
+    store.prune(before=at(HOUR))
+    assert find_damage(slow_reader) == {}
 
 
 def test_damaged_history_is_named_and_rebuilt(store, whole_table):

@@ -1,4 +1,6 @@
+import errno
 import shutil
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -6,7 +8,9 @@ from helpers import all_samples, assert_same_table, at, gpu, node, run, sacct, t
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
+from gputelemetry.store import prune
 from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.tables import pack_census
 
 
 def test_pruned_jobs_keep_their_rows_and_hours(three_hours, pruned, whole_table):
@@ -149,3 +153,36 @@ def test_a_store_that_is_one_job_stays_whole_under_another_name(tmp_path):
     gt.ingest(samples[:12], tmp_path / "first").prune(before=at(3600))
     store = gt.ingest(samples[12:], (tmp_path / "first").rename(tmp_path / "second"))
     assert gt.characterize(store).select("job_id", "activity_mean").rows() == [("first", pytest.approx(0.5))]
+
+
+def test_samples_stay_while_the_history_made_of_them_is_damaged(store):
+    hours = store.gpu_hours().collect()
+    (store.path / load_manifest(store.path).history.gpu_hours[0].file).write_bytes(b"")
+    with pytest.raises(gt.TelemetryError, match="rebuilds the history"):
+        store.prune(before=at(7200))
+    store.verify(drop_damaged=True)
+    assert_frame_equal(store.gpu_hours().collect(), hours)
+
+
+def test_a_file_that_may_not_be_read_is_not_dropped_as_damaged(pruned, monkeypatch):
+    before, read_bytes = load_manifest(pruned.path), Path.read_bytes
+
+    def as_another_user(path):
+        if path.name.startswith("pruned_jobs"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", as_another_user)
+    with pytest.raises(gt.TelemetryError, match=r"(?s)pruned_jobs.*Check the store's permissions"):
+        pruned.verify(drop_damaged=True)
+    assert load_manifest(pruned.path) == before
+
+
+def test_a_pruned_census_that_lacks_a_later_table_keeps_the_others(tmp_path, monkeypatch):
+    samples = gpu(step=60, gpu_util=[0.2] * 60 + [0.8] * 120, job_id=7)
+    store = gt.ingest(samples[:120], tmp_path / "store")
+    with monkeypatch.context() as older:
+        older.setattr(prune, "pack_census", lambda census: pack_census(census).drop("work"))
+        store.prune(before=at(3600))
+    gt.ingest(samples[120:], store)
+    assert gt.characterize(store).select("duration_s", "activity_mean").row(0) == pytest.approx((10800, 0.6))

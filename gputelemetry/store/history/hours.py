@@ -74,8 +74,8 @@ class HoursWriter:
         return rows.filter(~touches(rows.select(START.alias("from"), to=START + 1), self._stretches))
 
 
-def files_in(snapshot: Snapshot, period: Period) -> list[Path]:
-    """They are checked here, since polars and DuckDB are to read them lazily."""
+def checked_files(snapshot: Snapshot, period: Period) -> list[Path]:
+    """Those of a period. Neither polars nor DuckDB, which are to read them lazily, would check them."""
     paths = [snapshot.root / day.file for day in days.days_in(snapshot.manifest.history.gpu_hours, period)]
     return [path for path in paths if checked(path)]
 
@@ -84,7 +84,7 @@ def scan_hours(snapshot: Snapshot, period: Period) -> pl.LazyFrame:
     """The rows that overlap a period. A store without a history has them made from its samples."""
     if not snapshot.manifest.history.version:
         rows = pl.concat([_STORED.to_frame(), *_from_samples(snapshot, period)]).lazy()
-    elif files := files_in(snapshot, period):
+    elif files := checked_files(snapshot, period):
         rows = pl.scan_parquet(
             files, schema=_STORED, missing_columns="insert", extra_columns="ignore", glob=False, hive_partitioning=False
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.schema import JOB_KEY
+from gputelemetry.core.schema import JOB_KEY, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.run import Run
 from gputelemetry.engine.sampling import sampled
@@ -42,13 +42,14 @@ def row_schema() -> pl.Schema:
 
 
 def read_day(root: Path, day: DayEntry) -> pl.DataFrame:
-    """A column that another version lacked, or gave another type, is null."""
+    """A column that another version lacked is null. So is one that had another type, unless both are numbers."""
     rows = read_table(root / day.file)
     if day.version == version():
         return rows
-    return rows.with_columns(
-        pl.lit(None, dtype).alias(name) for name, dtype in row_schema().items() if rows.schema.get(name) != dtype
-    ).select(row_schema().names())
+    then, now = rows.schema, row_schema()
+    shared = then.keys() & now.keys()
+    alike = (name for name in shared if then[name] == now[name] or (then[name].is_numeric() and now[name].is_numeric()))
+    return conform(rows.select(alike), now)
 
 
 def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFrame:
