@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,75 +39,66 @@ class JobAddress:
 
     def read(self, read: Callable[[Dataset, Allocation], T], *, may_be_cut: bool = False) -> T:
         """Read the job's samples. If some were pruned, that is an error; or a warning, if they `may_be_cut`."""
-        return on_dataset(
-            self.source, lambda dataset: read(dataset, self._sampled(dataset, self._find(dataset), may_be_cut))
-        )
+        return on_dataset(self.source, lambda data: read(data, self._sampled(data, *self._find(data), may_be_cut)))
 
     def samples(self) -> pl.DataFrame:
         return self.read(samples_of_one, may_be_cut=True)
 
-    def row(self, request: Request) -> tuple[pl.DataFrame, int, list[str]]:
+    def row(self, request: Request, dataset: Dataset) -> tuple[pl.DataFrame, int, list[str]]:
         """As `Request.job_table` gives it, and the notes."""
-        return on_dataset(self.source, partial(self._row, request))
-
-    def picture(self, row: pl.DataFrame, settings: Settings) -> Picture:
-        def draw(dataset: Dataset) -> Picture:
-            if not isinstance(dataset, InMemory) and _began_in_pruned_time(row, dataset):
-                from gputelemetry.store.history.hours import scan_hours
-
-                start, end = _span(row)
-                hours = scan_hours(dataset, Period(start, end)).join(
-                    row.lazy(), on=JOB_KEY.names(), how="semi", nulls_equal=True
-                )
-                return coarse_picture(hours.collect(), start, end)
-            allocation = self._sampled(dataset, self._find(dataset), False)
-            interval = allocation.holdings.select(pl.max("interval")).item() or dataset.default_interval
-            samples = allocation.jobs["gpu_time"][0] / interval
-            return picture_of(dataset.samples_of(allocation), *_span(allocation.jobs), interval, samples, settings)
-
-        return on_dataset(self.source, draw)
-
-    def _row(self, request: Request, dataset: Dataset) -> tuple[pl.DataFrame, int, list[str]]:
-        found = self._find(dataset)
-        job = found if isinstance(found, pl.DataFrame) else found.jobs
+        job, allocation = self._find(dataset)
         is_pruned = _began_in_pruned_time(job, dataset)
-        notes = [] if isinstance(found, pl.DataFrame) or is_pruned else job_notes(dataset, found)
+        notes = [] if allocation is None or is_pruned else job_notes(dataset, allocation)
         if not isinstance(dataset, InMemory) and self.part.is_whole:
             from gputelemetry.store.history.read import row_of_run
 
-            history = dataset.manifest.history
-            if measures_alike(history, request.settings) and (is_pruned or history.version == version()):
-                row = found if isinstance(found, pl.DataFrame) else row_of_run(dataset, job)
+            if measures_alike(dataset.history, request.settings) and (
+                is_pruned or dataset.history.version == version()
+            ):
+                row = job if allocation is None else row_of_run(dataset, job)
                 if row.height:  # the history has none for the parts of a heterogeneous job taken together
                     return *request.finished(row.with_row_index("job"), dataset), notes
         with workers(None) as pool:
-            return *request.job_table(dataset, self._sampled(dataset, found, False), pool), notes
+            return *request.job_table(dataset, self._sampled(dataset, job, allocation), pool), notes
 
-    def _find(self, dataset: Dataset) -> Allocation | pl.DataFrame:
-        """The job's allocation; or its row, if nothing else is left of it."""
+    def picture(self, row: pl.DataFrame, settings: Settings, dataset: Dataset) -> Picture:
+        if not isinstance(dataset, InMemory) and _began_in_pruned_time(row, dataset):
+            from gputelemetry.store.history.hours import scan_hours
+
+            hours = scan_hours(dataset, Period(*_span(row)))
+            own = hours.join(row.lazy(), on=JOB_KEY.names(), how="semi", nulls_equal=True)
+            return coarse_picture(own.collect(), *_span(row))
+        allocation = self._sampled(dataset, *self._find(dataset))
+        interval = allocation.holdings.select(pl.max("interval")).item() or dataset.default_interval
+        samples = allocation.jobs["gpu_time"][0] / interval
+        return picture_of(dataset.samples_of(allocation), *_span(allocation.jobs), interval, samples, settings)
+
+    def _find(self, dataset: Dataset) -> tuple[pl.DataFrame, Allocation | None]:
+        """The job's facts and its allocation; or its row and None, if nothing else is left of it."""
         try:
-            return one_job(dataset, self.job, self.attempt)
+            allocation = one_job(dataset, self.job, self.attempt)
         except TelemetryError:
             if isinstance(dataset, InMemory) or self.job is None or self.attempt not in (None, 1):
                 raise
             from gputelemetry.store.history.read import row_of_pruned_label
 
-            if (row := row_of_pruned_label(dataset, str(self.job).strip())).is_empty():
+            if (row := row_of_pruned_label(dataset, str(self.job).strip())) is None:
                 raise
-            return row
+            return row, None
+        return allocation.jobs, allocation
 
-    def _sampled(self, dataset: Dataset, found: Allocation | pl.DataFrame, may_be_cut: bool) -> Allocation:
-        line = dataset.pruned_before or 0
-        if isinstance(found, pl.DataFrame) or (dataset.pruned_before and _span(found.jobs)[1] <= line):
-            job_id = (found if isinstance(found, pl.DataFrame) else found.jobs)["job_id"][0]
-            raise TelemetryError(f"the samples of job {quoted(job_id)} were pruned.", _WHAT_IS_LEFT)
-        allocation = self.part.of(with_sampling(dataset, found))
+    def _sampled(
+        self, dataset: Dataset, job: pl.DataFrame, allocation: Allocation | None, may_be_cut: bool = False
+    ) -> Allocation:
+        line, its_samples = dataset.pruned_before or 0, f"the samples of job {quoted(job['job_id'][0])}"
+        if allocation is None or (line and _span(job)[1] <= line):
+            raise TelemetryError(f"{its_samples} were pruned.", _WHAT_IS_LEFT)
+        allocation = self.part.of(with_sampling(dataset, allocation))
         if _began_in_pruned_time(allocation.jobs, dataset):
-            cause = f"the samples of job {quoted(found.jobs['job_id'][0])} from before {shown_time(line)} were pruned."
+            cause = f"{its_samples} from before {shown_time(line)} were pruned."
             if not may_be_cut:
-                raise TelemetryError(
-                    cause, f"{_WHAT_IS_LEFT} Or look at the rest: --from {as_datetime(line).isoformat()}"
-                )
+                rest = f"Or look at the rest: --from {as_datetime(line).isoformat()}"
+                raise TelemetryError(cause, f"{_WHAT_IS_LEFT} {rest}")
             warn(cause)
         return allocation
 

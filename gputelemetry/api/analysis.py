@@ -33,7 +33,7 @@ from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import Trace, read_trace
-from gputelemetry.store.manifest import is_store
+from gputelemetry.store.manifest import is_store, root_of
 
 
 @shows_read_options()
@@ -77,7 +77,7 @@ def classify(
     if is_store(source):
         if jobs is not None:
             raise TelemetryError("a store keeps its own job records.", "Add these to it with ingest --jobs.")
-        found = Path(source).expanduser().absolute()
+        found = root_of(source)
     else:
         if isinstance(source, Prometheus):
             records = records_given(jobs, [], options.tz, job_columns, tally)
@@ -137,7 +137,7 @@ def characterize(
     with workers(executor) as pool, progress_bar(progress) as show:
         every_job = partial(job_table_of, request, period, pool, show, recompute)
         if is_store(source):
-            table, notes = on_dataset(Path(source).expanduser().absolute(), every_job)
+            table, notes = on_dataset(root_of(source), every_job)
         elif is_frame(source):
             table, notes = every_job(InMemory(read_trace(find_inputs(source), options, tally), None))
         else:

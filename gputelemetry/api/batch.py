@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from gputelemetry.api.datasets import InMemory, Request, with_sampling
-from gputelemetry.api.trace_slices import TraceSlice
+from gputelemetry.api.datasets import InMemory, Request, TraceSlice, with_sampling
 from gputelemetry.core.executors import Workers
 from gputelemetry.core.schema import SHARED_WITH, conform
 from gputelemetry.engine.chunk import Chunk
@@ -59,10 +58,7 @@ class _Batch(InMemory):
         numbers = pl.Series(np.repeat(np.arange(len(frames)), list(map(len, frames)))).cast(pl.String)
         samples = samples.with_columns(node=(numbers.str.zfill(_DIGITS) + pl.col("node")).cast(pl.Categorical))
         super().__init__(replace(traces[0], parts=[TracePart(*ALL_TIME, samples)], user=None), None)
-
-    @property
-    def slices(self) -> list[TraceSlice]:
-        return [_NumberedSlice(self.trace.parts[0])]
+        self.slices = [_NumberedSlice(*ALL_TIME, samples)]
 
     def allocation(self) -> Allocation:
         """As each trace would have it alone: its label's samples, or if it has no label, all of its time."""

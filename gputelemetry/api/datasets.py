@@ -1,21 +1,22 @@
 """A trace in memory and a store, made alike: each gives its jobs' rows, and finds one job's samples again."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import polars as pl
 
-from gputelemetry.api.trace_slices import TraceSlice, census_of, frames_of
+from gputelemetry.core.arrays import run_starts
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.schema import TIME, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
-from gputelemetry.engine.chunk import Slice
+from gputelemetry.engine.chunk import Chunk, Slice, chunk_of
 from gputelemetry.engine.run import compute
 from gputelemetry.engine.sampling import sampled
 from gputelemetry.insight.findings import with_findings
@@ -32,13 +33,24 @@ from gputelemetry.metrics.columns import BRIEF_JOB_TABLE, JOB_TABLE, extra_colum
 from gputelemetry.metrics.user_terms import failures_named
 from gputelemetry.readers.context import Clock
 from gputelemetry.readers.trace import Trace
-from gputelemetry.samples.census import Census
+from gputelemetry.samples.census import Census, merge_censuses, take_census
+from gputelemetry.samples.consolidate import series_starts
+from gputelemetry.samples.parts import PART_ROWS, TracePart
 
 if TYPE_CHECKING:
     from gputelemetry.store.snapshot import Snapshot
 
 T = TypeVar("T")
 Dataset: TypeAlias = "InMemory | Snapshot"
+
+
+class TraceSlice(TracePart):
+    """A part as the engine takes it."""
+
+    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
+        starts = series_starts(samples := self.samples())
+        for first, end in pairwise([*starts[run_starts(starts // PART_ROWS)].tolist(), samples.height]):
+            yield chunk_of(samples[first:end], columns)
 
 
 class InMemory:
@@ -49,17 +61,15 @@ class InMemory:
     def __init__(self, trace: Trace, records: pl.DataFrame | None) -> None:
         self.trace, self._records = trace, STORED_RECORDS.to_frame() if records is None else records
         self.name, self.default_interval, self.columns = trace.name, trace.default_interval, trace.parts[0].columns
+        self.slices = [TraceSlice(**vars(part)) for part in trace.parts]
         if self._records.height and trace.clock is not Clock.ABSOLUTE:
             cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
             raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
         refuse_shared_node_names(self._records)
-        self._census = census_of(trace)
+        censuses = [take_census(part.samples()) for part in trace.parts]
+        self._census = merge_censuses(censuses) if len(censuses) > 1 else censuses[0]
         for note in misalignments(self._records, self._census) + doubts_about(self._records):
             trace.tally.note(note)
-
-    @property
-    def slices(self) -> list[TraceSlice]:
-        return [TraceSlice(part) for part in self.trace.parts]
 
     def records(self) -> pl.DataFrame:
         return self._records
@@ -74,7 +84,7 @@ class InMemory:
         return self._census
 
     def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
-        return allocation.own(frames_of(self.trace))
+        return allocation.own(frame for part in self.slices for frame in part.samples().iter_slices(PART_ROWS))
 
 
 def on_dataset(source: InMemory | Path, read: Callable[[Dataset], T]) -> T:
@@ -118,7 +128,7 @@ class Request:
         if isinstance(dataset, InMemory):
             table = table.with_columns(pl.col("user").fill_null(pl.lit(dataset.trace.user, pl.String)))
         table = with_findings(table, self.settings) if self.findings else table
-        if isinstance(dataset, InMemory) and dataset.trace.clock is Clock.RELATIVE:
+        if not _has_clock(dataset):
             table = _without_clock_times(table)
         schema = JOB_TABLE if self.findings else BRIEF_JOB_TABLE
         return conform(table, pl.Schema({**schema, **extra_columns(self.extra)})), silent
@@ -145,7 +155,7 @@ def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, 
         else:
             from gputelemetry.store.history.pruned import open_allocation
 
-            allocation = open_allocation(dataset, dataset.manifest.history, records, census)
+            allocation = open_allocation(dataset, dataset.history, records, census)
             notes = dataset_notes(records, census, allocation)
     allocation = allocation.only(in_range)
     if (line := dataset.pruned_before) is not None:
@@ -157,9 +167,9 @@ def pruned_jobs_note(dataset: Dataset, in_range: pl.Expr, jobs_left: int, cure: 
     """Count the jobs that `jobs_with_samples` left out. It is an error if they were all that were wanted."""
     if isinstance(dataset, InMemory) or (line := dataset.pruned_before) is None:
         return []
-    from gputelemetry.store.history.read import spans_before
+    from gputelemetry.store.history.rows import begun_before
 
-    if not (count := spans_before(dataset, line).filter(in_range).height):
+    if not (count := begun_before(dataset.root, dataset.history.all_jobs, line, "end").filter(in_range).height):
         return []
     cause = f"this needs samples, and those before {shown_time(line)} were pruned"
     if not jobs_left:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Unpack
 
 from gputelemetry.api.settings import given_settings
@@ -22,7 +21,7 @@ from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_o
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import no_samples
 from gputelemetry.store.ingest import Ingest, fetch
-from gputelemetry.store.manifest import is_store, load_manifest
+from gputelemetry.store.manifest import is_store, load_manifest, root_of
 
 
 @shows_read_options(before="slice_seconds")
@@ -68,9 +67,7 @@ def ingest(
     check_arguments(ingest, locals())
     if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
         raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
-    root = store.path if isinstance(store, Store) else Path(store).expanduser().absolute()
-    options = ReadOptions.given_to(ingest, keywords)
-    settings = given_settings(method, site)
+    root, options, settings = root_of(store), ReadOptions.given_to(ingest, keywords), given_settings(method, site)
     tally = Tally(_input="hour" if isinstance(paths, Prometheus) else "file")
     inputs, side_files = apart_from_side_files(find_inputs(paths, exclude=[root, *job_files(jobs)]))
     records = records_given(jobs, side_files, options.tz, job_columns, tally, may_be_empty=True)
@@ -81,14 +78,14 @@ def ingest(
             fetch(list(inputs), partial(land, no_progress, records), show)
         else:
             land(show, records, inputs, inputs if isinstance(inputs, list) else [])
-    has_samples = is_store(root) and any(vars(load_manifest(root))[name] for name in ("slices", "pruned_before"))
-    if not is_store(root) or (records is None and not has_samples):
+    manifest = load_manifest(root) if is_store(root) else None
+    if manifest is None or (records is None and not manifest.slices and not manifest.pruned_before):
         raise no_samples(tally)
 
     result = Store(root)
     result.summary = tally
     if records is not None:
-        for note in load_manifest(root).history.misalignments:
+        for note in manifest.history.misalignments:
             tally.note(note)
     for message in tally.notes + faults(tally):
         warn(message)

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC
 
 import polars as pl
 
 from gputelemetry.core.errors import NotTelemetryError, TelemetryError
 from gputelemetry.core.hardware import find_model
-from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, FOREVER, PIPES, SECOND
+from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, FOREVER, PIPES, SECOND, as_datetime
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import Paths
 from gputelemetry.jobs.context import NotJobRecordsError
@@ -63,6 +63,7 @@ class Contents:
         has_capacity = "hbm_total_mib" in has or (self.models and all(map(find_model, self.models)))
         roofline = None if self.rows_on_the_roofline else "dram_active and a pipe (1004 to 1008)"
         kernels = None if has & {"gpu_util", "gr_active"} else "gpu_util (203)"
+        throttling = None if "throttle_reasons" in has else "throttle_reasons (112, or clocks_event_reasons.active)"
         return {
             "activity and coverage": activity,
             "spatial imbalance": activity,
@@ -73,9 +74,7 @@ class Contents:
             "HBM peak": memory,
             "HBM share of capacity": memory or (None if has_capacity else "hbm_total_mib (250, or memory.total)"),
             "energy": history if has & {"power_w", "energy_j"} else "power_w or energy_j (155, 156, or power.draw)",
-            "throttling": None
-            if "throttle_reasons" in has
-            else "throttle_reasons (112, or clocks_event_reasons.active)",
+            "throttling": throttling,
             "matching to job records": _CLOCK_NEEDS[self.context.clock or Clock.ABSOLUTE],
         }
 
@@ -106,10 +105,8 @@ def _described(contents: Contents) -> Inspected:
     context, lacks = contents.context, contents.lacks()
     has_clock = contents.rows and context.clock is not Clock.RELATIVE
     zone = None if context.clock is Clock.ZONELESS else UTC
-    start, end = (
-        datetime.fromtimestamp(time / SECOND, UTC).replace(tzinfo=zone).isoformat() if has_clock else None
-        for time in (contents.first, contents.last)
-    )
+    ends = (contents.first, contents.last)
+    start, end = (as_datetime(time).replace(tzinfo=zone).isoformat() if has_clock else None for time in ends)
     facts = {
         "file": context.name,
         "format": context.format if contents.rows else None,

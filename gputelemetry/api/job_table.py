@@ -25,7 +25,7 @@ def job_table_of(
         isinstance(dataset, InMemory)
         or recompute
         or request.extra
-        or not measures_alike(dataset.manifest.history, request.settings)
+        or not measures_alike(dataset.history, request.settings)
     ):
         allocation, notes = jobs_with_samples(dataset, period.overlaps)
         notes += pruned_jobs_note(dataset, period.overlaps, allocation.jobs.height, _USE_THE_HISTORY)
@@ -34,7 +34,7 @@ def job_table_of(
 
     from gputelemetry.store.history.read import rows_in
 
-    history, line = dataset.manifest.history, dataset.pruned_before
+    history, line = dataset.history, dataset.pruned_before
     if history.version == version():
         rows, notes = rows_in(dataset, period), history.misalignments + history.notes
         parts = [request.finished(rows.with_row_index("job"), dataset)]

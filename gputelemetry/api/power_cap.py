@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any, Unpack
 
 import polars as pl
@@ -24,7 +23,7 @@ from gputelemetry.insight.power_cap import by_cap, doubts, totals, usable, with_
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.metrics.power_cap import FITTED, Response, plan_caps
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
-from gputelemetry.store.manifest import is_store
+from gputelemetry.store.manifest import is_store, root_of
 
 _MOST_CAPS, _MOST_WATTS = 50, 10_000
 
@@ -76,9 +75,7 @@ def power_cap(
             raise TelemetryError("there are no jobs to forecast for.", "Check the store, and --since and --until.")
         period = Period.of(since, until, keywords.get("tz") or settings_for(source, "default", None).tz)
         with progress_bar(None) as show:
-            jobs = on_dataset(
-                Path(source).expanduser().absolute(), partial(_for_store, period, table, caps, limit_w, show)
-            )
+            jobs = on_dataset(root_of(source), partial(_for_store, period, table, caps, limit_w, show))
     elif since is not None or until is not None:
         raise TelemetryError("--since and --until choose among the jobs of a whole store.", "Leave them out.")
     else:
@@ -92,12 +89,7 @@ def power_cap(
 
 
 def _for_store(
-    period: Period,
-    table: pl.DataFrame,
-    caps_w: Sequence[float],
-    limit_w: float | None,
-    show: Progress,
-    store: Dataset,
+    period: Period, table: pl.DataFrame, caps_w: Sequence[float], limit_w: float | None, show: Progress, store: Dataset
 ) -> pl.DataFrame:
     allocation = jobs_with_samples(store, period.overlaps)[0]
     for note in pruned_jobs_note(store, period.overlaps, allocation.jobs.height, "Choose a later --since."):

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from gputelemetry.api.address import JobAddress
-from gputelemetry.api.datasets import InMemory, Request
+from gputelemetry.api.datasets import InMemory, Request, on_dataset
 from gputelemetry.api.marks import labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
@@ -21,15 +21,14 @@ from gputelemetry.report.verdict import as_text
 
 
 def profile_of(address: JobAddress, request: Request) -> "JobProfile":
-    row, silent, notes = address.row(request)
+    row, silent, notes = on_dataset(address.source, partial(address.row, request))
     for note in notes:
         warn(note)
     if silent and not address.part.is_whole:
         cure = "Widen --from and --to, or choose other GPUs. --by 60s shows where the job has samples."
         raise TelemetryError("that part of the job has no samples.", cure)
-    return JobProfile(
-        row, replace(address, job=address.job or row["job_id"][0], attempt=row["attempt"][0]), request.settings
-    )
+    found = replace(address, job=address.job or row["job_id"][0], attempt=row["attempt"][0])
+    return JobProfile(row, found, request.settings)
 
 
 class JobProfile:
@@ -62,7 +61,7 @@ class JobProfile:
 
     @cached_property
     def _picture(self) -> Picture:
-        return self._address.picture(self._row, self._settings)
+        return on_dataset(self._address.source, partial(self._address.picture, self._row, self._settings))
 
     @cached_property
     def samples(self) -> pl.DataFrame:

@@ -28,7 +28,7 @@ from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.store.erase import Selection, erasable, erase
 from gputelemetry.store.history.hours import checked_files, scan_hours
 from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.manifest import load_manifest, root_of
 from gputelemetry.store.prune import prunable, prune
 from gputelemetry.store.removal import Removal
 from gputelemetry.store.snapshot import Snapshot, on_whole_state
@@ -50,15 +50,15 @@ class Store:
 
     def __init__(self, path: PathLike) -> None:
         check_arguments(Store.__init__, locals())
-        self.path = Path(path).expanduser().absolute()
+        self.path = root_of(path)
         self.summary: Tally | None = None
-        Snapshot.latest(self.path)
+        load_manifest(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
-        slices = Snapshot.latest(self.path).manifest.slices
+        slices = load_manifest(self.path).slices
         rows, size = sum(entry.rows for entry in slices), sum(entry.bytes for entry in slices)
         return f"<Store {str(self.path)!r}: {rows:,} samples, {size / 1e6:,.1f} MB>"
 
@@ -103,7 +103,7 @@ class Store:
         7
         """
         check_arguments(Store.gpu_hours, locals())
-        period = Period.of(since, until, self._zone)
+        period = Period.of(since, until, self.settings.tz)
         return on_whole_state(self.path, lambda snapshot: scan_hours(snapshot, period))
 
     @property
@@ -114,10 +114,6 @@ class Store:
         ('fp64_active',)
         """
         return kept_settings(load_manifest(self.path).history)
-
-    @property
-    def _zone(self) -> str | None:
-        return self.settings.tz
 
     def prune(
         self,
@@ -141,21 +137,17 @@ class Store:
         """
         check_arguments(Store.prune, locals())
         if (before is None) == (keep is None):
-            raise TelemetryError(
-                "prune needs one of --keep and --before.", "Give --keep 30d, say, or --before 2026-03-01."
-            )
-        line = self._line_for(keep) if before is None else parse_instant(before, self._zone, "--before")
+            cure = "Give --keep 30d, say, or --before 2026-03-01."
+            raise TelemetryError("prune needs one of --keep and --before.", cure)
+        line = self._line_for(keep) if before is None else parse_instant(before, self.settings.tz, "--before")
         return prunable(load_manifest(self.path), line)[1] if dry_run else prune(self.path, line, wait)
 
     def _line_for(self, keep: timedelta | str | None) -> int:
         # A bare number could be meant as days, and would be taken for seconds.
         if (length := duration_us(keep)) is None or (str(keep).strip()[-1].isdigit() and isinstance(keep, str)):
-            raise TelemetryError(
-                f"--keep is {quoted(keep)}.", "Give a length of time with its unit, such as 30d or 12h."
-            )
-        newest = on_whole_state(
-            self.path, lambda snapshot: snapshot.census(labels=False).gpus.select(pl.max("last")).item()
-        )
+            cure = "Give a length of time with its unit, such as 30d or 12h."
+            raise TelemetryError(f"--keep is {quoted(keep)}.", cure)
+        newest = on_whole_state(self.path, lambda store: store.census(labels=False).gpus).select(pl.max("last")).item()
         # A wrong clock can put a sample years ahead.
         return min(newest or 0, time.time_ns() // 1000) - length
 
@@ -184,11 +176,10 @@ class Store:
         24
         """
         check_arguments(Store.erase, locals())
-        ends = (parse_instant(since, self._zone, "--since"), parse_instant(until, self._zone, "--until"))
+        tz = self.settings.tz
+        ends = (parse_instant(since, tz, "--since"), parse_instant(until, tz, "--until"))
         selection = Selection(*ends, None if nodes is None else _node_names(nodes))
-        if dry_run:
-            return on_whole_state(self.path, lambda snapshot: erasable(snapshot, selection))
-        return erase(self.path, selection, wait)
+        return on_whole_state(self.path, partial(erasable, selection)) if dry_run else erase(self.path, selection, wait)
 
     def sql(self, query: str, parameters: Sequence[object] | Mapping[str, object] | None = None) -> pl.DataFrame:
         """Run DuckDB SQL over `samples`, `jobs`, `job_table` and `gpu_hours`. `parameters` are for `?` or `$name`.
@@ -226,10 +217,10 @@ def _query(query: str, parameters: object, snapshot: Snapshot) -> pl.DataFrame:
     job_table, hours = JOB_TABLE.to_frame(), list[Path]()
     if "job_table" in query.lower():
         with workers(None) as pool:
-            request = Request(kept_settings(snapshot.manifest.history))
+            request = Request(kept_settings(snapshot.history))
             job_table = job_table_of(request, Period(), pool, no_progress, False, snapshot)[0]
     if "gpu_hours" in query.lower():
-        if not snapshot.manifest.history.version:
+        if not snapshot.history.version:
             return run_query(snapshot, query, parameters, job_table, scan_hours(snapshot, Period()).collect())
         hours = checked_files(snapshot, Period())
     if "samples" in query.lower():

@@ -12,7 +12,7 @@ from functools import cache
 import polars as pl
 
 from gputelemetry.core.arrays import run_starts
-from gputelemetry.core.schema import ACTIVITY_SOURCES, DIRECT_ACTIVITY, KEYS, SECOND, conform
+from gputelemetry.core.schema import DIRECT_ACTIVITY, KEYS, SECOND, conform
 from gputelemetry.samples import hardware
 from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import series_starts
@@ -21,7 +21,7 @@ from gputelemetry.samples.labels import DEVICES, LABELS, kinds_of, labels_of, me
 from gputelemetry.samples.rates import STEADY, joined_steady, steady_spans
 
 # The columns of samples that a census is taken from.
-COLUMNS = (*KEYS, *ACTIVITY_SOURCES, "power_w", *hardware.COLUMNS, *DEVICES, "job_id")
+COLUMNS = (*KEYS, *hardware.COLUMNS, *DEVICES, "job_id")
 WORK_STEP = 300 * SECOND
 _WORKS_ABOVE = 0.05
 
@@ -71,18 +71,15 @@ def take_census(samples: pl.DataFrame) -> Census:
     starts = series_starts(samples)
     kinds = kinds_of(samples)
     labels, leading_kinds = labels_of(samples, starts, kinds)
-    gpus = hardware.runs_at(samples, starts).with_columns(leading_kinds=leading_kinds)
-    own = labels.group_by("node", "gpu").agg(has_own_labels=pl.col("per_gpu_since").count() > 0)
-    gpus = gpus.join(own, on=["node", "gpu"], how="left", maintain_order="left")
-    gpus = gpus.with_columns(pl.col("has_own_labels").fill_null(False))
-    work = _work(samples) if labels.is_empty() else SCHEMAS["work"].to_frame()
-    gpus = conform(gpus, SCHEMAS["gpus"])
+    own = labels.group_by(*GPU).agg(has_own_labels=pl.col("per_gpu_since").count() > 0)
+    gpus = hardware.runs_at(samples, starts).join(own, on=[*GPU], how="left", maintain_order="left")
+    gpus = gpus.with_columns(pl.col("has_own_labels").fill_null(False), leading_kinds=leading_kinds)
     return Census(
-        gpus,
+        conform(gpus, SCHEMAS["gpus"]),
         steady_spans(samples, starts),
         labels=labels,
         job_ids=_job_ids(labels),
-        work=work,
+        work=_work(samples) if labels.is_empty() else SCHEMAS["work"].to_frame(),
         **hardware.hardware_of(samples, starts),
     )
 
@@ -120,6 +117,5 @@ def _work(samples: pl.DataFrame) -> pl.DataFrame:
 
 def _joined_up(work: pl.DataFrame) -> pl.DataFrame:
     """Merge a node's stretches of work that touch."""
-    follows = (pl.col("first") <= pl.col("last").cum_max().shift() + WORK_STEP).over("node").fill_null(False)
-    stretches = work.sort("node", "first").group_by("node", (~follows).cum_sum().alias("stretch"), maintain_order=True)
-    return stretches.agg(pl.col("first").min(), pl.col("last").max()).drop("stretch")
+    stretches = hardware.stretches(work, "node", WORK_STEP).group_by("node", "stretch", maintain_order=True)
+    return stretches.agg(pl.min("first"), pl.max("last")).drop("stretch")

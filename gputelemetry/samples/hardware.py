@@ -27,8 +27,8 @@ _SPELLINGS = {
     "pci_bus_id": pl.col("pci_bus_id"),
     "gpu_minor": "nvidia" + pl.col("gpu_minor"),
 }
-_READINGS = (*ACTIVITY_SOURCES, "power_w")
-COLUMNS = (*_READINGS, "gpu_model", *_SPELLINGS)
+READINGS = (*ACTIVITY_SOURCES, "power_w")  # the counters whose sampling matters
+COLUMNS = (*READINGS, "gpu_model", *_SPELLINGS)
 
 
 def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.DataFrame]:
@@ -59,7 +59,7 @@ def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.Data
 
 
 def _last_readings(samples: pl.DataFrame, starts: Ints) -> pl.Series:
-    is_reading = pl.any_horizontal(False, *(pl.col(name).is_not_null() for name in _READINGS if name in samples))
+    is_reading = pl.any_horizontal(False, *(pl.col(name).is_not_null() for name in READINGS if name in samples))
     last_rows = samples[run_ends(starts, samples.height) - 1]
     if last_rows.select(is_reading.all()).item():  # as it nearly always is, which spares a pass over all rows
         return last_rows["time"]
@@ -102,9 +102,9 @@ def _joined(spans: pl.DataFrame, of: list[str], *values: str, **more: pl.Expr) -
     )
 
 
-def stretches(spans: pl.DataFrame, of: str) -> pl.DataFrame:
-    """Number the `stretch` of each span: those with one value of `of`, between silences too long to remember."""
-    is_new = (pl.col("first") > pl.col("last").cum_max().shift() + REMEMBERED_US).over(of).fill_null(True)
+def stretches(spans: pl.DataFrame, of: str, longest_silence: int = REMEMBERED_US) -> pl.DataFrame:
+    """Number the `stretch` of each span: those with one value of `of`, between longer silences."""
+    is_new = (pl.col("first") > pl.col("last").cum_max().shift() + longest_silence).over(of).fill_null(True)
     return spans.sort(of, "first").with_columns(stretch=is_new.cum_sum())
 
 

@@ -35,7 +35,7 @@ class TracePart:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy may outlive the folder."""
-        return TracePart, (self.start, self.end, self.samples())
+        return type(self), (self.start, self.end, self.samples())
 
 
 def parts_of(rows: WaitingRows, tally: Tally) -> list[TracePart]:

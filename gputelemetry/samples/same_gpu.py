@@ -1,13 +1,11 @@
 """Check that the rows under one node and index are from one GPU at a time."""
 
-from datetime import UTC, datetime
-
 import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Ints
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.schema import SECOND, as_datetime
 
 _AT_ONCE_US = SECOND // 10
 _CURE = (
@@ -41,7 +39,7 @@ def refuse_two_gpus_as_one(rows: pl.DataFrame, order: Ints, series: Ints) -> Non
             ~(one.str.starts_with(other) | other.str.starts_with(one)),  # an id may have been cut short
         )
         for node, gpu, time, first, second, *_ in clashes.head(1).iter_rows():
-            when = f"{datetime.fromtimestamp(time / SECOND, UTC):%Y-%m-%d %H:%M:%S} UTC"
+            when = f"{as_datetime(time):%Y-%m-%d %H:%M:%S} UTC"
             raise TelemetryError(
                 f"GPU {gpu} of {quoted(node)} is both {quoted(first)} and {quoted(second)}, at {when}.", _CURE
             )

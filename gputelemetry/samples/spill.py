@@ -6,6 +6,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -72,14 +73,14 @@ def even_cuts(frames: Iterable[pl.DataFrame], rows: int, most_rows: int, start: 
 class SpillFolder:
     """A temporary folder that is made when first needed, and lasts as long as this object."""
 
-    def __init__(self) -> None:
-        self._path: Path | None = None
+    @cached_property
+    def _path(self) -> Path:
+        path = tempfile.mkdtemp(prefix="gputelemetry-")
+        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return Path(path)
 
     def write(self, frames: Iterable[pl.DataFrame]) -> list[Spill]:
         try:
-            if self._path is None:
-                self._path = Path(tempfile.mkdtemp(prefix="gputelemetry-"))
-                weakref.finalize(self, shutil.rmtree, self._path, ignore_errors=True)
             return write_spills(frames, self._path)
         except OSError as error:
             cause = f"the samples do not fit in memory, and cannot wait in a temporary file: {error}."

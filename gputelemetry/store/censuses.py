@@ -40,7 +40,8 @@ def census_of(root: Path, manifest: Manifest, *, without: Collection[str]) -> Ce
 
 def is_outdated(root: Path, manifest: Manifest) -> bool:
     """Whether the store has a census that lacks something."""
-    return "census" in manifest.tables and not _is_whole(root / manifest.tables["census"])
+    file, no_rows = manifest.tables.get("census"), pl.Series(dtype=pl.Int64)
+    return file is not None and not is_whole_census(read_table(root / file, rows=no_rows).schema)
 
 
 def with_new_census(root: Path, before: Manifest, after: Manifest) -> Manifest:
@@ -86,10 +87,6 @@ def _stored(root: Path, manifest: Manifest, table: str, names: list[str]) -> Cen
         return None
     packed = read_table(root / manifest.tables[table], names)
     return unpack_census(packed) if is_whole_census(packed.schema, names) else None
-
-
-def _is_whole(path: Path) -> bool:
-    return is_whole_census(read_table(path, rows=pl.Series(dtype=pl.Int64)).schema)
 
 
 @lru_cache(maxsize=1)

@@ -34,14 +34,13 @@ class Selection:
 
     def check(self, store: Snapshot) -> None:
         if self.until <= self.since:
+            cure = "Give the first time to erase, and the first to keep."
+            raise TelemetryError("--until is not after --since.", cure)
+        if (line := store.pruned_before) is not None and self.since < line:
             raise TelemetryError(
-                "--until is not after --since.", "Give the first time to erase, and the first to keep."
+                f"the samples before {shown_time(line)} were pruned, and what was made of them cannot be made again.",
+                f"Erase from --since {as_datetime(line).isoformat()} on, or start a new store.",
             )
-        if (line := store.manifest.pruned_before) is not None and self.since < line:
-            cause = (
-                f"the samples before {shown_time(line)} were pruned, and what was made of them cannot be made again."
-            )
-            raise TelemetryError(cause, f"Erase from --since {as_datetime(line).isoformat()} on, or start a new store.")
         if self.nodes is not None and not self.nodes:
             raise TelemetryError("no node is named.", "Name some, or leave --node out to erase on all.")
         known = store.census(labels=False).gpus["node"].unique().sort()
@@ -60,7 +59,7 @@ class Selection:
         return left.height, left if 0 < left.height < part.entry.rows else None
 
 
-def erasable(store: Snapshot, selection: Selection) -> Removal:
+def erasable(selection: Selection, store: Snapshot) -> Removal:
     selection.check(store)
     return _removal([(part.entry, selection.left_of(part)[0]) for part in store.slices], selection)
 

@@ -60,12 +60,13 @@ class History:
     gpu_hours: list[DayEntry] = field(default_factory=list)
 
     @property
-    def days(self) -> list[DayEntry]:
-        return [*self.jobs, *self.pruned_jobs, *self.gpu_hours]
+    def all_jobs(self) -> list[DayEntry]:
+        return [*self.pruned_jobs, *self.jobs]
 
     @property
     def files(self) -> set[str]:
-        return {*self.partials.values(), *filter(None, [self.carried, self.lookback]), *(day.file for day in self.days)}
+        days = (day.file for day in (*self.all_jobs, *self.gpu_hours))
+        return {*self.partials.values(), *filter(None, [self.carried, self.lookback]), *days}
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ class Manifest:
     @property
     def files(self) -> set[str]:
         return {*(entry.file for entry in self.slices), *self.tables.values(), *self.history.files}
+
+
+def root_of(path: str | os.PathLike[str]) -> Path:
+    """Absolute, since workers and later calls may be in another folder."""
+    return Path(path).expanduser().absolute()
 
 
 def is_store(path: object) -> bool:

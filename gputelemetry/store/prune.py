@@ -58,9 +58,7 @@ def prune(root: Path, before: int, wait: float) -> Removal:
         is_over = jobs.select(_is_over(line, records, census)).to_series()
         over, going_on = jobs.filter(is_over), jobs.filter(~is_over)
 
-        days = days_in(history.jobs, Period(until=line))
-        moved = pl.concat([rows.read_day(root, day) for day in days] or [rows.row_schema().to_frame()])
-        moved = moved.join(over, on="run", how="semi")
+        moved = rows.read_days(root, days_in(history.jobs, Period(until=line))).join(over, on="run", how="semi")
         earliest = going_on.filter(END + REMEMBERED_US > line).select(START.min()).item()
         needed_from = min(line, line if earliest is None else earliest) - REMEMBERED_US
         history = replace(
@@ -98,10 +96,10 @@ def _carried(store: Snapshot, old: list[SliceEntry], line: int, crossing: Alloca
     """Merge all that the pruned slices say of the jobs that cross the line."""
     if crossing.jobs.is_empty():
         return None
-    history, since = store.manifest.history, crossing.jobs.select(START.min()).item()
+    history, since = store.history, crossing.jobs.select(START.min()).item()
     plan, names = plan_metrics(kept_settings(history), in_detail=True), partials.Names.of(crossing.jobs, crossing.gpus)
     like = empty_partial(plan)
-    files = [(history.carried, store.manifest.pruned_before)] if history.carried else []
+    files = [(history.carried, store.pruned_before)] if history.carried else []
     files += [(history.partials[entry.file], entry.end) for entry in old if entry.end > since]
     merged = [like]
     for file, until in files:

@@ -17,7 +17,7 @@ from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.samples.align import aligned
 from gputelemetry.samples.census import Census
 from gputelemetry.store.censuses import census_of
-from gputelemetry.store.manifest import Manifest, load_manifest
+from gputelemetry.store.manifest import History, Manifest, load_manifest
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.tables import DamagedFileError, read_table
 
@@ -34,6 +34,10 @@ class Snapshot:
     @classmethod
     def latest(cls, root: Path) -> "Snapshot":
         return cls(root, load_manifest(root))
+
+    @property
+    def history(self) -> History:
+        return self.manifest.history
 
     @property
     def name(self) -> str:

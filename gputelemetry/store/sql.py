@@ -44,7 +44,7 @@ def run_query(
             if not isinstance(error, duckdb.ProgrammingError | duckdb.DataError) or "parquet" in str(error).lower():
                 for part in snapshot.slices:  # DuckDB does not always say which file it choked on
                     read_through(part)
-                for day in snapshot.manifest.history.gpu_hours:
+                for day in snapshot.history.gpu_hours:
                     checked(snapshot.root / day.file)
             cure = "The tables are samples, jobs, job_table and gpu_hours; 'describe samples' lists the columns."
             raise TelemetryError(f"the query failed: {error}", cure) from error

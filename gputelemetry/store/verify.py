@@ -22,7 +22,7 @@ def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
     checks: dict[str, Callable[[], object]] = {
         **{part.entry.file: partial(read_through, part) for part in snapshot.slices},
         **{file: partial(read_table, snapshot.root / file) for file in snapshot.manifest.tables.values()},
-        **{file: partial(checked, snapshot.root / file) for file in sorted(snapshot.manifest.history.files)},
+        **{file: partial(checked, snapshot.root / file) for file in sorted(snapshot.history.files)},
     }
     damage = {}
     for file, check in checks.items():

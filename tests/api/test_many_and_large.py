@@ -11,7 +11,7 @@ import pytest
 from helpers import REAL, assert_same_table, close_to, gpu, needs_real, node, together, write
 
 import gputelemetry as gt
-from gputelemetry.api import folder, trace_slices
+from gputelemetry.api import datasets, folder
 from gputelemetry.files import source
 from gputelemetry.readers import cards, trace
 from gputelemetry.samples import parts, spill, timing
@@ -95,7 +95,7 @@ def little_memory(monkeypatch, tmp_path):
         monkeypatch.setattr(source, "BLOCK_BYTES", 30_000)
         monkeypatch.setattr(trace, "ROWS_IN_MEMORY", 500)
         monkeypatch.setattr(spill, "_ROWS_PER_SPILL", 300)
-        for module in (parts, cards, trace_slices):
+        for module in (parts, cards, datasets):
             monkeypatch.setattr(module, "PART_ROWS", 700)
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
         (tmp_path / "scratch").mkdir()

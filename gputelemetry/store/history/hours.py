@@ -76,13 +76,13 @@ class HoursWriter:
 
 def checked_files(snapshot: Snapshot, period: Period) -> list[Path]:
     """Those of a period. Neither polars nor DuckDB, which are to read them lazily, would check them."""
-    paths = [snapshot.root / day.file for day in days.days_in(snapshot.manifest.history.gpu_hours, period)]
+    paths = [snapshot.root / day.file for day in days.days_in(snapshot.history.gpu_hours, period)]
     return [path for path in paths if checked(path)]
 
 
 def scan_hours(snapshot: Snapshot, period: Period) -> pl.LazyFrame:
     """The rows that overlap a period. A store without a history has them made from its samples."""
-    if not snapshot.manifest.history.version:
+    if not snapshot.history.version:
         rows = pl.concat([_STORED.to_frame(), *_from_samples(snapshot, period)]).lazy()
     elif files := checked_files(snapshot, period):
         rows = pl.scan_parquet(
@@ -99,7 +99,7 @@ def _from_samples(snapshot: Snapshot, period: Period) -> Iterator[pl.DataFrame]:
         return
     census = snapshot.census_for(records := snapshot.records())
     allocation = all_jobs(snapshot.name, records, census).only(Period(near[0].start, near[-1].end).overlaps)
-    plan = _hour_plan(kept_settings(snapshot.manifest.history))
+    plan = _hour_plan(kept_settings(snapshot.history))
     run = Run(sampled(allocation, snapshot.slices, census.steady, snapshot.default_interval), plan)
     hourly = hourly_for(run, plan, snapshot.default_interval)
     tasks = (

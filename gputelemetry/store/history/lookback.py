@@ -2,34 +2,30 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.schema import ACTIVITY_SOURCES, KEYS
+from gputelemetry.core.schema import KEYS
 from gputelemetry.engine.chunk import Chunk, Slice, chunk_of
 from gputelemetry.samples.align import aligned
+from gputelemetry.samples.hardware import READINGS
 from gputelemetry.samples.rates import LOOKBACK_ROWS, LOOKBACK_US
 from gputelemetry.store.manifest import HISTORY
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import read_table, to_bytes, write_file
-
-_COUNTERS = (*ACTIVITY_SOURCES, "power_w")
 
 
 @dataclass(frozen=True)
 class _Lookback:
     """A slice in which every reading is 0."""
 
-    store: Snapshot
-    file: str
+    path: Path
+    start: int
     end: int
 
-    @property
-    def start(self) -> int:
-        return self.end - LOOKBACK_US
-
     def rows(self) -> pl.DataFrame:
-        return read_table(self.store.root / self.file).cast(KEYS)
+        return read_table(self.path).cast(KEYS)
 
     def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
         if (rows := self.rows().filter(pl.col("node").is_in(nodes))).height:
@@ -37,8 +33,8 @@ class _Lookback:
 
 
 def _lookback(store: Snapshot) -> list[_Lookback]:
-    file, line = store.manifest.history.lookback, store.pruned_before
-    return [_Lookback(store, file, line)] if file and line is not None else []
+    file, line = store.history.lookback, store.pruned_before
+    return [_Lookback(store.root / file, line - LOOKBACK_US, line)] if file and line is not None else []
 
 
 def slices_for_rates(store: Snapshot) -> list[Slice]:
@@ -49,7 +45,7 @@ def save_lookback(store: Snapshot, line: int) -> str:
     near = (part for part in store.slices if line - LOOKBACK_US < part.end <= line)
     frames = [KEYS.to_frame(), *(earlier.rows() for earlier in _lookback(store))]
     for frame in (aligned(frame) for part in near for frame in part.frames()):
-        has = (pl.col(name).clip(0, 0) for name in _COUNTERS if name in frame.columns)
+        has = (pl.col(name).clip(0, 0) for name in READINGS if name in frame.columns)
         frames.append(_latest(frame.select(*KEYS, *has)))
     rows = pl.concat(frames, how="diagonal").filter(pl.col("time") >= line - LOOKBACK_US).cast({"node": pl.String})
     content = to_bytes(

@@ -9,13 +9,12 @@ from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import DAY, conform
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
-from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import JOBS, Allocation
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.records import runs_in
 from gputelemetry.samples.census import Census
 from gputelemetry.store.history import partials, rows
-from gputelemetry.store.history.days import DAY_OF_ROW, END, START, days_in
+from gputelemetry.store.history.days import DAY_OF_ROW, END, START
 from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.manifest import DayEntry, History
 from gputelemetry.store.snapshot import Snapshot
@@ -27,7 +26,7 @@ _TOO_LATE = "Its record came after the samples of its time had been pruned."
 
 def open_allocation(store: Snapshot, history: History, records: pl.DataFrame, census: Census) -> Allocation:
     """Of all jobs but those among the `pruned_jobs`."""
-    if (line := store.manifest.pruned_before) is None:
+    if (line := store.pruned_before) is None:
         return all_jobs(store.name, records, census)
     is_pruned = RUN.is_in(rows.read_columns(store.root, history.pruned_jobs, "run")["run"].implode())
     is_needed = ~is_pruned | (pl.coalesce(END, START) >= history.needed_from)
@@ -35,7 +34,7 @@ def open_allocation(store: Snapshot, history: History, records: pl.DataFrame, ce
     allocation = all_jobs(store.name, records.filter(is_needed | (START == START.max())), census).only(~is_pruned)
     if records.is_empty() and census.labels.is_empty() and history.pruned_jobs:
         allocation = allocation.only(pl.lit(False))  # its labels are forgotten, and it is not therefore one job
-    measured = rows.read_columns(store.root, days_in(history.jobs, Period(until=line)), "run", "window_us").drop_nulls()
+    measured = rows.begun_before(store.root, history.jobs, line, "run", "window_us").drop_nulls()
     is_late = END.is_between(START, line, closed="right") & ~pl.col("is_open") & ~RUN.is_in(measured["run"].implode())
     obstacle = pl.coalesce("obstacle", pl.when(is_late).then(pl.lit(_TOO_LATE)))
     return replace(allocation, jobs=conform(allocation.jobs.with_columns(obstacle=obstacle), JOBS))
@@ -43,13 +42,11 @@ def open_allocation(store: Snapshot, history: History, records: pl.DataFrame, ce
 
 def with_late_records(store: Snapshot, records: pl.DataFrame) -> History:
     """Tie the rows of pruned time to the records as they are now, and give them those records' descriptions."""
-    history, line, root = store.manifest.history, store.manifest.pruned_before, store.root
+    history, line, root = store.history, store.pruned_before, store.root
     if line is None:
         return history
     over, crossing = (
-        rows.read_columns(root, days_in(days, Period(until=line)), "run", "job_id", "start", *_DESCRIPTION).filter(
-            START < line
-        )
+        rows.begun_before(root, days, line, "run", "job_id", *_DESCRIPTION)
         for days in (history.pruned_jobs, history.jobs)
     )
     records = records.filter(START < line + DAY).with_columns(run=RUN)
@@ -82,7 +79,7 @@ def _described(
     if (gone := old.join(changed, on="run", how="semi")).is_empty():
         return days
     starts = set(gone.select(DAY_OF_ROW).to_series())
-    whole = pl.concat(rows.read_day(root, day) for day in days if day.start in starts)
+    whole = rows.read_days(root, [day for day in days if day.start in starts])
     new = whole.drop(_DESCRIPTION).join(changed, on="run").with_columns(run="new_run").select(whole.columns)
     return rows.replaced(root, name, days, gone, new)
 
@@ -91,16 +88,9 @@ def late_records_note(stored: pl.DataFrame, merged: pl.DataFrame, line: int | No
     """Count the records that say something new about who held what in pruned time."""
     if line is None:
         return []
+    places, end = pl.col("hosts", "gpu_ids").list.join(","), END.fill_null(line).clip(None, line)
     old, new = (
-        runs_in(records)
-        .filter(START < line)
-        .select(
-            "job_id",
-            "start",
-            "gpus",
-            pl.col("hosts", "gpu_ids").list.join(","),
-            end=END.fill_null(line).clip(None, line),
-        )
+        runs_in(records).filter(START < line).select("job_id", "start", "gpus", places, end=end)
         for records in (stored, merged)
     )
     if (late := new.join(old, on=new.columns, how="anti", nulls_equal=True)).is_empty():

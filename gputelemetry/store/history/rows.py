@@ -9,6 +9,7 @@ from gputelemetry.core.schema import JOB_KEY, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.run import Run
 from gputelemetry.engine.sampling import sampled
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import JOBS, as_one_job
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.samples.census import Census
@@ -41,7 +42,11 @@ def row_schema() -> pl.Schema:
     return as_rows(table.hstack(BOOKKEEPING.to_frame())).schema
 
 
-def read_day(root: Path, day: DayEntry) -> pl.DataFrame:
+def read_days(root: Path, entries: list[DayEntry]) -> pl.DataFrame:
+    return pl.concat([_read_day(root, day) for day in entries] or [row_schema().to_frame()])
+
+
+def _read_day(root: Path, day: DayEntry) -> pl.DataFrame:
     """A column that another version lacked is null. So is one that had another type, unless both are numbers."""
     rows = read_table(root / day.file)
     if day.version == version():
@@ -57,8 +62,13 @@ def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFra
     return pl.concat([_IN_EVERY_VERSION.select(names), *(read_table(root / day.file, names) for day in entries)])
 
 
+def begun_before(root: Path, entries: list[DayEntry], until: int, *names: str) -> pl.DataFrame:
+    """The `start` and other columns of the jobs that started before then."""
+    return read_columns(root, days.days_in(entries, Period(until=until)), "start", *names).filter(days.START < until)
+
+
 def replaced(root: Path, name: str, entries: list[DayEntry], gone: pl.DataFrame, added: pl.DataFrame) -> list[DayEntry]:
     """`gone` has the `run` and `start` of the rows to remove."""
     is_gone = pl.col("run").is_in(gone["run"].implode())
     starts = gone.select(days.DAY_OF_ROW.unique()).to_series()
-    return days.rewritten(root, name, entries, starts, lambda day: read_day(root, day).filter(~is_gone), added)
+    return days.rewritten(root, name, entries, starts, lambda day: _read_day(root, day).filter(~is_gone), added)

@@ -38,7 +38,7 @@ _Result = tuple[SliceFile, Partial, tuple[str, pl.DataFrame] | None]
 
 def updated_history(before: Snapshot, after: Snapshot, settings: Settings, pool: Workers, show: Progress) -> History:
     """`after` has its census, and still the history of `before`."""
-    history, census = after.manifest.history, after.census_for(records := after.records())
+    history, census = after.history, after.census_for(records := after.records())
     if before.manifest.tables.get("jobs") != after.manifest.tables.get("jobs"):
         history = pruned.with_late_records(after, records)
     allocation = pruned.open_allocation(after, history, records, census)
@@ -56,7 +56,7 @@ class _Update:
     ) -> None:
         self._store, self._history, self._allocation, self._steady = store, history, allocation, steady
         self._settings, self._is_current = settings, is_current(history, settings)
-        self._line = store.manifest.pruned_before or -FOREVER
+        self._line = store.pruned_before or -FOREVER
         self._jobs = changes.with_digests(allocation)
         # A job that began in pruned time goes on with the windows that it had.
         old = rows.read_columns(
