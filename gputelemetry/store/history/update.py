@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import polars as pl
@@ -59,66 +60,68 @@ class _Update:
         self._line = store.pruned_before or -FOREVER
         self._jobs = changes.with_digests(allocation)
         # A job that began in pruned time goes on with the windows that it had.
-        old = rows.read_columns(
-            store.root, days_in(history.jobs, Period(until=self._line)), "run", "start", "window_us", "interval"
-        )
-        self._crossing = old.filter(START < self._line).join(self._jobs.select("job", "run"), on="run")
+        old = rows.begun_before(store.root, history.jobs, self._line, "run", "window_us", "interval")
+        self._crossing = old.join(self._jobs.select("job", "run"), on="run")
 
     def result(self, before: Snapshot, pool: Workers, show: Progress) -> History:
-        store, history, jobs = self._store, self._history, self._jobs
+        store, history = self._store, self._history
         rewritten = set(before.manifest.slices) ^ set(store.manifest.slices)
         new_samples = stretches_of(entry for entry in rewritten if entry.end > self._line)
         new_models = self._new_models(before) if self._is_current and rewritten else new_samples.clear()
-
-        known = rows.read_columns(store.root, history.jobs, "run", "digest", "start")
-        looked_back = new_samples.with_columns(pl.col("to") + LOOKBACK_US)
-        is_changed = touches(jobs.select(_SPAN), pl.concat([looked_back, new_models]))
-        is_changed |= ~jobs["digest"].is_in(known["digest"].implode())
-        if not self._is_current:  # but a job that has lost samples is better off with the row that it has
-            is_changed |= ~jobs["job"].is_in(self._crossing["job"].implode())
-        redone = jobs.filter(is_changed)
-        gone = known.join(jobs.filter(~is_changed), on="run", how="anti")
+        redone, gone = self._changed_jobs(new_samples, new_models)
 
         run = self._run(redone)
         asked = changes.asked_of_slices(run, redone)
-        stale = pl.concat([new_models, differences(self._asked_before(gone), asked)])
-        present = {entry.file for entry in store.manifest.slices}
-        files = {name: file for name, file in history.partials.items() if self._is_current and name in present}
-        spans = stretches_of(store.manifest.slices)
-        for part, is_stale in zip(store.slices, touches(spans, stale), strict=True):
-            if is_stale:
-                files.pop(part.entry.file, None)
-
+        files = self._partials_outside(pl.concat([new_models, differences(self._asked_before(gone), asked)]))
         replaced = stretches_of(entry for entry in store.manifest.slices if entry.file not in files)
         hours = HoursWriter(store.root, history.gpu_hours, pl.concat([new_samples, replaced]))
-        # A slice is reduced whole, and so also for the jobs in it that have not changed.
-        is_there = touches(jobs.select(_SPAN), replaced)
-        everyone = self._run(jobs.filter(is_changed | is_there)) if (is_there & ~is_changed).any() else run
-        is_needed = touches(spans, pl.concat([replaced, asked.select("from", "to")]))
-        needed = [part for part, wanted in zip(store.slices, is_needed, strict=True) if wanted]
 
-        def partials_of_redone() -> Iterator[tuple[int, Partial]]:
-            names, like = Names.of(redone, self._allocation.gpus), empty_partial(run.plan)
-            if history.carried:
-                placed = Names.of(redone.filter(pl.col("attribution") != "ambiguous"), self._allocation.gpus)
-                yield self._line, partials.renumbered(partials.read(store.root / history.carried), placed, like)
-            for done, (part, found, new) in enumerate(pool.in_order(self._tasks(needed, files, everyone)), 1):
+        # A slice is reduced whole, and so also for the jobs in it that have not changed.
+        everyone = self._jobs.filter(_is_among(redone) | touches(self._jobs.select(_SPAN), replaced))
+        needed = self._slices_in(pl.concat([replaced, asked.select("from", "to")]))
+        tasks = self._tasks(needed, files, self._run(everyone) if everyone.height > redone.height else run)
+
+        def results() -> Iterator[_Result]:
+            for done, (part, found, new) in enumerate(pool.in_order(tasks), 1):
                 if new:
                     files[part.entry.file] = new[0]
                     hours.add(new[1], part.end)
-                    yield part.end, filtered(found, pl.col("job").is_in(redone["job"].implode()))
-                else:
-                    yield part.end, partials.renumbered(found, names, like)
+                yield part, found, new
                 show("Characterizing", done, len(needed))
 
-        table = (
-            run.table(partials_of_redone())
-            .join(redone.select("job", "run", "digest"), on="job")
-            .join(asked.group_by("job").agg(held=pl.struct(rows.SPANS.names())), on="job", how="left")
-            .join(run.timing.select("job", "window_us"), on="job", how="left")
-        )
-        days = rows.replaced(store.root, "jobs", history.jobs, gone, rows.as_rows(table))
+        table = run.table(self._partials_of(redone, results(), empty_partial(run.plan)))
+        days = rows.replaced(store.root, "jobs", history.jobs, gone, _as_rows(table, redone, asked, run))
         return replace(history, partials=files, jobs=days, gpu_hours=hours.close())
+
+    def _changed_jobs(self, new_samples: pl.DataFrame, new_models: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The jobs that need a new row; and the `run` and `start` of the rows that are no longer true."""
+        jobs, known = self._jobs, rows.read_columns(self._store.root, self._history.jobs, "run", "digest", "start")
+        looked_back = new_samples.with_columns(pl.col("to") + LOOKBACK_US)
+        is_changed = ~pl.col("digest").is_in(known["digest"].implode())
+        is_changed |= touches(jobs.select(_SPAN), pl.concat([looked_back, new_models]))
+        if not self._is_current:  # but a job that has lost samples is better off with the row that it has
+            is_changed |= ~_is_among(self._crossing)
+        return jobs.filter(is_changed), known.join(jobs.filter(~is_changed), on="run", how="anti")
+
+    def _slices_in(self, stretches: pl.DataFrame) -> list[SliceFile]:
+        return list(compress(self._store.slices, touches(stretches_of(self._store.manifest.slices), stretches)))
+
+    def _partials_outside(self, stale: pl.DataFrame) -> dict[str, str]:
+        """The files of those that are still true, by their slice's."""
+        present = {entry.file for entry in self._store.manifest.slices} if self._is_current else set()
+        present -= {part.entry.file for part in self._slices_in(stale)}
+        return {name: file for name, file in self._history.partials.items() if name in present}
+
+    def _partials_of(
+        self, jobs: pl.DataFrame, results: Iterator[_Result], like: Partial
+    ) -> Iterator[tuple[int, Partial]]:
+        """What the pruned time and then each slice say of these jobs."""
+        if carried := self._history.carried:
+            placed = Names.of(jobs.filter(pl.col("attribution") != "ambiguous"), self._allocation.gpus)
+            yield self._line, partials.renumbered(partials.read(self._store.root / carried), placed, like)
+        names = Names.of(jobs, self._allocation.gpus)
+        for part, found, new in results:
+            yield part.end, filtered(found, _is_among(jobs)) if new else partials.renumbered(found, names, like)
 
     def _new_models(self, before: Snapshot) -> pl.DataFrame:
         """Where a GPU is now taken for another model, and the jobs there: they go by the model at their end."""
@@ -134,7 +137,7 @@ class _Update:
 
     def _run(self, jobs: pl.DataFrame) -> Run:
         store = self._store
-        allocation = self._allocation.only(pl.col("job").is_in(jobs["job"].implode()))
+        allocation = self._allocation.only(_is_among(jobs))
         intervals, windows = (self._crossing.select("job", name).drop_nulls() for name in ("interval", "window_us"))
         allocation = sampled(allocation, slices_for_rates(store), self._steady, store.default_interval, intervals)
         return Run(allocation, plan_metrics(self._settings, in_detail=True), windows)
@@ -152,6 +155,18 @@ class _Update:
                 held = next(held_in)[1].join(origins, on="series")
                 held = held.with_columns(piece=pl.col("origin") + pl.col("held_from")).drop("origin")
                 yield partial(_reduce, hourly, part, held, keys.join(held, on="job", how="semi"), like)
+
+
+def _is_among(jobs: pl.DataFrame) -> pl.Expr:
+    return pl.col("job").is_in(jobs["job"].implode())
+
+
+def _as_rows(table: pl.DataFrame, jobs: pl.DataFrame, asked: pl.DataFrame, run: Run) -> pl.DataFrame:
+    return rows.as_rows(
+        table.join(jobs.select("job", "run", "digest"), on="job")
+        .join(asked.group_by("job").agg(held=pl.struct(rows.SPANS.names())), on="job", how="left")
+        .join(run.timing.select("job", "window_us"), on="job", how="left")
+    )
 
 
 def _load(part: SliceFile, path: Path) -> _Result:
