@@ -155,7 +155,7 @@ def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, 
         else:
             from gputelemetry.store.history.pruned import open_allocation
 
-            allocation = open_allocation(dataset, dataset.history, records, census)
+            allocation = open_allocation(dataset, records, census)
             notes = dataset_notes(records, census, allocation)
     allocation = allocation.only(in_range)
     if (line := dataset.pruned_before) is not None:

@@ -53,7 +53,7 @@ def prune(root: Path, before: int, wait: float) -> Removal:
         history, line, records = manifest.history, _line(manifest, old), store.records()
         checked_files(store, Period(old[0].start, line))  # while damaged ones can still be made again
         census = store.census_for(records)
-        allocation = open_allocation(store, history, records, census)
+        allocation = open_allocation(store, records, census)
         jobs = allocation.jobs.with_columns(run=RUN)
         is_over = jobs.select(_is_over(line, records, census)).to_series()
         over, going_on = jobs.filter(is_over), jobs.filter(~is_over)

@@ -16,7 +16,7 @@ from gputelemetry.samples.census import Census
 from gputelemetry.store.history import partials, rows
 from gputelemetry.store.history.days import DAY_OF_ROW, END, START
 from gputelemetry.store.history.rows import RUN
-from gputelemetry.store.manifest import DayEntry, History
+from gputelemetry.store.manifest import DayEntry
 from gputelemetry.store.snapshot import Snapshot
 
 # What a record says of a job that no sample bears on.
@@ -24,11 +24,16 @@ _DESCRIPTION = ("user", "account", "name", "partition", "qos", "state", "hbm_req
 _TOO_LATE = "Its record came after the samples of its time had been pruned."
 
 
-def open_allocation(store: Snapshot, history: History, records: pl.DataFrame, census: Census) -> Allocation:
-    """Of all jobs but those among the `pruned_jobs`."""
-    if (line := store.pruned_before) is None:
+def open_allocation(
+    store: Snapshot, records: pl.DataFrame, census: Census, pruned_runs: pl.Series | None = None
+) -> Allocation:
+    """Of all jobs but those among the `pruned_jobs`. Years of those are slow to read, so give their runs if known."""
+    history, line = store.history, store.pruned_before
+    if line is None:
         return all_jobs(store.name, records, census)
-    is_pruned = RUN.is_in(rows.read_columns(store.root, history.pruned_jobs, "run")["run"].implode())
+    if pruned_runs is None:
+        pruned_runs = rows.read_columns(store.root, history.pruned_jobs, "run")["run"]
+    is_pruned = RUN.is_in(pruned_runs.implode())
     is_needed = ~is_pruned | (pl.coalesce(END, START) >= history.needed_from)
     # Without any record, the labels would be taken for the jobs.
     allocation = all_jobs(store.name, records.filter(is_needed | (START == START.max())), census).only(~is_pruned)
@@ -40,23 +45,26 @@ def open_allocation(store: Snapshot, history: History, records: pl.DataFrame, ce
     return replace(allocation, jobs=conform(allocation.jobs.with_columns(obstacle=obstacle), JOBS))
 
 
-def with_late_records(store: Snapshot, records: pl.DataFrame) -> History:
-    """Tie the rows of pruned time to the records as they are now, and give them those records' descriptions."""
-    history, line, root = store.history, store.pruned_before, store.root
-    if line is None:
-        return history
+def with_late_records(store: Snapshot, records: pl.DataFrame) -> tuple[Snapshot, pl.Series]:
+    """Tie the rows of pruned time to the records as they are now, and give them those records' descriptions.
+
+    Also returns the `run` of each pruned job.
+    """
+    history, line, root = store.history, store.pruned_before or 0, store.root
     over, crossing = (
         rows.begun_before(root, days, line, "run", "job_id", *_DESCRIPTION)
         for days in (history.pruned_jobs, history.jobs)
     )
     records = records.filter(START < line + DAY).with_columns(run=RUN)
     renamed = _renamed(pl.concat([over, crossing]), records)
-    return replace(
+    history = replace(
         history,
         pruned_jobs=_described(root, "pruned_jobs", history.pruned_jobs, over, renamed, records),
         jobs=_described(root, "jobs", history.jobs, crossing, renamed, records),
         carried=history.carried and partials.with_runs_renamed(root, history.carried, renamed),
     )
+    runs = over["run"].replace(renamed["run"], renamed["new_run"])
+    return Snapshot(root, replace(store.manifest, history=history)), runs
 
 
 def _renamed(kept: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:

@@ -39,28 +39,25 @@ _Result = tuple[SliceFile, Partial, tuple[str, pl.DataFrame] | None]
 
 def updated_history(before: Snapshot, after: Snapshot, settings: Settings, pool: Workers, show: Progress) -> History:
     """`after` has its census, and still the history of `before`."""
-    history, census = after.history, after.census_for(records := after.records())
-    if before.manifest.tables.get("jobs") != after.manifest.tables.get("jobs"):
-        history = pruned.with_late_records(after, records)
-    allocation = pruned.open_allocation(after, history, records, census)
-    history = replace(
-        history, misalignments=misalignments(records, census), notes=dataset_notes(records, census, allocation)
-    )
-    update = _Update(after, history, allocation, census.steady, settings)
-    del records, census
-    return replace(update.result(before, pool, show), version=version(), settings=overrides(settings))
+    census, pruned_runs = after.census_for(records := after.records()), None
+    if after.pruned_before and before.manifest.tables.get("jobs") != after.manifest.tables.get("jobs"):
+        after, pruned_runs = pruned.with_late_records(after, records)
+    allocation = pruned.open_allocation(after, records, census, pruned_runs)
+    misaligned, notes = misalignments(records, census), dataset_notes(records, census, allocation)
+    update = _Update(after, allocation, census.steady, settings)
+    del records, census, pruned_runs
+    history = update.result(before, pool, show)
+    return replace(history, version=version(), settings=overrides(settings), misalignments=misaligned, notes=notes)
 
 
 class _Update:
-    def __init__(
-        self, store: Snapshot, history: History, allocation: Allocation, steady: pl.DataFrame, settings: Settings
-    ) -> None:
-        self._store, self._history, self._allocation, self._steady = store, history, allocation, steady
-        self._settings, self._is_current = settings, is_current(history, settings)
+    def __init__(self, store: Snapshot, allocation: Allocation, steady: pl.DataFrame, settings: Settings) -> None:
+        self._store, self._history, self._allocation, self._steady = store, store.history, allocation, steady
+        self._settings, self._is_current = settings, is_current(store.history, settings)
         self._line = store.pruned_before or -FOREVER
         self._jobs = changes.with_digests(allocation)
         # A job that began in pruned time goes on with the windows that it had.
-        old = rows.begun_before(store.root, history.jobs, self._line, "run", "window_us", "interval")
+        old = rows.begun_before(store.root, store.history.jobs, self._line, "run", "window_us", "interval")
         self._crossing = old.join(self._jobs.select("job", "run"), on="run")
 
     def result(self, before: Snapshot, pool: Workers, show: Progress) -> History:
