@@ -52,9 +52,8 @@ class JobAddress:
         if not isinstance(dataset, InMemory) and self.part.is_whole:
             from gputelemetry.store.history.read import row_of_run
 
-            if measures_alike(dataset.history, request.settings) and (
-                is_pruned or dataset.history.version == version()
-            ):
+            history = dataset.history
+            if measures_alike(history, request.settings) and (is_pruned or history.version == version()):
                 row = job if allocation is None else row_of_run(dataset, job)
                 if row.height:  # the history has none for the parts of a heterogeneous job taken together
                     return *request.finished(row.with_row_index("job"), dataset), notes

@@ -58,7 +58,10 @@ class _Batch(InMemory):
         numbers = pl.Series(np.repeat(np.arange(len(frames)), list(map(len, frames)))).cast(pl.String)
         samples = samples.with_columns(node=(numbers.str.zfill(_DIGITS) + pl.col("node")).cast(pl.Categorical))
         super().__init__(replace(traces[0], parts=[TracePart(*ALL_TIME, samples)], user=None), None)
-        self.slices = [_NumberedSlice(*ALL_TIME, samples)]
+
+    @property
+    def slices(self) -> list[TraceSlice]:
+        return [_NumberedSlice(*ALL_TIME, self.trace.samples)]
 
     def allocation(self) -> Allocation:
         """As each trace would have it alone: its label's samples, or if it has no label, all of its time."""

@@ -61,7 +61,6 @@ class InMemory:
     def __init__(self, trace: Trace, records: pl.DataFrame | None) -> None:
         self.trace, self._records = trace, STORED_RECORDS.to_frame() if records is None else records
         self.name, self.default_interval, self.columns = trace.name, trace.default_interval, trace.parts[0].columns
-        self.slices = [TraceSlice(**vars(part)) for part in trace.parts]
         if self._records.height and trace.clock is not Clock.ABSOLUTE:
             cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
             raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
@@ -70,6 +69,10 @@ class InMemory:
         self._census = merge_censuses(censuses) if len(censuses) > 1 else censuses[0]
         for note in misalignments(self._records, self._census) + doubts_about(self._records):
             trace.tally.note(note)
+
+    @property
+    def slices(self) -> list[TraceSlice]:
+        return [TraceSlice(**vars(part)) for part in self.trace.parts]
 
     def records(self) -> pl.DataFrame:
         return self._records

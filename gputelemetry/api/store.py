@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
-from pathlib import Path
 
 import numpy.ma  # noqa: F401 - or polars imports it during the first look-up, which then takes a third longer
 import polars as pl
@@ -26,7 +25,7 @@ from gputelemetry.jobs.hostlist import expand
 from gputelemetry.jobs.part import Part
 from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.store.erase import Selection, erasable, erase
-from gputelemetry.store.history.hours import checked_files, scan_hours
+from gputelemetry.store.history.hours import scan_hours
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import load_manifest, root_of
 from gputelemetry.store.prune import prunable, prune
@@ -213,19 +212,14 @@ def _node_names(nodes: str | Sequence[str]) -> list[str]:
 
 
 def _query(query: str, parameters: object, snapshot: Snapshot) -> pl.DataFrame:
-    """A table of the history is read only if the query names it."""
-    job_table, hours = JOB_TABLE.to_frame(), list[Path]()
-    if "job_table" in query.lower():
+    job_table = JOB_TABLE.to_frame()
+    if "job_table" in query.lower():  # it is made only for a query that names it
         with workers(None) as pool:
             request = Request(kept_settings(snapshot.history))
             job_table = job_table_of(request, Period(), pool, no_progress, False, snapshot)[0]
-    if "gpu_hours" in query.lower():
-        if not snapshot.history.version:
-            return run_query(snapshot, query, parameters, job_table, scan_hours(snapshot, Period()).collect())
-        hours = checked_files(snapshot, Period())
     if "samples" in query.lower():
         _note_pruning(snapshot)
-    return run_query(snapshot, query, parameters, job_table, hours)
+    return run_query(snapshot, query, parameters, job_table)
 
 
 def _note_pruning(snapshot: Snapshot) -> None:

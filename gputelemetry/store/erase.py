@@ -71,7 +71,7 @@ def _removal(rows_left: list[tuple[SliceEntry, int]], selection: Selection) -> R
 
 
 def erase(root: Path, selection: Selection, wait: float) -> Removal:
-    with transaction(root, slice_length=0, wait=wait) as change:
+    with transaction(root, wait) as change:
         selection.check(store := Snapshot(root, change.before))
         slices, rows_left = [], []
         for part in store.slices:

@@ -46,7 +46,7 @@ class Ingest:
     ) -> None:
         """Add inputs and records in one commit. `expected` lists the inputs, as far as they are known beforehand."""
         is_alone = len(expected) == 1 and bool(expected[0].path)
-        with transaction(self.root, self.slice_length, self.wait) as change:
+        with transaction(self.root, self.wait, self.slice_length) as change:
             before, known, names = change.before, change.table("ledger", ledger.SCHEMA), NodeNames(change)
             entries, headers = ledger.entries_for(known, expected, self.options), ledger.headers_by_opening(known)
             while True:

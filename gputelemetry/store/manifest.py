@@ -7,7 +7,7 @@ import json
 import os
 import re
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +133,7 @@ def load_manifest(root: Path) -> Manifest:
 def save_manifest(root: Path, manifest: Manifest) -> None:
     """Replace the manifest in one step, after all that it names is safely on disk."""
     draft = root / STAGING / f"manifest-{unique_suffix()}.json"
-    draft.write_text(json.dumps({"gputelemetry_format": FORMAT, **asdict(manifest)}))
+    draft.write_text(json.dumps({"gputelemetry_format": FORMAT, **vars(manifest)}, default=vars))
     for path in (draft, *(root / folder for folder in KEPT_FOLDERS)):
         sync(path)
     draft.replace(root / MANIFEST)

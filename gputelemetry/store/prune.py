@@ -43,7 +43,7 @@ def _line(manifest: Manifest, old: list[SliceEntry]) -> int:
 
 
 def prune(root: Path, before: int, wait: float) -> Removal:
-    with transaction(root, slice_length=0, wait=wait) as change:
+    with transaction(root, wait) as change:
         old, removal = prunable(change.before, before)
         if not old:
             return removal

@@ -9,6 +9,8 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import GPU_HOURS, JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.files.period import Period
+from gputelemetry.store.history.hours import checked_files, scan_hours
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import checked
 from gputelemetry.store.verify import check_for_other_readers, read_through
@@ -17,13 +19,13 @@ _NOT_IN_POLARS = re.compile(r"\b(INTERVAL|UNION|BIT|BIGNUM|VARIANT|GEOMETRY|TIME
 _MOST_DAYS = 3_000_000  # from 1970. Polars cannot write a date far beyond the year 9999.
 
 
-def run_query(
-    snapshot: Snapshot, query: str, parameters: object, job_table: pl.DataFrame, hours: list[Path] | pl.DataFrame
-) -> pl.DataFrame:
-    """`hours` is `gpu_hours`, or its files."""
+def run_query(snapshot: Snapshot, query: str, parameters: object, job_table: pl.DataFrame) -> pl.DataFrame:
     import duckdb
 
     check_for_other_readers(snapshot)
+    needs_hours = "gpu_hours" in query.lower()
+    hour_files = checked_files(snapshot, Period()) if needs_hours else []
+    hours = scan_hours(snapshot, Period()).collect() if needs_hours and not hour_files else GPU_HOURS.to_frame()
     # Every column exists in `samples`, so that a query does not depend on what a site happens to collect.
     no_samples = to_public(SAMPLES.to_frame())
     with duckdb.connect() as connection:
@@ -34,10 +36,7 @@ def run_query(
         connection.register("job_table", job_table.to_arrow())
         try:
             _create_view(connection, "samples", no_samples, [part.path for part in snapshot.slices])
-            if isinstance(hours, list):
-                _create_view(connection, "gpu_hours", GPU_HOURS.to_frame(), hours)
-            else:
-                connection.register("gpu_hours", hours.to_arrow())
+            _create_view(connection, "gpu_hours", hours, hour_files)
             result = connection.sql(query, params=parameters)
             return pl.DataFrame() if result is None else _as_frame(result)
         except duckdb.Error as error:
@@ -50,9 +49,9 @@ def run_query(
             raise TelemetryError(f"the query failed: {error}", cure) from error
 
 
-def _create_view(connection: Any, name: str, empty: pl.DataFrame, files: list[Path]) -> None:
-    connection.register(f"no_{name}", empty.to_arrow())
-    view = f"from no_{name}"
+def _create_view(connection: Any, name: str, rows: pl.DataFrame, files: list[Path]) -> None:
+    connection.register(f"given_{name}", rows.to_arrow())
+    view = f"from given_{name}"
     if files:
         paths = [_escaped(str(path)) for path in files]
         connection.read_parquet(paths, union_by_name=True, hive_partitioning=False).create_view(f"stored_{name}")

@@ -81,8 +81,8 @@ class Transaction:
 
 
 @contextmanager
-def transaction(root: Path, slice_length: int, wait: float) -> Iterator[Transaction]:
-    """Lock the store, making it if need be. Whatever is not committed by the end is removed."""
+def transaction(root: Path, wait: float, slice_length: int = 0) -> Iterator[Transaction]:
+    """Lock the store, making it with that `slice_length` if need be. What is not committed by the end is removed."""
     try:
         _check_is_ours(root)
         was_there = root.exists()
@@ -104,9 +104,8 @@ def transaction(root: Path, slice_length: int, wait: float) -> Iterator[Transact
                     shutil.rmtree(root, ignore_errors=True)
     except Timeout as error:
         cure = "Try again when it has finished, or queue behind it with --wait SECONDS."
-        raise TelemetryError(
-            "another ingest is writing to this store, or a prune or an erase is.", cure, root
-        ) from error
+        cause = "another ingest is writing to this store, or a prune or an erase is."
+        raise TelemetryError(cause, cure, root) from error
     except OSError as error:
         cause = f"cannot write to the store: {error.strerror or error}. It is as it was before."
         raise TelemetryError(cause, "Free some space or check permissions, then run this again.", root) from error

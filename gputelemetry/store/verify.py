@@ -57,7 +57,7 @@ def read_through(part: SliceFile) -> None:
 
 def drop_damage(root: Path) -> dict[str, DamagedFileError]:
     """Commit a state without the damaged files. That rebuilds the history where samples remain."""
-    with transaction(root, slice_length=0, wait=0) as change:
+    with transaction(root, wait=0) as change:
         after = change.before
         if damage := find_damage(Snapshot(root, after)):
             after = replace(after, history=_without(after, damage))
