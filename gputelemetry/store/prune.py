@@ -19,7 +19,7 @@ from gputelemetry.store.history.days import END, START, days_in
 from gputelemetry.store.history.hours import checked_files
 from gputelemetry.store.history.lookback import save_lookback
 from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.history.pruned import open_allocation
+from gputelemetry.store.history.pruned import carried_of, open_allocation
 from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.manifest import Manifest, SliceEntry
 from gputelemetry.store.removal import Removal
@@ -99,13 +99,11 @@ def _carried(store: Snapshot, old: list[SliceEntry], line: int, crossing: Alloca
     history, since = store.history, crossing.jobs.select(START.min()).item()
     plan, names = plan_metrics(kept_settings(history), in_detail=True), partials.Names.of(crossing.jobs, crossing.gpus)
     like = empty_partial(plan)
-    files = [(history.carried, store.pruned_before)] if history.carried else []
-    files += [(history.partials[entry.file], entry.end) for entry in old if entry.end > since]
-    merged = [like]
-    for file, until in files:
-        merged.append(partials.renumbered(partials.read(store.root / file), names, like))
+    merged = [carried_of(store, crossing.jobs, crossing.gpus, like)]
+    for entry in (entry for entry in old if entry.end > since):
+        merged.append(partials.renumbered(partials.read(store.root / history.partials[entry.file]), names, like))
         if len(merged) > _PARTIALS_PER_MERGE:
-            merged = [merge(merged, until or line, plan)]
+            merged = [merge(merged, entry.end, plan)]
     return partials.save(store.root, "carried", merge(merged, line, plan), names)
 
 

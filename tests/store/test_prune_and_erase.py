@@ -72,6 +72,30 @@ def test_records_that_come_after_their_time_was_pruned(pruned, whole_table, tmp_
     assert "pruned" in late.bound_reason
 
 
+@pytest.fixture(scope="module")
+def crossing(tmp_path_factory):
+    """Of three hours at 100 W, the last is left."""
+    folder = tmp_path_factory.mktemp("crossing")
+    samples = gpu(count=180, step=60, gpu_util=0.5, power_w=100)
+    store = gt.ingest(samples, folder / "store", jobs=sacct(folder / "sacct.txt", (1, 0, 10800, "n1", 1)))
+    store.prune(before=at(7200))
+    return store.path
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "coverage", "energy_j"),
+    [(0, 3600, 0, None), (3600, 10800, 0.5, 354_000), (7200, 10800, 1, 354_000), (30, 10800, 1, 1_068_000)],
+)
+def test_a_crossing_job_that_is_moved_does_not_keep_the_samples_of_other_times(
+    start, end, coverage, energy_j, crossing, tmp_path
+):
+    store = shutil.copytree(crossing, tmp_path / "store")
+    with pytest.warns(gt.TelemetryWarning, match="1 job record, such as '1', came or changed after"):
+        gt.ingest([], store, jobs=sacct(tmp_path / "sacct.txt", (1, start, end, "n1", 1)))
+    row = gt.characterize(store).select("duration_s", "coverage", "energy_j").row(0)
+    assert row == pytest.approx((end - start, coverage, energy_j))
+
+
 def test_labelled_jobs_outlive_their_labels_and_meet_their_records(tmp_path):
     day = 86_400
     samples = [node(gpus=1, count=30, start=n * day, gpu_util=0.5, job_id=str(n + 7)) for n in range(3)]

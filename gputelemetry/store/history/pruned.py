@@ -6,9 +6,11 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.core.schema import DAY, conform
+from gputelemetry.core.schema import DAY, SECOND, conform
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
+from gputelemetry.engine.reduce import Partial
+from gputelemetry.engine.run import filtered
 from gputelemetry.jobs.allocation import JOBS, Allocation
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.records import runs_in
@@ -21,6 +23,8 @@ from gputelemetry.store.snapshot import Snapshot
 
 # What a record says of a job that no sample bears on.
 _DESCRIPTION = ("user", "account", "name", "partition", "qos", "state", "hbm_requested_mib")
+# How far a job's samples may lie outside it, as when it was known by its label and now has a record.
+_HARMLESS_US, _HARMLESS_SHARE = 60 * SECOND, 0.01
 _TOO_LATE = "Its record came after the samples of its time had been pruned."
 
 
@@ -43,6 +47,18 @@ def open_allocation(
     is_late = END.is_between(START, line, closed="right") & ~pl.col("is_open") & ~RUN.is_in(measured["run"].implode())
     obstacle = pl.coalesce("obstacle", pl.when(is_late).then(pl.lit(_TOO_LATE)))
     return replace(allocation, jobs=conform(allocation.jobs.with_columns(obstacle=obstacle), JOBS))
+
+
+def carried_of(store: Snapshot, jobs: pl.DataFrame, gpus: pl.DataFrame, like: Partial) -> Partial:
+    """What the pruned slices said of these jobs. It cannot be cut, so one that no longer spans it gets none of it."""
+    if store.history.carried is None:
+        return like
+    stored = partials.read(store.root / store.history.carried)
+    carried = partials.renumbered(stored, partials.Names.of(jobs, gpus), like)
+    spans = carried["pieces"].join(jobs.select("job", START, END), on="job")
+    outside = pl.max_horizontal(START - pl.col("first_sample"), pl.col("last_sample") - END)
+    moved = spans.filter(outside > _HARMLESS_US + (END - START) * _HARMLESS_SHARE)
+    return filtered(carried, ~pl.col("job").is_in(moved["job"].implode()))
 
 
 def with_late_records(store: Snapshot, records: pl.DataFrame) -> tuple[Snapshot, pl.Series]:
@@ -101,9 +117,10 @@ def late_records_note(stored: pl.DataFrame, merged: pl.DataFrame, line: int | No
         runs_in(records).filter(START < line).select("job_id", "start", "gpus", places, end=end)
         for records in (stored, merged)
     )
-    if (late := new.join(old, on=new.columns, how="anti", nulls_equal=True)).is_empty():
+    late = pl.concat(a.join(b, on=new.columns, how="anti", nulls_equal=True) for a, b in ((new, old), (old, new)))
+    if (ids := late["job_id"].unique(maintain_order=True)).is_empty():
         return []
     return [
-        f"{counted(late.height, 'job record')}, such as {quoted(late['job_id'][0])}, came or changed after the samples"
-        f" before {shown_time(line)} had been pruned. What was measured of that time stays as it was."
+        f"{counted(len(ids), 'job record')}, such as {quoted(ids[0])}, came or changed after the samples"
+        f" before {shown_time(line)} had been pruned. That time cannot be measured again."
     ]

@@ -113,9 +113,8 @@ class _Update:
         self, jobs: pl.DataFrame, results: Iterator[_Result], like: Partial
     ) -> Iterator[tuple[int, Partial]]:
         """What the pruned time and then each slice say of these jobs."""
-        if carried := self._history.carried:
-            placed = Names.of(jobs.filter(pl.col("attribution") != "ambiguous"), self._allocation.gpus)
-            yield self._line, partials.renumbered(partials.read(self._store.root / carried), placed, like)
+        placed = jobs.filter(pl.col("attribution") != "ambiguous")
+        yield self._line, pruned.carried_of(self._store, placed, self._allocation.gpus, like)
         names = Names.of(jobs, self._allocation.gpus)
         for part, found, new in results:
             yield part.end, filtered(found, _is_among(jobs)) if new else partials.renumbered(found, names, like)
