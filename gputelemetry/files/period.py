@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -10,7 +10,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.limits import LATEST_US
-from gputelemetry.core.schema import FOREVER, SECOND
+from gputelemetry.core.schema import FOREVER, SECOND, as_datetime
 from gputelemetry.files.times import check_zone, duration_us, parse_instant
 
 _MONTH = re.compile(r"(20\d\d)[-/](0?[1-9]|1[0-2])")
@@ -56,8 +56,7 @@ class Period:
         return replace(self, since=max(self.since, first), until=min(self.until, last))
 
     def local(self, instant: int) -> datetime:
-        since_1970 = timedelta(microseconds=min(max(instant, 0), LATEST_US))  # no data lies beyond
-        return (datetime(1970, 1, 1, tzinfo=UTC) + since_1970).astimezone(ZoneInfo(self.tz))
+        return as_datetime(min(max(instant, 0), LATEST_US)).astimezone(ZoneInfo(self.tz))  # no data lies beyond
 
     def as_keywords(self) -> dict[str, Any]:
         """`since` and `until`, as the public functions take them."""
@@ -77,9 +76,8 @@ class Period:
         [' on 2 March 2026', ' in March 2026', '']
         """
         text = str(self)
-        return (
-            "" if self.is_all_time else f" {'from' if ' to ' in text else 'on' if text[0].isdigit() else 'in'} {text}"
-        )
+        preposition = "from" if " to " in text else "on" if text[0].isdigit() else "in"
+        return "" if self.is_all_time else f" {preposition} {text}"
 
     def __str__(self) -> str:
         """

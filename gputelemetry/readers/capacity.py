@@ -30,11 +30,11 @@ def _capacities(rows: pl.DataFrame) -> Array:
     if "hbm_reserved_mib" in rows.columns:
         wholes = _snapped((sums + rows["hbm_reserved_mib"]).to_numpy(), is_whole=True)
         sizes = np.where(np.isnan(wholes), sizes, wholes)
+    sizes = _usual(sizes, rows)
     if "gpu_model" not in rows.columns:
-        return _usual(sizes, rows)
+        return sizes
     known = {name: model.hbm_mib for name in rows["gpu_model"].unique() if (model := find_model(name))}
     nominal = rows["gpu_model"].replace_strict(known, default=None, return_dtype=pl.Float32).to_numpy()
-    sizes = _usual(sizes, rows)
     fits = (np.abs(sums.to_numpy() / nominal - 1) < _MOST_RESERVED) | (np.abs(sizes / nominal - 1) < _MOST_RESERVED)
     return np.where(fits, nominal, sizes)
 

@@ -68,7 +68,7 @@ class ReadContext(FileContext):
     def match(self, names: Sequence[str], *, dcgm: bool = False) -> Headers:
         """Match headers as the user's map and our own names say."""
         self.headers_seen.update(self.options.mapped.keys() & map(map_key, names))
-        headers = match_headers(names, dcgm=dcgm, column_map=self.options.mapped)
+        headers = match_headers(tuple(names), dcgm=dcgm, mapped=tuple(self.options.mapped.items()))
         self.names_hosts |= bool({"node", "instance"} & headers.roles.keys())
         return headers
 
@@ -79,8 +79,8 @@ class ReadContext(FileContext):
         source.resume_at(self.bookmark.offset, self.bookmark.line)
         return self.bookmark.header
 
-    def set_bookmark(self, source: Source, header: str | None) -> None:
-        self.bookmark = Bookmark(source.offset, source.next_line, header) if source.is_plain else None
+    def set_bookmark(self, source: Source, header: str | None, *, can_go_on: bool = True) -> None:
+        self.bookmark = Bookmark(source.offset, source.next_line, header) if can_go_on and source.is_plain else None
 
     def note_assumed_interval(self) -> None:
         if self.options.interval is None:
@@ -92,10 +92,11 @@ class ReadContext(FileContext):
 
     def _count_skipped(self, reason: str, count: int, first_line: int) -> None:
         self.tally.rows_read += count
-        self.set_rows_aside(reason, count, first_line)
-
-    def set_rows_aside(self, reason: str, count: int, first_line: int) -> None:
         self.tally.set_aside(self.tally.rows_set_aside, reason, count, place(*self.where(first_line)))
+
+    def set_rows_aside(self, reason: str, lines: pl.Series) -> None:
+        """Count some rows that have already been counted as read."""
+        self.tally.set_aside(self.tally.rows_set_aside, reason, len(lines), place(*self.where(lines[0])))
 
     def set_cells_aside(self, reason: str, count: int, first_line: int, what: str) -> None:
         example = f"{place(*self.where(first_line))}, {what}"

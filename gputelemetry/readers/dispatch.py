@@ -14,18 +14,8 @@ from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.readers.series import api_json, exposition, line_protocol
 from gputelemetry.readers.truncated import inherit_header
 
-_TEXT_READERS = (
-    collected,
-    tegrastats,
-    api_json,
-    json_rows,
-    ldms,
-    dcgmi,
-    smi_dmon,
-    line_protocol,
-    exposition,
-    text_table,
-)
+# Any other text may be a table, whose reader says what is missing if it is not.
+_TEXT_READERS = (collected, tegrastats, api_json, json_rows, ldms, dcgmi, smi_dmon, line_protocol, exposition)
 
 
 def start_reading(item: Input, options: ReadOptions) -> ReadContext:
@@ -68,7 +58,7 @@ def read_batches(
 
 def _read_file(item: Input, context: ReadContext, on_progress: Callable[[int], None]) -> Iterator[pl.DataFrame]:
     with context.open(item.content) as source:
-        reader = frames if source.is_parquet else next(reader for reader in _TEXT_READERS if reader.sniff(source))
+        reader = frames if source.is_parquet else next((own for own in _TEXT_READERS if own.sniff(source)), text_table)
         if (
             reader in (ldms, text_table)
             and not ldms.header_file(source.path)

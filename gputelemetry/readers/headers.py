@@ -73,21 +73,25 @@ class Headers:
         return [name for position, name in enumerate(self.names) if position not in used and name.strip()]
 
 
-def match_headers(names: Sequence[str], *, dcgm: bool = False, column_map: ColumnMap | None = None) -> Headers:
+@lru_cache(maxsize=64)  # a header is asked about several times, and thousands of files may have the same
+def match_headers(
+    names: tuple[str, ...], *, dcgm: bool = False, mapped: tuple[tuple[str, Column | None], ...] = ()
+) -> Headers:
     """Find what each header means. With `dcgm`, names are DCGM's own, and so are their units.
 
-    >>> [(c.meaning, c.scale, c.gpu) for c in match_headers(["GPU1_Power (mW)", "util_gpu2 [%]"]).counters]
+    `mapped` has the items of a `ColumnMap`. The user's word ranks above our own guesses.
+
+    >>> [(c.meaning, c.scale, c.gpu) for c in match_headers(("GPU1_Power (mW)", "util_gpu2 [%]")).counters]
     [('power_w', 0.001, 1), ('gpu_util', 0.01, 2)]
     """
-    return _match_headers(tuple(names), dcgm, tuple((column_map or {}).items()))
-
-
-@lru_cache(maxsize=64)  # a header is asked about several times, and thousands of files may have the same
-def _match_headers(names: tuple[str, ...], dcgm: bool, mapped: tuple[tuple[str, Column | None], ...]) -> Headers:
-    headers, taken = Headers(names), set()
+    headers, taken, matched = Headers(names), set(), []
     plain = plain_names([map_key(name) for name in names])
     column_map = {key: match_header(name) for key, name in plain.items()} | dict(mapped)
-    matched = (match_header(name, position, dcgm=dcgm, column_map=column_map) for position, name in enumerate(names))
+    for position, name in enumerate(names):
+        if (key := map_key(name)) not in column_map:
+            matched.append(match_header(name, position, dcgm=dcgm))
+        elif given := column_map[key]:
+            matched.append(replace(given, position=position, header=name, rank=-1))
     for column in sorted(filter(None, matched), key=lambda column: column.rank):
         if column.meaning in ROLES:
             headers.roles.setdefault(column.meaning, column)
@@ -125,18 +129,9 @@ def _settle_layout(headers: Headers) -> None:
         headers.roles.pop("index", None)
 
 
-def match_header(
-    header: str, position: int = 0, *, dcgm: bool = False, column_map: ColumnMap | None = None
-) -> Column | None:
-    """What one header means, if anything. The user's word ranks above our own guesses."""
-    if column_map and (key := map_key(header)) in column_map:
-        mapped = column_map[key]
-        return mapped and replace(mapped, position=position, header=header, rank=-1)
-    return _match(position, header, dcgm)
-
-
 @lru_cache(maxsize=4096)
-def _match(position: int, header: str, dcgm: bool) -> Column | None:
+def match_header(header: str, position: int = 0, *, dcgm: bool = False) -> Column | None:
+    """What one header means, if anything."""
     if len(header) > 200 or re.search(r"[={]|:\s*[\"\[\d]", header):  # a line of JSON or of Prometheus text
         return None
     if header.strip() == "__name__":

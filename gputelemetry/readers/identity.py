@@ -36,11 +36,8 @@ def labels(cells: pl.Series, meaning: str, long_names: set[str] | None = None) -
         long_names.update(long_name for _, long_name in tidied if long_name)
     if (tidy := [text for text, _ in tidied]) == written:
         return cells.alias(meaning)
-    codes = pl.Series(written, dtype=pl.Categorical).to_physical().to_numpy()
-    position = np.full(codes.max() + 2, len(codes), np.uint32)
-    position[codes] = np.arange(len(codes))
-    rows = position[cells.to_physical().fill_null(len(position) - 1).to_numpy()]
-    return pl.Series(meaning, [*tidy, None], pl.Categorical).gather(rows)
+    old, new = (pl.Series(texts, dtype=pl.Categorical) for texts in (written, tidy))
+    return cells.replace_strict(old, new).alias(meaning)
 
 
 def distinct_labels(cells: pl.Series) -> list[str]:

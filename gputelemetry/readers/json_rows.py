@@ -103,9 +103,7 @@ def _read_lines(source: Source, tables: Tables, context: ReadContext) -> Iterato
         if names not in known:
             known[names] = tables.under(names, dcgm=from_ldms)
         yield known[names].samples(cells, lines)
-    context.bookmark = None
-    if from_ldms:
-        context.set_bookmark(source, None)
+    context.set_bookmark(source, None, can_go_on=from_ldms)
 
 
 def _parse_regular(block: Block) -> pl.DataFrame | None:

@@ -58,9 +58,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
             yield samples
     # GPUs that have only a UUID are numbered as they first appear, so such a dump is always read from its start.
     is_indexed = rows.layout.table is None or {"gpu", "instance"} & rows.layout.table.headers.roles.keys()
-    context.bookmark = None
-    if is_indexed:
-        context.set_bookmark(source, rows.layout.header)
+    context.set_bookmark(source, rows.layout.header, can_go_on=bool(is_indexed))
 
 
 def _refuse_several_nodes(samples: pl.DataFrame, context: ReadContext) -> None:

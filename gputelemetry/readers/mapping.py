@@ -35,10 +35,6 @@ def parse_map(given: GivenMap | None) -> ColumnMap:
     return mapped
 
 
-def _column(theirs: str, target: str, unit: str) -> Column:
-    return replace(_with_unit(_meaning(target), theirs, unit), header=theirs)
-
-
 def _meaning(target: str) -> Column:
     column = Column(0, target, target) if target in ROLES else match_header(target)
     if column is None:
@@ -47,8 +43,9 @@ def _meaning(target: str) -> Column:
     return column
 
 
-def _with_unit(column: Column, theirs: str, unit: str) -> Column:
-    """The unit given; else the one that their header ends in; else what the counter's own name implies."""
+def _column(theirs: str, target: str, unit: str) -> Column:
+    """Its unit is the one given; else the one that their header ends in; else what the counter's own name implies."""
+    column = replace(_meaning(target), header=theirs)
     is_counter = column.meaning in COUNTERS
     units = COUNTERS[column.meaning].units if is_counter else TIME_UNITS if column.meaning == "time" else {}
     in_header = re.search(r"[(\[]([^(\[]*)[)\]]\s*$|(%)\s*$|[ _]([A-Za-z]+)$", theirs)

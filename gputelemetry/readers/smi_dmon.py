@@ -57,16 +57,8 @@ def has_own_names(names: Sequence[str]) -> bool:
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     head = unstamped(source.head_lines(50))
     number = next(number for number, line in enumerate(head, 1) if _is_header(line))
-
-    def find_layout(line: str) -> Layout | None:
-        if not _is_header(line):
-            return None
-        separator = _separator(line)
-        return Layout(line, separator, table(_names(line), context))
-
-    first = find_layout(head[number - 1])
-    assert first is not None
-    rows = DelimitedRows(first, find_layout, context)
+    first = _layout(head[number - 1], context)
+    rows = DelimitedRows(first, lambda line: _layout(line, context) if _is_header(line) else None, context)
     is_padded = head[min(number + 1, len(head) - 1)].rstrip("\r").endswith(" ")
     # dmon repeats its header, so a log that was truncated has rows above the first.
     above = split_line(head[number - 2].strip(), first.separator) if number > 1 else []
@@ -86,6 +78,10 @@ def table(names: Sequence[str], context: ReadContext) -> Table:
     kept = context.options.mapped.keys() | {key for key, better in _GPM_RATHER_THAN.items() if better in keys}
     renamed = [name if key in kept else _NAMES.get(key, name) for name, key in zip(names, keys, strict=True)]
     return Table([f"{name} (20 ms)" if name in _GPM_RATHER_THAN else name for name in renamed], context)
+
+
+def _layout(header: str, context: ReadContext) -> Layout:
+    return Layout(header, _separator(header), table(_names(header), context))
 
 
 def _separator(header: str) -> str:

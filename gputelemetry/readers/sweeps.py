@@ -21,7 +21,7 @@ def timed_by_sweep(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     if rows.select(pl.col("sweeps").max().over("stamp").filter(pl.col("sweeps") == 1).median() == 1).item():
         # As a rule each sweep has its stamp, so one that has none has lost it.
         if len(lost := rows.filter(pl.col("sweeps") > 1)["line"]):
-            context.set_rows_aside("the time above it is missing or unreadable", len(lost), lost[0])
+            context.set_rows_aside("the time above it is missing or unreadable", lost)
         rows = rows.filter(pl.col("sweeps") == 1)
     elif (rows["sweeps"] > 1).any():
         context.note_assumed_interval()

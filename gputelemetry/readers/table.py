@@ -144,8 +144,8 @@ class Table:
         if "time" in rows.columns and rows["time"].null_count():
             rows = rows.drop_nulls("time")  # counted by `TimeCells`, which knows the reason
         for name, reason in (("node", "no host name"), ("gpu", _NO_GPU[self._splitter.is_in_use])):
-            if count := rows[name].null_count():
-                self._context.set_rows_aside(reason, count, rows["line"].filter(rows[name].is_null())[0])
+            if rows[name].has_nulls():
+                self._context.set_rows_aside(reason, rows["line"].filter(rows[name].is_null()))
                 rows = rows.drop_nulls(name)
         return rows
 

@@ -1,4 +1,4 @@
-"""The output of a Jetson's `tegrastats`. `collect/tegra_line.py` says what its lines mean."""
+"""The output of a Jetson's `tegrastats`. `tegra_line.py` says what its lines mean."""
 
 import re
 from collections.abc import Iterator

@@ -18,11 +18,6 @@ from gputelemetry.readers.stamps import STAMP, unstamped, unstamped_blocks
 FORMAT = "table"
 
 
-def sniff(source: Source) -> bool:
-    """Any text may be a table; `read` says what is missing if it is not."""
-    return True
-
-
 def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     head, tables = source.head_lines(), Tables(context)
     header, blocks = _header_in(head, tables, context), source.blocks()

@@ -37,11 +37,10 @@ class TimeCells:
             believable, reason = is_believable(times), "time before 2000 or after 2099"
         if times.null_count():
             reason_unread = "time missing, unreadable, or ambiguous under daylight saving"
-            self._context.set_rows_aside(reason_unread, times.null_count(), lines.filter(times.is_null())[0])
+            self._context.set_rows_aside(reason_unread, lines.filter(times.is_null()))
         if believable.all():
             return times
-        stray = lines.filter(~believable)
-        self._context.set_rows_aside(reason, len(stray), stray[0])
+        self._context.set_rows_aside(reason, lines.filter(~believable))
         return times.set(~believable, None)
 
     def _parse(self, cells: pl.Series, lines: pl.Series, decimal_comma: bool) -> pl.Series:

@@ -50,11 +50,6 @@ class _Section:
         return True
 
 
-def sniff(source: Source) -> bool:
-    """Any text may be a table; `read` says what is missing if it is not."""
-    return True
-
-
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
     first = _Section(*_first_header(source.head_lines(50), context))
     section, sections = first, {(first.separator, *first.names): first}

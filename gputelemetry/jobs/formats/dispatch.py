@@ -8,7 +8,8 @@ from gputelemetry.core.errors import NoSamplesError, NotTelemetryError
 from gputelemetry.jobs.context import EmptyFileError, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import delimited, documents, fixed_width, frames, jobcomp, pbs, prolog, scontrol
 
-_TEXT_READERS = (documents, jobcomp, scontrol, fixed_width, pbs, prolog, delimited)
+# Any other text may be a table, whose reader says what is missing if it is not.
+_TEXT_READERS = (documents, jobcomp, scontrol, fixed_width, pbs, prolog)
 
 
 def read_fields(path: Path, context: RecordsContext) -> list[pl.DataFrame]:
@@ -19,7 +20,7 @@ def read_fields(path: Path, context: RecordsContext) -> list[pl.DataFrame]:
                 return [frames.read(source, context)]
             if source.head.strip() == b"No jobs in the system":  # scontrol's words
                 return []
-            reader = next(reader for reader in _TEXT_READERS if reader.sniff(source))
+            reader = next((own for own in _TEXT_READERS if own.sniff(source)), delimited)
             return [context.with_cut_field(fields) for fields in reader.read(source, context)]
     except NoSamplesError as error:
         raise EmptyFileError(error.cause, error.cure, path) from error

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from itertools import pairwise
 from urllib.parse import SplitResult, urlsplit
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.core.arguments import check_arguments
@@ -89,7 +90,8 @@ class Prometheus:
         now = int(time.time()) + 1
         since, until = self._since, min(self._until or now, now)
         if not 0 < until - since <= _LONGEST_RANGE_S:
-            cause = f"cannot fetch from {_spelled(since)} until {_spelled(until)}."
+            first, last = (str(np.datetime64(at, "s")).replace("T", " ") for at in (since, until))
+            cause = f"cannot fetch from {first} UTC until {last} UTC."
             raise TelemetryError(cause, "Give a --since before --until and before now, and at most five years.")
         cuts = [since, *range(since - since % _STRETCH_S + _STRETCH_S, until, _STRETCH_S), until]
         size = _ChunkSize()
@@ -168,10 +170,3 @@ def _split_address(url: str) -> tuple[SplitResult, str]:
         raise TelemetryError("--prometheus is not an HTTP address.", "Give one such as http://monitor:9090.")
     path = re.sub(r"(/api/v1(/query(_range)?)?|/graph|/query)?/*$", "", parts.path)
     return parts, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-
-
-def _spelled(seconds: int) -> str:
-    try:
-        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    except (OverflowError, ValueError, OSError):
-        return f"{seconds} s after 1970"

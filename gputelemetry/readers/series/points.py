@@ -85,9 +85,8 @@ class Points:
     def _placed(self, points: pl.DataFrame, series: pl.DataFrame) -> pl.DataFrame:
         """Give each point its GPU, and a time if it has none."""
         points = points.with_columns(series["entity"].gather(points["series"]))
-        if count := points["entity"].null_count():
-            first_line = points.filter(pl.col("entity").is_null())["line"][0]
-            self._context.set_rows_aside("GPU index missing or unreadable", count, first_line)
+        if (is_unknown := points["entity"].is_null()).any():
+            self._context.set_rows_aside("GPU index missing or unreadable", points["line"].filter(is_unknown))
             points = points.drop_nulls("entity")
         if "time" in points or points.is_empty():
             return points
