@@ -8,11 +8,12 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array
-from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, conform
+from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, SECOND, conform
 from gputelemetry.jobs.claims import claims_of
-from gputelemetry.jobs.label_jobs import label_jobs
 from gputelemetry.jobs.overlaps import without_overlaps
 from gputelemetry.samples.census import Census
+
+_SAME_SWEEP = 60 * SECOND
 
 JOBS = pl.Schema(
     {
@@ -94,19 +95,19 @@ class Allocation:
         """The sorted names of the nodes that are held."""
         return self.gpus.join(self.holdings, on="node_id", how="semi")["node"].unique().sort().to_list()
 
+    def with_node_names(self, spans: pl.DataFrame) -> pl.DataFrame:
+        return spans.join(self.gpus.select("node_id", "node").unique(), on="node_id")
+
     def holding_of(self, samples: pl.DataFrame) -> pl.Series:
         """The `holding` of each of one job's samples, once it has its rates. It changes after a suspension."""
-        held = self.holdings.join(self.gpus.select("node_id", "node").unique(), on="node_id")
-        held = held.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int16)).explode("gpu").sort("from")
+        held = each_gpu(self.with_node_names(self.holdings)).cast({"gpu": pl.Int16}).sort("from")
         rows = samples.select("node", "gpu", pl.col("time").cast(pl.Int64))
-        return rows.join_asof(held, left_on="time", right_on="from", by=["node", "gpu"], check_sortedness=False)[
-            "holding"
-        ]
+        rows = rows.join_asof(held, left_on="time", right_on="from", by=["node", "gpu"], check_sortedness=False)
+        return rows["holding"]
 
     def own(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """The samples of each frame that are held."""
-        nodes = self.gpus.select("node_id", pl.col("node").cast(pl.Categorical)).unique()
-        holdings = self.holdings.join(nodes, on="node_id")
+        holdings = self.with_node_names(self.holdings).cast({"node": pl.Categorical})
         is_near = pl.col("node").is_in(holdings["node"].implode())
         in_time = pl.col("time").is_between("from", "to", closed="left")
         is_held = in_time & pl.col("gpu").is_between("first_gpu", "end_gpu", closed="left")
@@ -141,9 +142,8 @@ def _with_resources(claims: pl.DataFrame) -> pl.DataFrame:
     shared = claims.group_by("node_id").agg(is_shared=unlike).filter("is_shared")["node_id"]
     if shared.is_empty():
         return claims.with_columns(resource="node_id")
-    is_shared, gpu = pl.col("node_id").is_in(shared.implode()), pl.col("gpu").cast(pl.Int32)
-    singly = claims.filter(is_shared).with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu")).explode("gpu")
-    singly = singly.with_columns(first_gpu=gpu, end_gpu=gpu + 1, resource=series()).drop("gpu")
+    is_shared = pl.col("node_id").is_in(shared.implode())
+    singly = each_gpu(claims.filter(is_shared)).drop("gpu").rename({"series": "resource"})
     whole = claims.filter(~is_shared).with_columns(resource=pl.col("node_id") * limits.GPUS_PER_NODE)
     return pl.concat([whole, singly])
 
@@ -152,7 +152,7 @@ def from_labels(census: Census) -> Allocation:
     """Each label is a job, which holds the samples that carry it."""
     nodes = _numbered(census)
     spans = census.labels.join(nodes, on="node").with_columns(series())
-    jobs = label_jobs(spans)
+    jobs = _label_jobs(spans)
     holdings = spans.join(jobs.select("job_id", "job"), on="job_id").select(
         "job",
         "node_id",
@@ -164,6 +164,41 @@ def from_labels(census: Census) -> Allocation:
     return _allocation(jobs, holdings, nodes, census)
 
 
+def _label_jobs(spans: pl.DataFrame) -> pl.DataFrame:
+    """A row for each `job_id` of the spans. Its times still lack the interval that each last sample stands for.
+
+    A job has a run for each time that its label comes back. It holds a GPU for a whole run, even one that is
+    silent, but for the time in which that GPU has samples without the label.
+    """
+    first, last, before, after = (pl.col(name) for name in ("first", "last", "before", "after"))
+    run_first, run_last = first.min().over("run"), last.max().over("run")
+    since = pl.when(before >= run_first).then(first).otherwise(run_first)
+    until = pl.when(after <= run_last).then(last).otherwise(run_last)
+    pause = first - last.cum_max().shift().over("job_id")
+    is_back = ~pl.struct("job_id", "series").is_first_distinct()
+    is_new_run = (pause > pl.when(is_back).then(0).otherwise(_SAME_SWEEP)).fill_null(True)
+    is_first_of_run = pl.col("run").is_first_distinct()
+    return (
+        spans.sort("job_id", "first", "series")
+        .with_columns(run=is_new_run.cum_sum())
+        .with_columns(gpu_time=(until - since).cast(pl.Float64), elapsed_us=(run_last - run_first) * is_first_of_run)
+        .group_by("job_id")
+        .agg(
+            pl.sum("gpu_time", "elapsed_us"),
+            start=first.min(),
+            end=last.max() + 1,
+            nodes=pl.col("node_id").n_unique(),
+            gpus=pl.col("series").n_unique(),
+            sampled_node=pl.min("node_id"),
+            open_gpus=pl.len(),
+            open_runs=pl.col("run").n_unique(),
+        )
+        .sort("start", "job_id")
+        .with_row_index("job")
+        .with_columns(attempt=1, attribution=pl.lit("label"), is_open=True, is_stale=False)
+    )
+
+
 def as_one_job(job_id: str, census: Census) -> Allocation:
     spans = census.gpus.select("node", "gpu", first=pl.min("first"), last=pl.max("last"), job_id=pl.lit(job_id))
     return from_labels(replace(census, labels=conform(spans, census.labels.schema)))
@@ -172,6 +207,12 @@ def as_one_job(job_id: str, census: Census) -> Allocation:
 def series() -> pl.Expr:
     """One number for each GPU of the machine."""
     return (pl.col("node_id") * limits.GPUS_PER_NODE + pl.col("gpu")).alias("series")
+
+
+def each_gpu(spans: pl.DataFrame) -> pl.DataFrame:
+    """Split holdings or claims into one for each `gpu`, with its `series`."""
+    spans = spans.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int32)).explode("gpu")
+    return spans.with_columns(series(), first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
 
 
 def _numbered(census: Census) -> pl.DataFrame:

@@ -7,9 +7,8 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.jobs import tres
 from gputelemetry.jobs.context import Authority
 from gputelemetry.jobs.gpu_log import by_either_id
-from gputelemetry.jobs.named_gpus import Evidence, named_gpus
+from gputelemetry.jobs.named_gpus import Evidence, named_gpus, neighbours_of, traced_nodes
 from gputelemetry.jobs.node_sizes import with_node_sizes
-from gputelemetry.jobs.own_traces import neighbours_of, traced_nodes
 from gputelemetry.jobs.running import ended_by_others, ended_by_samples
 from gputelemetry.samples.census import Census
 from gputelemetry.samples.hardware import stretches
@@ -36,10 +35,8 @@ def claims_of(records: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> tup
     job_nodes = jobs.select("job", node="hosts").explode("node")
     # `nodes` is in the order of its ids, so this is a left join, in half the time.
     node_ids = job_nodes["node"].cast(pl.Enum(nodes["node"]), strict=False).to_physical()
-    job_nodes, presence = (
-        job_nodes.with_columns(node_id=node_ids.cast(pl.Int64)),
-        census.presence.join(nodes, on="node"),
-    )
+    job_nodes = job_nodes.with_columns(node_id=node_ids.cast(pl.Int64))
+    presence = census.presence.join(nodes, on="node")
     jobs = _with_mig_shares(ended_by_samples(jobs, job_nodes, presence))
     sized = with_node_sizes(job_nodes, jobs, presence)
     settled, claims = _claims(jobs, sized, census)

@@ -7,10 +7,9 @@ from typing import Protocol
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import JOB_KEY, SAMPLES, to_public
+from gputelemetry.core.schema import JOB_KEY, SAMPLES, conform, to_public
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
 from gputelemetry.jobs.gpu_log import by_label_id, whole_job_id
-from gputelemetry.jobs.heterogeneous import as_one
 from gputelemetry.jobs.records import find_record, runs_in
 from gputelemetry.jobs.running import bears_on
 from gputelemetry.jobs.sharing import for_each_job, with_shared_gpus
@@ -58,12 +57,15 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
             raise TelemetryError(cause, "Choose one with --job ID, or get them all with ingest and characterize.")
         job = ids[0]
 
-    if (record := find_record(records, str(job), attempt, lambda runs: _is_sampled(runs, dataset))).height:
+    def is_sampled(runs: pl.DataFrame) -> bool:
+        return not _during_samples(runs, dataset.census(labels=False)).is_empty()
+
+    if (record := find_record(records, str(job), attempt, is_sampled)).height:
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
         concurrent = records.filter(bears_on(record, records))
         allocation = all_jobs(dataset.name, concurrent, _census_for(concurrent, dataset))
         meant = concurrent.with_row_index("job").join(record, on=[*JOB_KEY, "start"], how="semi", nulls_equal=True)
-        return as_one(allocation.only(pl.col("job").is_in(meant["job"].implode())), record)
+        return _as_one(allocation.only(pl.col("job").is_in(meant["job"].implode())), record)
 
     labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True))
     found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
@@ -75,13 +77,31 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
     return found
 
 
+def _as_one(parts: Allocation, records: pl.DataFrame) -> Allocation:
+    """Make one job, `50`, of a heterogeneous job's parts, `50+0` and `50+1`. If one is `ambiguous`, so is the whole."""
+    if parts.jobs.height < 2:
+        return parts
+    is_known = "ambiguous" not in parts.jobs["attribution"]
+    whole = parts.jobs.with_columns(
+        pl.col("job", "start").min(),
+        pl.col("end", "elapsed_us", "is_open", "open_runs", "obstacle", "is_stale").max(),
+        pl.sum("open_gpus"),
+        pl.when(~pl.col("gpu_time").has_nulls()).then(pl.sum("gpu_time")),
+        pl.when(pl.n_unique("gpu_model") == 1).then("gpu_model"),
+        job_id=whole_job_id(),
+        nodes=records["hosts"].explode().n_unique(),
+        gpus=pl.sum("gpus"),
+        attribution=pl.lit("exact" if is_known else "ambiguous"),
+    ).head(1)
+    holdings = parts.holdings.with_columns(job=pl.lit(whole["job"][0], pl.UInt32))
+    return replace(parts, jobs=conform(whole, parts.jobs.schema), holdings=holdings if is_known else holdings.clear())
+
+
 def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
     """The ids of the jobs that ran where and when there are samples, above all by their labels; or else of all."""
     census = dataset.census(labels=True)
     jobs = all_jobs(dataset.name, records, census).jobs
-    first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
-    start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
-    sampled = jobs.filter(pl.col("sampled_node").is_not_null(), start <= (last or 0), end > (first or 0))
+    sampled = _during_samples(jobs.drop_nulls("sampled_node"), census)
     labels = for_each_job(census.labels)["job_id"].unique()
     runs = by_label_id(records.select("job_id", "job_id_raw", own_id="job_id"))
     runs = runs.filter(pl.col("job_id").is_in(labels.implode()))
@@ -93,10 +113,10 @@ def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
     return wholes if found["job_id"].n_unique() > 1 else found["job_id"].head(1)
 
 
-def _is_sampled(runs: pl.DataFrame, dataset: Dataset) -> bool:
-    first, last = dataset.census(labels=False).gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
+def _during_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
+    first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
     start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
-    return not runs.filter(start <= (last or 0), (end > (first or 0)).fill_null(True)).is_empty()
+    return jobs.filter(start <= (last or 0), (end > (first or 0)).fill_null(True))
 
 
 def needs_labels(records: pl.DataFrame, census: Census) -> bool:

@@ -10,7 +10,7 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.files.times import duration_us, parse_instant
 from gputelemetry.jobs import gpu_ids
-from gputelemetry.jobs.allocation import Allocation, series
+from gputelemetry.jobs.allocation import Allocation, each_gpu
 from gputelemetry.jobs.context import NAME_THE_GPUS
 
 Moment = str | float | timedelta | datetime
@@ -44,10 +44,11 @@ class Part:
             cure = f"Choose a --from and a later --to within the job's {(job['end'] - job['start']) / SECOND:g} s."
             raise TelemetryError("--from and --to select none of the job's time.", cure)
 
-        held, granted = (_each_gpu(spans, start, end) for spans in (whole.holdings, whole.granted))
+        clipped = pl.col("from", "to").clip(start, end)
+        held, granted = (each_gpu(spans).with_columns(clipped) for spans in (whole.holdings, whole.granted))
         counts = {}
         if self.gpus is not None:
-            granted = self._chosen(granted.join(whole.gpus.select("node_id", "node").unique(), on="node_id"))
+            granted = self._chosen(whole.with_node_names(granted))
             held = held.join(granted, on="series", how="semi")
             counts = {"gpus": granted["series"].n_unique(), "nodes": granted["node_id"].n_unique()}
         # A label's holdings end with its samples. A record's leave out only what another job took.
@@ -91,14 +92,6 @@ class Part:
         if unknown := [name for name in wanted if name not in held["index"] and name not in held["name"]]:
             raise TelemetryError(f"the job has no GPU {quoted(unknown[0])}.", cure)
         return held.filter(pl.col("index").is_in(wanted) | pl.col("name").is_in(wanted))
-
-
-def _each_gpu(holdings: pl.DataFrame, start: int, end: int) -> pl.DataFrame:
-    return (
-        holdings.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int32))
-        .explode("gpu")
-        .with_columns(series(), pl.col("from", "to").clip(start, end), first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
-    )
 
 
 def _time_with_label(held: pl.DataFrame, interval: int, end: int) -> dict[str, int]:

@@ -27,13 +27,11 @@ from gputelemetry.jobs.context import (
     RecordsContext,
     joined,
 )
-from gputelemetry.jobs.cut_lines import without_superseded
-from gputelemetry.jobs.doubts import doubts
 from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
 from gputelemetry.jobs.formats.nersc import side_file_of
-from gputelemetry.jobs.gpu_log import unmatched, whole_job_id, with_gpu_ids
-from gputelemetry.jobs.runs import each_run_once
+from gputelemetry.jobs.gpu_log import logged_before_start, unmatched, whole_job_id, with_gpu_ids
+from gputelemetry.jobs.runs import each_run_once, without_superseded
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
@@ -79,9 +77,24 @@ def faults(tally: Tally) -> list[str]:
 
 
 def doubts_about(records: pl.DataFrame, before: pl.DataFrame | None = None) -> list[str]:
-    """Notes on what stored records leave in doubt, without those that already held `before`."""
+    """A note for each doubt that stored records leave, with the export that settles it; but none that held `before`."""
     runs = runs_in(records)
-    notes = doubts(runs, records.slice(runs.height))
+    log = records.slice(runs.height)
+    unnamed = runs.filter(pl.col("gpu_ids").is_null()) if log["gpu_ids"].count() else runs.clear()
+    closed = runs.filter("is_end_inferred").join(runs, left_on=["job_id", "end"], right_on=["job_id", "start"])
+    kinds = {
+        "the records have no JobIDRaw, by which a prolog log knows array tasks and the parts of heterogeneous jobs."
+        " Add it to sacct's -o.": unnamed.filter(pl.col("job_id_raw").is_null(), pl.col("job_id").str.contains("[_+]")),
+        "the GPUs were logged before the start, so they may be an earlier run's and were not used. Export with sacct"
+        " -D, and check the node's clock.": logged_before_start(unnamed, log),
+        "no record tells when a run ended, so it is taken to last until the next began. Export with sacct"
+        " -D.": closed.filter(pl.col("state") != "RESIZING"),
+    }
+    notes = [
+        f"for {counted(jobs['job_id'].n_unique(), 'job')}, such as {quoted(jobs['job_id'].min())}, {doubt}"
+        for doubt, jobs in kinds.items()
+        if jobs.height
+    ]
     known = doubts_about(as_stored(before)) if notes and before is not None else []
     return [note for note in notes if note not in known]
 

@@ -11,6 +11,7 @@ from gputelemetry.core.schema import JOB_RECORDS, TIME, conform
 from gputelemetry.files.context import because
 from gputelemetry.jobs import gpu_ids, hostlist, tres
 from gputelemetry.jobs.context import EXPORT_CURE, GPU_ID_FIELDS, NEVER_RAN, NO_GPUS, STEP, Authority, RecordsContext
+from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.times import NO_TIME, instants, with_times
 
 STORED_RECORDS = pl.Schema(
@@ -25,11 +26,7 @@ STORED_RECORDS = pl.Schema(
     }
 )
 
-_FIELDS = (
-    *("jobid", "jobidraw", "cluster", "user", "account", "jobname", "partition", "qos", "state", "constraints"),
-    *("start", "end", "time", "elapsed", "elapsedraw", "nodelist", "nnodes", "alloctres", "gpucount", "gpuspernode"),
-    *("gpumodel", "hbmrequestedmib", "cut_field", *GPU_ID_FIELDS),
-)
+_FIELDS = (*headers.FIELDS, "cut_field")
 _INTERRUPTIONS = {"requeued": "REQUEUED", "resized": "RESIZING"}
 _STEP_SUFFIX = r"\.(batch|extern|interactive|\d+(\+\d+)?|\w*\+)$"
 _NO_NODES = ("None assigned", "None assi+", "(null)")

@@ -44,7 +44,8 @@ _SPELLINGS = {
     "minors": "minors minor gpuminors gpuminor minornumber",
     "cpusused": "cpusused",
 }
-_FIELDS = ranked(_SPELLINGS)
+_MEANINGS = ranked(_SPELLINGS)
+FIELDS = tuple(field for field in _SPELLINGS if field not in ("nodes", "gpus"))  # those two become others
 _INSTANT_UNITS = r"utc|gmt|local|iso|(epoch|unix)?(s|secs?|seconds|ms|us|ns)?"
 _UNITS = {
     **dict.fromkeys(("start", "end", "time"), _INSTANT_UNITS),
@@ -68,7 +69,7 @@ def match(header: str) -> Match | None:
     if len(header) > 80:
         return None
     for name, unit in names_and_units(words_of(re.sub(r"%-?\d+\s*$|%", " ", header))):  # sacct's %40 is a width
-        field, rank = _FIELDS.get(name, ("", 0))
+        field, rank = _MEANINGS.get(name, ("", 0))
         if field and (not unit or re.fullmatch(_UNITS.get(field, ""), unit)):
             return Match(field, rank, unit)
     return None
