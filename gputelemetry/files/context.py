@@ -1,17 +1,20 @@
 """One file or frame while it is read: its errors, its notes, and the count of the lines that it loses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, place
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.json_text import too_deep
 from gputelemetry.files.source import Source
+
+_LINES_IN_A_FILE = 2**36
 
 
 @dataclass
@@ -20,6 +23,7 @@ class FileContext(ABC):
 
     name: str
     tally: Tally = field(default_factory=Tally, kw_only=True)
+    later_names: Sequence[str] = field(default=(), kw_only=True)  # of files that are read as one with this
     _source: Source | None = field(default=None, init=False)
 
     @contextmanager
@@ -35,7 +39,8 @@ class FileContext(ABC):
             self._source = None
 
     def where(self, line: int | None) -> tuple[str, int | None]:
-        return self.name, line
+        file, line = divmod(line or 0, _LINES_IN_A_FILE)
+        return self.later_names[file - 1] if file else self.name, line or None
 
     def note(self, note: str, line: int | None = None) -> None:
         self.tally.note(f"{place(*self.where(line))}: {note}")
@@ -62,6 +67,11 @@ class FileContext(ABC):
 
     @abstractmethod
     def _count_skipped(self, reason: str, count: int, first_line: int) -> None: ...
+
+
+def joined_lines(lines: pl.Series, counts: Sequence[int]) -> pl.Series:
+    """Make each line's number tell its file too, for `FileContext.where`. `counts` are the rows from each file."""
+    return lines + pl.Series(np.repeat(np.arange(len(counts)) * _LINES_IN_A_FILE, counts))
 
 
 def because(condition: pl.Expr | pl.Series, reason: str) -> pl.Expr:

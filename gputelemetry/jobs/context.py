@@ -1,11 +1,10 @@
 """One file or frame of job records while it is read: what we are told about it, and what we report back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, place
@@ -22,7 +21,6 @@ STEP, NEVER_RAN, NO_GPUS = ROUTINE_REASONS = ("a step of a job", "never ran", "h
 
 GPU_ID_FIELDS = ("gpuids", "uuids", "pcibusids", "minors")
 
-_LINES_IN_A_FILE = 2**36
 # In other fields, a cut either shows or does no harm.
 _SPOILT_BY_A_CUT = {"jobid", "jobidraw", "nodelist", "nodes", "alloctres", "gpus", "gpucount", *GPU_ID_FIELDS}
 
@@ -57,12 +55,7 @@ class RecordsContext(FileContext):
     columns: list[str]
     authority: Authority = Authority.ACCOUNTING
     zone_cure: str = "Give the zone that it was written in with --tz, such as --tz UTC or --tz America/Los_Angeles."
-    later_names: Sequence[str] = ()  # of the files that were `joined` to this one
     cut: tuple[int, str] | None = None  # the record whose line has no end, and its last field
-
-    def where(self, line: int | None) -> tuple[str, int | None]:
-        file, line = divmod(line or 0, _LINES_IN_A_FILE)
-        return self.later_names[file - 1] if file else self.name, line or None
 
     def _count_skipped(self, reason: str, count: int, first_line: int) -> None:
         example = None if reason in ROUTINE_REASONS else place(*self.where(first_line))
@@ -107,14 +100,6 @@ class RecordsContext(FileContext):
         parsed = pl.DataFrame([texts, _series("value", values, dtype), pl.Series("problem", problems, pl.String)])
         fields = fields.drop("value", strict=False).join(parsed, on=name, how="left", maintain_order="left")
         return self.without(fields, pl.col("problem")).drop("problem")
-
-
-def joined(tables: Sequence[tuple[pl.DataFrame, RecordsContext]]) -> tuple[pl.DataFrame, RecordsContext]:
-    """Make one table of many small files. A row's `line` then tells its file too."""
-    fields = pl.concat([table for table, _ in tables], how="diagonal", rechunk=True)
-    files = np.repeat(np.arange(len(tables)), [table.height for table, _ in tables])
-    context = replace(tables[0][1], later_names=[context.name for _, context in tables[1:]])
-    return fields.with_columns(pl.col("line") + files * _LINES_IN_A_FILE), context
 
 
 def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:

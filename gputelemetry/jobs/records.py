@@ -13,6 +13,7 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.tally import Tally, counted
+from gputelemetry.files.context import joined_lines
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import Paths, find_files
 from gputelemetry.files.spelling import listed_names
@@ -25,7 +26,6 @@ from gputelemetry.jobs.context import (
     EmptyFileError,
     NotJobRecordsError,
     RecordsContext,
-    joined,
 )
 from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
@@ -35,6 +35,7 @@ from gputelemetry.jobs.runs import each_run_once, without_superseded
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
+_Table: TypeAlias = tuple[pl.DataFrame, RecordsContext]  # its fields, and where they are from
 
 _EXPLAINED = (int(Authority.SIDE_FILE), int(Authority.COMPLETION_LOG))  # sources whose lack of a count has its own note
 _DATED = re.compile(r"@\d{4}-\d\d-\d\d$")
@@ -106,7 +107,7 @@ def load_records(
     check_zone(tz)
     names = listed_names(columns)
     files, given_frames = _inputs(jobs)
-    tables: list[tuple[pl.DataFrame, RecordsContext]] = []
+    tables: list[_Table] = []
     for path, in_folder in files.items():
         context = RecordsContext(str(path), tz, names, tally=tally)
         try:
@@ -141,13 +142,19 @@ def records_given(
     return load_records(given, tz, tally, columns=columns, may_be_empty=may_be_empty)
 
 
-def _in_batches(tables: list[tuple[pl.DataFrame, RecordsContext]]) -> list[tuple[pl.DataFrame, RecordsContext]]:
+def _in_batches(tables: list[_Table]) -> list[_Table]:
     """Side files and logs come by the thousand, one for each job or node, and are far quicker to read as one."""
-    batches: dict[int | str, list[tuple[pl.DataFrame, RecordsContext]]] = {}
+    batches: dict[int | str, list[_Table]] = {}
     for number, (fields, context) in enumerate(tables):
         kind = "side files" if context.authority is Authority.SIDE_FILE else number if "start" in fields else "logs"
         batches.setdefault(kind, []).append((fields, context))
-    return [joined(batch) if batch[1:] else batch[0] for batch in batches.values()]
+    return [_joined(batch) if batch[1:] else batch[0] for batch in batches.values()]
+
+
+def _joined(tables: list[_Table]) -> _Table:
+    fields = pl.concat([table for table, _ in tables], how="diagonal", rechunk=True)
+    lines = joined_lines(fields["line"], [table.height for table, _ in tables])
+    return fields.with_columns(lines), replace(tables[0][1], later_names=[context.name for _, context in tables[1:]])
 
 
 def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:

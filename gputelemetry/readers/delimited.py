@@ -62,7 +62,8 @@ class DelimitedRows:
             self._lines_above = block.data[-_PROBE_BYTES:]
         if not block.lines:
             return
-        if not block.unfinished and (rows := self.regular(block)) is not None:
+        lines = row_numbers(block.lines, block.first_line)
+        if not block.unfinished and (rows := self.regular(block.data, lines)) is not None:
             yield rows
         elif self.layout.types and len(pieces := _around_odd_lines(block, self.layout.separator)) > 1:
             for piece in pieces:
@@ -91,9 +92,9 @@ class DelimitedRows:
     def _layout_of(self, text: str) -> Layout | None:
         return self.layout if text == self.layout.header else self._find_layout(text)
 
-    def regular(self, block: Block) -> pl.DataFrame | None:
+    def regular(self, data: bytes, lines: pl.Series) -> pl.DataFrame | None:
         """Parse straight into numbers. None means that some line needs a closer look."""
-        layout, data = self.layout, block.data
+        layout = self.layout
         if layout.table is None or layout.separator == " " or layout.decimal_comma:
             return None
         if layout.types is None:
@@ -108,12 +109,12 @@ class DelimitedRows:
         if cells is None:
             return None
         # polars refuses a long row but pads a short one, which then ends in a null.
-        if cells.height != block.lines or (
+        if cells.height != len(lines) or (
             cells.to_series(-1).null_count()
-            and count_byte(data, layout.separator.encode()) != block.lines * (cells.width - 1)
+            and count_byte(data, layout.separator.encode()) != len(lines) * (cells.width - 1)
         ):
             return None
-        return layout.table.samples(cells, row_numbers(block.lines, block.first_line))
+        return layout.table.samples(cells, lines)
 
     def _irregular(self, lines: pl.DataFrame, unfinished: bool, distrust_last: bool) -> Iterator[pl.DataFrame]:
         layout = self.layout
