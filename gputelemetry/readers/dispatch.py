@@ -11,11 +11,11 @@ from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.namesakes import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
-from gputelemetry.readers.series import api_json, exposition, line_protocol
+from gputelemetry.readers.series import api_json, exposition
 from gputelemetry.readers.truncated import inherit_header
 
 # Any other text may be a table, whose reader says what is missing if it is not.
-_TEXT_READERS = (collected, tegrastats, api_json, json_rows, ldms, dcgmi, smi_dmon, line_protocol, exposition)
+_TEXT_READERS = (collected, tegrastats, api_json, json_rows, ldms, dcgmi, smi_dmon, exposition)
 
 
 def start_reading(item: Input, options: ReadOptions) -> ReadContext:

@@ -14,12 +14,20 @@ RECORD_CURE = (
     "Record with `gputelemetry collect`, or with `nvidia-smi --format=csv -l 1"
     " --query-gpu=timestamp,index,name,utilization.gpu,memory.used,memory.total,power.draw`."
 )
+_TELEGRAF_TO_JSON = (
+    r'/^nvidia_smi,/!d; s/\r//; s/\w+="[^"]*",?//g; s/\\[ ,]/-/g; s/([0-9])[iu]([, ])/\1\2/g; s/ ([0-9]+)$/,time=\1/;'
+    r' s/^\w+,//; s/[ ,]+/","/g; s/=/":"/g; s/.*/{"&"}/'
+)
 # Logs that look more or less like tables, but that no option makes readable.
 _OTHER_TOOLS = {
     "gpustat": (r"^\[\d+\] [^|]*\|[^|]*\| *\d+ */ *\d+ M", RECORD_CURE),
     "nvidia-smi -q": (r"=NVSMI LOG=|<nvidia_smi_log>", RECORD_CURE),
     "nvidia-smi pmon": (r"^# *(\w+ +)*gpu +pid ", RECORD_CURE),
     "rocm-smi without --csv": (r"= ?ROCm System Management", "Record with `amd-smi monitor --csv -w 1`."),
+    "Telegraf in InfluxDB's line protocol": (
+        r"^[A-Za-z_][\w.-]*+(,[\w.-]++=(\\.|[^\\ ,])++)++ [\w.-]++=",
+        f"Turn its nvidia_smi lines into JSON rows, and give those:\nsed -E '{_TELEGRAF_TO_JSON}' FILE > gpus.jsonl",
+    ),
 }
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)? ?[%°A-Za-z/]{0,5}")
 
