@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import inf
 from pathlib import Path
 from typing import Self, cast
 
@@ -279,7 +280,8 @@ def _encoding_of(data: bytes) -> str:
     else:
         lines = data[: data.rfind(b"\n") + 1]
         whole, candidates = data if lines.isascii() else lines, ["utf_8", "latin_1"]
-    matches = from_bytes(whole, cp_isolation=candidates, threshold=1.0, preemptive_behaviour=False)
+    # Without a threshold, since a few odd symbols in a short file can pass any, and no encoding would be left.
+    matches = from_bytes(whole, cp_isolation=candidates, threshold=inf, preemptive_behaviour=False)
     fitting = [match.encoding for match in matches]
     # Any bytes fit Latin-1, and the library can rank it above UTF-8 for a few Chinese names. So it comes last.
     return min(fitting, key=lambda name: name == "latin_1", default="utf_8")

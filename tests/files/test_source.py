@@ -54,6 +54,12 @@ def test_names_in_any_script(encoding, name, tmp_path):
     assert text_in(written(tmp_path / "file", text.encode(encoding))) == text
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
+def test_a_name_of_odd_symbols_does_not_rule_out_the_encoding(encoding, tmp_path):
+    text = "JobID|State|JobName\n" + "40000001|COMPLETED|¤¦§¨©«¬®¯¶\n" * 20
+    assert text_in(written(tmp_path / "file", text.encode(encoding))) == text
+
+
 def test_a_file_that_mixes_encodings_is_latin_1(tmp_path):
     content = TEXT.encode() + ASCII_LINES.encode() + TEXT.encode("latin-1")
     assert text_in(written(tmp_path / "file", content)) == content.decode("latin-1")
