@@ -289,7 +289,10 @@ def _encoding_of(data: bytes) -> str:
 
 def decode(data: bytes) -> str:
     """The text of bytes that a `Source` handed out, without what an editor would not show."""
-    text = data.decode(errors="replace")
+    return visible(data.decode(errors="replace"))
+
+
+def visible(text: str) -> str:
     return _INVISIBLE.sub("", text) if "\x1b" in text or "\ufeff" in text else text
 
 

@@ -9,6 +9,7 @@ import polars as pl
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import run_ends, run_starts
 from gputelemetry.core.hosts import short_host
+from gputelemetry.files.source import visible
 
 _NO_LABEL = re.compile(r"(?i)|\[.*\]|<<<.*>>>|n/a|nan|null")
 _NO_NUMBERS = pl.Schema({"node": pl.Categorical(), "id": pl.String(), "gpu": pl.Int16()}).to_frame()
@@ -48,7 +49,7 @@ def distinct_labels(cells: pl.Series) -> list[str]:
 @lru_cache(maxsize=2**15)
 def _tidied(text: str, meaning: str) -> tuple[str | None, str | None]:
     """A label in our spelling; and for a host that loses a domain, its long name."""
-    if _NO_LABEL.fullmatch(text := text.strip()):
+    if _NO_LABEL.fullmatch(text := visible(text).strip()):
         return None, None
     if meaning == "node":
         text = re.sub(r"^([^:]+|\[.*\]):\d{4,5}$", r"\1", text)  # a port

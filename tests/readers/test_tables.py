@@ -46,6 +46,8 @@ SAVED = {
     "repeated header": HEADER + ROWS[0] + HEADER + "".join(ROWS[1:]),
     "unsorted": HEADER + "".join(reversed(ROWS)),
     "colours": CLEAN.replace("time", "\x1b[1mtime\x1b[0m").replace(",97,", ",\x1b[31m97\x1b[0m,"),
+    "a coloured host": CLEAN.replace("né,1", "\x1b[31mné\x1b[0m,1"),
+    "a mark in front of a host": CLEAN.replace("né,1", "\ufeffné,1"),
     "units on times": CLEAN.replace("0,né", "0 s,né"),
     "no final line end": CLEAN.rstrip(),
     "last line cut": CLEAN + f"{T0 + 20},né,0,9",
