@@ -1,5 +1,6 @@
 """What a reader is told about one input, and what it reports back besides rows."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,6 +11,7 @@ from gputelemetry.core.errors import place, quoted
 from gputelemetry.files.context import FileContext
 from gputelemetry.files.source import Source
 from gputelemetry.readers.headers import Headers, map_key, match_headers
+from gputelemetry.readers.identity import GpuNumbers
 from gputelemetry.readers.namesakes import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace_format import Remark
@@ -58,6 +60,8 @@ class ReadContext(FileContext):
     first_damaged_line: int | None = None  # with the wrong number of fields
     sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
     stamps: pl.DataFrame | None = None  # the `line` and `time` of those that a shell added, around the current block
+    # By the column of ids, for GPUs without an index. They keep their numbers from one header or document to the next.
+    gpu_numbers: dict[str, GpuNumbers] = field(default_factory=lambda: defaultdict(GpuNumbers))
     is_lone: bool = False  # nothing is lined up with this input, so its date does not matter
     remarks: list[Remark] = field(default_factory=list)  # of the collector
 

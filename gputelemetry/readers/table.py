@@ -14,7 +14,7 @@ from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.dialects import with_vram_in_mib
 from gputelemetry.readers.headers import Column
-from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
+from gputelemetry.readers.identity import gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS, folded
 from gputelemetry.readers.refusals import refuse_run_totals
@@ -52,7 +52,7 @@ class Table:
             (column, CounterCells(column, context, is_ours=is_ours and column.header == column.meaning))
             for column in self.headers.counters
         ]
-        self._numbers, self._splitter = GpuNumbers(), SweepSplitter(context)
+        self._splitter = SweepSplitter(context)
         self._index_is_gpu: bool | None = None
 
         from_nersc = any(name.startswith("nersc_ldms_") or name == "gpu_power" for name in names)
@@ -123,7 +123,7 @@ class Table:
     def _gpus(self, role: dict[str, pl.Series], rows: pl.DataFrame) -> pl.Series:
         if "gpu" in role:
             if role["gpu"].dtype == pl.String and role["gpu"].str.contains(r"^\s*GPU-\w{8}").any():
-                return self._numbers.by_id(rows["node"], role["gpu"])
+                return self._context.gpu_numbers["gpu_uuid"].by_id(rows["node"], role["gpu"])
             return gpu_indices(role["gpu"])
         if "instance" in role and (named := role["instance"].cast(pl.String).str.extract(r"/gpu_(\d+)")).count():
             return gpu_indices(named)
@@ -137,7 +137,7 @@ class Table:
                 return indices
         for name in ("gpu_uuid", "pci_bus_id"):
             if name in role and role[name].count():
-                return self._numbers.by_id(rows["node"], role[name])
+                return self._context.gpu_numbers[name].by_id(rows["node"], role[name])
         return self._splitter.gpus_of(rows)
 
     def _identified(self, rows: pl.DataFrame) -> pl.DataFrame:

@@ -233,3 +233,12 @@ def test_times_may_change_their_spelling_below_the_first(tmp_path):
     for count in (2, 3, 4):
         path = write(tmp_path / "log.csv", "time,power_w", *(f"{time},90" for time in times[:count]))
         assert gt.read(path)["time"].to_list() == [at(0), at(10), at(20), at(12 * 86_400 + 30)][:count]
+
+
+@pytest.mark.parametrize("column", ["uuid", "pci.bus_id", "gpu"])
+def test_gpus_without_an_index_keep_their_numbers_under_a_later_header(column, tmp_path):
+    first, second = ("0000:07:00.0", "0000:08:00.0") if "pci" in column else ("GPU-aaaaaaaa", "GPU-bbbbbbbb")
+    before = [f"time,{column},power_w", f"{T0},{first},100", f"{T0},{second},200"]
+    after = [f"time,{column},power_w,gpu_temp_c", f"{T0 + 3600},{second},201,50", f"{T0 + 3600},{first},101,50"]
+    samples = gt.read(write(tmp_path / "n1.csv", *before, *after))
+    assert samples.select("gpu", "power_w").rows() == [(0, 100), (0, 101), (1, 200), (1, 201)]
