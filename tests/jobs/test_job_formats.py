@@ -346,3 +346,9 @@ def test_real_iris_export_with_its_jobs_samples():
         assert (job.job_id, job.attribution, job.gpu_hours) == ("51911473", "exact", pytest.approx(8 * 138 / 3600))
         assert job.activity_mean == pytest.approx(alone.activity_mean)
     assert gt.classify(REAL / "nersc/job_51906088.json", jobs=export, tz=PACIFIC).attribution == "ambiguous"
+
+
+@pytest.mark.parametrize(("header", "cell"), [("ElapsedRaw", 120), ("ElapsedRaw [s]", 120), ("ElapsedRaw [min]", 2)])
+def test_a_unit_after_elapsedraw_is_believed(header, cell, tmp_path):
+    jobs = gt.read_jobs(write(tmp_path / "t.csv", f"job_id,start,{header},nodelist,gpus", f"7,{T0},{cell},n1,4"))
+    assert (jobs["end"] - jobs["start"]).dt.total_seconds().to_list() == [120]

@@ -129,7 +129,7 @@ def _with_unit(cells: pl.Series, header: str) -> pl.Series:
     cells = cells.str.strip_chars()
     if unit in ("utc", "gmt"):
         return cells.str.replace(r"(?i)^([^:]*\d:[\d:.,]+( [ap]m)?)$", "${1}Z")
-    return cells.str.replace(r"^([\d.,]+)$", f"$1 {unit}") if field == "elapsed" and unit else cells
+    return cells.str.replace(r"^([\d.,]+)$", f"$1 {unit}") if field.startswith("elapsed") and unit else cells
 
 
 def _taken_as(fields: pl.DataFrame, name: str, meaning: str) -> pl.DataFrame:
