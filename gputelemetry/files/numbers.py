@@ -8,6 +8,7 @@ NOT_AVAILABLE = r"(?i)^(|\[.*\]|<<<.*>>>|#?n/?a|nan|null|none|undefined|-+|\?|er
 
 _UNIT = r"[^\d\s.,][^\d]*"
 _GROUP_MARK = r"[ ,'\u{a0}\u{202f}\u{2019}]"
+_DECIMAL_POINT = rf"^[-+]?(0\.\d+|\d{{4,}}\.\d+|\d*\.(\d\d?|\d{{4,}}))(\s*{_UNIT})?$"  # that cannot mark thousands
 _NUMBER_AND_UNIT = rf"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*({_UNIT})?$"
 
 
@@ -22,7 +23,10 @@ def read_numbers(
     """
     if decimal_comma:
         grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}(\.\d{{3}})+(,\d+)?(\s*{_UNIT})?$")
-        text = text.str.replace_all(".", "", literal=True).zip_with(grouped, text).str.replace(",", ".")
+        # The commas may be another column's, such as a list of GPUs. Then this one's own points show it.
+        if text.str.contains(",").any() or not text.str.contains(_DECIMAL_POINT).any():
+            text = text.str.replace_all(".", "", literal=True).zip_with(grouped, text)
+        text = text.str.replace(",", ".")
     numbers = text.cast(pl.Float64, strict=False)
     if numbers.null_count() == text.null_count():
         return numbers, None

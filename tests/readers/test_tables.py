@@ -242,3 +242,10 @@ def test_gpus_without_an_index_keep_their_numbers_under_a_later_header(column, t
     after = [f"time,{column},power_w,gpu_temp_c", f"{T0 + 3600},{second},201,50", f"{T0 + 3600},{first},101,50"]
     samples = gt.read(write(tmp_path / "n1.csv", *before, *after))
     assert samples.select("gpu", "power_w").rows() == [(0, 100), (0, 101), (1, 200), (1, 201)]
+
+
+def test_a_list_in_one_column_does_not_turn_the_points_of_another_into_thousands(tmp_path):
+    rows = [f'{seconds},0,"0,1",100' for seconds in ("0.000", "1.500", "3.000")]
+    with pytest.warns(gt.TelemetryWarning, match="visible"):
+        samples = gt.read(write(tmp_path / "t.csv", "time,gpu,visible,power_w", *rows))
+    assert samples["time"].dt.epoch("ms").to_list() == [0, 1500, 3000]
