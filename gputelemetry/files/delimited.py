@@ -127,3 +127,19 @@ def has_decimal_commas(rows: Sequence[str], separator: str) -> bool:
         return True
     has_points = any(re.fullmatch(r"[-+]?[\d,]*\.\d+\s*\D*", cell) for cell in cells)
     return separator == ";" and not has_points and any(re.fullmatch(r"\d+,\d{3}\s*\D*", cell) for cell in cells)
+
+
+def doubtful_point(rows: Sequence[str], separator: str) -> str | None:
+    """A cell such as 2.048, if it may well mean 2048.
+
+    Programs write decimal points, with commas or tabs between the cells. Semicolons come from the spreadsheets of
+    countries where a point marks thousands, so there it takes a number such as 0.812 or 12.5 to show that it does not.
+
+    >>> doubtful_point(["0;2.048", "1;512"], ";"), doubtful_point(["0;2.048", "1;12.5"], ";")
+    ('2.048', None)
+    """
+    cells = [cell for row in rows for cell in split_line(row, separator)] if separator == ";" else []
+    pointed = [cell for cell in cells if re.fullmatch(r"[-+]?\d*\.\d+\s*\D*", cell)]
+    return (
+        pointed[0] if pointed and all(re.match(r"[-+]?[1-9]\d{0,2}\.\d{3}(?!\d)", cell) for cell in pointed) else None
+    )

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from gputelemetry.files.delimited import Header, find_header, has_decimal_commas, header_given, split_line
+from gputelemetry.core.errors import quoted
+from gputelemetry.files.delimited import (
+    Header,
+    doubtful_point,
+    find_header,
+    has_decimal_commas,
+    header_given,
+    split_line,
+)
 from gputelemetry.files.source import Source
 from gputelemetry.readers import smi_dmon, smi_screen
 from gputelemetry.readers.context import ReadContext
@@ -30,6 +38,11 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         raise unknown_format(source.path, head)
     header_line, separator, names = header
     decimal_comma = has_decimal_commas(head[header_line:], separator)
+    if not decimal_comma and (cell := doubtful_point(head[header_line:], separator)):
+        context.note(
+            f"in numbers such as {quoted(cell)}, the point was read as a decimal point. If it marks thousands, save the"
+            " file without such marks."
+        )
 
     def find_layout(line: str) -> Layout | None:
         found = find_header([line], tables.known_in, lambda _: separator, prose_share=0)
