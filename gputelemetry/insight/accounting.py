@@ -4,7 +4,7 @@ import polars as pl
 
 from gputelemetry.core.schema import HOURS
 from gputelemetry.insight.cutting import Source
-from gputelemetry.insight.job_table import at_stake
+from gputelemetry.insight.job_table import at_stake, recoverable
 from gputelemetry.insight.rules import BY_ID
 from gputelemetry.insight.workload import CannotTellError, by_class, having, known_sum, share_of, totals, with_shares
 from gputelemetry.metrics.definitions import ratio
@@ -93,11 +93,11 @@ def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
     """The use of each application, partition or cluster. The shares of work are of the time that was observed."""
     having(jobs, column, "a name" if column == "application" else f"a record that names its {column}")
     observed = pl.col("gpu_hours") - pl.col("hours_unobserved")
-    advised = jobs.with_columns(recoverable_gpu_hours=at_stake("job"))  # a sick GPU is not held against a program
+    advised = jobs.with_columns(recoverable(at_stake("job")))  # a sick GPU is not held against a program
     table = advised.group_by(column).agg(
         *totals(),
         kwh(),
-        pl.col("recoverable_gpu_hours").sum(),
+        known_sum("recoverable_gpu_hours"),
         users=pl.when(pl.col("user").count() > 0).then(pl.col("user").drop_nulls().n_unique()),
         busy_share=ratio(pl.sum("hours_busy"), observed.sum()),
         at_roof_share=ratio(at_roof(), observed.sum()),

@@ -12,7 +12,7 @@ import polars as pl
 
 from gputelemetry.core.schema import FOREVER, HOURS
 from gputelemetry.files.period import Period
-from gputelemetry.insight.job_table import at_stake
+from gputelemetry.insight.job_table import at_stake, recoverable
 from gputelemetry.insight.machine_hours import MachineHours, with_holder
 from gputelemetry.metrics.busy_hours import BUSY_HOURS
 
@@ -131,4 +131,4 @@ def _with_own_findings(pieces: pl.DataFrame) -> pl.DataFrame:
     )
     pieces = pieces.drop("findings", "finding_details").join(own, on=["at", "part"], how="left")
     pieces = pieces.with_columns(pl.col("findings", "finding_details").fill_null([]))
-    return pieces.with_columns(recoverable_gpu_hours=at_stake("job", "hardware"))
+    return pieces.with_columns(recoverable(at_stake("job", "hardware")))

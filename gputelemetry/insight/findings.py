@@ -11,6 +11,7 @@ from gputelemetry.core.schema import FINDING
 from gputelemetry.core.settings import Settings
 from gputelemetry.insight.advice import ADVICE, power_cap_remark
 from gputelemetry.insight.faults import FAULTS, GAPS
+from gputelemetry.insight.job_table import recoverable
 from gputelemetry.insight.limiter import with_limiter
 from gputelemetry.insight.rule import Limits, Rule
 from gputelemetry.insight.rules import BY_ID
@@ -25,13 +26,13 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     sampled = with_limiter(with_signs(jobs.lazy().drop_nulls("sampled_gpu_us")), settings)
     found = [*_found(jobs, GAPS, settings), *_found(sampled, (*ADVICE, *FAULTS), settings)]
     details = pl.concat([pl.LazyFrame(schema={"job": pl.UInt32, **FINDING.to_schema()}), *found])
-    recoverable = pl.when(pl.col("about") != "data").then("gpu_hours")
+    at_stake = pl.when(pl.col("about") != "data").then("gpu_hours")
     rank = (pl.col("about") == "data", -pl.col("gpu_hours").round(9).fill_null(0))
     per_job = (
         details.sort("job", *rank, maintain_order=True)  # sorted jobs are quicker to group and to join
-        .select("job", "id", details=pl.struct(pl.exclude("job")), recoverable=recoverable)
+        .select("job", "id", details=pl.struct(pl.exclude("job")), at_stake=at_stake)
         .group_by("job")
-        .agg(findings="id", finding_details="details", recoverable_gpu_hours=pl.sum("recoverable"))
+        .agg(findings="id", finding_details="details", at_stake=pl.sum("at_stake"))
     )
     reason = sentences(pl.col("limiter_reason"), power_cap_remark(_limits(BY_ID["throttled"], settings)))
     # In one chunk: over several, filling in the empty lists takes 80 times as long.
@@ -42,7 +43,7 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         pl.coalesce("limiter_reason", "bound_reason"),
         pl.col("findings").fill_null(pl.lit([], pl.List(pl.String))),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
-        pl.col("recoverable_gpu_hours").fill_null(0),
+        recoverable(pl.col("at_stake").fill_null(0)),
     )
 
 

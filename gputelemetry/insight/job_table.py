@@ -63,7 +63,8 @@ def load_job_table(table: Any) -> pl.DataFrame:
         pl.col("hours_unobserved").fill_null(pl.col("gpu_hours")),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
     )
-    return jobs.with_columns(pl.col("recoverable_gpu_hours").fill_null(at_stake("job", "hardware"))).hstack(own)
+    hours = pl.col("recoverable_gpu_hours").fill_null(at_stake("job", "hardware"))
+    return jobs.with_columns(recoverable(hours)).hstack(own)
 
 
 def at_stake(*about: str) -> pl.Expr:
@@ -71,6 +72,12 @@ def at_stake(*about: str) -> pl.Expr:
     finding = pl.element().struct
     hours = pl.col("finding_details").list.eval(finding["gpu_hours"].filter(finding["about"].is_in(about)))
     return pl.min_horizontal(hours.list.sum(), "gpu_hours")
+
+
+def recoverable(hours: pl.Expr) -> pl.Expr:
+    """The `hours` at stake in a job; or null, if there are none only because nothing of it was observed."""
+    is_known = (hours > 0) | (pl.col("hours_unobserved") < pl.col("gpu_hours"))
+    return pl.when(is_known).then(hours).alias("recoverable_gpu_hours")
 
 
 def _read(path: Path) -> pl.DataFrame:

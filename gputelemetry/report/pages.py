@@ -17,7 +17,7 @@ from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.core.version import __version__
 from gputelemetry.insight import tickets
 from gputelemetry.insight.headlines import describe_ratio
-from gputelemetry.insight.job_table import at_stake
+from gputelemetry.insight.job_table import at_stake, recoverable
 from gputelemetry.insight.study import Study
 from gputelemetry.plot.cascade import cascade_height
 from gputelemetry.plot.inputs import Job, NothingToPlotError
@@ -59,7 +59,7 @@ def fleet_page(study: Study, method: str | None, *, whole: bool) -> str:
         causes=user and user["causes"],
         method=method,
         describe_ratio=describe_ratio,
-        at_stake=at_stake,
+        recoverable=recoverable(at_stake("job")),
     )
 
 

@@ -82,6 +82,13 @@ def test_a_job_is_cut_where_it_did_its_work(store, table):
     assert evenly["gpu_hours", "hours_busy"].row(0) == approx((12, 6))
 
 
+def test_what_could_be_recovered_of_a_job_without_samples_is_unknown(store, table):
+    for jobs in (table, gt.study(table).jobs, gt.study(store, until="2026-01-02").jobs):
+        hours = dict(jobs["user", "recoverable_gpu_hours"].rows())
+        assert (hours["bob"], hours["eve"]) == (0, None)
+    assert gt.study(table, user="eve").applications["recoverable_gpu_hours"].to_list() == [None]
+
+
 def test_an_id_that_is_used_again_is_two_jobs(tmp_path):
     """One job works in its first hour, and the next, under the same id, in its second."""
     samples = together(*(stretch("n1", hour, hour + 1, works=hour in (0, 3)) for hour in range(4)))
