@@ -21,6 +21,10 @@ def read(paths: Any, **keywords: Unpack[ReadKeywords]) -> pl.DataFrame:
     Args:
         paths: Files, folders or patterns in any supported format; a polars, pandas or Arrow frame; or a `Prometheus`.
         **keywords: The reading options.
+
+    >>> samples = gt.read("data/sample/one_job.csv")  # simulated
+    >>> samples.columns[:4], samples["gpu"].unique().to_list()
+    (['time', 'node', 'gpu', 'gpu_util'], [0, 1, 2, 3])
     """
     options = ReadOptions.given_to(read, keywords)
     trace = read_trace(find_inputs(paths), options, Tally(), needs_dates=True)

@@ -41,7 +41,8 @@ def _rows_in(document: Any, tables: Tables, context: ReadContext) -> pl.DataFram
     envelope: dict[str, Any] = document if isinstance(document, dict) else {"data": document}
     rows: Any = envelope.get("data")
     if rows is None and isinstance(envelope.get("jobs", envelope.get("entries")), list):
-        raise NotTelemetryError("this holds job records, not GPU samples.", "Give it with --jobs.", context.name)
+        cure = "Give it to classify or ingest with --jobs."
+        raise NotTelemetryError("this holds job records, not GPU samples.", cure, context.name)
     if not are_rows(rows):
         cure = 'Give an array of rows such as {"timestamp": ..., "gpu_id": 0, ...}, bare or under "data".'
         raise NotTelemetryError("this JSON is not a list of samples.", cure, context.name)

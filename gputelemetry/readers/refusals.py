@@ -42,7 +42,7 @@ def refuse_run_totals(names: Sequence[str], place: str | Path) -> None:
 def unknown_format(path: Path, head: list[str]) -> NotTelemetryError:
     number, first = first_line_of(head)
     if re.search(r"\bJobID(Raw)?\b|\b(billing|cpu|gres/gpu)=\d|:\d\d;[A-Z];\d+[^;]*;", first):
-        cure = "Give it with --jobs; without a header, add --job-columns."
+        cure = "Give it to classify or ingest with --jobs; without a header, add --job-columns."
         return NotTelemetryError("this holds job records, not GPU samples.", cure, path, number)
     for tool, (pattern, cure) in _OTHER_TOOLS.items():
         if any(re.search(pattern, line[:1000]) for line in head):

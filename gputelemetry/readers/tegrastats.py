@@ -40,7 +40,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
     dates = lines.select("line", time="date").drop_nulls()
     if dates.height and dates["line"][0] < rows["line"][0]:
         context.stamps = dates
-    cells = rows.select(*times, pl.lit(0).alias("gpu"), *counters)
+    cells = rows.select(*times, pl.lit(0).alias("gpu"), *counters, gpu_model=pl.lit("Jetson"))
     names = [f"{name} [fraction]" if name.endswith("_util") else name for name in cells.columns]
     samples = Table(names, context).samples(cells, rows["line"])
     yield spread_within_seconds(samples) if rows["stamp"].str.contains(_WHOLE_SECONDS).any() else samples

@@ -25,7 +25,7 @@ def test_real_energy(name, joules):
 )
 def test_every_real_line_is_read_as_the_collector_would(name, count):
     path = REAL / f"tegrastats/{name}.log"
-    samples = gt.read(path).drop("time", "node", "gpu")
+    samples = gt.read(path).drop("time", "node", "gpu", "gpu_model")
     assert samples.select("gpu_util", "power_w", "hbm_used_mib").count().row(0) == (count,) * 3
     live = [pytest.approx(values) for text in path.read_text().splitlines() if (values := tegra_line.parse(text))]
     assert samples.to_dicts() == live
@@ -41,16 +41,23 @@ def test_every_real_line_is_read_as_the_collector_would(name, count):
     ],
 )
 def test_each_boards_power_is_counted_once(tmp_path, rails, watts):
-    sample = gt.read(write(tmp_path / "log", line(rails=rails))).drop("time", "node", "gpu").row(0, named=True)
+    sample = gt.read(write(tmp_path / "log", line(rails=rails))).drop("time", "node", "gpu", "gpu_model").row(0, named=True)
     others = {"hbm_used_mib": 1000, "hbm_total_mib": 4000, "gpu_temp_c": 40.5, "sm_clock_mhz": 300}
     assert sample == pytest.approx({"power_w": watts, "gpu_util": 0.5, "mem_util": 0.07, **others})
+
+
+def test_the_boards_memory_is_not_taken_for_a_loaded_model(tmp_path):
+    idle = line(gpu="0%@300").replace("RAM 1000/", "RAM 3200/")
+    job = gt.classify(write(tmp_path / "log", *[idle] * 400))
+    assert (job.gpu_model, job.findings) == ("Jetson", ["idle"])
+    assert "is loaded" not in job.finding_details[0]["advice"]
 
 
 def test_what_was_not_measured_is_absent(tmp_path):
     log = write(tmp_path / "log", line(gpu="1%", rails="VDD_CPU_CV 5mW/5mW", rest="EMC_FREQ 0% GPU@-256C"))
     with pytest.warns(gt.TelemetryWarning, match="no power rail"):
         samples = gt.read(log)
-    assert samples.columns == ["time", "node", "gpu", "gpu_util", "hbm_used_mib", "hbm_total_mib"]
+    assert samples.columns == ["time", "node", "gpu", "gpu_util", "hbm_used_mib", "hbm_total_mib", "gpu_model"]
     assert samples["gpu_util"][0] == pytest.approx(0.01)
 
 

@@ -189,6 +189,8 @@ def test_a_store_of_format_2_opens_whole_and_takes_more(tmp_path):
     store = gt.Store(shutil.copytree(fixture / "store", tmp_path / "store"))
     samples, hours, table = (pl.read_parquet(fixture / f"{name}.parquet") for name in ("samples", "gpu_hours", "jobs"))
     table = table.drop("bound_reason", "limiter_reason", "finding_details")
+    # The saved table has 0, for unknown, where nothing of a job was observed.
+    table = table.with_columns(pl.when(pl.col("hours_unobserved") < pl.col("gpu_hours")).then("recoverable_gpu_hours"))
     assert_frame_equal(store.scan().collect().select(samples.columns), samples)
     assert (store.verify(), store.settings.tz) == ([], "Europe/Oslo")
     for _ in ("as it was written", "after an ingest"):
