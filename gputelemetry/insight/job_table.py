@@ -9,11 +9,10 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.schema import FINDING, HOURS, SECOND, TIME, conform
+from gputelemetry.files.formulas import unguarded
 from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.metrics.definitions import ratio
 
-# A spreadsheet would run text that starts so as a formula. In CSV, an apostrophe goes before it.
-FORMULA_START = r"(\s*[=+\-@]|[\t\r])"
 _NEEDED = ("job_id", "gpus", "gpu_hours", "bound")
 _TABLE = "number of the table"
 _CURE = "Give what characterize returns, or a file that it wrote."
@@ -93,7 +92,7 @@ def _read_csv(path: Path) -> pl.DataFrame:
     """Our columns are read as text, so that a job id such as 007 stays one. The types of the others are inferred."""
     ours = [name for name in pl.read_csv(path, n_rows=0, infer_schema=False, glob=False).columns if name in JOB_TABLE]
     cells = pl.read_csv(path, schema_overrides=dict.fromkeys(ours, pl.String), infer_schema_length=None, glob=False)
-    cells = cells.with_columns(pl.col(pl.String).str.replace(f"^'{FORMULA_START}", "$1"))
+    cells = cells.with_columns(unguarded(pl.col(pl.String)))
     lists = (name for name in ours if JOB_TABLE[name] == pl.List)
     return cells.with_columns(pl.col(name).str.json_decode(_AS_JSON.get(name, JOB_TABLE[name])) for name in lists)
 

@@ -11,7 +11,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
-from gputelemetry.insight.job_table import FORMULA_START
+from gputelemetry.files.formulas import guarded
 from gputelemetry.insight.study import Study
 
 _SUFFIXES = (".parquet", ".csv", ".json")
@@ -101,7 +101,7 @@ def as_csv(table: pl.DataFrame) -> str:
 
 def _csv_cells(column: pl.Series) -> pl.Series:
     if column.dtype == pl.String:
-        return column.str.replace(f"^{FORMULA_START}", "'$1")
+        return guarded(column)
     encoded = column.to_frame("v").to_struct(column.name).struct.json_encode()
     return encoded.str.strip_prefix('{"v":').str.strip_suffix("}").set(column.is_null(), None)
 

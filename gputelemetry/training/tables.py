@@ -8,6 +8,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, place, quoted, warn
 from gputelemetry.core.tally import counted
+from gputelemetry.files.formulas import unguarded
 from gputelemetry.files.numbers import NOT_AVAILABLE, read_numbers
 from gputelemetry.files.small_table import read_cells
 from gputelemetry.files.spelling import spelling
@@ -69,7 +70,7 @@ class Table:
         """Null where a cell is empty, and throughout if there is no such column."""
         cells = self._column(name).cast(pl.String).str.strip_chars()
         if self._cells.lines is not None:
-            cells = cells.str.replace(r"^'(\s*[=+\-@])", "$1")  # the apostrophe that `as_csv` puts before a formula
+            cells = unguarded(cells)
         return cells.replace("", None)
 
     def holds_numbers(self, name: str) -> bool:
