@@ -54,7 +54,7 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
             raise TelemetryError(f"{dataset.name} has no samples.", "Ingest some first.")
         if len(ids) > 1:
             cause = f"{dataset.name} holds {len(ids):,} jobs, such as {', '.join(map(quoted, ids.head(3)))}."
-            raise TelemetryError(cause, "Choose one with --job ID, as in classify; or get them all with ingest and characterize.")
+            raise TelemetryError(cause, "Choose one with classify --job ID, or ingest and characterize them all.")
         job = ids[0]
 
     def is_sampled(runs: pl.DataFrame) -> bool:

@@ -86,7 +86,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     [
         ("classify nowhere.csv", "nowhere.csv: no such file"),
         ("classify store --job 1", "has no job '1'"),
-        ("classify store", "Choose one with --job"),
+        ("classify store", "Choose one with classify --job"),
         ("classify sacct.txt --tz Mars/Olympus", "no time zone"),
         ("classify store --method best", "default or paper"),
         ("characterize store -o jobs.xlsx", ".parquet, .csv, .json"),

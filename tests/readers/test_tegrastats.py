@@ -41,7 +41,9 @@ def test_every_real_line_is_read_as_the_collector_would(name, count):
     ],
 )
 def test_each_boards_power_is_counted_once(tmp_path, rails, watts):
-    sample = gt.read(write(tmp_path / "log", line(rails=rails))).drop("time", "node", "gpu", "gpu_model").row(0, named=True)
+    sample = (
+        gt.read(write(tmp_path / "log", line(rails=rails))).drop("time", "node", "gpu", "gpu_model").row(0, named=True)
+    )
     others = {"hbm_used_mib": 1000, "hbm_total_mib": 4000, "gpu_temp_c": 40.5, "sm_clock_mhz": 300}
     assert sample == pytest.approx({"power_w": watts, "gpu_util": 0.5, "mem_util": 0.07, **others})
 
