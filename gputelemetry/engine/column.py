@@ -63,12 +63,14 @@ class Column:
     def sums(self, bounds: Ints) -> Array:
         """In 32 bits, a long sum would be percents off. `reduceat` can cast, but then holds the GIL."""
         if self.is_sparse:
-            return Column(self.values.take(self.known), self.validity[:0]).sums(self.known.searchsorted(bounds))
+            return self._only_known().sums(self.known.searchsorted(bounds))
         if self.values.dtype == bool:
             return _within(self.filled(False, bool).nonzero()[0].searchsorted(bounds))
         return np.where(_within(bounds), np.add.reduceat(self.filled(), bounds)[::2], 0)
 
     def extremes(self, how: Fold, bounds: Ints) -> Array:
+        if self.is_sparse:
+            return self._only_known().extremes(how, self.known.searchsorted(bounds))
         function, worst = (np.maximum, -np.inf) if how == "max" else (np.minimum, np.inf)
         values = self.filled(worst, np.promote_types(self.values.dtype, np.float32))
         return np.where(self.counts(bounds), function.reduceat(values, bounds)[::2], np.nan)
@@ -85,6 +87,9 @@ class Column:
             at = runs.searchsorted(first, "right")
             rows = np.where(at % 2, first, np.append(runs, size)[at])
         return np.where((rows >= first) & (rows < end), self.values.take(rows, mode="clip"), np.nan)
+
+    def _only_known(self) -> "Column":
+        return Column(self.values.take(self.known), self.validity[:0])
 
 
 def _within(rows_before: Ints) -> Ints:

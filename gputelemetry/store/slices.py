@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, is_whole_census, pack_census, to_bytes, unpack_census
 
 _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
-_GROUPS_PER_CHUNK = 6  # enough rows to outweigh the cost of calling polars and numpy, and few enough for the cache
+_GROUPS_PER_CHUNK = 10  # enough rows to outweigh the cost of calling polars and numpy, and few enough for the cache
 _READ_AHEAD_BYTES = 2**19
 _CENSUS_KEY = b"gputelemetry.census"
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
@@ -143,10 +144,8 @@ class SliceFile:
             groups = list(_row_groups(file, nodes))
             if len(groups) > file.num_row_groups / 2:
                 _read_ahead(self.path)
-            for at in range(0, len(groups), _GROUPS_PER_CHUNK):
-                yield _chunk(
-                    file.read_row_groups(groups[at : at + _GROUPS_PER_CHUNK], names, use_threads=False), columns
-                )
+            for some in np.array_split(groups, ceil(len(groups) / _GROUPS_PER_CHUNK)) if groups else ():
+                yield _chunk(file.read_row_groups(some.tolist(), names, use_threads=False), columns)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
