@@ -15,6 +15,7 @@ others     pandas, bare parsing and decoding, the store's size, start-up, and fe
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import subprocess
@@ -30,7 +31,7 @@ import awkward
 import contestants
 import polars as pl
 import small_traces
-from history import measure_history
+from history import measure_history, write_records
 from measure import MOST_GB, Scores, size_of
 
 import gputelemetry as gt
@@ -89,15 +90,21 @@ class Benchmark:
         return prepare(self.scratch / "clean", Machine(nodes=min(self.nodes, 128), hours=4, faults=False))
 
     @cached_property
+    def _machine(self) -> Machine:
+        return Machine(nodes=self.nodes, hours=MONTH_HOURS, sampled_hours=self.hours)
+
+    @cached_property
     def _dumps(self) -> Path:
         print(f"  {self.hours} hours with gaps, sentinels and resets, and a month's job records", flush=True)
-        return prepare(self.scratch / "timed", Machine(nodes=self.nodes, hours=MONTH_HOURS, sampled_hours=self.hours))
+        return prepare(self.scratch / "timed", self._machine)
 
     @cached_property
     def _release(self) -> Path:
         archive = self.scratch / "release.tar"
         subprocess.run(["git", "archive", "-o", archive, RELEASE, "gputelemetry"], cwd=PROJECT, check=True)
         shutil.unpack_archive(archive, self.scratch / "release")
+        for root in (PROJECT, self.scratch / "release"):  # as an install does: some imports are on the clock
+            compileall.compile_dir(root / "gputelemetry", quiet=1)
         return self.scratch / "release"
 
     def _seconds(self, ours: dict[str, tuple], rivals: dict[str, tuple], repeats: int) -> list[float]:
@@ -121,14 +128,22 @@ class Benchmark:
 
     def release(self) -> None:
         print("Reading samples, against the release. Each writes its own store.", flush=True)
-        data, release = self._dumps, self._release
-        self._seconds({}, {"the release's ingest": ("release_ingest", release, data)}, repeats=1)
-        ours, theirs = self._seconds(
-            {"--recompute, in full": ("recompute", data)},
-            {"the release's characterize": ("release_characterize", release, data / "release-store")},
-            repeats=3,
-        )
-        self.scores.judge("characterize reading samples: ours / the release", ours / theirs, most=1.15)
+        release, own = self._release, self.scratch / "own-records"
+        own.mkdir()
+        (own / "ldms").symlink_to(self._dumps / "ldms")
+        last = gt.Store(self._dumps / "store").scan().select(pl.max("time").dt.epoch("s")).collect().item()
+        write_records(self._machine, own, last + 1)
+        gt.ingest(own / "ldms", own / "store", jobs=own / "sacct.txt")
+        # The first has much to do for jobs without samples. The second shows what the samples alone cost.
+        for data, records in ((self._dumps, "a month's records"), (own, "those hours' records")):
+            self._seconds({}, {"the release's ingest": ("release_ingest", release, data)}, repeats=1)
+            kept, ours, theirs = self._seconds(
+                {"from the history": ("characterize", data / "store"), "--recompute, in full": ("recompute", data)},
+                {"the release's characterize": ("release_characterize", release, data / "release-store")},
+                repeats=9,
+            )
+            self.scores.judge(f"characterize / the release, {records}", kept / theirs, most=1.15)
+            self.scores.judge(f"--recompute / the release, {records}", ours / theirs, most=1.15)
 
     def traces(self) -> None:
         count = max(TRACES * self.nodes // NODES, 10)
@@ -192,7 +207,7 @@ def main() -> None:
     parser.add_argument("--month", action="store_true", help=f"history, with --hours {MONTH_HOURS}")
     parser.add_argument("--nodes", type=int, default=NODES)
     parser.add_argument("--hours", type=int, default=8, help="of samples, for history, duckdb, release and others")
-    parser.add_argument("--repeats", type=int, help="rounds of each race (default: 1 to 3, by how long it takes)")
+    parser.add_argument("--repeats", type=int, help="rounds of each race (default: 1 to 9, by how long it takes)")
     parser.add_argument("--scratch", type=Path, help="where to put the data (default: the temporary folder)")
     options = parser.parse_args()
     if options.month:
