@@ -11,6 +11,7 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
+import polars as pl
 import typer
 from helpers import PROJECT, SAMPLE, run
 
@@ -73,17 +74,27 @@ def _results(folder):
     table, job = gt.characterize(store), gt.classify(SAMPLE / "one_job.csv")
     study, comparison = gt.study(table), gt.compare(job, job)
     trace = PROJECT / "tests/traces/format-1/simulated.csv"
+    noon = "2026-03-01T12:00"
+    afternoon = gt.study(store, since=noon, until="2026-03-02", against=f"2026-03-01..{noon}")
     frames = {
         "characterize": table,
         "characterize(findings=False)": gt.characterize(store, findings=False),
         "classify": job.to_frame(),
         "compare": comparison.table,
         "epochs": gt.training.epochs(PROJECT / "tests/step_logs/format-1.csv"),
+        "gpu_health": gt.gpu_health(store),
+        "gpu_hours": store.gpu_hours().head(0).collect(),
+        "job.by": job.by("30s"),
         "phases": gt.phases(trace),
+        "power_cap": gt.power_cap(job, [250], limit_w=400),
+        "power_cap(store)": gt.power_cap(store, [250], limit_w=400, until="2026-03-01T01:00"),
         "read": gt.read(trace),
         "read_jobs": gt.read_jobs(SAMPLE / "sacct.txt"),
-        **{f"sql {name}": store.sql(f"from {name} limit 0") for name in ("samples", "jobs")},
+        "scaling": gt.scaling(pl.DataFrame({"gpus": [1, 2], "duration_s": [600, 400]})),
+        "summarize": gt.metrics.summarize(job.samples),
+        **{f"sql {name}": store.sql(f"from {name} limit 0") for name in ("samples", "jobs", "job_table", "gpu_hours")},
         **{f"study.{name}": frame for name, frame in study.tables.items()},
+        **{f"study(store).{name}": frame for name, frame in afternoon.tables.items() if name not in study.tables},
     }
     for source, frame in frames.items():
         yield from ((f"{source}: column {name}", str(dtype)) for name, dtype in frame.schema.items())

@@ -202,6 +202,11 @@ def test_a_table_of_the_release_makes_a_report():
     assert study.jobs["recoverable_gpu_hours"].sum() == approx(study.findings.filter(about="job")["gpu_hours"].sum())
 
 
+def test_a_table_with_limiters_makes_a_report():
+    study = gt.study(PROJECT / "tests/stores/format-2/jobs.parquet")
+    assert study.limiters["gpu_hours"].sum() == approx(study.jobs["gpu_hours"].sum())
+
+
 def test_what_to_buy_goes_by_the_limiter_and_not_the_class():
     limiters = ["bandwidth", "compute", "communication", "host", "latency", "unknown"]
     jobs = pl.DataFrame({"limiter": limiters, "gpu_hours": [10.0, 20, 5, 40, 15, 10]}).with_columns(
