@@ -12,6 +12,16 @@ _DECIMAL_POINT = rf"^[-+]?(0\.\d+|\d{{4,}}\.\d+|\d*\.(\d\d?|\d{{4,}}))(\s*{_UNIT
 _NUMBER_AND_UNIT = rf"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*({_UNIT})?$"
 
 
+def without_group_marks(text: pl.Series) -> pl.Series:
+    """Of whole numbers with several marks, where it is plain that none is a decimal mark.
+
+    >>> without_group_marks(pl.Series(["1.772.323.229", "1 772 323 229", "1.772"])).to_list()
+    ['1772323229', '1772323229', '1.772']
+    """
+    grouped = text.str.contains(rf"^[1-9]\d{{0,2}}((\.\d{{3}}){{2,}}|({_GROUP_MARK}\d{{3}}){{2,}})$")
+    return text.str.replace_all(r"\D", "").zip_with(grouped, text) if grouped.any() else text
+
+
 def read_numbers(
     text: pl.Series, units: Mapping[str, float], *, decimal_comma: bool = False
 ) -> tuple[pl.Series, pl.Series | None]:

@@ -5,6 +5,7 @@ import polars as pl
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import counted
+from gputelemetry.files.numbers import without_group_marks
 from gputelemetry.files.times import EPOCH_UNITS, TimeText, is_believable, localize, to_microseconds
 from gputelemetry.jobs.context import RecordsContext
 
@@ -106,7 +107,7 @@ def _believable(times: pl.Series) -> pl.Series:
 
 def _from_epoch(text: pl.Series) -> pl.Series:
     """Each time has a unit of its own, since records come from many tools. One that a spreadsheet rounded is null."""
-    numbers = text.str.extract(r"^([0-9]+(?:[.,][0-9]*)?)$").str.replace(",", ".").cast(pl.Float64)
+    numbers = without_group_marks(text).str.extract(r"^([0-9]+(?:[.,][0-9]*)?)$").str.replace(",", ".").cast(pl.Float64)
     return pl.select(pl.coalesce(_believable(to_microseconds(numbers, unit)) for unit in EPOCH_UNITS)).to_series()
 
 

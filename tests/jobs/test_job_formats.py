@@ -352,3 +352,12 @@ def test_real_iris_export_with_its_jobs_samples():
 def test_a_unit_after_elapsedraw_is_believed(header, cell, tmp_path):
     jobs = gt.read_jobs(write(tmp_path / "t.csv", f"job_id,start,{header},nodelist,gpus", f"7,{T0},{cell},n1,4"))
     assert (jobs["end"] - jobs["start"]).dt.total_seconds().to_list() == [120]
+
+
+@pytest.mark.parametrize("mark", [",", ".", " ", "\u202f", "'"])
+def test_epoch_seconds_that_a_spreadsheet_has_grouped(tmp_path, mark):
+    start, end = (f"{T0 + seconds:,}".replace(",", mark) for seconds in (0, 60))
+    (path := tmp_path / "sacct").write_text(
+        f"JobID|Start|End|NodeList|AllocTRES\n1|{start}|{end}|n1|gres/gpu=4\n", "utf-8"
+    )
+    assert gt.read_jobs(path).select(pl.col("start", "end").dt.epoch("s")).rows() == [(T0, T0 + 60)]
