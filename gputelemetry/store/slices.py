@@ -28,7 +28,7 @@ from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
 from gputelemetry.store.tables import damaged, is_whole_census, pack_census, to_bytes, unpack_census
 
 _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
-_GROUPS_PER_CHUNK = 10  # enough rows to outweigh the cost of calling polars and numpy, and few enough for the cache
+_GROUPS_PER_CHUNK = 10  # enough rows to outweigh the cost of calling polars and numpy; more take more memory
 _READ_AHEAD_BYTES = 2**19
 _CENSUS_KEY = b"gputelemetry.census"
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
