@@ -9,7 +9,7 @@ from gputelemetry.core.schema import FOREVER, GPU_HOURS, HOUR, JOB_KEY, conform
 from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.partials import finish, merge
 from gputelemetry.engine.reduce import Partial
-from gputelemetry.engine.run import as_pieces, each_gpu, empty_partial, filtered, reduce_pieces, windows_of
+from gputelemetry.engine.run import as_pieces, empty_partial, filtered, piece_table, reduce_pieces, windows_of
 from gputelemetry.engine.sampling import rated
 from gputelemetry.jobs.allocation import HOLDINGS, series
 from gputelemetry.metrics.plan import Plan
@@ -32,7 +32,7 @@ class Hourly:
     def reduce(
         self, part: Slice, census: Census, held: pl.DataFrame, keys: pl.DataFrame
     ) -> tuple[Partial, pl.DataFrame]:
-        """`census` is the slice's own, `held` its rows of `each_gpu`, and `keys` has the `JOB_KEY` of each `job`."""
+        """`census` is the slice's own, `held` its rows of `piece_table`, and `keys` has the `JOB_KEY` of each `job`."""
         pieces = _cut_at_hours(pl.concat([held, self._unheld(part, census, held)]), part)
         reduced = reduce_pieces(part, as_pieces(pieces, self.nodes), self.plan)
         rows = self._rows(reduced, pieces, part).join(keys, on="job", how="left")
@@ -56,7 +56,7 @@ class Hourly:
         steady = census.steady.with_columns(first=pl.lit(-FOREVER, pl.Int64))
         gaps = rated(conform(gaps, HOLDINGS), self.nodes, [part], steady, self.default_interval)
         gaps = gaps.join(windows_of(gaps, self.plan), on="job").with_columns(start=pl.lit(part.start, pl.Int64))
-        return each_gpu(gaps, self.models).with_columns(piece=-1 - pl.col("piece")).cast(held.schema)
+        return piece_table(gaps, self.models).with_columns(piece=-1 - pl.col("piece")).cast(held.schema)
 
     def _rows(self, reduced: Partial, pieces: pl.DataFrame, part: Slice) -> pl.DataFrame:
         """Finish each hour of each piece as a job of its own."""

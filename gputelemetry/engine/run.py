@@ -13,7 +13,7 @@ from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.partials import finish, merge
 from gputelemetry.engine.reduce import Partial, reduce_slice
 from gputelemetry.engine.segments import Pieces
-from gputelemetry.jobs.allocation import Allocation, series
+from gputelemetry.jobs.allocation import Allocation, each_gpu
 from gputelemetry.metrics.definitions import SAMPLE_FACTS, longest_step_us, window_us
 from gputelemetry.metrics.plan import Plan, with_model_facts
 from gputelemetry.samples.hardware import with_models
@@ -74,11 +74,11 @@ class Run:
         self.timing = allocation.jobs.select("job", pl.col("start", "end").cast(pl.Int64)).join(windows, on="job")
 
     def held_in(self, slices: Sequence[S]) -> Iterator[tuple[S, pl.DataFrame]]:
-        """Each slice, with the rows of `each_gpu` that reach into it."""
+        """Each slice, with the rows of `piece_table` that reach into it."""
         for at in range(0, len(slices), _SLICES_PER_LOOKUP):
             near = slices[at : at + _SLICES_PER_LOOKUP]
             holdings = self.allocation.holdings.filter(pl.col("from") < near[-1].end, pl.col("to") > near[0].start)
-            nearby = each_gpu(holdings.join(self.timing, on="job"), self.models)
+            nearby = piece_table(holdings.join(self.timing, on="job"), self.models)
             for part in near:
                 yield part, nearby.filter(pl.col("from") < part.end, pl.col("to") > part.start)
 
@@ -106,14 +106,12 @@ def windows_of(holdings: pl.DataFrame, plan: Plan) -> pl.DataFrame:
     return holdings.group_by("job").agg(window_us=window_us(pl.max("interval"), plan.settings))
 
 
-def each_gpu(holdings: pl.DataFrame, models: pl.DataFrame) -> pl.DataFrame:
+def piece_table(holdings: pl.DataFrame, models: pl.DataFrame) -> pl.DataFrame:
     """The columns of `Pieces`, from holdings that have their rates and their job's `start` and `window_us`."""
     limits = models.select("series", "first", "last", "model_power_limit_w")
     return (
-        holdings.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu"))
-        .explode("gpu")
+        each_gpu(holdings)
         .with_columns(
-            series(),
             piece=pl.col("holding").cast(pl.Int64) * GPUS_PER_NODE + pl.col("gpu"),
             longest_step_us=longest_step_us(),
             last_moment=pl.col("to") - 1,

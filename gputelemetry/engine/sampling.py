@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from gputelemetry.core.limits import GPUS_PER_NODE
-from gputelemetry.core.schema import ACTIVITY_SOURCES
 from gputelemetry.engine.chunk import Slice
 from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.samples.hardware import READINGS
 from gputelemetry.samples.rates import counters_in
 from gputelemetry.samples.timing import Rows, with_rates
 
@@ -48,7 +48,7 @@ def rated(
         for part in (part for part in slices if part.start < until and part.end > since):
             near = wanted.filter(pl.col("from") < part.end, pl.col("to") > part.start).select("node", "node_id")
             node_ids = dict(near.unique().sort("node").iter_rows())
-            for chunk in part.chunks(list(node_ids), (*ACTIVITY_SOURCES, "power_w")) if node_ids else ():
+            for chunk in part.chunks(list(node_ids), READINGS) if node_ids else ():
                 yield Rows(chunk.series(node_ids), chunk.starts, chunk.time, counters_in(chunk.samples), part.start)
 
     return with_rates(holdings, steady.join(nodes, on="node").drop("node"), read, default_interval)

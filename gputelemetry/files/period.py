@@ -15,6 +15,7 @@ from gputelemetry.files.times import check_zone, duration_us, parse_instant
 
 _MONTH = re.compile(r"(20\d\d)[-/](0?[1-9]|1[0-2])")
 _MONTHS_AGO = {"this": 0, "last": 1}
+_OPTIONS = ("--since", "--until")  # what an error calls the two ends
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Period:
     tz: str = "UTC"
 
     @classmethod
-    def of(cls, since: Any, until: Any, tz: str | None, options: tuple[str, str] = ("--since", "--until")) -> "Period":
+    def of(cls, since: Any, until: Any, tz: str | None, options: tuple[str, str] = _OPTIONS) -> "Period":
         """Either end can be left open, and a month stands for its start."""
         check_zone(tz := tz or "UTC")
 
@@ -137,8 +138,8 @@ def period_against(given: Any, period: Period | None) -> Period:
     return other
 
 
-def _not_empty(since: Any, until: Any, tz: str, *options: tuple[str, str]) -> Period:
-    period = Period.of(since, until, tz, *options)
+def _not_empty(since: Any, until: Any, tz: str, options: tuple[str, str] = _OPTIONS) -> Period:
+    period = Period.of(since, until, tz, options)
     if period.since >= period.until:
         cause = f"the period is empty: it begins at {quoted(since)} and ends at {quoted(until)}."
         raise TelemetryError(cause, "The end is not part of it: for one day, end on the next day's date.")

@@ -6,7 +6,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import pairwise
 from math import ceil
 from pathlib import Path
@@ -18,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gputelemetry.core.arrays import run_ends, run_starts
-from gputelemetry.core.schema import KEYS, SAMPLES, SECOND, TIME, to_public
+from gputelemetry.core.schema import KEYS, SAMPLES, TIME, as_datetime, to_public
 from gputelemetry.engine.chunk import Chunk
 from gputelemetry.samples.align import aligned_series
 from gputelemetry.samples.census import COLUMNS as CENSUS_COLUMNS
@@ -36,7 +35,7 @@ _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 
 def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> SliceEntry:
     """Write consolidated samples under a new name."""
-    file = f"{SLICES}/{datetime.fromtimestamp(start // SECOND, UTC):%Y%m%dT%H%M%S}-{unique_suffix()}.parquet"
+    file = f"{SLICES}/{as_datetime(start):%Y%m%dT%H%M%S}-{unique_suffix()}.parquet"
     text = [name for name in _TEXT if name in samples.columns]
     numbers = samples.drop(text).with_columns(pl.col("time").cast(TIME)).to_arrow()
     as_text = pa.dictionary(pa.int32(), pa.large_string())
