@@ -40,14 +40,14 @@ class DayEntry:
     file: str
     start: int
     end: int
-    version: str
+    version: int | str
 
 
 @dataclass(frozen=True)
 class History:
     """What has been made of the samples, by the code of one `version` and with the `settings` that are not default."""
 
-    version: str = ""
+    version: int | str = ""  # format 2 has a digest here, which is the version of no later code
     settings: dict[str, Any] = field(default_factory=dict)
     misalignments: list[str] = field(default_factory=list)  # these and the `notes` go with every job table
     notes: list[str] = field(default_factory=list)

@@ -97,7 +97,7 @@ def test_a_store_keeps_the_settings_that_it_is_given(store, tmp_path, hours_read
 @pytest.fixture
 def later_version(monkeypatch):
     """One in which every activity is halved."""
-    monkeypatch.setattr(method, "_digest_of_code", lambda: "later")
+    monkeypatch.setattr(method, "VERSION", 10**6)
     definitions = gt.metrics.definitions.DEFINITIONS
     halved = lambda m: m.mean_over_gpus(activity.sample_activity) / 2  # noqa: E731
     monkeypatch.setitem(definitions, "activity_mean", definitions["activity_mean"]._replace(formula=halved))
@@ -110,19 +110,19 @@ def test_a_changed_metric_is_rebuilt_where_samples_remain(pruned, whole_table, l
     hours_read.clear()
     assert gt.characterize(pruned)["activity_mean"].to_list() == pytest.approx(expected)
     assert not hours_read
-    assert load_manifest(pruned.path).history.version == "later"
+    assert load_manifest(pruned.path).history.version == 10**6
     assert pruned.gpu_hours().select(pl.sum("gpu_hours")).collect().item() == pytest.approx(12)
 
 
 def test_a_reader_of_another_version_trusts_only_the_pruned_part(pruned, whole_table, monkeypatch, hours_read):
-    monkeypatch.setattr(method, "_digest_of_code", lambda: "later")
+    monkeypatch.setattr(method, "VERSION", 10**6)
     assert_same_table(gt.characterize(pruned), whole_table)
     assert hours_read == {2}
     assert_same_table(gt.classify(pruned, job=1).to_frame(), whole_table[0])
 
 
 def test_pruned_jobs_keep_a_number_whose_type_a_later_version_changes(pruned, whole_table, monkeypatch):
-    monkeypatch.setattr(method, "_digest_of_code", lambda: "later")
+    monkeypatch.setattr(method, "VERSION", 10**6)
     wider = pl.Schema({**rows.row_schema(), "nodes": pl.Int64})
     monkeypatch.setattr(rows, "row_schema", lambda: wider)
     assert gt.classify(pruned, job=1).nodes == whole_table["nodes"][0] == 1

@@ -1,32 +1,20 @@
 """How a history was made: by which code, and with which settings."""
 
-import hashlib
 import json
 from dataclasses import replace
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 from gputelemetry.core.settings import REPORT_SETTINGS, Settings
 from gputelemetry.store.manifest import History
 
-_MEASURING_PACKAGES = ("core", "samples", "jobs", "metrics", "engine")
+# Raise this with any change to what a history holds. tests/store/test_history_version.py fails until it is.
+VERSION = 1
 _APPLIED_ON_READING = ("findings", "min_share_at_roof", "busy_nvlink_gb_s", "busy_pcie_gb_s", *REPORT_SETTINGS)
 
 
-def version() -> str:
-    """A digest of the code that measures. Unlike a number, nobody can forget to raise it."""
-    return _digest_of_code()
-
-
-@cache
-def _digest_of_code() -> str:
-    digest = hashlib.sha256()
-    for package in _MEASURING_PACKAGES:
-        for module in sorted(files(f"gputelemetry.{package}").iterdir(), key=lambda module: module.name):
-            if module.name.endswith(".py"):
-                digest.update(module.read_bytes())
-    return digest.hexdigest()[:16]
+def version() -> int:
+    """The version of the measuring code. A history of any other is made again where samples remain."""
+    return VERSION
 
 
 def overrides(settings: Settings) -> dict[str, Any]:
