@@ -2,22 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import polars as pl
 
-from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, with_sampling
+from gputelemetry.api.datasets import Dataset, InMemory, Request, job_notes, on_dataset, samples_of_one
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import workers
 from gputelemetry.core.schema import JOB_KEY, as_datetime
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.text import shown_time
+from gputelemetry.engine.run import held_samples
 from gputelemetry.files.period import Period
 from gputelemetry.insight.coarse_picture import coarse_picture
 from gputelemetry.insight.picture import Picture, picture_of
 from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.lookup import one_job, samples_of_one
+from gputelemetry.jobs.lookup import one_job
 from gputelemetry.jobs.part import Part
 from gputelemetry.store.history.method import measures_alike, version
 
@@ -41,8 +43,8 @@ class JobAddress:
         """Read the job's samples. If some were pruned, that is an error; or a warning, if they `may_be_cut`."""
         return on_dataset(self.source, lambda data: read(data, self._sampled(data, *self._find(data), may_be_cut)))
 
-    def samples(self) -> pl.DataFrame:
-        return self.read(samples_of_one, may_be_cut=True)
+    def samples(self, settings: Settings) -> pl.DataFrame:
+        return self.read(partial(samples_of_one, settings), may_be_cut=True)
 
     def row(self, request: Request, dataset: Dataset) -> tuple[pl.DataFrame, int, list[str]]:
         """As `Request.job_table` gives it, and the notes."""
@@ -67,10 +69,10 @@ class JobAddress:
             hours = scan_hours(dataset, Period(*_span(row)))
             own = hours.join(row.lazy(), on=JOB_KEY.names(), how="semi", nulls_equal=True)
             return coarse_picture(own.collect(), *_span(row))
-        allocation = self._sampled(dataset, *self._find(dataset))
-        interval = allocation.holdings.select(pl.max("interval")).item() or dataset.default_interval
-        samples = allocation.jobs["gpu_time"][0] / interval
-        return picture_of(dataset.samples_of(allocation), *_span(allocation.jobs), interval, samples, settings)
+        allocation = self._sampled(dataset, *self._find(dataset)).closed(dataset.default_interval)
+        interval, gpu_time = allocation.jobs.select("spacing", "gpu_time").row(0)
+        frames = held_samples(dataset.samples, allocation, dataset.columns, settings)
+        return picture_of(frames, *_span(allocation.jobs), interval, gpu_time / interval, settings)
 
     def _find(self, dataset: Dataset) -> tuple[pl.DataFrame, Allocation | None]:
         """The job's facts and its allocation; or its row and None, if nothing else is left of it."""
@@ -92,7 +94,7 @@ class JobAddress:
         line, its_samples = dataset.pruned_before or 0, f"the samples of job {quoted(job['job_id'][0])}"
         if allocation is None or (line and _span(job)[1] <= line):
             raise TelemetryError(f"{its_samples} were pruned.", _WHAT_IS_LEFT)
-        allocation = self.part.of(with_sampling(dataset, allocation))
+        allocation = self.part.of(allocation, dataset.default_interval)
         if _began_in_pruned_time(allocation.jobs, dataset):
             cause = f"{its_samples} from before {shown_time(line)} were pruned."
             if not may_be_cut:

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from gputelemetry.api.datasets import InMemory, Request, TraceSlice, with_sampling
+from gputelemetry.api.datasets import InMemory, Request, TraceSlice
 from gputelemetry.core.executors import Workers
 from gputelemetry.core.schema import SHARED_WITH, conform
-from gputelemetry.engine.chunk import Chunk
+from gputelemetry.engine.chunk import Chunk, Samples
 from gputelemetry.jobs.allocation import Allocation, from_labels
 from gputelemetry.readers.identity import distinct_labels
 from gputelemetry.readers.trace import Trace
@@ -38,7 +38,7 @@ def kind_of(trace: Trace) -> Hashable | None:
 def rows_of_traces(traces: Sequence[Trace], request: Request, pool: Workers) -> pl.DataFrame:
     """A row for each of up to 10,000 traces of one kind, in their order."""
     batch = _Batch(traces)
-    return request.job_table(batch, with_sampling(batch, batch.allocation()), pool)[0]
+    return request.job_table(batch, batch.allocation(), pool)[0]
 
 
 def _labels(samples: pl.DataFrame) -> list[str]:
@@ -46,7 +46,7 @@ def _labels(samples: pl.DataFrame) -> list[str]:
 
 
 class _NumberedSlice(TraceSlice):
-    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
         for chunk in super().chunks(nodes, columns):  # a user's term may look at the node
             yield replace(chunk, samples=chunk.samples.with_columns(pl.col("^node$").str.slice(_DIGITS)))
 
@@ -60,8 +60,8 @@ class _Batch(InMemory):
         super().__init__(replace(traces[0], parts=[TracePart(*ALL_TIME, samples)], user=None), None)
 
     @property
-    def slices(self) -> list[TraceSlice]:
-        return [_NumberedSlice(*ALL_TIME, self.trace.samples)]
+    def samples(self) -> Samples:
+        return Samples([_NumberedSlice(*ALL_TIME, self.trace.samples)], self.default_interval)
 
     def allocation(self) -> Allocation:
         """As each trace would have it alone: its label's samples, or if it has no label, all of its time."""

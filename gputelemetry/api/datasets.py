@@ -3,22 +3,19 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import polars as pl
 
-from gputelemetry.core.arrays import run_starts
-from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.executors import Progress, Workers, no_progress
-from gputelemetry.core.schema import TIME, conform
+from gputelemetry.core.schema import SAMPLES, SPANS, TIME, conform, to_public
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
-from gputelemetry.engine.chunk import Chunk, Slice, chunk_of
-from gputelemetry.engine.run import compute
-from gputelemetry.engine.sampling import sampled
+from gputelemetry.engine.chunk import Chunk, Samples, chunks_of
+from gputelemetry.engine.run import compute, held_samples
 from gputelemetry.insight.findings import with_findings
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
@@ -34,8 +31,8 @@ from gputelemetry.metrics.user_terms import failures_named
 from gputelemetry.readers.context import Clock
 from gputelemetry.readers.trace import Trace
 from gputelemetry.samples.census import Census, merge_censuses, take_census
-from gputelemetry.samples.consolidate import series_starts
-from gputelemetry.samples.parts import PART_ROWS, TracePart
+from gputelemetry.samples.edges import edges_of
+from gputelemetry.samples.parts import TracePart
 
 if TYPE_CHECKING:
     from gputelemetry.store.snapshot import Snapshot
@@ -47,10 +44,11 @@ Dataset: TypeAlias = "InMemory | Snapshot"
 class TraceSlice(TracePart):
     """A part as the engine takes it."""
 
-    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
-        starts = series_starts(samples := self.samples())
-        for first, end in pairwise([*starts[run_starts(starts // PART_ROWS)].tolist(), samples.height]):
-            yield chunk_of(samples[first:end], columns)
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+        return chunks_of(self.samples(), columns)
+
+    def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
+        return edges_of(self.samples())
 
 
 class InMemory:
@@ -71,8 +69,8 @@ class InMemory:
             trace.tally.note(note)
 
     @property
-    def slices(self) -> list[TraceSlice]:
-        return [TraceSlice(**vars(part)) for part in self.trace.parts]
+    def samples(self) -> Samples:
+        return Samples([TraceSlice(**vars(part)) for part in self.trace.parts], self.default_interval)
 
     def records(self) -> pl.DataFrame:
         return self._records
@@ -86,9 +84,6 @@ class InMemory:
     def census_for(self, records: pl.DataFrame) -> Census:
         return self._census
 
-    def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
-        return allocation.own(frame for part in self.slices for frame in part.samples().iter_slices(PART_ROWS))
-
 
 def on_dataset(source: InMemory | Path, read: Callable[[Dataset], T]) -> T:
     """Read a trace, or the latest state of a store."""
@@ -99,13 +94,15 @@ def on_dataset(source: InMemory | Path, read: Callable[[Dataset], T]) -> T:
     return on_whole_state(source, read)
 
 
-def with_sampling(dataset: Dataset, allocation: Allocation) -> Allocation:
-    slices: Sequence[Slice] = dataset.slices
-    if not isinstance(dataset, InMemory):
-        from gputelemetry.store.history.lookback import slices_for_rates
-
-        slices = slices_for_rates(dataset)
-    return sampled(allocation, slices, dataset.census(labels=False).steady, dataset.default_interval)
+def samples_of_one(settings: Settings, dataset: Dataset, allocation: Allocation) -> pl.DataFrame:
+    """The samples of an allocation's only job, as `read` gives them."""
+    job = allocation.jobs.row(0, named=True)
+    if job["attribution"] == "ambiguous":
+        cause = f"job {quoted(job['job_id'])} shared its nodes, and its record does not say which GPU time it had."
+        raise TelemetryError(cause, "Look at the whole nodes with read, Store.scan or Store.sql.")
+    no_rows = to_public(SAMPLES.to_frame().select(dataset.columns)).hstack(SPANS.to_frame())
+    frames = [no_rows, *held_samples(dataset.samples, allocation, dataset.columns, settings)]
+    return pl.concat(frames, how="diagonal").sort("node", "gpu", "time")
 
 
 @dataclass(frozen=True)
@@ -119,10 +116,10 @@ class Request:
     def job_table(
         self, dataset: Dataset, allocation: Allocation, pool: Workers, show: Progress = no_progress
     ) -> tuple[pl.DataFrame, int]:
-        """Of an allocation `with_sampling`. Also returns how many jobs had no samples, though their GPUs are known."""
+        """The jobs' rows, and how many jobs had no samples, though their GPUs are known."""
         plan = plan_metrics(self.settings, in_detail=self.findings, extra=self.extra)
         with failures_named(self.extra):
-            table = compute(dataset.slices, allocation, plan, pool, show)
+            table = compute(dataset.samples, allocation, plan, pool, show)
         return self.finished(table, dataset)
 
     def finished(self, table: pl.DataFrame, dataset: Dataset) -> tuple[pl.DataFrame, int]:
@@ -148,7 +145,7 @@ def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, list[str]]:
-    """The wanted jobs `with_sampling`, and the notes. Those that lost samples are left to `pruned_jobs_note`."""
+    """The wanted jobs, and the notes. Those that lost samples are left to `pruned_jobs_note`."""
     census = dataset.census_for(records := dataset.records())
     with ThreadPoolExecutor(1) as aside:  # allocating keeps only one core busy
         misaligned = aside.submit(misalignments, records, census)
@@ -163,7 +160,7 @@ def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, 
     allocation = allocation.only(in_range)
     if (line := dataset.pruned_before) is not None:
         allocation = allocation.only(pl.col("start").cast(pl.Int64) >= line)
-    return with_sampling(dataset, allocation), misaligned.result() + notes
+    return allocation, misaligned.result() + notes
 
 
 def pruned_jobs_note(dataset: Dataset, in_range: pl.Expr, jobs_left: int, cure: str) -> list[str]:

@@ -7,7 +7,7 @@ from functools import partial
 import polars as pl
 
 from gputelemetry.api.batch import kind_of, rows_of_traces
-from gputelemetry.api.datasets import InMemory, Request, silence_note, with_sampling
+from gputelemetry.api.datasets import InMemory, Request, silence_note
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.executors import Progress, Workers, workers
 from gputelemetry.core.tally import Tally
@@ -91,5 +91,5 @@ def _alone(
     """A row for each run of the job. Only a side file can tell of more than one."""
     runs = [] if records is None else records.select("job_id", "attempt").rows()
     for run in runs or [(None, None)]:
-        rows, silent = request.job_table(data, with_sampling(data, one_job(data, *run)), pool)
+        rows, silent = request.job_table(data, one_job(data, *run), pool)
         yield rows.with_columns(file=pl.lit(file, pl.Int32), is_silent=silent > 0)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.core.errors import NotTelemetryError, TelemetryError
@@ -13,7 +14,7 @@ from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import Paths
 from gputelemetry.jobs.context import NotJobRecordsError
 from gputelemetry.jobs.records import load_records, runs_in
-from gputelemetry.metrics.frames import commonest_interval
+from gputelemetry.metrics.spans import with_spans
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, find_inputs
@@ -22,6 +23,7 @@ from gputelemetry.readers.trace import no_samples
 from gputelemetry.report.inspected import JOB_RECORDS, Inspected
 from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import consolidate
+from gputelemetry.samples.timeline import two_digits
 
 _ROWS_FOR_THE_INTERVAL = 1_000_000
 
@@ -156,4 +158,11 @@ def _look_through(item: Input, contents: Contents) -> None:
         if contents.rows < _ROWS_FOR_THE_INTERVAL:
             first_batches.append(batch)
         contents.add(batch)
-    contents.interval = commonest_interval(aligned(consolidate(first_batches, contents.context.tally)))
+    samples = with_spans(aligned(consolidate(first_batches, contents.context.tally)), default_interval=0)
+    spans_s = next(
+        (spans for name in ("activity_span_s", "span_s") if len(spans := samples[name].filter(samples[name] > 0))), None
+    )
+    if spans_s is not None:
+        contents.interval = int(
+            two_digits(np.rint(np.quantile(spans_s, [0.5], method="lower") * SECOND).astype(int))[0]
+        )

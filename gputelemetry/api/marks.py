@@ -2,9 +2,10 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.schema import COUNTERS, FOREVER, SECOND, SPANS, TIME, to_public
 from gputelemetry.readers.trace import Trace
 
+_GPU = ("node", "gpu")
 _MARKS = pl.Schema({"phase": pl.String(), "node": pl.String(), "start": pl.Int64(), "run_end": pl.Int64()})
 
 
@@ -43,7 +44,31 @@ def span_of(samples: pl.DataFrame, spans: pl.DataFrame) -> pl.Series:
     return own["span"].set((latest < 0) | (time >= own["end"]), None)
 
 
+def end_of_marks(trace: Trace) -> int:
+    """When the last marked phase ends, which is sooner than a last sample's span does."""
+    spans = marked_spans(trace)
+    return int(spans["end"].to_numpy().max()) if spans["phase"].count() else FOREVER
+
+
 def labelled_by_marks(samples: pl.DataFrame, trace: Trace) -> pl.DataFrame:
     """Give some of a trace's samples a `phase`, if it has marks."""
-    spans = marked_spans(trace)
-    return samples.with_columns(spans["phase"].gather(span_of(samples, spans))) if spans["phase"].count() else samples
+    if not (spans := marked_spans(trace))["phase"].count():
+        return samples
+    samples = cut_at_marks(samples, spans)
+    return to_public(samples.with_columns(spans["phase"].gather(span_of(samples, spans))))
+
+
+def cut_at_marks(samples: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
+    """Share by time each step in which a phase begins or ends. The later part gets a row that stands for no time."""
+    time, steps = pl.col("time"), [name for name in SPANS if name.startswith("step_")]
+    samples = samples.with_columns(step_from=time, step_until=time.shift(-1).over(_GPU))
+    marks = pl.concat([spans["start"], spans["end"]]).unique().sort().cast(TIME).to_frame("time")
+    cuts = (
+        marks.join(samples.select(_GPU).unique(), how="cross", maintain_order="left")
+        .join_asof(samples.drop(*COUNTERS, strict=False), on="time", by=_GPU, check_sortedness=False)
+        .filter(time.is_between("step_from", "step_until", closed="none"))
+        .with_columns(span_s=0.0, activity_span_s=0.0)
+    )
+    share = (time.shift(-1) - time) / (pl.col("step_until") - pl.col("step_from"))
+    rows = pl.concat([samples, cuts], how="diagonal").sort(*_GPU, "time")
+    return rows.with_columns(pl.col(steps) * share.fill_null(1)).drop("step_from", "step_until")

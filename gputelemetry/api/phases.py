@@ -4,16 +4,15 @@ from typing import Any, Unpack
 
 import polars as pl
 
-from gputelemetry.api.marks import marked_spans, span_of
+from gputelemetry.api.marks import cut_at_marks, marked_spans, span_of
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, conform, to_public
 from gputelemetry.core.settings import Settings, choose_settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import PathLike
-from gputelemetry.metrics.definitions import ratio
 from gputelemetry.metrics.groups import SUMMARY, summarize_groups
-from gputelemetry.metrics.spans import energy_between, energy_steps
+from gputelemetry.metrics.spans import with_spans
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.trace import Trace, read_trace
@@ -34,8 +33,8 @@ def phases(
     """Give a row for each phase of a trace, in order: its name and length, and the job table's metrics.
 
     In a table with a column `phase`, a phase is a run of one name. In the collector's trace it runs from a mark to the
-    next, and the time before the first, if it is an interval or more, is a phase whose name is null. Energy is
-    interpolated at the marks, so even a phase without a sample has it. For a row for each name, use `JobProfile.by`.
+    next, and the time before the first, if it is an interval or more, is a phase whose name is null. A mark shares
+    out the step that it cuts, so even a phase without a sample has it. For a row for each name, use `JobProfile.by`.
 
     Args:
         paths: One job's trace: files, their folder, or a frame.
@@ -52,37 +51,31 @@ def phases(
     trace = read_trace(find_inputs(paths), ReadOptions.given_to(phases, keywords), Tally())
     if "job_id" in trace.samples.columns and (jobs := trace.samples["job_id"].drop_nulls().n_unique()) > 1:
         raise TelemetryError(f"these files hold {jobs} jobs.", "Give the files of one.")
-    table = _from_labels(trace, settings) if "phase" in trace.samples.columns else _from_marks(trace, settings)
+    samples = to_public(with_spans(trace.samples, trace.default_interval, settings))
+    table = _from_labels(samples, settings) if "phase" in samples else _from_marks(samples, trace, settings)
     for message in trace.tally.notes + trace.tally.losses():
         warn(message)
     return conform(table, PHASES)
 
 
-def _summary(trace: Trace, keys: list[str | pl.Expr], settings: Settings) -> pl.DataFrame:
-    return summarize_groups(to_public(trace.samples), keys, settings, default_interval=trace.default_interval)
-
-
-def _from_labels(trace: Trace, settings: Settings) -> pl.DataFrame:
-    runs = trace.samples.with_columns(run=pl.struct("node", "gpu", "phase").rle_id())
+def _from_labels(samples: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    runs = samples.with_columns(run=pl.struct("node", "gpu", "phase").rle_id())
     turn = pl.lit(runs.select(turn=pl.col("run").rank("dense").over("node", "gpu", "phase")).to_series())
-    return _summary(trace, ["phase", turn], settings).sort("start", maintain_order=True)
+    return summarize_groups(samples, ["phase", turn], settings).sort("start", maintain_order=True)
 
 
-def _from_marks(trace: Trace, settings: Settings) -> pl.DataFrame:
+def _from_marks(samples: pl.DataFrame, trace: Trace, settings: Settings) -> pl.DataFrame:
     if (spans := marked_spans(trace)).is_empty():
         cause = f"{trace.name} is not a collector's trace, so it has no marks, and it has no column phase."
         raise TelemetryError(cause, "Record with Collector, or name your column with --map NAME=phase.")
-    figures = _summary(trace, [pl.lit(span_of(trace.samples, spans))], settings)
-    within = energy_between(energy_steps(trace.samples, settings), spans["start"].to_numpy(), spans["end"].to_numpy())
-    joules, measured_s = pl.sum("joules"), pl.sum("measured_s")
-    energy = within.group_by("span").agg(
-        energy_j=pl.when(measured_s > 0).then(joules), energy_wh_per_gpu_hour=ratio(joules, measured_s)
-    )
+    samples = cut_at_marks(samples, spans)
+    figures = summarize_groups(samples, [pl.lit(span_of(samples, spans))], settings)
     table = spans.with_columns(duration_s=(pl.col("end") - pl.col("start")) / SECOND)
-    for more in (energy, figures):  # of two columns with one name, the earlier stays
-        table = table.join(more, on="span", how="left", maintain_order="left")
-    return table.with_columns(
+    # Of two columns with one name, the earlier stays.
+    return table.join(figures, on="span", how="left", maintain_order="left").with_columns(
         pl.col("samples").fill_null(0),
         pl.col("bound").fill_null("unknown"),
-        pl.col("bound_reason").fill_null("No sample fell in this phase. Collect with a shorter interval."),
+        bound_reason=pl.when(pl.col("samples") > 0)
+        .then("bound_reason")
+        .otherwise(pl.lit("No sample fell in this phase. Collect with a shorter interval.")),
     )

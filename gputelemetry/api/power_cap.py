@@ -119,7 +119,7 @@ def forecast(
         for (assumed_w,), jobs in table.partition_by("assumed_limit_w", as_dict=True).items():
             plan = plan_caps(caps_w, limit_w, assumed_w, response)
             alike = allocation.only(pl.struct(run).is_in(jobs.select(run).to_struct().implode()))
-            found = compute(dataset.slices, alike, plan, pool, show).select(*run, *plan.formulas.stage_of)
+            found = compute(dataset.samples, alike, plan, pool, show).select(*run, *plan.formulas.stage_of)
             parts.append(jobs.join(found, on=run, how="left", nulls_equal=True))
     return pl.concat(parts)
 

@@ -11,9 +11,10 @@ import polars as pl
 
 from gputelemetry.api.address import JobAddress
 from gputelemetry.api.datasets import InMemory, Request, on_dataset
-from gputelemetry.api.marks import labelled_by_marks
+from gputelemetry.api.marks import end_of_marks, labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.settings import Settings, method_name
 from gputelemetry.insight.picture import Picture
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
@@ -67,10 +68,12 @@ class JobProfile:
     def samples(self) -> pl.DataFrame:
         """The samples that the job's figures come from, as `read` gives them.
 
+        Where a collector's mark cuts a step, a row without readings carries the rest of the step into the new phase.
+
         >>> gt.classify("data/sample/one_job.csv").samples.height  # simulated
         124
         """
-        samples, source = self._address.samples(), self._address.source
+        samples, source = self._address.samples(self._settings), self._address.source
         return labelled_by_marks(samples, source.trace) if isinstance(source, InMemory) else samples
 
     def by(self, by: Grouping, *, extra: Mapping[str, pl.Expr] | None = None) -> pl.DataFrame:
@@ -92,12 +95,10 @@ class JobProfile:
         names = [key for key in keys if isinstance(key, str)]
         if "gpu" in names and "node" not in names:  # an index means nothing without its node
             keys.insert(0, "node")
-        allocation = self._address.read(lambda _, allocation: allocation, may_be_cut=True)
-        start, interval = allocation.jobs.select(pl.col("start").cast(pl.Int64), "interval").row(0)
-        holding = allocation.holding_of(self.samples)
-        table = summarize_groups(
-            self.samples, keys, self._settings, extra, holding=holding, origin=start, default_interval=interval
-        )
+        jobs, source = self._address.read(lambda _, held: held.jobs, may_be_cut=True), self._address.source
+        start = jobs["start"].cast(pl.Int64).item()
+        until = end_of_marks(source.trace) if "phase" in names and isinstance(source, InMemory) else FOREVER
+        table = summarize_groups(self.samples, keys, self._settings, extra, origin=start, until=until)
         if table.columns[0] != "phase":
             return table
         return table.sort(pl.col("start").min().over("phase"), maintain_order=True)

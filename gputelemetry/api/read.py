@@ -7,6 +7,7 @@ import polars as pl
 from gputelemetry.core.errors import warn
 from gputelemetry.core.schema import to_public
 from gputelemetry.core.tally import Tally
+from gputelemetry.metrics.spans import with_spans
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.trace import read_trace
@@ -16,6 +17,7 @@ from gputelemetry.readers.trace import read_trace
 def read(paths: Any, **keywords: Unpack[ReadKeywords]) -> pl.DataFrame:
     """Read samples into one frame, sorted by node, GPU and time, with a row for each.
 
+    Each sample has its `span_s`, the time that it stands for, and its `step_energy_j`, the energy up to the next.
     Whatever was set aside or assumed is reported as a `TelemetryWarning`.
 
     Args:
@@ -30,4 +32,4 @@ def read(paths: Any, **keywords: Unpack[ReadKeywords]) -> pl.DataFrame:
     trace = read_trace(find_inputs(paths), options, Tally(), needs_dates=True)
     for message in trace.tally.notes + trace.tally.losses():
         warn(message)
-    return to_public(trace.samples)
+    return to_public(with_spans(trace.samples, trace.default_interval))

@@ -14,7 +14,7 @@ from gputelemetry.api.job_table import job_table_of
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import no_progress, workers
-from gputelemetry.core.schema import JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.core.text import shown_time
@@ -30,6 +30,7 @@ from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import load_manifest, root_of
 from gputelemetry.store.prune import prunable, prune
 from gputelemetry.store.removal import Removal
+from gputelemetry.store.scan import scan_samples
 from gputelemetry.store.snapshot import Snapshot, on_whole_state
 from gputelemetry.store.sql import run_query
 from gputelemetry.store.verify import check_for_other_readers, drop_damage, find_damage
@@ -78,13 +79,13 @@ class Store:
         [0, 1, 2, 3]
         """
         check_arguments(Store.trace, locals())
-        samples = JobAddress(self.path, job_id, attempt, Part()).samples()
+        samples = JobAddress(self.path, job_id, attempt, Part()).samples(self.settings)
         if samples.is_empty():
             warn(f"job {quoted(job_id)} has no samples. Check that the dumps cover its nodes and time.")
         return samples
 
     def scan(self) -> pl.LazyFrame:
-        """All samples, lazily. The frame stays usable through the next two ingests that change the store.
+        """All samples with their spans, lazily. The frame lasts through the next two ingests that change the store.
 
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
         >>> store.scan().select(pl.col("node").n_unique()).collect().item()
@@ -139,7 +140,7 @@ class Store:
             cure = "Give --keep 30d, say, or --before 2026-03-01."
             raise TelemetryError("prune needs one of --keep and --before.", cure)
         line = self._line_for(keep) if before is None else parse_instant(before, self.settings.tz, "--before")
-        return prunable(load_manifest(self.path), line)[1] if dry_run else prune(self.path, line, wait)
+        return on_whole_state(self.path, partial(prunable, line)) if dry_run else prune(self.path, line, wait)
 
     def _line_for(self, keep: timedelta | str | None) -> int:
         # A bare number could be meant as days, and would be taken for seconds.
@@ -228,10 +229,6 @@ def _note_pruning(snapshot: Snapshot) -> None:
 
 
 def _scan(snapshot: Snapshot) -> pl.LazyFrame:
-    empty = to_public(SAMPLES.to_frame()).select(snapshot.columns)
     _note_pruning(snapshot)
-    if not snapshot.slices:
-        return empty.lazy()
     check_for_other_readers(snapshot)
-    paths = [part.path for part in snapshot.slices]
-    return pl.scan_parquet(paths, schema=empty.schema, missing_columns="insert", glob=False, hive_partitioning=False)
+    return scan_samples(snapshot, snapshot.columns)

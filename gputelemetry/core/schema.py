@@ -34,6 +34,11 @@ LABELS = pl.Schema(
 SHARED_WITH = " + "  # between the labels of jobs that are on one GPU at once
 SAMPLES = pl.Schema({**KEYS, **COUNTERS, **LABELS})
 
+# What each sample's neighbours say of it. These are worked out on reading, and never stored.
+SPANS = pl.Schema(
+    dict.fromkeys(("span_s", "activity_span_s", "step_energy_j", "step_measured_s", "step_frozen_s"), pl.Float64())
+)
+
 AVERAGED = tuple(name for name, counter in counters.STORED.items() if counter.is_averaged)
 
 JOB_KEY = pl.Schema({"cluster": pl.String(), "job_id": pl.String(), "attempt": pl.Int32()})
@@ -97,7 +102,7 @@ def as_datetime(time: int) -> datetime:
 
 def in_order(samples: pl.DataFrame) -> pl.DataFrame:
     """Put the columns that a frame of samples has in their standard order."""
-    return samples.select(name for name in SAMPLES if name in samples.columns)
+    return samples.select(name for name in (*SAMPLES, *SPANS) if name in samples.columns)
 
 
 def to_public(samples: pl.DataFrame) -> pl.DataFrame:

@@ -1,17 +1,19 @@
 """Samples as the engine takes them: whole series, one after another. A series is one GPU's samples in time order."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Ints
+from gputelemetry.core.arrays import Ints, run_ends, run_starts
 from gputelemetry.core.limits import GPUS_PER_NODE
-from gputelemetry.core.schema import to_public
+from gputelemetry.core.schema import FOREVER, to_public
 from gputelemetry.samples.consolidate import series_starts
+
+CHUNK_ROWS = 700_000  # enough to outweigh the cost of calling polars and numpy; more take more memory
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,29 @@ class Slice(Protocol):
     @property
     def end(self) -> int: ...
 
-    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterable[Chunk]:
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterable[Chunk]:
         """At least the series of the given nodes, whose names are sorted."""
 
+    def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
+        """What `edges_of` gives of its samples: at least for the given nodes, whose names are sorted."""
 
-def chunk_of(samples: pl.DataFrame, columns: Collection[str]) -> Chunk:
-    """Make one of a trace's samples."""
+
+class Samples(NamedTuple):
+    """Slices in order of time, and the microseconds that a sample stands for if it has no neighbour.
+
+    The slices before `since` are there only for the margins of the others.
+    """
+
+    slices: Sequence[Slice]
+    default_interval: int
+    since: int = -FOREVER
+
+
+def chunks_of(samples: pl.DataFrame, columns: Collection[str]) -> Iterator[Chunk]:
+    """Cut consolidated and aligned samples that are in memory into chunks."""
     starts = series_starts(samples)
-    wanted = to_public(samples.select(name for name in samples.columns if name in columns or name == "time"))
-    return Chunk(
-        wanted, starts, samples["node"][starts].to_list(), np.arange(len(starts)), samples["gpu"][starts].to_numpy()
-    )
+    wanted = samples.select(name for name in samples.columns if name in columns or name == "time")
+    for some in np.split(starts, run_starts(starts // CHUNK_ROWS)[1:]) if samples.height else ():
+        end = run_ends(starts, samples.height)[starts.searchsorted(some[-1])]
+        names, gpus = samples["node"][some].to_list(), samples["gpu"][some].to_numpy()
+        yield Chunk(to_public(wanted[some[0] : end]), some - some[0], names, np.arange(len(some)), gpus)

@@ -1,19 +1,17 @@
 """Reduce a slice by the clock hour, with the time that no job held. That gives the jobs' partial and `gpu_hours`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from gputelemetry.core.limits import GPUS_PER_NODE
-from gputelemetry.core.schema import FOREVER, GPU_HOURS, HOUR, JOB_KEY, conform
+from gputelemetry.core.schema import GPU_HOURS, HOUR, JOB_KEY, conform
 from gputelemetry.engine.chunk import Slice
-from gputelemetry.engine.partials import finish, merge
-from gputelemetry.engine.reduce import Partial
-from gputelemetry.engine.run import as_pieces, empty_partial, filtered, piece_table, reduce_pieces, windows_of
-from gputelemetry.engine.sampling import rated
-from gputelemetry.jobs.allocation import HOLDINGS, series
+from gputelemetry.engine.reduce import HeldSlice
+from gputelemetry.engine.run import as_pieces
+from gputelemetry.jobs.allocation import series
+from gputelemetry.metrics.folding.partials import Partial, filtered, finish, merge
 from gputelemetry.metrics.plan import Plan
-from gputelemetry.samples.census import Census
 
 _NOBODY = 2**32 - 1  # the job that holds all that no other does
 
@@ -27,69 +25,45 @@ class Hourly:
     nodes: pl.DataFrame
     gpus: pl.DataFrame
     models: pl.DataFrame
-    default_interval: int
 
-    def reduce(
-        self, part: Slice, census: Census, held: pl.DataFrame, keys: pl.DataFrame
-    ) -> tuple[Partial, pl.DataFrame]:
-        """`census` is the slice's own, `held` its rows of `piece_table`, and `keys` has the `JOB_KEY` of each `job`."""
-        pieces = _cut_at_hours(pl.concat([held, self._unheld(part, census, held)]), part)
-        reduced = reduce_pieces(part, as_pieces(pieces, self.nodes), self.plan)
-        rows = self._rows(reduced, pieces, part).join(keys, on="job", how="left")
-        return filtered(reduced, pl.col("job") != _NOBODY), conform(rows, GPU_HOURS).sort("node", "gpu", "start")
+    def reduce(self, held: HeldSlice, seen: pl.DataFrame, keys: pl.DataFrame) -> tuple[Partial, pl.DataFrame]:
+        """`seen` has each GPU's `first` and `last` sample in the slice, and `keys` the `JOB_KEY` of each `job`."""
+        part, seen = held.part, seen.join(self.nodes, on="node")
+        unheld = as_pieces(_cut_at_hours(_unheld(part, seen, held.pieces), part), self.models)
+        pieces = pl.concat([_cut_at_hours(held.pieces, part), unheld]).sort("series", "from")
+        pieces = pieces.with_columns(piece=pl.int_range(pl.len()))
+        node_ids = dict(seen.select("node", "node_id").unique().sort("node").iter_rows())
+        reduced = replace(held, pieces=pieces, node_ids=node_ids).reduce(self.plan, "piece")
+        rows = self._rows(reduced["pieces"], pieces, part).join(keys, on="job", how="left")
 
-    def _unheld(self, part: Slice, census: Census, held: pl.DataFrame) -> pl.DataFrame:
-        """Its rates are those of the slice alone, so that no other slice bears on them."""
-        seen = census.gpus.join(self.nodes, on="node").select(series(), "node_id", "gpu", "first", "last")
-        ends = seen.select("series", pl.lit(part.end, pl.Int64).alias("from"), to=pl.lit(part.end, pl.Int64))
-        since = pl.col("to").shift().over("series").fill_null(part.start)
-        gaps = (
-            pl.concat([held.select(ends.columns), ends])
-            .sort("series", "from")
-            .select("series", since.alias("from"), to="from")
-            .join(seen, on="series")
-            .filter(pl.col("to") > pl.max_horizontal("from", "first"), pl.col("from") <= pl.col("last"))
-            .with_columns(job=_NOBODY, first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
+        of_jobs = filtered(reduced | {"pieces": reduced["pieces"].drop("piece")}, pl.col("job") != _NOBODY)
+        longest_window = pl.lit(held.pieces["window_us"].max(), pl.Int64)
+        is_whole = pl.col("window_end").is_between(part.start + longest_window, part.end - longest_window)
+        return merge([of_jobs], self.plan, is_whole.fill_null(False)), conform(rows, GPU_HOURS).sort(
+            "node", "gpu", "start"
         )
-        if gaps.is_empty():
-            return held.clear()
-        steady = census.steady.with_columns(first=pl.lit(-FOREVER, pl.Int64))
-        gaps = rated(conform(gaps, HOLDINGS), self.nodes, [part], steady, self.default_interval)
-        gaps = gaps.join(windows_of(gaps, self.plan), on="job").with_columns(start=pl.lit(part.start, pl.Int64))
-        return piece_table(gaps, self.models).with_columns(piece=-1 - pl.col("piece")).cast(held.schema)
 
-    def _rows(self, reduced: Partial, pieces: pl.DataFrame, part: Slice) -> pl.DataFrame:
-        """Finish each hour of each piece as a job of its own."""
-        plan, stretch = self.hour_plan, ["piece", "hour"]
-        folds = reduced["pieces"].with_columns(hour=_hour_of("first_sample"))
-        # A holding that ends with its last sample lasts as long as that sample stands for.
-        until = (pl.col("last_sample") + pl.col("interval")).clip(upper_bound=pl.col("hour") + HOUR)
-        end = pl.when(pl.col("to") == pl.col("last_sample") + 1).then(until.clip(upper_bound=part.end)).otherwise("to")
-        next_start = pl.col("from").shift(-1).over("series")
-        is_next_held = pl.col("job").shift(-1).over("series") != _NOBODY
+    def _rows(self, folds: pl.DataFrame, pieces: pl.DataFrame, part: Slice) -> pl.DataFrame:
+        """Finish each piece as a job of its own."""
+        hour = _hour_of("from")
+        # A holding that ends with its job's samples lasts as long as its last one stands for.
+        until = pl.col("sampled_until").clip(upper_bound=hour + HOUR).clip("to", part.end)
+        is_same_gpu = pl.col("series") == pl.col("series").shift(-1)
+        next_held = pl.when(is_same_gpu, pl.col("job").shift(-1) != _NOBODY).then(pl.col("from").shift(-1))
+        earlier_end = pl.when(pl.col("series") == pl.col("series").shift()).then(pl.col("end").shift())
         rows = (
-            pieces.lazy()
-            .group_by(stretch)
-            .agg(pl.first("job", "series"), pl.min("from"), pl.max("to", "interval"))
-            .join(folds.lazy().group_by(stretch).agg(pl.max("last_sample")), on=stretch)
-            .sort("series", "from")
-            .with_columns(end=pl.min_horizontal(end, pl.when(is_next_held).then(next_start)))
-            .with_columns(start=pl.max_horizontal("from", pl.col("end").shift().over("series")).clip(upper_bound="end"))
-            .select(*stretch, "series", "start", "end", holder="job", gpu_time=pl.col("end") - pl.col("start"))
+            pieces[folds["piece"]]
+            .lazy()
+            .with_columns(folds["sampled_until"])
+            .with_columns(end=pl.min_horizontal(pl.when("is_open").then(until).otherwise("to"), next_held))
+            .with_columns(start=pl.max_horizontal("from", earlier_end).clip(upper_bound="end"))
+            .select("series", "start", "end", hour=hour, holder="job", gpu_time=pl.col("end") - pl.col("start"))
             .with_row_index("job")
-            .collect()
+            .collect(engine="in-memory")
         )
-        runs = {f"runs {name}": reduced[f"runs {name}"].with_columns(hour=_hour_of("from")) for name in plan.runs}
-        numbered = {
-            name: table.drop("job").join(rows.select(*stretch, "job"), on=stretch, maintain_order="left")
-            for name, table in {"pieces": folds, **runs}.items()
-        }
-        if folds.height > rows.height:  # a change of rate cuts a piece, and the step across it is still to be taken
-            like = empty_partial(plan)
-            own = {name: numbered[name].with_columns(piece=pl.col("job").cast(pl.Int64)) for name in like}
-            numbered = merge([{name: own[name].select(like[name].columns) for name in like}], part.end, plan)
-        summaries = finish(numbered, self.gpus, self.models, pl.DataFrame(), plan)
-        measures = plan.completed(rows, summaries).select(
+        numbered = {"pieces": folds.with_columns(rows["job"])}
+        summaries = finish(numbered, self.gpus, self.models, pl.DataFrame(), self.hour_plan)
+        measures = self.hour_plan.completed(rows, summaries).select(
             *("hour", "start", "end", pl.col("^hourly .*$").name.map(lambda name: name.removeprefix("hourly "))),
             job="holder",
             node_id=pl.col("series") // GPUS_PER_NODE,
@@ -98,8 +72,25 @@ class Hourly:
         return measures.join(self.nodes, on="node_id")
 
 
-def job_keys(jobs: pl.DataFrame, held: pl.DataFrame) -> pl.DataFrame:
-    return jobs.select("job", *JOB_KEY).join(held, on="job", how="semi")
+def _unheld(part: Slice, seen: pl.DataFrame, pieces: pl.DataFrame) -> pl.DataFrame:
+    """The time between each GPU's pieces, from the hour of its first sample to that of its last."""
+    seen = seen.select(series(), "first", "last")
+    ends = seen.select("series", pl.lit(part.end, pl.Int64).alias("from"), to=pl.lit(part.end, pl.Int64))
+    since = pl.when(pl.col("series") == pl.col("series").shift()).then(pl.col("to").shift()).otherwise(part.start)
+    return (
+        pl.concat([pieces.select(ends.columns), ends])
+        .sort("series", "from")
+        .select("series", since.alias("from"), to="from")
+        .join(seen, on="series")
+        .with_columns(pl.col("from", "to").clip(_hour_of("first"), _hour_of("last") + HOUR))
+        .filter(pl.col("to") > pl.col("from"))
+        .with_columns(job=pl.lit(_NOBODY, pl.UInt32), is_open=False)
+        .with_columns(start=pl.lit(part.start, pl.Int64), window_us=pl.lit(HOUR, pl.Int64))
+    )
+
+
+def job_keys(jobs: pl.DataFrame, pieces: pl.DataFrame) -> pl.DataFrame:
+    return jobs.select("job", *JOB_KEY).join(pieces, on="job", how="semi")
 
 
 def _hour_of(time: str) -> pl.Expr:
@@ -113,6 +104,6 @@ def _cut_at_hours(pieces: pl.DataFrame, part: Slice) -> pl.DataFrame:
         .with_columns(hour=pl.int_ranges(_hour_of("from"), "to", HOUR))
         .explode("hour")
         .with_columns(pl.col("from", "to").clip("hour", pl.col("hour") + HOUR))
-        .sort("series", "from")
-        .collect()
+        .drop("hour")
+        .collect(engine="in-memory")
     )

@@ -1,67 +1,65 @@
-"""Reduce a slice to small partial results."""
+"""Find the jobs' samples in a slice, give them their spans, and reduce them."""
 
-from collections.abc import Iterable
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array
+from gputelemetry.core.arrays import Array, run_ends, search_within, stretches_of
 from gputelemetry.core.heap import keep_freed_memory
-from gputelemetry.engine import steps, windows
-from gputelemetry.engine.chunk import Chunk
-from gputelemetry.engine.column import Column
-from gputelemetry.engine.segments import Pieces, Segments
-from gputelemetry.metrics.definitions import SAMPLE_FACTS
-from gputelemetry.metrics.plan import Plan, each_fold
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Chunk, Slice
+from gputelemetry.engine.margins import Margin
+from gputelemetry.metrics.definitions import MODEL_LIMIT
+from gputelemetry.metrics.folding.partials import Partial, reduce_segments, stacked
+from gputelemetry.metrics.folding.segments import Segments
+from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.spans import READ_COLUMNS, Readings, as_columns
 
-# All that a plan needs from some samples: "pieces", and "cells <term>", "windows <term>" and "runs <condition>".
-# Every table has a column `job`.
-Partial: TypeAlias = dict[str, pl.DataFrame]
-
-_KEYS = {
-    "job": pl.UInt32,
-    **dict.fromkeys(("piece", "series", "longest_step_us", "first_sample", "last_sample"), pl.Int64),
-}
+PIECES = ("piece", "job", "series", "from", "to", "held_from", "held_to", "start", "window_us", MODEL_LIMIT)
 
 
-def reduce_slice(chunks: Iterable[Chunk], pieces: Pieces, plan: Plan) -> Partial:
-    keep_freed_memory()
-    # `map` lets go of each chunk before the next is decoded, which then reuses memory that is still in the cache.
-    reduced = list(map(partial(_reduce_chunk, pieces=pieces, plan=plan), chunks))
-    folds = [name for name, _, _ in each_fold(plan.sample_folds | plan.step_folds)]
-    schemas = {
-        "pieces": pl.Schema(_KEYS | dict.fromkeys((*folds, *steps.FIRSTS, *steps.LASTS), pl.Float64)),
-        **{f"cells {term}": windows.CELLS for term in plan.window_aggregates},
-        **{f"windows {term}": windows.WINDOWS for term in plan.window_aggregates},
-        **{f"runs {condition}": steps.RUNS for condition in plan.runs},
-    }
-    return {name: _stack([part[name] for part in reduced if name in part], schemas[name]) for name in schemas}
+@dataclass(frozen=True)
+class HeldSlice:
+    """A slice with all that a worker needs to read the jobs' samples in it.
 
+    A *piece* is the time `from` and `to` of a job on one GPU: all or part of a holding, which lasts from `held_from` to
+    `held_to`. `pieces` has the columns `PIECES`, sorted by series and time. `node_ids` is in order of the names.
+    """
 
-def _reduce_chunk(chunk: Chunk, pieces: Pieces, plan: Plan) -> dict[str, dict[str, Array]]:
-    time = chunk.time
-    if not (segments := Segments.of(chunk, pieces)):
-        return {}
-    terms = plan.terms_of(chunk.samples, *(segments.fact(name, len(time)) for name in SAMPLE_FACTS))
-    ends = {"first_sample": time[segments.first], "last_sample": time[segments.end - 1]}
-    tables = {"pieces": segments.piece | ends | segments.folds(plan.sample_folds, terms, segments.piece["interval"])}
-    for term in plan.window_aggregates:
-        tables[f"cells {term}"], tables[f"windows {term}"] = windows.reduce(time, segments, Column.of(terms[term]))
-    terms = steps.readings_in(terms)  # the steps then reuse the other terms' memory, which is in the cache
-    step_folds, runs = steps.reduce(terms, segments, plan)
-    tables["pieces"] |= step_folds
-    return tables | {f"runs {condition}": table for condition, table in runs.items()}
+    part: Slice
+    margin: pl.DataFrame
+    pieces: pl.DataFrame
+    node_ids: dict[str, int]
+    default_interval: int
 
+    def reduce(self, plan: Plan, *more_keys: str) -> Partial:
+        """A row of "pieces" for each piece that has samples."""
+        keep_freed_memory()
 
-def _stack(tables: list[dict[str, Array]], schema: pl.Schema) -> pl.DataFrame:
-    """Make one frame of chunks' columns. A column that a chunk lacks is null there, and so is a NaN."""
-    if not tables:
-        return schema.to_frame()
+        def reduced(samples: pl.DataFrame, segments: Segments) -> dict[str, dict[str, Array]]:
+            return reduce_segments(plan.terms_of(samples, segments.fact(MODEL_LIMIT, samples.height)), segments, plan)
 
-    def column(name: str) -> Array:
-        parts = [table[name] if name in table else np.full(len(table["job"]), np.nan) for table in tables]
-        return np.concatenate(parts, dtype=np.float64 if schema[name] == pl.Float64 else None)
+        return stacked([reduced(*chunk) for chunk in self.chunks(plan.inputs, plan.settings)], plan, *more_keys)
 
-    return pl.DataFrame([pl.Series(name, column(name), dtype, nan_to_null=True) for name, dtype in schema.items()])
+    def chunks(self, columns: Collection[str], settings: Settings) -> Iterator[tuple[pl.DataFrame, Segments]]:
+        """Samples with their spans, and the segments of them that are held."""
+        pieces, margin = {name: self.pieces[name].to_numpy() for name in PIECES}, Margin(self.margin, self.part.start)
+        for chunk in self.part.chunks(list(self.node_ids), {*columns, *READ_COLUMNS}):
+            series, ends = chunk.series(self.node_ids), [pieces["from"], pieces["to"]]
+            found, (first, end) = stretches_of(series, chunk.starts, chunk.time, pieces["series"], ends)
+            found, first, end = (each[end > first] for each in (found, first, end))
+            if len(found):
+                segments = Segments(first, end, {name: column[found] for name, column in pieces.items()})
+                yield chunk.samples.hstack(self._spans(chunk, segments, margin, settings)), segments
+
+    def _spans(self, chunk: Chunk, segments: Segments, margin: Margin, settings: Settings) -> list[pl.Series]:
+        own = Readings.of(chunk.samples, chunk.starts, segments.fact(MODEL_LIMIT, chunk.samples.height))
+        readings, is_own = margin.around(chunk, own)
+        series = np.tile(chunk.starts.searchsorted(segments.first, side="right") - 1, 2)
+        lower, upper = readings.starts[series], run_ends(readings.starts, len(readings.time))[series]
+        cuts = search_within(
+            readings.time, lower, upper, np.append(segments.piece["held_from"], segments.piece["held_to"])
+        )
+        return as_columns([values[is_own] for values in readings.spans(settings, self.default_interval, cuts)])

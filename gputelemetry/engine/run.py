@@ -1,21 +1,23 @@
 """Drive reduce, merge and finish over the slices of a store, or over the one slice that a trace is."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import polars as pl
 
+from gputelemetry.core.arrays import ranges
 from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.limits import GPUS_PER_NODE
-from gputelemetry.core.schema import FOREVER
-from gputelemetry.engine.chunk import Slice
-from gputelemetry.engine.partials import finish, merge
-from gputelemetry.engine.reduce import Partial, reduce_slice
-from gputelemetry.engine.segments import Pieces
-from gputelemetry.jobs.allocation import Allocation, each_gpu
-from gputelemetry.metrics.definitions import SAMPLE_FACTS, longest_step_us, window_us
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Samples, Slice
+from gputelemetry.engine.margins import Margins
+from gputelemetry.engine.reduce import PIECES, HeldSlice
+from gputelemetry.jobs.allocation import Allocation, each_gpu, with_tails
+from gputelemetry.metrics.definitions import MODEL_LIMIT
+from gputelemetry.metrics.folding.partials import Partial, empty_partial, filtered, finish, merge
 from gputelemetry.metrics.plan import Plan, with_model_facts
+from gputelemetry.metrics.windows import misfit_windows, window_for
 from gputelemetry.samples.hardware import with_models
 
 S = TypeVar("S", bound=Slice)
@@ -23,109 +25,117 @@ S = TypeVar("S", bound=Slice)
 # Partials are merged, and the jobs that have ended are folded to a row each, once they have this many rows.
 _FOLD_AT_ROWS = 100_000
 _SLICES_PER_LOOKUP = 48
-_PIECES = ("job", "series", "piece", "from", "to", "start", "window_us", "interval", "longest_step_us", *SAMPLE_FACTS)
 
 
 def compute(
-    slices: Sequence[Slice], allocation: Allocation, plan: Plan, workers: Workers, progress: Progress = no_progress
+    samples: Samples, allocation: Allocation, plan: Plan, workers: Workers, progress: Progress = no_progress
 ) -> pl.DataFrame:
-    """A row for each job, with its facts and the plan's formulas. The slices are in time order.
+    """A row for each job, with its facts and the plan's formulas."""
 
-    The allocation comes from `sampled`.
-    """
-    run = Run(allocation, plan)
-    tasks = (
-        partial(_reduce, part, as_pieces(held, run.nodes), plan) for part, held in run.held_in(slices) if held.height
-    )
+    def table_of(run: Run) -> pl.DataFrame:
+        tasks = (partial(_reduce, held, plan) for held in run.held_slices())
+        return run.table(shown(workers.in_order(tasks)))
 
-    def reduced() -> Iterator[tuple[int, Partial]]:
-        for until, result in workers.in_order(tasks):
+    def shown(results: Iterator[tuple[int, Partial]]) -> Iterator[tuple[int, Partial]]:
+        for until, result in results:
             yield until, result
-            progress("Characterizing", until - slices[0].start, slices[-1].end - slices[0].start)
+            progress(
+                "Characterizing", until - samples.slices[0].start, samples.slices[-1].end - samples.slices[0].start
+            )
 
-    return run.table(reduced())
-
-
-def _reduce(part: Slice, pieces: Pieces, plan: Plan) -> tuple[int, Partial]:
-    return part.end, reduce_pieces(part, pieces, plan)
-
-
-def reduce_pieces(part: Slice, pieces: Pieces, plan: Plan) -> Partial:
-    return reduce_slice(part.chunks(list(pieces.node_ids), plan.inputs), pieces, plan)
+    table = table_of(Run(samples, allocation, plan))
+    if (windows := misfit_windows(table)).is_empty():
+        return table
+    again = table_of(Run(samples, allocation.only(pl.col("job").is_in(windows["job"].implode())), plan, windows))
+    return table.update(again, on="job", include_nulls=True, maintain_order="left")
 
 
-@lru_cache(maxsize=8)
-def empty_partial(plan: Plan) -> Partial:
-    return reduce_slice([], Pieces({}, {}), plan)
+def _reduce(held: HeldSlice, plan: Plan) -> tuple[int, Partial]:
+    return held.part.end, held.reduce(plan)
+
+
+def held_samples(
+    samples: Samples, allocation: Allocation, columns: Collection[str], settings: Settings
+) -> Iterator[pl.DataFrame]:
+    """The samples that the jobs held, with their spans, a chunk at a time. Each GPU's come in order of time."""
+    for held in Run(samples, allocation, Plan(settings)).held_slices():
+        for rows, segments in held.chunks(columns, settings):
+            yield rows[ranges(segments.first, segments.end - segments.first)]
 
 
 class Run:
     """What an allocation asks of each slice, and the way from the slices' partials to its jobs' rows.
 
-    `windows` has the `window_us` of each `job` for which that is already settled.
+    `windows` has the `window_us` of each `job` for which that is known. The others' is guessed.
     """
 
-    def __init__(self, allocation: Allocation, plan: Plan, windows: pl.DataFrame | None = None) -> None:
-        self.allocation, self.plan = allocation, plan
+    def __init__(
+        self, samples: Samples, allocation: Allocation, plan: Plan, windows: pl.DataFrame | None = None
+    ) -> None:
+        self.samples, self.allocation, self.plan = samples, allocation, plan
         self.nodes = allocation.gpus.select("node", "node_id").unique().sort("node_id")
-        self.models = with_model_facts(allocation.models)
-        own = windows_of(allocation.holdings, plan)
-        windows = own if windows is None else pl.concat([windows, own]).unique("job", keep="first")
-        self.timing = allocation.jobs.select("job", pl.col("start", "end").cast(pl.Int64)).join(windows, on="job")
+        self.gpus, self.models = allocation.gpus.drop("node", "node_id"), with_model_facts(allocation.models)
+        jobs = allocation.jobs.with_columns(window_us=window_for(pl.col("spacing"), plan.settings))
+        self.jobs = jobs if windows is None else jobs.update(windows, on="job", maintain_order="left")
+        self.timing = self.jobs.select("job", pl.col("start", "end").cast(pl.Int64), "window_us", "is_open")
 
-    def held_in(self, slices: Sequence[S]) -> Iterator[tuple[S, pl.DataFrame]]:
-        """Each slice, with the rows of `piece_table` that reach into it."""
+    def held_slices(self) -> Iterator[HeldSlice]:
+        """The slices in which a job held anything."""
+        nodes = self.allocation.nodes()
+        margins = Margins(self.samples.slices, nodes if len(nodes) < self.nodes.height else None)
+        for part, pieces in self.pieces_in([part for part in self.samples.slices if part.end > self.samples.since]):
+            if pieces.height:
+                yield self.held(part, margins.of(part), pieces)
+
+    def held(self, part: Slice, margin: pl.DataFrame, pieces: pl.DataFrame) -> HeldSlice:
+        named = self.nodes[(pieces["series"] // GPUS_PER_NODE).unique().sort()]
+        return HeldSlice(part, margin, pieces, dict(named.iter_rows()), self.samples.default_interval)
+
+    def pieces_in(self, slices: Sequence[S]) -> Iterator[tuple[S, pl.DataFrame]]:
+        """Each slice, with the pieces that reach into it."""
         for at in range(0, len(slices), _SLICES_PER_LOOKUP):
             near = slices[at : at + _SLICES_PER_LOOKUP]
             holdings = self.allocation.holdings.filter(pl.col("from") < near[-1].end, pl.col("to") > near[0].start)
-            nearby = piece_table(holdings.join(self.timing, on="job"), self.models)
+            nearby = as_pieces(each_gpu(holdings.join(self.timing, on="job")), self.models)
             for part in near:
                 yield part, nearby.filter(pl.col("from") < part.end, pl.col("to") > part.start)
 
     def table(self, partials: Iterable[tuple[int, Partial]]) -> pl.DataFrame:
         """Partials come in order, each with the time until which all samples have then been seen."""
-        plan, gpus = self.plan, self.allocation.gpus.drop("node", "node_id")
-        summaries, unmerged, rows = [], [empty_partial(plan)], 0
+        plan = self.plan
+        summaries, unmerged, rows = [], list[Partial](), 0
         for until, reduced in partials:
             unmerged.append(reduced)
             rows += reduced["pieces"].height + 100
             if rows >= _FOLD_AT_ROWS:
-                merged = merge(unmerged, until, plan)
+                merged = merge(unmerged, plan, is_whole=pl.col("window_end") <= until)
                 has_ended = pl.col("job").is_in(self.timing.filter(pl.col("end") <= until)["job"].implode())
-                summaries.append(finish(filtered(merged, has_ended), gpus, self.models, self.timing, plan))
+                summaries.append(self._summaries(filtered(merged, has_ended)))
                 unmerged, rows = [filtered(merged, ~has_ended)], 0
-        summaries.append(finish(merge(unmerged, FOREVER, plan), gpus, self.models, self.timing, plan))
-        return plan.completed(self.allocation.jobs, pl.concat(summaries))
+        found = pl.concat([*summaries, self._summaries(merge(unmerged or [empty_partial(plan)], plan))])
+        jobs = self.jobs.join(found.select("job", "tail"), on="job", how="left", maintain_order="left")
+        # A job whose GPUs are not known still ends one interval after its node's last sample.
+        tail = pl.coalesce("tail", "spacing", self.samples.default_interval)
+        return plan.completed(with_tails(jobs, tail).drop("tail"), found.drop("tail"))
 
-
-def filtered(tables: Partial, wanted: pl.Expr) -> Partial:
-    return {name: table.filter(wanted) for name, table in tables.items()}
-
-
-def windows_of(holdings: pl.DataFrame, plan: Plan) -> pl.DataFrame:
-    return holdings.group_by("job").agg(window_us=window_us(pl.max("interval"), plan.settings))
-
-
-def piece_table(holdings: pl.DataFrame, models: pl.DataFrame) -> pl.DataFrame:
-    """The columns of `Pieces`, from holdings that have their rates and their job's `start` and `window_us`."""
-    limits = models.select("series", "first", "last", "model_power_limit_w")
-    return (
-        each_gpu(holdings)
-        .with_columns(
-            piece=pl.col("holding").cast(pl.Int64) * GPUS_PER_NODE + pl.col("gpu"),
-            longest_step_us=longest_step_us(),
-            last_moment=pl.col("to") - 1,
+    def _summaries(self, ended: Partial) -> pl.DataFrame:
+        """With each job's `tail`: the time that its last sample stands for."""
+        tails = ended["pieces"].group_by("job").agg(tail=pl.max("sampled_until") - pl.max("last_sample"))
+        timing = self.timing.join(tails, on="job").with_columns(
+            pl.col("end") + (pl.col("tail") - 1) * pl.col("is_open")
         )
-        .lazy()
+        return finish(ended, self.gpus, self.models, timing, self.plan).join(tails, on="job")
+
+
+def as_pieces(holdings: pl.DataFrame, models: pl.DataFrame) -> pl.DataFrame:
+    """The columns `PIECES` and `is_open`, from holdings of one `series` each that have their job's timing."""
+    limits = models.select("series", "first", "last", MODEL_LIMIT)
+    return (
+        holdings.lazy()
+        .with_columns(piece=pl.lit(0, pl.Int64), held_from="from", held_to="to", last_moment=pl.col("to") - 1)
         .pipe(with_models, limits, at="last_moment", by=["series"])
-        .select(*_PIECES, "held_from")
-        .with_columns(pl.col("model_power_limit_w").fill_null(0))
+        .select(*PIECES, "is_open")
+        .with_columns(pl.col(MODEL_LIMIT).fill_null(0))
         .sort("series", "from")
         .collect(engine="in-memory")
     )
-
-
-def as_pieces(held: pl.DataFrame, nodes: pl.DataFrame) -> Pieces:
-    """`nodes` has every node's name, in the order of their ids."""
-    named = nodes[(held["series"] // GPUS_PER_NODE).unique().sort()]
-    return Pieces({name: held[name].to_numpy() for name in _PIECES}, dict(named.iter_rows()))

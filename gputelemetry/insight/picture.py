@@ -6,15 +6,15 @@ from itertools import chain
 
 import polars as pl
 
-from gputelemetry.core.schema import COUNTERS, KEYS, PIPES, SAMPLES, conform
+from gputelemetry.core.schema import COUNTERS, KEYS, PIPES, SECOND, SPANS, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.activity import sample_activity
-from gputelemetry.metrics.frames import with_facts
-from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.plan import PUBLIC_SAMPLES, Plan
 from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.roofline import busiest_pipe, is_right_of_ridge
-from gputelemetry.metrics.spans import energy_steps
+from gputelemetry.metrics.spans import model_limits
 from gputelemetry.metrics.symptoms import is_capped, is_slowed
+from gputelemetry.samples.consolidate import series_starts
 
 _MOST_BINS = 240
 _MOST_POINTS = 6000
@@ -42,19 +42,19 @@ class Picture:
 def picture_of(
     frames: Iterable[pl.DataFrame], start: int, end: int, interval: int, samples: float, settings: Settings
 ) -> Picture:
-    """Each GPU's samples come in order of time. `samples` is about how many the frames hold."""
+    """The frames have samples with their spans. `samples` is about how many the frames hold."""
     # Narrower bins would come out empty wherever jitter moves a sample across their edge.
     width = max(-(-(end - start) // _MOST_BINS), 2 * interval if end - start > 4 * interval else interval)
     bins = max((end - start - interval) // width + 1, 1)  # a sliver at the end joins the bin before it
     number = ((pl.col("time") - start) // width).clip(upper_bound=bins - 1)
-    no_rows = SAMPLES.to_frame()
-    sums, points, latest = [no_rows.select(*_GPU, bin=number)], [], no_rows.select(KEYS.names())
+    sums, points = [KEYS.to_frame().select(*_GPU, bin=number)], []
     for batch in _batches(frames):
         rows = _with_terms(batch, settings)
         points.append(_roofline_points(rows).sample(fraction=min(_MOST_POINTS / max(samples, 1), 1), seed=0))
         sums.append(_sums(rows.drop("energy_j").with_columns(bin=number)))
         if rows["energy_j"].count():
-            steps, latest = _energy_steps(pl.concat([latest, batch], how="diagonal"), settings)
+            step_end = pl.col("time") + (pl.col("step_measured_s") * SECOND).round().cast(pl.Int64)
+            steps = rows.select(*_GPU, step_end, energy_j="step_energy_j")
             sums.append(_sums(steps.with_columns(bin=number)))
         if len(sums) > 64:
             sums = [_merged(sums)]
@@ -67,12 +67,8 @@ def _batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
     for frame in chain(frames, [None]):
         waiting += [] if frame is None or frame.is_empty() else [frame]
         if waiting and (frame is None or sum(map(len, waiting)) >= _ROWS_AT_ONCE):
-            yield _in_order(pl.concat(waiting, how="diagonal"))
+            yield pl.concat(waiting, how="diagonal")
             waiting = []
-
-
-def _in_order(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.sort(pl.col("node").to_physical(), "gpu", "time")
 
 
 def _with_terms(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
@@ -84,8 +80,8 @@ def _with_terms(rows: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         "power_w": plan[believed_power_w],
         "throttle_reasons": plan[is_capped] | plan[is_slowed],
     }
-    rows = with_facts(rows)
-    return plan.terms_of(conform(rows, pl.Schema({**SAMPLES, **rows.schema}))).with_columns(**terms)
+    rows = conform(rows, pl.Schema({**PUBLIC_SAMPLES, **SPANS, **KEYS}))
+    return plan.terms_of(rows, model_limits(rows, series_starts(rows))).with_columns(**terms)
 
 
 def _roofline_points(rows: pl.DataFrame) -> pl.DataFrame:
@@ -99,14 +95,6 @@ def _roofline_points(rows: pl.DataFrame) -> pl.DataFrame:
         intensity=pipe / dram,
         rate=pipe,
     )
-
-
-def _energy_steps(readings: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Each step's joules at its end; and each GPU's last reading, from which a step leads into the next frame."""
-    readings = _in_order(readings)
-    steps = energy_steps(readings, settings).drop_nulls("joules")
-    end = pl.col("time") + pl.col("step_us").cast(pl.Int64)
-    return steps.select(*_GPU, end, energy_j="joules"), readings.drop_nulls("energy_j").unique(_GPU, keep="last")
 
 
 def _sums(rows: pl.DataFrame) -> pl.DataFrame:

@@ -1,14 +1,13 @@
 """Who held which GPU when: from job records, from the samples' job labels, or for a bare trace."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array
-from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, SECOND, conform
+from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, SECOND, TIME, conform
 from gputelemetry.jobs.claims import claims_of
 from gputelemetry.jobs.overlaps import without_overlaps
 from gputelemetry.samples.census import Census
@@ -22,10 +21,10 @@ JOBS = pl.Schema(
         **JOB_FACTS,
         "attribution": pl.String(),
         "obstacle": pl.String(),  # why it is ambiguous, unless it is only that nothing names its GPUs
-        "interval": pl.Int64(),
+        "spacing": pl.Int64(),  # between the latest samples of its `sampled_node`: a first guess at its own
         "gpu_time": pl.Float64(),  # microseconds, summed over GPUs
         "elapsed_us": pl.Int64(),  # the time in which it held any
-        # An open job ends with its last sample, 1 µs before `end`. `with_rates` adds the time that a last sample
+        # An open job ends with its last sample, 1 µs before `end`. `with_tails` adds the time that a last sample
         # stands for: once to `end`, `open_gpus` times to `gpu_time`, and `open_runs` times to `elapsed_us`.
         "is_open": pl.Boolean(),
         "open_gpus": pl.Float64(),
@@ -51,39 +50,23 @@ HOLDINGS = pl.Schema(
 class Allocation:
     """Jobs, what they held, the GPUs seen, and the spans of their models.
 
-    A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`. Once the holdings have their sampling rates, only
-    those with samples are left, and `granted` has them all as they were.
+    A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`.
     """
 
     jobs: pl.DataFrame
     holdings: pl.DataFrame
     gpus: pl.DataFrame
     models: pl.DataFrame
-    granted: pl.DataFrame = field(default_factory=HOLDINGS.to_frame)
 
-    def with_rates(self, holdings: pl.DataFrame, intervals: pl.DataFrame) -> "Allocation":
-        """Take the holdings that have their rates, and finish the open jobs by the `interval` of each `job`."""
-        jobs = self.jobs.drop("interval").join(intervals, on="job", how="left", maintain_order="left")
-        interval, end = pl.col("interval").fill_null(0), pl.col("end").cast(pl.Int64)
-        tail = (interval - 1).clip(0) * pl.col("is_open")
-        tails = jobs.filter("is_open", pl.col("attribution") == "exact").select("job", to=end, tail=tail)
-        granted, holdings = (
-            spans.join(tails, on=["job", "to"], how="left")
-            .with_columns(pl.col("to") + pl.col("tail").fill_null(0))
-            .drop("tail")
-            if tails.height
-            else spans
-            for spans in (self.holdings, holdings)
+    def closed(self, default_interval: int) -> "Allocation":
+        """End the open jobs one `spacing` after their last sample, for when no samples are read to tell better."""
+        jobs, end = self.jobs.with_columns(pl.col("spacing").fill_null(default_interval)), pl.col("end").cast(pl.Int64)
+        tails = jobs.filter("is_open", pl.col("attribution") == "exact").select(
+            "job", to=end, tail=pl.col("spacing") - 1
         )
-        jobs = jobs.with_columns(
-            end=end + tail,
-            gpu_time=pl.col("gpu_time") + interval * pl.col("open_gpus"),
-            elapsed_us=pl.col("elapsed_us") + interval * pl.col("open_runs"),
-            is_open=False,
-            open_gpus=0,
-            open_runs=0,
-        )
-        return replace(self, jobs=conform(jobs, JOBS), holdings=holdings, granted=granted)
+        holdings = self.holdings.join(tails, on=["job", "to"], how="left", maintain_order="left")
+        holdings = holdings.with_columns(pl.col("to") + pl.col("tail").fill_null(0)).drop("tail")
+        return replace(self, jobs=with_tails(jobs, pl.col("spacing")), holdings=holdings)
 
     def only(self, wanted: pl.Expr) -> "Allocation":
         jobs = self.jobs.filter(wanted)
@@ -98,24 +81,17 @@ class Allocation:
     def with_node_names(self, spans: pl.DataFrame) -> pl.DataFrame:
         return spans.join(self.gpus.select("node_id", "node").unique(), on="node_id")
 
-    def holding_of(self, samples: pl.DataFrame) -> pl.Series:
-        """The `holding` of each of one job's samples, once it has its rates. It changes after a suspension."""
-        held = each_gpu(self.with_node_names(self.holdings)).cast({"gpu": pl.Int16}).sort("from")
-        rows = samples.select("node", "gpu", pl.col("time").cast(pl.Int64))
-        rows = rows.join_asof(held, left_on="time", right_on="from", by=["node", "gpu"], check_sortedness=False)
-        return rows["holding"]
 
-    def own(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        """The samples of each frame that are held."""
-        holdings = self.with_node_names(self.holdings).cast({"node": pl.Categorical})
-        is_near = pl.col("node").is_in(holdings["node"].implode())
-        in_time = pl.col("time").is_between("from", "to", closed="left")
-        is_held = in_time & pl.col("gpu").is_between("first_gpu", "end_gpu", closed="left")
-        # A trace's holdings are one for each GPU, and joining on the node alone would multiply its rows.
-        keys = ["node", "gpu"] if (holdings["end_gpu"] - holdings["first_gpu"] == 1).all() else ["node"]
-        holdings = holdings.with_columns(pl.col("first_gpu").cast(pl.Int16).alias(key) for key in keys[1:])
-        for frame in frames:
-            yield frame.filter(is_near).join(holdings, on=keys).filter(is_held).select(frame.columns)
+def with_tails(jobs: pl.DataFrame, tail: pl.Expr) -> pl.DataFrame:
+    """End the open jobs, given the microseconds that the last sample of each stands for."""
+    return jobs.with_columns(
+        end=(pl.col("end").cast(pl.Int64) + (tail - 1).clip(0) * pl.col("is_open")).cast(TIME),
+        gpu_time=pl.col("gpu_time") + tail * pl.col("open_gpus"),
+        elapsed_us=pl.col("elapsed_us") + tail * pl.col("open_runs"),
+        is_open=False,
+        open_gpus=0.0,
+        open_runs=pl.lit(0, pl.Int64),
+    )
 
 
 def from_records(records: pl.DataFrame, census: Census) -> Allocation:
@@ -224,6 +200,8 @@ def _allocation(jobs: pl.DataFrame, holdings: pl.DataFrame, nodes: pl.DataFrame,
         "node", "node_id", series(), gpu_name=pl.format("{}:{}", "node", "gpu")
     )
     models = census.models.join(nodes, on="node").select(series(), "gpu_model", "first", "last")
+    spacings = census.gpus.join(nodes, on="node").group_by(sampled_node="node_id").agg(pl.min("spacing"))
+    jobs = jobs.join(spacings, on="sampled_node", how="left", maintain_order="left")
     return Allocation(conform(jobs, JOBS), conform(holdings, HOLDINGS), gpus, models)
 
 

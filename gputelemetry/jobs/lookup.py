@@ -1,13 +1,12 @@
 """Find the jobs in a store or a trace: by their records if there are any, else by their labels."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
 
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import JOB_KEY, SAMPLES, conform, to_public
+from gputelemetry.core.schema import JOB_KEY, conform
 from gputelemetry.jobs.allocation import Allocation, as_one_job, from_labels, from_records
 from gputelemetry.jobs.gpu_log import by_label_id, whole_job_id
 from gputelemetry.jobs.records import find_record, runs_in
@@ -22,14 +21,9 @@ class Dataset(Protocol):
     @property
     def name(self) -> str: ...
 
-    @property
-    def columns(self) -> list[str]: ...
-
     def records(self) -> pl.DataFrame: ...
 
     def records_around(self, job: str) -> pl.DataFrame: ...
-
-    def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]: ...
 
     def census(self, *, labels: bool) -> Census: ...
 
@@ -127,13 +121,3 @@ def needs_labels(records: pl.DataFrame, census: Census) -> bool:
 def _census_for(records: pl.DataFrame, dataset: Dataset) -> Census:
     census = dataset.census(labels=False)
     return dataset.census(labels=True) if needs_labels(records, census) else census
-
-
-def samples_of_one(dataset: Dataset, allocation: Allocation) -> pl.DataFrame:
-    """The samples of an allocation's only job, as `read` gives them."""
-    job = allocation.jobs.row(0, named=True)
-    if job["attribution"] == "ambiguous":
-        cause = f"job {quoted(job['job_id'])} shared its nodes, and its record does not say which GPU time it had."
-        raise TelemetryError(cause, "Look at the whole nodes with read, Store.scan or Store.sql.")
-    frames = [SAMPLES.to_frame().select(dataset.columns), *dataset.samples_of(allocation)]
-    return to_public(pl.concat(frames, how="diagonal")).sort("node", "gpu", "time")

@@ -30,10 +30,11 @@ class Part:
     def is_whole(self) -> bool:
         return self.start is None and self.end is None and self.gpus is None
 
-    def of(self, whole: Allocation) -> Allocation:
+    def of(self, whole: Allocation, default_interval: int) -> Allocation:
         """Narrow the allocation of one job."""
         if self.is_whole:
             return whole
+        whole = whole.closed(default_interval)
         job = whole.jobs.with_columns(pl.col("start", "end").cast(pl.Int64)).row(0, named=True)
         if job["attribution"] == "ambiguous":
             cause = f"nothing says which GPUs job {quoted(job['job_id'])} had, so it has no samples to choose from."
@@ -44,19 +45,17 @@ class Part:
             cure = f"Choose a --from and a later --to within the job's {(job['end'] - job['start']) / SECOND:g} s."
             raise TelemetryError("--from and --to select none of the job's time.", cure)
 
-        clipped = pl.col("from", "to").clip(start, end)
-        held, granted = (each_gpu(spans).with_columns(clipped) for spans in (whole.holdings, whole.granted))
+        held = each_gpu(whole.holdings).with_columns(pl.col("from", "to").clip(start, end))
         counts = {}
         if self.gpus is not None:
-            granted = self._chosen(whole.with_node_names(granted))
-            held = held.join(granted, on="series", how="semi")
-            counts = {"gpus": granted["series"].n_unique(), "nodes": granted["node_id"].n_unique()}
+            held = self._chosen(whole.with_node_names(held))
+            counts = {"gpus": held["series"].n_unique(), "nodes": held["node_id"].n_unique()}
         # A label's holdings end with its samples. A record's leave out only what another job took.
-        lost = granted["series"].n_unique() * (end - start) - int((granted["to"] - granted["from"]).sum())
+        lost = held["series"].n_unique() * (end - start) - int((held["to"] - held["from"]).sum())
         gpu_time = counts.get("gpus", job["gpus"]) * (end - start) - lost * (job["attribution"] == "exact")
         facts = {"start": start, "end": end, "gpu_time": gpu_time, "elapsed_us": end - start, **counts}
         if job["attribution"] == "label" and job["gpu_time"] < job["gpus"] * (job["end"] - job["start"]):
-            facts |= _time_with_label(granted, job["interval"], end)
+            facts |= _time_with_label(held, job["spacing"], end)
         jobs = whole.jobs.with_columns(pl.lit(facts[name]).cast(whole.jobs.schema[name]).alias(name) for name in facts)
         return replace(
             whole, jobs=jobs, holdings=held.filter(pl.col("to") > pl.col("from")).select(whole.holdings.columns)

@@ -3,12 +3,17 @@
 import polars as pl
 
 from gputelemetry.core.schema import ANY_PIPES, DIRECT_ACTIVITY
-from gputelemetry.metrics.definitions import Scope, metric, per_job, per_sample
+from gputelemetry.metrics.definitions import Scope, metric, per_activity, per_job, per_sample, ratio
+
+
+@per_activity
+def direct_activity(m: Scope) -> pl.Expr:
+    return pl.when(m[has_activity]).then(m.first_known(*DIRECT_ACTIVITY))
 
 
 @per_sample
-def direct_activity(m: Scope) -> pl.Expr:
-    return pl.coalesce(pl.when(m["direct_counters"] > at).then(m[name]) for at, name in enumerate(DIRECT_ACTIVITY))
+def has_activity(m: Scope) -> pl.Expr:
+    return m["activity_span_s"] > 0
 
 
 @per_sample
@@ -17,14 +22,18 @@ def busiest_of_all_pipes(m: Scope) -> pl.Expr:
 
 
 @per_sample
+def indirect_activity(m: Scope) -> pl.Expr:
+    return m.largest(busiest_of_all_pipes, "dram_active")
+
+
+@per_activity
 def sample_activity(m: Scope) -> pl.Expr:
     """How busy a GPU is in each sample, from 0 to 1.
 
     The first of `gpu_util`, `gr_active` and `sm_active` that is known. On a GPU that has none of them, it is the
     largest of the pipes and `dram_active`, which is only a lower bound. Otherwise null.
     """
-    indirect = pl.max_horizontal(m[busiest_of_all_pipes], m["dram_active"])
-    return pl.when(m["direct_counters"] > 0).then(m[direct_activity]).otherwise(indirect)
+    return pl.when(m[has_activity]).then(m.first_known(*DIRECT_ACTIVITY, indirect_activity))
 
 
 @metric()
@@ -44,4 +53,10 @@ def activity_mean(m: Scope) -> pl.Expr:
 @per_job
 def observed_us(m: Scope) -> pl.Expr:
     """The GPU time that has an activity reading."""
-    return m.over_gpus(m.count(sample_activity).sum())
+    return m.overall("count", sample_activity)
+
+
+@per_job
+def interval(m: Scope) -> pl.Expr:
+    """The microseconds that a sample's activity stands for, on average. Null without any."""
+    return ratio(m[observed_us], m.overall("add", has_activity)).round().cast(pl.Int64)

@@ -14,6 +14,7 @@ from gputelemetry.metrics.hours import hours
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.symptoms import symptoms
+from gputelemetry.metrics.windows import fitting_window_us
 
 _SUBJECTS = (coverage, roofline_class, activity, usage, imbalance, memory, roofline, energy)
 _CHECKED: dict[str, Value] = {"power_w": believed_power_w}
@@ -58,9 +59,11 @@ def _standard_plan(settings: Settings, in_detail: bool) -> Plan:
     plan = Plan(settings)
     for kernel in _METRICS:
         plan[kernel]
+    plan[fitting_window_us]
     more = {f"{name}_mean": plan.mean_over_gpus(_CHECKED.get(name, name)) for name in AVERAGED}
     more["gpu_model"] = pl.coalesce(plan.over_gpus(pl.col("gpu_model").drop_nulls().mode().min()), "gpu_model")
     if in_detail:
+        plan[energy.stale_us]
         more |= hours(plan) | busy_hours(plan) | symptoms(plan)
     for name, formula in more.items():
         plan.formulas.add(name, formula)

@@ -13,8 +13,8 @@ def is_ambiguous() -> pl.Expr:
 
 @per_job
 def sampled_gpu_us(m: Scope) -> pl.Expr:
-    """From each GPU's first sample to its last. Null for a job without samples."""
-    return m.over_gpus(m["sampled_us"].sum())
+    """The GPU time that the job's samples stand for. Null for a job without samples."""
+    return m.overall("count", "span_s")
 
 
 @metric()

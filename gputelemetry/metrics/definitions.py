@@ -1,6 +1,6 @@
 """How a metric is declared: as a function from a `Scope` to a polars expression.
 
-    @per_sample, @per_step     a term: one value for each sample, or for each step between two readings
+    @per_sample                a term: one value for each sample
     scope.sum, .count, .max    a fold: one value of a term for each GPU
     @per_gpu                   a formula over the folds of one GPU
     scope.over_gpus            one value for the job, from those of its GPUs
@@ -17,24 +17,23 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import polars as pl
 
-from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.core.settings import Settings, choose_settings
 
 Formula: TypeAlias = Callable[["Scope"], pl.Expr]
 Kernel: TypeAlias = Callable[..., pl.Expr]  # a formula once it is declared
 Value: TypeAlias = Kernel | str  # or the name of a counter
-Fold: TypeAlias = Literal["sum", "count", "max", "min"]
+# In "sum" and "count", a sample counts for the microseconds that it stands for; "add" is the plain sum.
+# "first" and "last" give the time of the outermost sample in which a condition holds.
+Fold: TypeAlias = Literal["sum", "count", "add", "max", "min", "first", "last"]
 
-# A step leads from a sample that has one of these to the GPU's next that has.
-STEPPED = ("energy_j", "believed_power_w")
+# How the folds of two parts of the samples give that of the whole.
+MERGED_BY = {"sum": "sum", "count": "sum", "add": "sum", "max": "max", "last": "max", "min": "min", "first": "min"}
 # What a term can know of a sample's GPU at that time, besides its counters.
-SAMPLE_FACTS = ("direct_counters", "model_power_limit_w")
-# In these folds a sample counts for the microseconds that it stands for. A step counts once.
-WEIGHTED = ("sum", "count")
+MODEL_LIMIT = "model_power_limit_w"
 
 
 class Definition(NamedTuple):
-    level: Literal["sample", "step", "job"]
+    level: Literal["sample", "activity", "job"]
     formula: Formula
     dtype: pl.DataType | None
 
@@ -50,21 +49,11 @@ class Scope(ABC):
 
     @abstractmethod
     def __getitem__(self, value: Value) -> pl.Expr:
-        """Another declaration; a counter, null if it was not collected; or `time`, `longest_step_us`,
-        `sampled_us` or one of the `SAMPLE_FACTS`.
-        """
-
-    @abstractmethod
-    def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
-        """`time`, or one of `STEPPED`, at the start and at the end of a step."""
+        """Another declaration, or a column of the samples, which is null if it was not collected."""
 
     @abstractmethod
     def fold(self, how: Fold, term: Value) -> pl.Expr:
-        """For each GPU, in 64 bits, skipping nulls. Those that are `WEIGHTED` are over time, not over rows."""
-
-    @abstractmethod
-    def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
-        """For each GPU: the time in runs of steps that meet a condition for that long, and when the first began."""
+        """One value of a term for each GPU, in 64 bits, skipping nulls."""
 
     @abstractmethod
     def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
@@ -77,13 +66,6 @@ class Scope(ABC):
         A window has the `sum` and the `peak` of the GPUs' means of the term, and how many `gpus` have one.
         """
 
-    def join_steps(self, condition: Kernel, summed: Kernel) -> None:  # noqa: B027 - it only saves time
-        """Allow steps that follow one another and meet a condition to be taken as one long step.
-
-        Its `summed` is the sum of theirs. Every other step term that is folded must then come out as their sum too,
-        and no condition of `long_runs` may hold in them.
-        """
-
     def of_gpu(self, name: str, formula: Formula) -> pl.Expr:
         """A formula over one GPU's own folds, which a scope can keep under its name."""
         return formula(self)
@@ -91,6 +73,10 @@ class Scope(ABC):
     def largest(self, *terms: Value) -> pl.Expr:
         """In each sample, the largest of the terms that are known."""
         return pl.max_horizontal(self[term] for term in terms)
+
+    def first_known(self, *terms: Value) -> pl.Expr:
+        """In each sample, the first of the terms that is known."""
+        return pl.coalesce(self[term] for term in terms)
 
     def sum(self, term: Value) -> pl.Expr:
         return self.fold("sum", term)
@@ -108,16 +94,20 @@ class Scope(ABC):
         """The mean of the GPUs' means, so that a GPU with gaps counts as much as the others."""
         return self.over_gpus(self.mean(term).mean())
 
+    def overall(self, how: Fold, term: Value) -> pl.Expr:
+        """One value of a term for the job, from all its samples, whichever GPU they are of."""
+        return self.over_gpus(getattr(self.fold(how, term), MERGED_BY[how])())
+
     def total(self, term: Value) -> pl.Expr:
         """The sum over all of the job's samples."""
-        return self.over_gpus(self.sum(term).sum())
+        return self.overall("sum", term)
 
 
-def _declare(level: Literal["sample", "step", "job"], formula: Formula, dtype: pl.DataType | None = None) -> Kernel:
+def _declare(level: Literal["sample", "activity", "job"], formula: Formula, dtype: pl.DataType | None = None) -> Kernel:
     def kernel(*, method: str | Settings = "default") -> pl.Expr:
-        from gputelemetry.metrics.inline import Inline
+        from gputelemetry.metrics.inline import as_expression
 
-        return Inline(choose_settings(method, None))[kernel].alias(kernel.__name__)
+        return as_expression(kernel, choose_settings(method, None))
 
     # Not `functools.wraps`, with which `help` would show the formula's arguments.
     for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
@@ -130,8 +120,9 @@ def per_sample(formula: Formula) -> Kernel:
     return _declare("sample", formula)
 
 
-def per_step(formula: Formula) -> Kernel:
-    return _declare("step", formula)
+def per_activity(formula: Formula) -> Kernel:
+    """Declare a term that only samples with an activity have, so that it lasts until the next of those."""
+    return _declare("activity", formula)
 
 
 def per_gpu(formula: Formula) -> Formula:
@@ -156,30 +147,10 @@ def name_of(value: Value) -> str:
     return value if isinstance(value, str) else value.__name__
 
 
-def folded(how: Fold, term: pl.Expr, weight: pl.Expr | None = None) -> pl.Expr:
-    """A fold as polars does it. In 32 bits, a long sum would be percents off."""
-    values = (term.is_not_null() if how == "count" else term).cast(pl.Float64)
-    if how in WEIGHTED:
-        return (values if weight is None else values * weight).sum()
-    return values.max() if how == "max" else values.min()
-
-
-def in_long_run(holds: pl.Expr, start: pl.Expr, end: pl.Expr, least_us: float) -> pl.Expr:
-    """For steps in order, whether each is in an unbroken run of at least that length in which a condition `holds`."""
-    holds = holds.fill_null(False)
-    run_start = pl.when(holds & ~holds.shift(fill_value=False)).then(start).forward_fill()
-    run_end = pl.when(holds & ~holds.shift(-1, fill_value=False)).then(end).backward_fill()
-    return holds & (run_end - run_start >= least_us)
-
-
-def window_us(interval: pl.Expr, settings: Settings) -> pl.Expr:
-    """A window has room for two samples, so that jitter leaves none empty."""
-    return pl.max_horizontal(round(settings.window_s * SECOND), 2 * interval)
-
-
-def longest_step_us() -> pl.Expr:
-    """Power is integrated across a gap only up to this. It can be sampled less often than activity, within reason."""
-    return pl.max_horizontal("window_us", (2 * pl.col("power_interval")).clip(upper_bound=HOUR))
+def weight_of(term: Value) -> str:
+    """The column that says for how long a term's value holds."""
+    is_of_activity = is_declared(term) and DEFINITIONS[name_of(term)].level == "activity"
+    return "activity_span_s" if is_of_activity else "span_s"
 
 
 def ratio(numerator: pl.Expr, denominator: pl.Expr) -> pl.Expr:

@@ -4,21 +4,15 @@ import polars as pl
 
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.metrics import energy
-from gputelemetry.metrics.activity import activity_mean, observed_us, sample_activity
+from gputelemetry.metrics.activity import activity_mean, observed_us
 from gputelemetry.metrics.busy_hours import at_roof
 from gputelemetry.metrics.coverage import gpu_hours
-from gputelemetry.metrics.definitions import Kernel, Scope, per_sample, ratio
+from gputelemetry.metrics.definitions import Kernel, Scope, per_sample
+from gputelemetry.metrics.hours import is_loaded
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.roofline import work
 from gputelemetry.metrics.symptoms import is_capped, is_slowed
-
-_LOADED_ABOVE = 0.5
-
-
-@per_sample
-def is_loaded(m: Scope) -> pl.Expr:
-    return m[sample_activity] > _LOADED_ABOVE
 
 
 @per_sample
@@ -39,6 +33,13 @@ def temperature_under_load(m: Scope) -> pl.Expr:
 @per_sample
 def work_under_load(m: Scope) -> pl.Expr:
     return pl.when(m[is_loaded]).then(m[work])
+
+
+@per_sample
+def unstepped_s(m: Scope) -> pl.Expr:
+    """The span of a reading from which no step leads on, as at the end of a job."""
+    is_reading = m[believed_power_w].is_not_null() | m["energy_j"].is_not_null()
+    return pl.when(~m[energy.has_energy], ~m[energy.is_frozen], is_reading).then(m["span_s"])
 
 
 def with_hourly_measures(plan: Plan) -> Plan:
@@ -74,15 +75,12 @@ def _measures(m: Scope) -> dict[str, pl.Expr]:
 
 
 def _hours_in_which(m: Scope, condition: Kernel) -> pl.Expr:
-    known_hours = (m.over_gpus(m.count(condition).sum()) / HOUR).clip(upper_bound=m[gpu_hours])
+    known_hours = (m.overall("count", condition) / HOUR).clip(upper_bound=m[gpu_hours])
     return known_hours * m.mean_over_gpus(condition)
 
 
 def _energy_j(m: Scope) -> pl.Expr:
-    """The mean power of the row's steps, for their time and one step more: the one that leads into the next row."""
-    steps = m.over_gpus(m.count(energy.step_j).sum())
-    seconds = m[energy.measured_s] + ratio(m.total(energy.measured_step_us), steps) / SECOND
-    length_s = pl.col("gpu_time") / SECOND
-    from_steps = m[energy.energy_wh_per_gpu_hour] * seconds.clip(upper_bound=length_s)
-    read_s = (m.over_gpus(m.count(believed_power_w).sum()) / SECOND).clip(upper_bound=length_s)
-    return pl.when(steps > 0).then(from_steps).otherwise(m.mean_over_gpus(believed_power_w) * read_s)
+    """The mean power of the row's steps, for their time and for that of its last reading."""
+    mean_w = pl.coalesce(m[energy.energy_wh_per_gpu_hour], m.mean_over_gpus(believed_power_w))
+    seconds = (m[energy.measured_s] + m.overall("add", unstepped_s)).clip(upper_bound=pl.col("gpu_time") / SECOND)
+    return pl.when(seconds > 0).then(mean_w * seconds)

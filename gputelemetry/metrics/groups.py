@@ -4,19 +4,23 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import numpy as np
 import polars as pl
 
 from gputelemetry.core.arguments import check_arguments
+from gputelemetry.core.arrays import Ints, run_ends, run_starts
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.core.schema import COUNTERS, LABELS, SECOND, TIME, conform
+from gputelemetry.core.schema import COUNTERS, FOREVER, LABELS, SECOND, SPANS, TIME, conform
 from gputelemetry.core.settings import Settings, choose_settings
 from gputelemetry.files.frames import is_frame, to_polars
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.times import duration_us
 from gputelemetry.metrics.columns import METRICS, extra_columns, plan_metrics
-from gputelemetry.metrics.frames import run_plan
+from gputelemetry.metrics.folding.groups import run_plan
+from gputelemetry.metrics.spans import with_spans
 from gputelemetry.metrics.user_terms import checked_extra, evaluated, failures_named, unknown_column
 from gputelemetry.samples.align import aligned
+from gputelemetry.samples.consolidate import series_starts
 
 Key: TypeAlias = str | timedelta | pl.Expr
 Grouping: TypeAlias = Key | Sequence[Key] | None
@@ -44,8 +48,8 @@ def summarize(
 ) -> pl.DataFrame:
     """Give a row for each group of samples, with the metrics that the job table would have if it were a job.
 
-    The rows are in order of their keys, and also have `gpus`, `samples`, `start` and `end`. The energy between two
-    samples goes to the group of the first, so the parts of a job add up; none is counted from one `job_id` to another.
+    The rows are in order of their keys, and also have `gpus`, `samples`, `start` and `end`. Each sample brings
+    its `span_s` and `step_energy_j`, so the parts of a job add up. A frame that lacks them has them worked out first.
 
     Args:
         samples: A polars or pandas frame as `read` gives it, in any order, and with any columns of your own.
@@ -61,11 +65,10 @@ def summarize(
     check_arguments(summarize, locals())
     if not is_frame(samples):
         raise TelemetryError(f"the samples are a {type(samples).__name__}, not a data frame.", _CURE)
-    samples = to_polars(samples)
-    label = pl.coalesce(pl.col("^job_id$").cast(pl.String), pl.lit(""))
-    return summarize_groups(
-        samples, by, choose_settings(method, site), extra, tenant=label.cast(pl.Categorical).to_physical()
-    )
+    samples, settings, usual = to_polars(samples), choose_settings(method, site), Settings()
+    if (settings.max_power_w, settings.stale_after_s) != (usual.max_power_w, usual.stale_after_s):
+        samples = samples.drop(pl.selectors.by_name(SPANS, require_all=False) & pl.selectors.starts_with("step_"))
+    return summarize_groups(samples, by, settings, extra)
 
 
 def summarize_groups(
@@ -74,15 +77,10 @@ def summarize_groups(
     settings: Settings,
     extra: Mapping[str, pl.Expr] | None = None,
     *,
-    tenant: pl.Expr | int = 0,
-    holding: pl.Series | int = 0,
     origin: int | None = None,
-    default_interval: int = SECOND,
+    until: int = FOREVER,
 ) -> pl.DataFrame:
-    """`tenant` numbers the real jobs, and `holding` the times that one had a GPU: no step leads from one to the next.
-
-    Durations count from `origin`, or from the first sample.
-    """
+    """Durations count from `origin`, or from the first sample. No group lasts beyond `until`."""
     rows = _typed(samples)
     extra = checked_extra(extra, rows.columns)
     elapsed = rows["time"] - (rows["time"].min() if origin is None else origin)
@@ -90,20 +88,33 @@ def summarize_groups(
     schema = pl.Schema({**SUMMARY, **extra_columns(extra)})
     # A key is often named after the counter that it was made from.
     keys = keys.rename({name: f"by_{name}" for name in keys.columns if name in schema})
-    groups = keys.unique().sort(keys.columns, nulls_last=True).with_row_index("group number") if keys.width else None
-    numbers = pl.lit(0) if groups is None else _numbers(keys, groups)
+    groups, numbers = _numbered(keys) if keys.width else (None, np.zeros(rows.height, np.uint32))
 
-    parts = samples.with_columns(job=numbers, tenant=tenant, holding=holding).select("job", "tenant", "holding")
-    rows = aligned(rows.hstack(parts).sort(pl.col("node").to_physical(), "gpu", "time"))
-    rows = rows.with_columns(stretch=pl.struct("node", "gpu", "tenant", "holding").rle_id())
+    rows = _in_order(rows.with_columns(job=numbers))
+    if "span_s" not in rows or (rows["span_s"] > 0).all():  # a mark's row is no part of the sample before it
+        rows = aligned(rows)
+    if any(name not in rows for name in SPANS):
+        rows = with_spans(rows, SECOND, settings).with_columns(rows[name] for name in SPANS if name in rows)
     plan = plan_metrics(settings, in_detail=False, extra=extra)
     with failures_named(extra):
-        table = conform(found := run_plan(rows, plan, default_interval).sort("job"), schema)
-    return table if groups is None else groups.drop("group number")[found["job"]].hstack(table)
+        table = conform(found := run_plan(rows, plan, until), schema)
+    return table if groups is None else groups[found["job"]].hstack(table)
 
 
-def _numbers(keys: pl.DataFrame, groups: pl.DataFrame) -> pl.Series:
-    return keys.join(groups, on=keys.columns, nulls_equal=True, maintain_order="left")["group number"]
+def _numbered(keys: pl.DataFrame) -> tuple[pl.DataFrame, Ints]:
+    """The distinct keys in order, and each row's place among them. Keys mostly come in runs, which are few."""
+    starts = run_starts(*(column.rle_id().to_numpy() for column in keys))
+    groups = (runs := keys[starts]).unique().sort(keys.columns, nulls_last=True)
+    places = runs.join(groups.with_row_index("group number"), on=keys.columns, nulls_equal=True, maintain_order="left")
+    return groups, np.repeat(places["group number"].to_numpy(), run_ends(starts, keys.height) - starts)
+
+
+def _in_order(rows: pl.DataFrame) -> pl.DataFrame:
+    """Each GPU's samples together and in order of time, as they mostly are already."""
+    starts, goes_back = series_starts(rows), np.diff(rows["time"].to_numpy()) < 0
+    goes_back[starts[1:] - 1] = False
+    is_sorted = not goes_back.any() and rows[starts, ["node", "gpu"]].n_unique() == len(starts)
+    return rows if is_sorted else rows.sort(pl.col("node").to_physical(), "gpu", "time")
 
 
 def _typed(samples: pl.DataFrame) -> pl.DataFrame:
@@ -127,10 +138,17 @@ def _typed(samples: pl.DataFrame) -> pl.DataFrame:
                 for column in samples
                 if column.name in COUNTERS
             ),
+            # Frames with and without these, when put together, have nulls in them.
+            *(samples[name].cast(pl.Float64).fill_nan(None) for name in SPANS if _has_whole(samples, name)),
         ).with_columns(pl.col("^throttle_reasons$").cast(pl.Int64))
     except pl.exceptions.PolarsError as error:
         raise TelemetryError(f"the samples cannot be read: {str(error).splitlines()[0]}.", cure) from error
     return rows.with_columns(pl.coalesce(pl.col(f"^{name}$"), value).alias(name) for name, value in defaults.items())
+
+
+def _has_whole(samples: pl.DataFrame, name: str) -> bool:
+    beside = "step_measured_s" if name == "step_energy_j" else name
+    return name in samples and not (beside in samples and samples[beside].has_nulls())
 
 
 def listed_keys(by: Any) -> list[Key]:

@@ -10,48 +10,49 @@ from functools import partial
 import polars as pl
 
 from gputelemetry.core.schema import HOUR
-from gputelemetry.metrics.activity import direct_activity, sample_activity
+from gputelemetry.metrics.activity import direct_activity, interval, sample_activity
 from gputelemetry.metrics.coverage import gpu_hours
-from gputelemetry.metrics.definitions import Scope, per_sample, ratio, window_us
+from gputelemetry.metrics.definitions import Scope, per_activity, per_sample, ratio
 from gputelemetry.metrics.imbalance import is_active_window
 from gputelemetry.metrics.usage import is_only_copying, is_unused, is_used, used_gpus
 
 # Fewer idle samples at the edge of a window may as well be a pause. A window of samples 10 s apart never has as many.
 _LEAST_IDLE_SAMPLES = 5.5
+_LOADED_ABOVE = 0.5
 
 
 @per_sample
-def time_of_activity(m: Scope) -> pl.Expr:
-    return pl.when(m[sample_activity] > m.settings.window_active_above).then(m["time"])
+def is_active(m: Scope) -> pl.Expr:
+    return m[sample_activity] > m.settings.window_active_above
 
 
-@per_sample
-def time_of_load(m: Scope) -> pl.Expr:
-    return pl.when(m[sample_activity] > 0.5).then(m["time"])
+@per_activity
+def is_loaded(m: Scope) -> pl.Expr:
+    return m[sample_activity] > _LOADED_ABOVE
 
 
-@per_sample
+@per_activity
 def activity_squared(m: Scope) -> pl.Expr:
     return m[sample_activity] * m[sample_activity]
 
 
 def _first_work(m: Scope, work_from: pl.Expr) -> pl.Expr:
     """On a GPU that runs nearly flat out, the blips of loading a model just before that are still start-up."""
-    first = pl.when(is_used(m)).then(m.fold("min", time_of_activity))
+    first = pl.when(is_used(m)).then(m.fold("first", is_active))
     runs_high = m.sum(activity_squared) >= 0.75 * m.sum(sample_activity)
-    in_earnest = m.over_gpus(pl.when(is_used(m), runs_high).then(m.fold("min", time_of_load)).otherwise(first).min())
-    is_in_first_window = in_earnest < work_from + window_us(pl.col("interval"), m.settings)
+    in_earnest = m.over_gpus(pl.when(is_used(m), runs_high).then(m.fold("first", is_loaded)).otherwise(first).min())
+    is_in_first_window = in_earnest < work_from + pl.col("window_us")
     return pl.when(is_in_first_window).then(in_earnest).otherwise(m.over_gpus(first.min()))
 
 
 def _idle_edges(m: Scope, work_from: pl.Expr, work_until: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
     """The sampled time in the first window with work before that begins, and in the last after it ends."""
-    interval, last = pl.col("interval"), pl.when(is_used(m)).then(m.max(time_of_activity))
-    sampled_from = m.over_gpus((pl.col("last_sample") - m["sampled_us"]).min())
+    span, last = m[interval], pl.when(is_used(m)).then(m.fold("last", is_active))
+    sampled_from = m.over_gpus(pl.col("first_sample").min())
     before = _first_work(m, work_from) - pl.max_horizontal(work_from, sampled_from)
-    sampled_until = m.over_gpus(pl.col("last_sample").max()) + interval
-    after = pl.min_horizontal(work_until, sampled_until) - (m.over_gpus(last.max()) + interval)
-    least = pl.when(work_from.is_not_null()).then(_LEAST_IDLE_SAMPLES * interval)
+    sampled_until = m.over_gpus(pl.col("last_sample").max()) + span
+    after = pl.min_horizontal(work_until, sampled_until) - (m.over_gpus(last.max()) + span)
+    least = pl.when(work_from.is_not_null()).then(_LEAST_IDLE_SAMPLES * span)
     before, after = (pl.when(time > least).then(time).otherwise(0) for time in (before, after))
     return before, after
 

@@ -5,7 +5,7 @@ import polars as pl
 from gputelemetry.metrics.activity import sample_activity
 from gputelemetry.metrics.coverage import sampled_gpu_us
 from gputelemetry.metrics.definitions import Scope, metric
-from gputelemetry.metrics.frozen import frozen_us
+from gputelemetry.metrics.energy import frozen_us
 from gputelemetry.metrics.usage import is_used, used_gpus
 
 

@@ -1,90 +1,103 @@
 """Make one expression of a declaration, for users' own `select` and `group_by`."""
 
+from collections.abc import Collection
+from functools import reduce
+from operator import xor
+
 import polars as pl
 
-from gputelemetry.core.schema import DIRECT_ACTIVITY
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import DIRECT_ACTIVITY, SECOND
+from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.definitions import (
     DEFINITIONS,
-    STEPPED,
     Fold,
     Kernel,
     Scope,
     Value,
-    folded,
-    in_long_run,
     is_declared,
     name_of,
-    window_us,
+    weight_of,
 )
-from gputelemetry.samples.rates import OTHER_RATE, direct_counters
 
-# As long as the frame, whichever columns it has. A bare literal would be one value for the whole group.
-_NULLS = pl.when(pl.first().is_null()).then(None)
+_NULL = pl.lit(None, pl.Float32)
 
 
-def _column(name: str) -> pl.Expr:
-    """Null if the frame lacks it: a pattern that matches no column is no error."""
-    return pl.coalesce(pl.col(f"^{name}$"), None).alias(name)
+def as_expression(kernel: Kernel, settings: Settings) -> pl.Expr:
+    """An expression that takes its form once polars knows which columns the frame has."""
+
+    def for_columns(_: pl.Expr, row: pl.DataType) -> pl.Expr:
+        columns = pl.Schema(row.to_schema() if isinstance(row, pl.Struct) else {}).names()
+        whole = (scope := _Inline(settings, columns, by_gpu=False))[kernel]
+        return _Inline(settings, columns, by_gpu=True).by_gpu(kernel) if scope.gpu_folds else whole
+
+    return pl.struct(pl.all()).pipe_with_dtype(for_columns).alias(kernel.__name__)
 
 
-_TIME = pl.coalesce(_column("time"), _NULLS).cast(pl.Datetime("us")).cast(pl.Int64)
-_GPU = pl.struct(_column("node"), _column("gpu"))
+class _Inline(Scope):
+    """A group can hold any number of GPUs, in any order. It is taken for one job.
 
+    A metric that does not tell GPUs apart is a plain aggregate, which polars can stream.
+    """
 
-_SPACING = _TIME.diff().shift(-1).forward_fill()
-_LEAST_RUN = 8
+    def __init__(self, settings: Settings, columns: Collection[str], *, by_gpu: bool) -> None:
+        super().__init__(settings)
+        self.gpu_folds: dict[str, pl.Expr] = {}
+        self._columns, self._by_gpu = columns, by_gpu
 
-
-def _for_each_gpu(aggregate: pl.Expr) -> pl.Expr:
-    return aggregate.over(_GPU, order_by=_TIME, mapping_strategy="explode")
-
-
-def _interval() -> pl.Expr:
-    """What each of a GPU's samples stands for: the shortest spacing nearby, which a gap does not change."""
-    shortest = _SPACING.rolling_min(_LEAST_RUN)
-    local = shortest.reverse().rolling_max(_LEAST_RUN, min_samples=1).reverse()
-    typical = _SPACING.median().round_sig_figs(2)
-    is_other_rate = ~(local / typical).is_between(1 / OTHER_RATE, OTHER_RATE)
-    return pl.when(is_other_rate).then(local).otherwise(typical).fill_null(1)
-
-
-class Inline(Scope):
-    """A group can hold any number of GPUs, in any order. It is taken for one job, on GPUs of no known model."""
+    def by_gpu(self, kernel: Kernel) -> pl.Expr:
+        """All folds are taken in one window: each further one would cost as much as the grouping did."""
+        formula, folds = self[kernel], pl.struct(fold.alias(name) for name, fold in self.gpu_folds.items())
+        # One number is quicker to group by than a name and an index.
+        parts = [pl.col(name).hash(seed) for seed, name in enumerate(("node", "gpu")) if name in self._columns]
+        gpus = folds.over(reduce(xor, parts), mapping_strategy="explode") if parts else folds
+        return gpus.implode().list.agg(formula)
 
     def __getitem__(self, value: Value) -> pl.Expr:
+        name = name_of(value)
         if is_declared(value):
-            return DEFINITIONS[name_of(value)].formula(self)
-        match value:
-            case "time":
-                return _TIME
-            case "sampled_us":
-                return _for_each_gpu(_TIME.max() - _TIME.min())
-            case "direct_counters":
-                return direct_counters([_column(name).is_not_null() for name in DIRECT_ACTIVITY])
-            case "longest_step_us":
-                start, end = self.step("time")
-                return window_us((end - start).round_sig_figs(2).drop_nulls().mode().min(), self.settings)
-        return _column(name_of(value)).cast(pl.Float64)
+            return DEFINITIONS[name].formula(self)
+        if name in self._columns:
+            return pl.col(name)
+        if name == "step_energy_j" and ("energy_j" in self._columns or "power_w" in self._columns):
+            cure = "Put the frame through gt.read, and keep that column."
+            raise TelemetryError("energy needs the column step_energy_j, which the frame lacks.", cure)
+        if name == "step_measured_s" and "step_energy_j" in self._columns:
+            cure = "Keep that column of the frame that gt.read gives."
+            raise TelemetryError("energy for each GPU-hour needs the column step_measured_s.", cure)
+        if name == "activity_span_s":
+            return self._activity_span()
+        return pl.lit(1.0) if name == "span_s" else _NULL
 
-    def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
-        reading = pl.element().struct[counter]
-        return reading, reading.shift(-1)
+    def _activity_span(self) -> pl.Expr:
+        """Without the column, pipes and DRAM give the activity only where no sample has a direct counter."""
+        has_direct = pl.any_horizontal(self[name].is_not_null() for name in DIRECT_ACTIVITY)
+        return self["span_s"] * (has_direct | ~has_direct.any())
+
+    def largest(self, *terms: Value) -> pl.Expr:
+        present = [self[term] for term in terms if is_declared(term) or term in self._columns]
+        return pl.max_horizontal(present) if present else _NULL
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
-        if is_declared(term) and DEFINITIONS[name_of(term)].level == "step":
-            return self._over_steps(folded(how, self[term]))
-        return _for_each_gpu(folded(how, self[term], _interval()))
+        self.gpu_folds[name := f"{name_of(term)}_{how}"] = self._aggregate(how, term)
+        return pl.element().struct.field(name)
 
-    def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
-        start, end = self.step("time")
-        is_long = in_long_run(self[condition], start, end, least_us)
-        return self._over_steps((end - start).filter(is_long).sum()), self._over_steps(start.filter(is_long).min())
+    def overall(self, how: Fold, term: Value) -> pl.Expr:
+        return super().overall(how, term) if self._by_gpu else self._aggregate(how, term)
 
-    def _over_steps(self, aggregate: pl.Expr) -> pl.Expr:
-        """A GPU's readings become one list. Written out at each use, they would take polars a second to plan."""
-        stepped = [self[name].alias(name) for name in STEPPED]
-        readings = pl.struct(*stepped, time=_TIME).filter(pl.coalesce(stepped).is_not_null())
-        return _for_each_gpu(readings.implode().list.agg(aggregate))
+    def _aggregate(self, how: Fold, term: Value) -> pl.Expr:
+        values, weight = self[term], self[weight_of(term)].cast(pl.Float64)
+        match how:
+            case "sum":  # in 32 bits, a long sum would be percents off
+                return (values * weight).sum() * SECOND
+            case "count":
+                return pl.when(values.is_not_null()).then(weight).sum() * SECOND
+            case "add":
+                return values.cast(pl.Float64).sum()
+            case "max" | "min":
+                return (values.max() if how == "max" else values.min()).cast(pl.Float64)
+        times = pl.col("time").dt.epoch("us").filter(values)
+        return times.min() if how == "first" else times.max()
 
     def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
         return aggregate

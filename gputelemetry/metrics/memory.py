@@ -25,7 +25,7 @@ def hbm_peak_mib(m: Scope) -> pl.Expr:
     >>> pl.DataFrame({"hbm_used_mib": [512, 2048, None]}).select(gt.metrics.hbm_peak_mib()).item()
     2048.0
     """
-    return m.over_gpus(m.max("hbm_used_mib").max())
+    return m.overall("max", "hbm_used_mib")
 
 
 @metric()

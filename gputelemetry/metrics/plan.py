@@ -2,23 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import polars as pl
 
 from gputelemetry.core.hardware import find_model
-from gputelemetry.core.schema import SAMPLES, to_public
+from gputelemetry.core.schema import SAMPLES, SPANS, to_public
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.definitions import (
     DEFINITIONS,
-    SAMPLE_FACTS,
-    STEPPED,
+    MODEL_LIMIT,
     Fold,
     Formula,
-    Kernel,
     Scope,
     Value,
-    folded,
     is_declared,
     name_of,
 )
@@ -32,10 +29,6 @@ Folds: TypeAlias = dict[str, set[Fold]]  # those of each term
 def each_fold(folds: Folds) -> list[tuple[str, Fold, str]]:
     """The name of each fold's column, how it folds, and its term."""
     return [(f"{term}_{how}", how, term) for term, hows in folds.items() for how in sorted(hows)]
-
-
-def aggregates(folds: Folds, weight: pl.Expr | None = None) -> list[pl.Expr]:
-    return [folded(how, pl.col(term), weight).alias(name) for name, how, term in each_fold(folds)]
 
 
 def collected(query: pl.LazyFrame) -> pl.DataFrame:
@@ -73,21 +66,13 @@ class Stages:
         return twin
 
 
-class Joining(NamedTuple):
-    """What `Scope.join_steps` was given, and the `terms` that those need."""
-
-    terms: Stages
-    condition: str
-    summed: str
-
-
 class Plan(Scope):
     """All that the declarations which were looked up in it need.
 
-    Whoever runs it adds `terms` to the samples and `step_terms` to their steps, and makes two kinds of table:
+    Whoever runs it adds `terms` to the samples and their `SPANS`, and makes two kinds of table:
 
-    - a row for each `job` and GPU, with the folds, `<run>_us` and `<run>_from` for each of the `runs`,
-      `sampled_us`, `last_sample`, `gpu_name`, and what `with_model_facts` adds;
+    - a row for each `job` and GPU, with the `folds`, `first_sample`, `last_sample`, `gpu_name`, and what
+      `with_model_facts` adds;
     - for each of `window_aggregates`, a row for each `job` and window, with `window_start`, `window_end` and
       `sum`, `peak` and `gpus`.
 
@@ -96,13 +81,10 @@ class Plan(Scope):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.terms, self.step_terms, self.gpu_formulas, self.formulas = Stages(), Stages(), Stages(), Stages()
-        self.sample_folds: Folds = {}
-        self.step_folds: Folds = {}
-        self.runs: dict[str, float] = {}
+        self.terms, self.gpu_formulas, self.formulas = Stages(), Stages(), Stages()
+        self.folds: Folds = {}
         self.gpu_aggregates: list[pl.Expr] = []
         self.window_aggregates: dict[str, list[pl.Expr]] = {}
-        self.joining: Joining | None = None
 
     def copy(self) -> "Plan":
         """One that more can be looked up in."""
@@ -112,24 +94,14 @@ class Plan(Scope):
                 setattr(twin, name, part.copy())
         return twin
 
-    def join_steps(self, condition: Kernel, summed: Kernel) -> None:
-        few = Plan(self.settings)
-        self.joining = Joining(few.step_terms, few._needed(condition), few._needed(summed))
-
     def __getitem__(self, value: Value) -> pl.Expr:
         name = name_of(value)
         if is_declared(value):
             level, formula, _ = DEFINITIONS[name]
-            stages = {"sample": self.terms, "step": self.step_terms, "job": self.formulas}[level]
+            stages = self.formulas if level == "job" else self.terms
             if name not in stages.stage_of:
                 stages.add(name, formula(self))
-        return pl.col(name).to_physical() if name == "time" else pl.col(name)
-
-    def step(self, counter: str) -> tuple[pl.Expr, pl.Expr]:
-        if counter in STEPPED:
-            for name in STEPPED:
-                self._needed(name)
-        return pl.col(counter), pl.col(f"next_{counter}")
+        return pl.col(name)
 
     def largest(self, *terms: Value) -> pl.Expr:
         """Two at a time, which is faster than `max_horizontal`, and free for a counter that is absent."""
@@ -142,14 +114,8 @@ class Plan(Scope):
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
         name = self._needed(term)
-        folds = self.step_folds if name in self.step_terms.stage_of else self.sample_folds
-        folds[name] = folds.get(name, set()) | {how}
+        self.folds[name] = self.folds.get(name, set()) | {how}
         return pl.col(f"{name}_{how}")
-
-    def long_runs(self, condition: Kernel, least_us: float) -> tuple[pl.Expr, pl.Expr]:
-        name = self._needed(condition)
-        self.runs[name] = least_us
-        return pl.col(f"{name}_us"), pl.col(f"{name}_from")
 
     def of_gpu(self, name: str, formula: Formula) -> pl.Expr:
         if name not in self.gpu_formulas.stage_of:
@@ -167,12 +133,12 @@ class Plan(Scope):
     @property
     def inputs(self) -> set[str]:
         """The columns of samples that it reads."""
-        return self.terms.inputs - set(SAMPLE_FACTS)
+        return self.terms.inputs - {MODEL_LIMIT, *SPANS}
 
-    def terms_of(self, samples: pl.DataFrame, *facts: pl.Expr) -> pl.DataFrame:
-        """The `SAMPLE_FACTS` are in the samples, or are given."""
+    def terms_of(self, samples: pl.DataFrame, model_limit: pl.Expr, but: Collection[str] = ()) -> pl.DataFrame:
+        """Add the terms to samples, `but` for those that they have already. `model_limit` is 0 where it is unknown."""
         absent = (_NULLS[name] for name in self.inputs - set(samples.columns))
-        return self.terms.evaluated(samples.lazy().with_columns_seq(*facts, *absent))
+        return self.terms.evaluated(samples.lazy().with_columns_seq(model_limit.alias(MODEL_LIMIT), *absent), but)
 
     def summaries(self, gpus: pl.LazyFrame, windows: Mapping[str, pl.LazyFrame]) -> pl.DataFrame:
         jobs = self.gpu_formulas.added_to(gpus).group_by("job").agg(self.gpu_aggregates)

@@ -79,7 +79,7 @@ def activity_while_placed(m: Scope) -> pl.Expr:
 
 @per_job
 def placed_samples(m: Scope) -> pl.Expr:
-    return m.over_gpus(m.count(vote).sum())
+    return m.overall("count", vote)
 
 
 @per_job

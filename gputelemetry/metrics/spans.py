@@ -1,44 +1,106 @@
-"""The energy of spans of time whose ends fall between samples."""
+"""Give samples their `SPANS`: the time that each stands for, and the energy of its step."""
+
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Ints
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.arrays import Array, Bools, Floats, Ints, changes, ranges, union
+from gputelemetry.core.hardware import find_model
+from gputelemetry.core.schema import ACTIVITY_SOURCES, SECOND, SPANS
 from gputelemetry.core.settings import Settings
-from gputelemetry.metrics import energy
-from gputelemetry.metrics.definitions import ratio, window_us
-from gputelemetry.metrics.frames import step_aggregates, steps_of, with_facts
 from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.power import believed_power_w
+from gputelemetry.samples.consolidate import nans_for_nulls, series_starts
+from gputelemetry.samples.kinds import kinds_in, spans_by_kind
+from gputelemetry.samples.labels import tenants_of
+from gputelemetry.samples.steps import steps_of
+from gputelemetry.samples.timeline import Timeline
+
+READ_COLUMNS = (*ACTIVITY_SOURCES, "power_w", "power_limit_w", "energy_j")  # the counters that spans depend on
 
 
-def energy_steps(samples: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    """Each reading in consolidated samples, with the `joules` and `measured_s` of the step from it to the next."""
-    plan, gpu = Plan(settings), ("node", "gpu")
-    is_no_counter, total = energy.is_no_counter(plan), energy.gpu_energy_j(plan)
-    is_measured = plan[energy.measured_step_us].is_not_null() & ~pl.col("is_flat_long")
-    rows = with_facts(samples).with_columns(stretch=pl.struct(gpu).rle_id())
-    steps = steps_of(plan.terms_of(rows.with_columns(window_us=window_us(pl.max("interval"), settings))), plan)
-    gpus = plan.gpu_formulas.added_to(steps.group_by(gpu).agg(step_aggregates(plan)))
-    gpus = gpus.select(*gpu, is_no_counter=is_no_counter, total=total)
-    joules = pl.when("is_no_counter").then("power_first_j").otherwise("step_j")
-    # What the GPU's total is capped by is taken from all its steps alike.
-    joules *= ratio(pl.col("total"), joules.sum().over(gpu)).fill_null(1)
-    return steps.join(gpus, on=gpu, maintain_order="left").select(
-        *gpu,
-        "time",
-        "step_us",
-        joules=pl.when(is_measured).then(joules),
-        measured_s=pl.when(is_measured).then(pl.col("step_us") / SECOND),
-    )
+@cache
+def _power_plan() -> Plan:
+    plan = Plan(Settings())
+    plan[believed_power_w]
+    return plan
 
 
-def energy_between(steps: pl.DataFrame, starts: Ints, ends: Ints) -> pl.DataFrame:
-    """A row for each `span` and GPU, with `joules` and `measured_s`. A step that a span cuts is shared out by time."""
-    amounts = ("joules", "measured_s")
-    spans = [pl.Schema({"span": pl.Int64, **dict.fromkeys(amounts, pl.Float64)}).to_frame()]
-    for gpu in steps.partition_by("node", "gpu"):
-        time, so_far = gpu["time"], gpu.select(pl.col(amounts).fill_null(0).cum_sum().shift(fill_value=0))
-        within = {total.name: np.interp(ends, time, total) - np.interp(starts, time, total) for total in so_far}
-        spans.append(pl.DataFrame({"span": np.arange(len(starts)), **within}))
-    return pl.concat(spans)
+@dataclass(frozen=True)
+class Readings:
+    """All that spans and steps depend on, for whole series that begin at `starts`. NaN stands for null.
+
+    `tenants` numbers the job labels, where those are what tells one job from the next.
+    """
+
+    starts: Ints
+    time: Ints
+    kinds: Array
+    power_w: Floats
+    energy_j: Floats
+    tenants: Ints | None
+
+    @classmethod
+    def of(cls, samples: pl.DataFrame, starts: Ints, model_limit: pl.Expr | None = None) -> "Readings":
+        """Without a `model_limit`, the samples' own columns tell the models and the jobs."""
+        tenants = tenants_of(samples, starts) if model_limit is None else None
+        limit = model_limits(samples, starts) if model_limit is None else model_limit
+        terms = _power_plan().terms_of(samples, limit)
+        power_w, energy_j = (nans_for_nulls(terms[name]).to_numpy() for name in ("believed_power_w", "energy_j"))
+        return cls(starts, samples["time"].to_physical().to_numpy(), kinds_in(samples), power_w, energy_j, tenants)
+
+    def within(self, margin: "Readings", first: Ints, own: Ints, end: Ints) -> tuple["Readings", Bools]:
+        """Put each series between its rows of a `margin`: those from `first`, and from `own` up to `end`.
+
+        Also returns which rows are not the margin's.
+        """
+        rows, counts = ranges(first, end - first), np.column_stack([own - first, end - own]).ravel()
+        places = np.repeat(np.append(self.starts, len(self.time)).repeat(2)[1:-1], counts) + np.arange(len(rows))
+        is_own = np.ones(len(self.time) + len(rows), bool)
+        is_own[places] = False
+
+        def joined(inner: Array, outer: Array) -> Array:
+            both = np.empty(len(is_own), inner.dtype)
+            both[is_own], both[places] = inner, outer[rows]
+            return both
+
+        arrays = (
+            joined(getattr(self, name), getattr(margin, name)) for name in ("time", "kinds", "power_w", "energy_j")
+        )
+        tenants = None if self.tenants is None or margin.tenants is None else joined(self.tenants, margin.tenants)
+        return Readings(self.starts + np.cumsum(end - first) - (end - first), *arrays, tenants), is_own  # type: ignore[call-arg]
+
+    def spans(self, settings: Settings, default_interval: int, cuts: Ints | None = None) -> list[Floats]:
+        """The columns of `SPANS`. A job begins or ends at each of the `cuts`, and wherever the tenant changes."""
+        borders = [self.starts, np.array([len(self.time)]), *([] if cuts is None else [cuts])]
+        borders += [] if self.tenants is None else [np.flatnonzero(changes(self.tenants))]
+        timeline = Timeline(self.time, self.starts, union(*borders))
+        spans = spans_by_kind(timeline, self.kinds, default_interval / SECOND)
+        return [*spans, *steps_of(timeline, self.power_w, self.energy_j, settings)]
+
+
+def as_columns(spans: list[Floats]) -> list[pl.Series]:
+    return [pl.Series(name, own, nan_to_null=name == "step_energy_j") for name, own in zip(SPANS, spans, strict=True)]
+
+
+def with_spans(samples: pl.DataFrame, default_interval: int, settings: Settings | None = None) -> pl.DataFrame:
+    """Add the `SPANS` to consolidated and aligned samples. No step leads from one job label to another."""
+    if samples.is_empty():
+        return samples.hstack(SPANS.to_frame())
+    readings = Readings.of(samples, series_starts(samples))
+    return samples.with_columns(as_columns(readings.spans(settings or Settings(), default_interval)))
+
+
+def model_limits(samples: pl.DataFrame, starts: Ints) -> pl.Expr:
+    """The power limit of the model that each sample's GPU was last named as, or first; 0 where that is unknown."""
+    names: list[str] = samples["gpu_model"].unique().drop_nulls().to_list() if "gpu_model" in samples else []
+    limits = {name: model.power_limit_w if (model := find_model(name)) else 0 for name in names}
+    if not any(limits.values()):
+        return pl.lit(0.0)
+    own = samples["gpu_model"].cast(pl.String).replace_strict(limits, default=None, return_dtype=pl.Float32)
+    if own.has_nulls():
+        rows = own.to_frame("limit").with_columns(series=np.repeat(starts, np.diff(starts, append=len(own))))
+        own = rows.select(pl.col("limit").forward_fill().backward_fill().over("series").fill_null(0)).to_series()
+    return pl.lit(own)

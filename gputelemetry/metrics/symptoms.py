@@ -4,14 +4,14 @@ import polars as pl
 
 from gputelemetry.core.schema import INDIRECT_ACTIVITY, SECOND
 from gputelemetry.metrics import energy, usage
-from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, sample_activity
+from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, interval, sample_activity
 from gputelemetry.metrics.busy_hours import at_roof
-from gputelemetry.metrics.definitions import Scope, per_gpu, per_sample, ratio, window_us
-from gputelemetry.metrics.frozen import frozen_runs
+from gputelemetry.metrics.definitions import Scope, per_activity, per_gpu, per_sample, ratio
 from gputelemetry.metrics.hours import activity_squared
 from gputelemetry.metrics.memory import gpu_peak_fraction
 from gputelemetry.metrics.power import believed_power_w, is_impossible_power
 from gputelemetry.metrics.usage import is_used
+from gputelemetry.samples.steps import LEAST_OF_POWER
 
 _SPINNING_ABOVE, _WORKING_ABOVE = 0.9, 0.01
 _SLOWDOWN_BITS = 0x8 | 0x20 | 0x40 | 0x80  # hardware slowdown, software and hardware thermal, power brake
@@ -36,7 +36,7 @@ def is_working(m: Scope) -> pl.Expr:
     return (m[memory_traffic] > _WORKING_ABOVE) | (m[busiest_of_all_pipes] > _WORKING_ABOVE).fill_null(False)
 
 
-@per_sample
+@per_activity
 def is_spinning(m: Scope) -> pl.Expr:
     """A GPU that waits in a collective runs a kernel all the time, yet moves and computes nothing."""
     return (m[sample_activity] > _SPINNING_ABOVE) & ~m[is_working]
@@ -45,11 +45,6 @@ def is_spinning(m: Scope) -> pl.Expr:
 @per_sample
 def spinning_power_w(m: Scope) -> pl.Expr:
     return pl.when(m[is_spinning]).then(m[believed_power_w])
-
-
-@per_sample
-def time_of_work(m: Scope) -> pl.Expr:
-    return pl.when(m[is_working]).then(m["time"])
 
 
 @per_sample
@@ -68,15 +63,10 @@ def is_capped(m: Scope) -> pl.Expr:
     return (m[throttle_bits] & _POWER_CAP_BIT) > 0
 
 
-@per_sample
-def time_of_slowdown(m: Scope) -> pl.Expr:
-    return pl.when(m[is_slowed]).then(m["time"])
-
-
 @per_gpu
 def _is_stuck(m: Scope) -> pl.Expr:
     """Whether a GPU spun throughout, and never worked."""
-    return (m.mean(is_spinning) > 0.9) & m.max(time_of_work).is_null()
+    return (m.mean(is_spinning) > 0.9) & m.fold("last", is_working).is_null()
 
 
 def _clock(m: Scope) -> pl.Expr:
@@ -110,11 +100,15 @@ def _is_dead(m: Scope) -> pl.Expr:
 @per_gpu
 def _energy_misfit(m: Scope) -> pl.Expr:
     """By what fraction a GPU's energy counter differs from what its power readings imply."""
-    measured_us = m.sum(energy.measured_step_us)
-    is_comparable = (measured_us >= 300 * SECOND) & energy.stale_runs(m)[1].is_null()
+    measured_us = m.fold("add", "step_measured_s") * SECOND
+    is_comparable = (measured_us >= 300 * SECOND) & (m.fold("add", energy.stale_s) == 0)
     # The counter spans gaps and the power readings do not, so after a long gap they may rightly differ.
     is_comparable &= m.count(believed_power_w) >= 0.8 * measured_us
-    counted_w = ratio(m.sum(energy.step_j), measured_us / SECOND)
+    # Where the counter rises far too slowly, the steps have power's energy in its place.
+    joules, counter_range = m.fold("add", "step_energy_j"), m.max("energy_j") - m.fold("min", "energy_j")
+    is_comparable &= counter_range.is_not_null()
+    counted_j = pl.when(counter_range < LEAST_OF_POWER * joules).then(counter_range).otherwise(joules)
+    counted_w = ratio(counted_j, measured_us / SECOND)
     return pl.when(is_comparable).then(ratio(counted_w, m.mean(believed_power_w)) - 1).abs()
 
 
@@ -123,7 +117,7 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     level = pl.when(is_used(m)).then(m.mean(sample_activity))
     slowed, misfit, fullness = m.mean(is_slowed), _energy_misfit(m), gpu_peak_fraction(m)
     is_in_use = is_used(m) | usage.is_only_copying(m)
-    frozen_from, clock, slow_clock = frozen_runs(m)[1], _clock(m), _clock_if_it_holds_others_up(m)
+    frozen_from, clock, slow_clock = m.fold("first", energy.is_frozen), _clock(m), _clock_if_it_holds_others_up(m)
     peer_clock = clock.quantile(0.5, "higher")
     is_above = level > (level.min() + level.max()) / 2
     is_stuck = _is_stuck(m)
@@ -148,11 +142,11 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "impossible_power_us": m.sum(is_impossible_power).sum(),
         "spinning_w": ratio(m.sum(spinning_power_w).sum(), m.count(spinning_power_w).sum()),
         "idle_below_w": usage.idle_below_w(m).max(),
-        "last_work": m.max(time_of_work).max(),
+        "last_work": m.fold("last", is_working).max(),
         "last_sample": pl.col("last_sample").max(),
         "slowed_share": slowed.max(),
         "capped_share": m.mean(is_capped).max(),
-        "slowed_from": m.fold("min", time_of_slowdown).min(),
+        "slowed_from": m.fold("first", is_slowed).min(),
         "energy_misfit": misfit.max(),
         "frozen_from": frozen_from.min(),
         "names_the_busy": is_above.mean() <= 0.5,
@@ -175,7 +169,7 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     }
     named = {name: m.over_gpus(pl.col("gpu_name").filter(at).head(_MOST_GPUS_NAMED)) for name, at in places.items()}
     return {
-        "window_samples": window_us(pl.col("interval"), m.settings) / pl.col("interval"),
+        "window_samples": pl.col("window_us") / m[interval],
         **{name: m.over_gpus(aggregate) for name, aggregate in aggregates.items()},
         **{name: pl.when(gpus.list.len() > 0).then(gpus) for name, gpus in named.items()},
     }

@@ -7,7 +7,7 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.errors import NotTelemetryError, quoted
-from gputelemetry.core.schema import KEYS, LABELS, SECOND
+from gputelemetry.core.schema import KEYS, LABELS, SECOND, SPANS
 from gputelemetry.files.times import with_dates
 from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
@@ -44,7 +44,7 @@ class Table:
         if not self.headers.counters:
             cause = f"none of the columns is a GPU counter that we know: {quoted(', '.join(names), 200)}."
             raise NotTelemetryError(cause, MAP_CURE, context.name)
-        if ignored := [name for name in self.headers.ignored if not _BOOKKEEPING.fullmatch(name)]:
+        if ignored := [name for name in self.headers.ignored if name not in SPANS and not _BOOKKEEPING.fullmatch(name)]:
             context.note_ignored(ignored)
         self._context, self._roles = context, self.headers.roles
         is_ours = set(KEYS) <= set(names)

@@ -1,24 +1,23 @@
-"""Which GPUs there were when, how often they were sampled, what they were called, and their job labels.
+"""Which GPUs there were when, what they were called, and their job labels.
 
 All of this must be known before any slice is reduced. A census is taken of each slice as it is written, and
 the censuses of consecutive slices merge into the census of the whole.
-Only `steady` depends on the cuts, and no result does.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import run_starts
+from gputelemetry.core.arrays import Ints, run_ends, run_starts
 from gputelemetry.core.schema import DIRECT_ACTIVITY, KEYS, SECOND, conform
 from gputelemetry.samples import hardware
-from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import series_starts
 from gputelemetry.samples.hardware import GPU, SPAN
 from gputelemetry.samples.labels import DEVICES, LABELS, kinds_of, labels_of, merged_labels
-from gputelemetry.samples.rates import STEADY, joined_steady, steady_spans
+from gputelemetry.samples.timeline import two_digits
 
 # The columns of samples that a census is taken from.
 COLUMNS = (*KEYS, *hardware.COLUMNS, *DEVICES, "job_id")
@@ -33,9 +32,9 @@ SCHEMAS: dict[str, pl.Schema] = {
             **SPAN,
             "has_own_labels": pl.Boolean(),  # whether any of its labels has a `per_gpu_since`
             "leading_kinds": pl.UInt8(),  # of its rows before its first label, which can end an earlier slice's span
+            "spacing": pl.Int64(),  # between its latest samples. It is only a first guess, so a census may lack it.
         }
     ),
-    "steady": STEADY,
     "presence": hardware.PRESENCE,
     "models": hardware.MODELS,
     "identities": hardware.IDENTITIES,
@@ -51,7 +50,6 @@ class Census:
     """The tables of `SCHEMAS`."""
 
     gpus: pl.DataFrame
-    steady: pl.DataFrame
     presence: pl.DataFrame
     models: pl.DataFrame
     identities: pl.DataFrame
@@ -66,17 +64,17 @@ class Census:
 
 
 def take_census(samples: pl.DataFrame) -> Census:
-    """Take the census of consolidated samples."""
-    samples = aligned(samples)
+    """Take the census of consolidated and aligned samples."""
     starts = series_starts(samples)
     kinds = kinds_of(samples)
     labels, leading_kinds = labels_of(samples, starts, kinds)
     own = labels.group_by(*GPU).agg(has_own_labels=pl.col("per_gpu_since").count() > 0)
     gpus = hardware.runs_at(samples, starts).join(own, on=[*GPU], how="left", maintain_order="left")
-    gpus = gpus.with_columns(pl.col("has_own_labels").fill_null(False), leading_kinds=leading_kinds)
+    gpus = gpus.with_columns(
+        pl.col("has_own_labels").fill_null(False), leading_kinds=leading_kinds, spacing=_spacings(samples, starts, kinds)
+    )
     return Census(
         conform(gpus, SCHEMAS["gpus"]),
-        steady_spans(samples, starts),
         labels=labels,
         job_ids=_job_ids(labels),
         work=_work(samples) if labels.is_empty() else SCHEMAS["work"].to_frame(),
@@ -87,10 +85,9 @@ def take_census(samples: pl.DataFrame) -> Census:
 def merge_censuses(parts: Sequence[Census]) -> Census:
     """Merge the censuses of slices that are given in time order. Nothing can be put before the result."""
     by_gpu = pl.concat(part.gpus for part in parts).group_by(*GPU)
-    gpus = by_gpu.agg(pl.min("first"), pl.max("last"), pl.any("has_own_labels")).sort(*GPU)
+    gpus = by_gpu.agg(pl.min("first"), pl.max("last"), pl.any("has_own_labels"), pl.col("spacing").drop_nulls().last())
     return Census(
-        conform(gpus, SCHEMAS["gpus"]),
-        joined_steady(pl.concat(part.steady for part in parts)),
+        conform(gpus.sort(*GPU), SCHEMAS["gpus"]),
         hardware.joined_presence(pl.concat(part.presence for part in parts)),
         hardware.joined_models(pl.concat(part.models for part in parts)),
         hardware.joined_identities(pl.concat(part.identities for part in parts)),
@@ -98,6 +95,21 @@ def merge_censuses(parts: Sequence[Census]) -> Census:
         _job_ids(pl.concat(part.job_ids for part in parts)),
         _joined_up(pl.concat(part.work for part in parts)),
     )
+
+
+def _spacings(samples: pl.DataFrame, starts: Ints, kinds: Ints) -> pl.Series:
+    """The median of each GPU's last three spacings, to two digits: between readings of activity, if it has two."""
+
+    def among(time: Ints, first: Ints) -> pl.Series:
+        times = time.take(np.maximum(run_ends(first, len(time)) - 1 - np.arange(4)[:, None], first), mode="clip")
+        spacings = np.sort(times[:-1] - times[1:], axis=0)
+        return pl.Series(two_digits(np.where(spacings[1], spacings[1], spacings[2]))).replace(0, None)
+
+    of_all = among(time := samples["time"].to_numpy(), starts)
+    if not 0 < np.count_nonzero(is_direct := kinds == 1) < len(kinds):
+        return of_all
+    rows = np.flatnonzero(is_direct)
+    return among(time[rows], rows.searchsorted(starts)).fill_null(of_all)
 
 
 def _job_ids(spans: pl.DataFrame) -> pl.DataFrame:

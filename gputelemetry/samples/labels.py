@@ -43,6 +43,20 @@ def kinds_of(samples: pl.DataFrame) -> Ints:
     return kinds
 
 
+def tenants_of(samples: pl.DataFrame, series_starts: Ints) -> Ints:
+    """A number for the job label of each row, which is 0 for none. A row of another kind keeps the label before it."""
+    if "job_id" not in samples.columns:
+        return np.zeros(samples.height, np.uint32)
+    tenants = samples["job_id"].cast(pl.Categorical).to_physical() + 1
+    if tenants.has_nulls():
+        tenants = tenants.scatter(series_starts, tenants[series_starts].fill_null(0))
+        kind, tenant = pl.col("kind"), pl.col("tenant")
+        is_like_the_labelled = kind == pl.when(tenant.is_not_null()).then(kind).forward_fill()
+        own = pl.coalesce(tenant, pl.when(is_like_the_labelled).then(0)).forward_fill().fill_null(0)
+        tenants = pl.DataFrame({"tenant": tenants, "kind": kinds_of(samples)}).select(own).to_series()
+    return tenants.to_numpy()
+
+
 def labels_of(samples: pl.DataFrame, series_starts: Ints, kinds: Ints) -> tuple[pl.DataFrame, Ints]:
     """The spans in consolidated samples; and for each GPU, the kinds of its rows before its first label."""
     if "job_id" not in samples.columns:

@@ -47,7 +47,8 @@ def is_outdated(root: Path, manifest: Manifest) -> bool:
 def with_new_census(root: Path, before: Manifest, after: Manifest) -> Manifest:
     """Write the census of `after`."""
     done, settled = before.settled_slices, max(len(after.slices) - _UNSETTLED_SLICES, 0)
-    is_kept = done <= settled and after.slices[:done] == before.slices[:done]
+    is_kept = after.slices[:done] == before.slices[:done]
+    settled = max(settled, done * is_kept)  # the newest slices can be joined into fewer
     kept = _stored(root, after, "settled_census", list(SCHEMAS)) if is_kept else None
     earlier = kept or pruned_census(root, after.tables.get("pruned_census"))
     census = extended(root, earlier, after.slices[done if kept else 0 : settled])

@@ -79,14 +79,15 @@ def erase(root: Path, selection: Selection, wait: float) -> Removal:
             rows_left.append((part.entry, count))
             if left is not None:
                 filled = [column for column in left if column.count()]
-                slices.append(write_slice(root, part.start, part.end, pl.DataFrame(filled)))
+                slices.append(write_slice(root, part.start, part.end, pl.DataFrame(filled)).entry)
             elif count:
                 slices.append(part.entry)
         if (removal := _removal(rows_left, selection)).samples:
             is_new = not slices and change.before.pruned_before is None
             interval = None if is_new else change.before.default_interval
             after = replace(change.before, slices=slices, default_interval=interval)
-            change.commit(after, _forgetting(change, selection, store), frees_space=True)
+            change.stage(after, _forgetting(change, selection, store))
+            change.commit(frees_space=True)
         return removal
 
 

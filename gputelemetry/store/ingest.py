@@ -19,11 +19,13 @@ from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.store import ledger
-from gputelemetry.store.history.method import measures_alike, overrides
+from gputelemetry.store.history.ahead import Ahead
+from gputelemetry.store.history.method import kept_settings, measures_alike, overrides
 from gputelemetry.store.history.pruned import late_records_note
 from gputelemetry.store.loader import Loader, load
 from gputelemetry.store.manifest import Manifest
 from gputelemetry.store.node_names import NodeNames
+from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.transaction import Transaction, transaction
 
 COMMIT_EVERY_S = 20.0
@@ -49,22 +51,28 @@ class Ingest:
         with transaction(self.root, self.wait, self.slice_length) as change:
             before, known, names = change.before, change.table("ledger", ledger.SCHEMA), NodeNames(change)
             entries, headers = ledger.entries_for(known, expected, self.options), ledger.headers_by_opening(known)
+            tables, settings = self._with_records(change, records), self.settings or kept_settings(before.history)
+
+            def default_interval() -> int:
+                """The first one stays, since finished jobs may have gone by it."""
+                return before.default_interval or round(loader.default_interval * SECOND)
+
             while True:
                 loader = Loader(self.options, entries, headers, is_alone, before.pruned_before)
-                slices = load(names.given_to(inputs), loader, change, self.executor, show)
+                ahead = Ahead(Snapshot(self.root, before), tables.get("jobs"), settings, default_interval)
+                slices = load(names.given_to(inputs), loader, change, self.executor, show, ahead.take)
                 if not names.must_be_longer(loader.hostless):
                     break
             self.tally.add(loader.tally)
-            tables = names.tables(loader.hosts, loader.hostless) | self._with_records(change, records)
+            tables |= names.tables(loader.hosts, loader.hostless)
             if loader.entries:
                 tables["ledger"] = ledger.updated(known, loader.entries)
-            # The first one stays, since finished jobs may have gone by it.
-            default_interval = before.default_interval or round(loader.default_interval * SECOND)
             is_new = tables or slices != before.slices or change.is_outdated
             has_content = slices or records is not None or before.generation
             if (self._changes_settings(before) or is_new) and has_content:
-                after = replace(before, slices=slices, default_interval=default_interval or None)
-                change.commit(after, tables, settings=self.settings, executor=self.executor, show=show)
+                after = replace(before, slices=slices, default_interval=default_interval() or None)
+                change.stage(after, tables, settings=settings, executor=self.executor, show=show, ahead=ahead)
+                change.commit()
         if loader.failure:
             raise loader.failure
 

@@ -22,6 +22,7 @@ from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.samples.spill import Spill
 from gputelemetry.store import ledger
 from gputelemetry.store.manifest import SliceEntry
+from gputelemetry.store.slice_merge import OnWritten
 from gputelemetry.store.sorter import Sorter
 from gputelemetry.store.transaction import Transaction
 
@@ -138,7 +139,7 @@ class Loader:
 
 
 def load(
-    inputs: Iterable[Input], loader: Loader, change: Transaction, executor: Any, show: Progress
+    inputs: Iterable[Input], loader: Loader, change: Transaction, executor: Any, show: Progress, on_written: OnWritten
 ) -> list[SliceEntry]:
     """Read the inputs, and write the slices that they touch. Returns all the slices of the new state."""
     before = change.before
@@ -146,17 +147,17 @@ def load(
     total = sum(item.size for item in inputs) if are_files else 0
     # Merging a slice takes most of the memory allowed, so without an executor they are merged one by one.
     with (
-        Sorter(change.root, before.slice_length, before.slices, may_write=True) as sorter,
+        Sorter(change.root, before.slice_length, before.slices, on_written) as sorter,
         workers(executor, most_threads=1) as pool,
     ):
         done = 0
         if executor is not None and are_files:
             files = [item.absolute() for item in inputs]
             groups = bundled(files, lambda item: item.size, min(_BYTES_PER_TASK, total // 16))  # neither tiny nor few
-            tasks = (
+            readings = (
                 partial(_spill, group, loader.for_files(group), change.root, before.slice_length) for group in groups
             )
-            for group, (remote, spills) in zip(groups, pool.in_order(tasks), strict=True):
+            for group, (remote, spills) in zip(groups, pool.in_order(readings), strict=True):
                 loader.add(remote)
                 for start, parts in spills.items():
                     sorter.spills[start] += parts
@@ -167,10 +168,11 @@ def load(
 
         if loader.refusals and not (loader.tally.files_read or loader.tally.files_unchanged):
             raise loader.refusals[0]
-        periods = sorter.unwritten()
-        for count, written in enumerate(pool.in_order(period.write for period in periods), 1):
-            sorter.record(*written)
-            show("Writing", count, len(periods))
+        merges = sorter.unwritten(joins_all=change.is_outdated)
+        tasks = (partial(merge.write, on_written if executor is None else None) for merge in merges)
+        for count, (merge, written) in enumerate(zip(merges, pool.in_order(tasks), strict=True), 1):
+            sorter.record(merge, *written)
+            show("Writing", count, len(merges))
         loader.tally.add(sorter.tally)
         return sorter.slices
 
@@ -178,7 +180,7 @@ def load(
 def _spill(items: list[Input], loader: Loader, root: Path, length: int) -> tuple[Loader, dict[int, list[Spill]]]:
     """A worker's task. It leaves only files of its own, so running it again after a crash does no harm."""
     loader = loader.for_files(items)
-    with Sorter(root, length, [], may_write=False) as sorter:
+    with Sorter(root, length, [], on_written=None) as sorter:
         loader.load_all(items, sorter, lambda done: None)
         sorter.spill()
     return loader, sorter.spills

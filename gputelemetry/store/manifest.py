@@ -13,7 +13,7 @@ from typing import Any
 
 from gputelemetry.core.errors import TelemetryError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 FOLDERS = SLICES, TABLES, HISTORY, STAGING = "slices", "tables", "history", "staging"
 KEPT_FOLDERS = (SLICES, TABLES, HISTORY)
@@ -23,7 +23,10 @@ _OWN_FILE = re.compile(rf"({SLICES}|{TABLES}|{HISTORY})/[\w-]+\.parquet")
 
 @dataclass(frozen=True)
 class SliceEntry:
-    """A file with the samples from `start` up to but not including `end`."""
+    """A file with the samples from `start` up to but not including `end`.
+
+    `edges` is a file with the rows that the slices beside it need. Without one, those are picked from the samples.
+    """
 
     file: str
     start: int
@@ -31,6 +34,7 @@ class SliceEntry:
     rows: int
     bytes: int
     columns: list[str] = field(hash=False)
+    edges: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,11 @@ class Manifest:
 
     @property
     def files(self) -> set[str]:
-        return {*(entry.file for entry in self.slices), *self.tables.values(), *self.history.files}
+        return {*(entry.file for entry in self.slices), *self.edges, *self.tables.values(), *self.history.files}
+
+    @property
+    def edges(self) -> list[str]:
+        return [entry.edges for entry in self.slices if entry.edges]
 
 
 def root_of(path: str | os.PathLike[str]) -> Path:

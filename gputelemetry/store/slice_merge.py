@@ -1,9 +1,10 @@
-"""Merge new rows into the slices of one period."""
+"""Merge new rows into the slices of a stretch of time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import TypeAlias
 
 import polars as pl
 
@@ -11,30 +12,34 @@ from gputelemetry.core.tally import Tally
 from gputelemetry.samples.consolidate import consolidate
 from gputelemetry.samples.spill import Spill, between, even_cuts, read_spills
 from gputelemetry.store.manifest import SliceEntry
-from gputelemetry.store.slices import SliceFile, write_slice
+from gputelemetry.store.slices import FreshSlice, SliceFile, write_slice
 
-SLICE_ROWS = 3_200_000  # a fuller period is cut into several slices
+SLICE_ROWS = 3_200_000  # more rows are cut into several slices
+OnWritten: TypeAlias = Callable[[FreshSlice], None]
 
 
 @dataclass
 class SliceMerge:
-    """One slice length of time: the slices that it has, and the rows that are to join them."""
+    """One or more whole periods, each of a `length`: the slices that they have, and the rows that are to join them."""
 
     root: Path
     start: int
     end: int
+    length: int
     slices: list[SliceEntry]
     spills: list[Spill] = field(default_factory=list)
     batches: list[pl.DataFrame] = field(default_factory=list)
 
-    def write(self) -> tuple[int, list[SliceEntry], Tally]:
+    def write(self, on_written: OnWritten | None) -> tuple[list[SliceEntry], Tally]:
         """Merge it all into new slices; or keep the old ones, if nothing was new."""
         tally = Tally()
         rows = sum(entry.rows for entry in self.slices) + sum(spill.rows for spill in self.spills)
         rows += sum(map(len, self.batches))
         everything = chain(self._stored(self.start, self.end), self._arrivals(self.start, self.end, keep=True))
         cuts = even_cuts(everything, rows, SLICE_ROWS, self.start, self.end)
-        written, is_changed = [], False
+        if rows * self.length < (self.end - self.start) * SLICE_ROWS / 4:  # periods are small enough to stay whole
+            cuts = sorted({cut - cut % self.length for cut in cuts})
+        written, is_changed = [], len(cuts) - 1 < len(self.slices)
         for start, end in pairwise(cuts):
             frames = list(self._within(start, end, self._stored(start, end)))
             stored_rows = sum(map(len, frames))
@@ -43,9 +48,12 @@ class SliceMerge:
                 samples = consolidate(frames, tally)
                 is_changed = is_changed or samples.height > stored_rows or not self._is_stored(start, end, samples)
                 if is_changed or end < self.end:  # a later part may yet change
-                    written.append(write_slice(self.root, start, end, samples))
+                    written.append((fresh := write_slice(self.root, start, end, samples)).entry)
+                    if on_written and is_changed:
+                        on_written(fresh)
+                    del fresh
                 del samples
-        return self.start, written if is_changed else self.slices, tally
+        return written if is_changed else self.slices, tally
 
     def _stored(self, start: int, end: int) -> Iterator[pl.DataFrame]:
         for entry in self.slices:

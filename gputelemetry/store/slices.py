@@ -5,7 +5,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import ceil
 from pathlib import Path
@@ -18,24 +18,34 @@ import pyarrow.parquet as pq
 
 from gputelemetry.core.arrays import run_ends, run_starts
 from gputelemetry.core.schema import KEYS, SAMPLES, TIME, as_datetime, to_public
-from gputelemetry.engine.chunk import Chunk
-from gputelemetry.samples.align import aligned_series
+from gputelemetry.engine.chunk import CHUNK_ROWS, Chunk, chunks_of
+from gputelemetry.samples.align import aligned, aligned_series
 from gputelemetry.samples.census import COLUMNS as CENSUS_COLUMNS
 from gputelemetry.samples.census import Census, take_census
-from gputelemetry.samples.consolidate import label_runs
-from gputelemetry.store.manifest import SLICES, SliceEntry, sync, unique_suffix
-from gputelemetry.store.tables import damaged, is_whole_census, pack_census, to_bytes, unpack_census
+from gputelemetry.samples.consolidate import label_runs, series_starts
+from gputelemetry.samples.edges import EDGE_COLUMNS, edges_of
+from gputelemetry.store.manifest import SLICES, TABLES, SliceEntry, sync, unique_suffix
+from gputelemetry.store.tables import (
+    damaged,
+    is_whole_census,
+    pack_census,
+    read_table,
+    to_bytes,
+    unpack_census,
+    write_file,
+)
 
 _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick to fetch
-_GROUPS_PER_CHUNK = 10  # enough rows to outweigh the cost of calling polars and numpy; more take more memory
+_ROWS_WORTH_EDGES = 100_000  # a smaller slice is as quick to read as a file of its edges
 _READ_AHEAD_BYTES = 2**19
 _CENSUS_KEY = b"gputelemetry.census"
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 
 
-def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> SliceEntry:
+def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> "FreshSlice":
     """Write consolidated samples under a new name."""
-    file = f"{SLICES}/{as_datetime(start):%Y%m%dT%H%M%S}-{unique_suffix()}.parquet"
+    moment, whole = f"{as_datetime(start):%Y%m%dT%H%M%S}", aligned(samples)
+    file, census, edges = f"{SLICES}/{moment}-{unique_suffix()}.parquet", take_census(whole), edges_of(whole)
     text = [name for name in _TEXT if name in samples.columns]
     numbers = samples.drop(text).with_columns(pl.col("time").cast(TIME)).to_arrow()
     as_text = pa.dictionary(pa.int32(), pa.large_string())
@@ -66,9 +76,29 @@ def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> Slic
                 for name in samples.columns
             ]
             writer.write_table(pa.table(columns, schema=schema), row_group_size=last - first)
-        writer.add_key_value_metadata({_CENSUS_KEY: base64.b64encode(to_bytes(pack_census(take_census(samples))))})
+        writer.add_key_value_metadata({_CENSUS_KEY: base64.b64encode(to_bytes(pack_census(census)))})
     sync(root / file)
-    return SliceEntry(file, start, end, samples.height, (root / file).stat().st_size, samples.columns)
+    edges_file = None
+    if samples.height >= _ROWS_WORTH_EDGES:
+        edges_file = write_file(root, f"{TABLES}/edges-{moment}", rows_to_bytes(edges))
+    entry = SliceEntry(file, start, end, samples.height, (root / file).stat().st_size, samples.columns, edges_file)
+    return FreshSlice(root, entry, whole, census, edges)
+
+
+def rows_to_bytes(rows: pl.DataFrame) -> bytes:
+    """A few samples, for a file that `read_rows` reads."""
+    text = [name for name in _TEXT if name in rows]
+    numbers = [name for name in rows.columns if name not in text]
+    options = {"use_dictionary": text, "use_byte_stream_split": numbers, "write_statistics": False}
+    return to_bytes(rows.cast({pl.Categorical: pl.String}), row_group_size=2**20, compression="lz4", **options)
+
+
+def read_rows(path: Path) -> pl.DataFrame:
+    return _typed(read_table(path))
+
+
+def _typed(samples: pl.DataFrame) -> pl.DataFrame:
+    return samples.cast({name: SAMPLES[name] for name in samples.columns})
 
 
 def _dictionary(column: pl.Series) -> Any:
@@ -85,9 +115,9 @@ def _dictionary(column: pl.Series) -> Any:
 
 
 def _row_group_cuts(samples: pl.DataFrame) -> list[int]:
-    """Cut only between nodes, so that a row group holds whole series."""
-    nodes = run_starts(samples["node"].to_physical().to_numpy())
-    return [*nodes[run_starts(nodes // _ROW_GROUP_ROWS)].tolist(), samples.height]
+    """Cut only between GPUs, so that a row group holds whole series."""
+    starts = series_starts(samples)
+    return [*starts[run_starts(starts // _ROW_GROUP_ROWS)].tolist(), samples.height]
 
 
 @dataclass(frozen=True)
@@ -125,25 +155,38 @@ class SliceFile:
         """The one in the footer; or if that is an older version's, one taken from the samples."""
         if census := self.stored_census():
             return census
+        return take_census(self.samples(CENSUS_COLUMNS))
+
+    def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
+        if self.entry.edges:
+            return read_rows(self.root / self.entry.edges)
+        return edges_of(self.samples(EDGE_COLUMNS, nodes))
+
+    def samples(self, columns: Collection[str], nodes: Sequence[str] | None = None) -> pl.DataFrame:
+        """Aligned, with those of the columns that it has; of the row groups that hold any of the `nodes`, or of all."""
+        names = [name for name in self.entry.columns if name in columns]
         with self._open() as file:
-            names = [name for name in self.entry.columns if name in CENSUS_COLUMNS]
-            samples = pl.DataFrame(file.read(names, use_threads=False))
-        return take_census(samples.cast({name: SAMPLES[name] for name in names}).rechunk())
+            rows = pl.DataFrame(file.read_row_groups(list(_row_groups(file, nodes)), names, use_threads=False))
+        return aligned(_typed(rows).rechunk())
 
     def frames(self, nodes: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         """Every column of the row groups that hold any of the sorted `nodes`, or of all."""
         with self._open() as file:
             for group in _row_groups(file, nodes):
-                samples = pl.DataFrame(file.read_row_group(group, use_threads=False))
-                yield samples.cast({name: SAMPLES[name] for name in samples.columns})
+                yield _typed(pl.DataFrame(file.read_row_group(group, use_threads=False)))
 
-    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+        return map(aligned_chunk, self.chunks_as_stored(nodes, columns))
+
+    def chunks_as_stored(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+        """Not aligned yet."""
         names = [name for name in self.entry.columns if name in columns or name in KEYS]
         with self._open() as file:
             groups = list(_row_groups(file, nodes))
             if len(groups) > file.num_row_groups / 2:
                 _read_ahead(self.path)
-            for some in np.array_split(groups, ceil(len(groups) / _GROUPS_PER_CHUNK)) if groups else ():
+            chunks = ceil(sum(file.metadata.row_group(group).num_rows for group in groups) / CHUNK_ROWS)
+            for some in np.array_split(groups, min(chunks, len(groups))) if groups else ():
                 yield _chunk(file.read_row_groups(some.tolist(), names, use_threads=False), columns)
 
     @contextmanager
@@ -159,6 +202,28 @@ class SliceFile:
                 yield file
         except (pa.ArrowException, pl.exceptions.PolarsError, OSError, KeyError, ValueError) as error:
             raise damaged(self.path, error) from error
+
+
+@dataclass(frozen=True)
+class FreshSlice(SliceFile):
+    """A slice that was just written, and answers from memory for as long as it is kept."""
+
+    aligned_samples: pl.DataFrame = field(compare=False, repr=False)
+    own_census: Census = field(compare=False, repr=False)
+    own_edges: pl.DataFrame = field(compare=False, repr=False)
+
+    def census(self) -> Census:
+        return self.own_census
+
+    def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
+        return self.own_edges
+
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+        return chunks_of(self.aligned_samples, columns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process reads the file sooner than it would receive the samples."""
+        return SliceFile, (self.root, self.entry)
 
 
 def _read_ahead(path: Path) -> None:
@@ -188,5 +253,9 @@ def _chunk(table: Any, columns: Collection[str]) -> Chunk:
         samples = to_public(samples)
     gpu = samples["gpu"].to_numpy()
     starts = run_starts(node, gpu)
-    samples, aligned_starts = aligned_series(samples, starts)
-    return Chunk(samples, aligned_starts, names.dictionary.to_pylist(), node[starts], gpu[starts])
+    return Chunk(samples, starts, names.dictionary.to_pylist(), node[starts], gpu[starts])
+
+
+def aligned_chunk(chunk: Chunk) -> Chunk:
+    samples, starts = aligned_series(chunk.samples, chunk.starts)
+    return replace(chunk, samples=samples, starts=starts)

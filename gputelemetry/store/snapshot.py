@@ -1,6 +1,6 @@
 """One committed state of a store, for reading."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,15 +8,15 @@ from typing import TypeVar
 
 import polars as pl
 
-from gputelemetry.core.schema import SAMPLES, SECOND
-from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.core.schema import FOREVER, SAMPLES, SECOND
+from gputelemetry.engine.chunk import Samples
 from gputelemetry.jobs.lookup import needs_labels
 from gputelemetry.jobs.records import as_stored, has_id, runs_in
 from gputelemetry.jobs.running import bears_on
 from gputelemetry.jobs.sacct import STORED_RECORDS
-from gputelemetry.samples.align import aligned
 from gputelemetry.samples.census import Census
 from gputelemetry.store.censuses import census_of
+from gputelemetry.store.history.lookback import Lookback, lookback_of
 from gputelemetry.store.manifest import History, Manifest, load_manifest
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.tables import DamagedFileError, read_table
@@ -56,6 +56,17 @@ class Snapshot:
         return [SliceFile(self.root, entry) for entry in self.manifest.slices]
 
     @property
+    def lookback(self) -> Lookback | None:
+        return lookback_of(self.root, self.manifest)
+
+    @property
+    def samples(self) -> Samples:
+        """The slices, after what is kept of pruned time for their sake."""
+        return Samples(
+            [*filter(None, [self.lookback]), *self.slices], self.default_interval, self.pruned_before or -FOREVER
+        )
+
+    @property
     def columns(self) -> list[str]:
         present = {"time", "node", "gpu"}.union(*(entry.columns for entry in self.manifest.slices))
         return [name for name in SAMPLES if name in present]
@@ -75,12 +86,6 @@ class Snapshot:
         around = read_table(self.root / file, rows=rows)
         # An older store's records are mended as a whole.
         return runs_in(around) if around.schema == STORED_RECORDS else self.records()
-
-    def samples_of(self, allocation: Allocation) -> Iterator[pl.DataFrame]:
-        names = allocation.nodes()
-        start, end = allocation.holdings.select(pl.col("from").min(), pl.col("to").max()).row(0)
-        near = (part for part in self.slices if names and part.start < end and part.end > start)
-        return allocation.own(aligned(frame) for part in near for frame in part.frames(names))
 
     def census(self, *, labels: bool) -> Census:
         """Without the `labels`, it also lacks the other tables that grow with the number of jobs."""

@@ -1,10 +1,11 @@
 """Sort rows that come in any order into slices, within a fixed amount of memory.
 
-Rows wait in memory, by slice. A dump in time order leaves each slice behind for good, and the slice is then
-written at once. Rows that come in another order are spilled to the staging folder and merged at the end.
+Rows wait in memory, by period. A dump in time order leaves each period behind for good, and those are written as soon
+as they fill a slice. Rows that come in another order are spilled to the staging folder and merged at the end.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,35 +14,34 @@ import polars as pl
 
 from gputelemetry.core.arrays import run_ends, run_starts
 from gputelemetry.core.heap import return_freed_memory
+from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.tally import Tally
 from gputelemetry.samples.spill import Spill, write_spills
+from gputelemetry.store.blocks import FULL_ROWS, Block, due_blocks
 from gputelemetry.store.manifest import STAGING, SliceEntry
-from gputelemetry.store.slice_merge import SliceMerge
+from gputelemetry.store.slice_merge import OnWritten, SliceMerge
 
 BUFFER_ROWS = 3_200_000
-_WORTH_WRITING_ROWS = 500_000
 _WRITES_PER_RETURN = 12  # memory that was returned has to be faulted in again
 _SPILL_OVERHEAD_ROWS = 100  # what a frame costs in memory besides its rows
 
 
 class Sorter:
-    """Takes batches of rows. With `may_write` off, as on a worker that sees only some files, it only spills."""
+    """Takes batches of rows. Without `on_written`, as on a worker that sees only some files, it only spills."""
 
-    def __init__(self, root: Path, slice_length: int, slices: list[SliceEntry], *, may_write: bool) -> None:
+    def __init__(self, root: Path, slice_length: int, slices: list[SliceEntry], on_written: OnWritten | None) -> None:
         self.tally = Tally()
         self.spills: dict[int, list[Spill]] = defaultdict(list)
-        self._root, self._length, self._may_write = root, slice_length, may_write
-        self._slices: dict[int, list[SliceEntry]] = defaultdict(list)
-        for entry in slices:
-            self._slices[entry.start - entry.start % slice_length].append(entry)
+        self._root, self._length, self._on_written = root, slice_length, on_written
+        self.slices = list(slices)
         self._arrivals: list[pl.DataFrame] = []
         self._arrived_rows = 0
         self._waiting: dict[int, list[pl.DataFrame]] = defaultdict(list)
         self._rows: dict[int, int] = defaultdict(int)
-        self._written: set[int] = set()
+        self._written_until = -FOREVER
         self._writes = 0
         self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[tuple[int, list[SliceEntry], Tally]] | None = None
+        self._writing: list[tuple[SliceMerge, Future[tuple[list[SliceEntry], Tally]]]] = []
 
     def __enter__(self) -> "Sorter":
         return self
@@ -49,10 +49,6 @@ class Sorter:
     def __exit__(self, *error: object) -> None:
         self._writer.shutdown()
         return_freed_memory()
-
-    @property
-    def slices(self) -> list[SliceEntry]:
-        return [entry for start in sorted(self._slices) for entry in self._slices[start]]
 
     def add(self, batch: pl.DataFrame) -> None:
         """Small batches, as from a file for each node, are sorted into periods together."""
@@ -69,13 +65,14 @@ class Sorter:
         for start, rows in parts.items():
             self._waiting[start].append(rows)
             self._rows[start] += rows.height + _SPILL_OVERHEAD_ROWS
-        is_full = sum(self._rows.values()) > BUFFER_ROWS
-        for start in [start for start in self._waiting if start < min(parts)] if self._may_write else []:
-            is_first_time = start not in self._written and start not in self.spills
-            if is_first_time and (is_full or self._rows[start] >= _WORTH_WRITING_ROWS):
-                self._finish_writing()
-                self._written.add(start)
-                self._writing = self._writer.submit(self._period(start).write)
+        earliest, is_full = min(parts), sum(self._rows.values()) > BUFFER_ROWS
+        behind = {start: rows for start, rows in self._rows.items() if self._written_until <= start < earliest}
+        behind = {start: rows for start, rows in behind.items() if start not in self.spills}
+        if self._on_written and behind and (is_full or sum(behind.values()) >= FULL_ROWS):
+            self._finish_writing()
+            for block in due_blocks(self.slices, behind, self._length, joins_all=False):
+                merge, self._written_until = self._merge(block), block.end
+                self._writing.append((merge, self._writer.submit(merge.write, self._on_written)))
         if sum(self._rows.values()) > BUFFER_ROWS:
             self.spill()
 
@@ -86,33 +83,40 @@ class Sorter:
         for start, spill in zip(starts, write_spills(frames, self._root / STAGING), strict=True):
             self.spills[start].append(spill)
 
-    def unwritten(self) -> list[SliceMerge]:
-        """The periods that still have rows waiting. Give what their `write` returns to `record`."""
+    def unwritten(self, *, joins_all: bool) -> list[SliceMerge]:
+        """The merges of the rows that still wait. Give what their `write` returns to `record`."""
         self._sort_arrivals()
         self._finish_writing()
         if self.spills and self._waiting:
             self.spill()  # makes room for merging
-        return [self._period(start) for start in sorted({*self._waiting, *self.spills})]
+        rows = self._rows | {start: sum(spill.rows for spill in spills) for start, spills in self.spills.items()}
+        return [self._merge(block) for block in due_blocks(self.slices, rows, self._length, joins_all=joins_all)]
 
-    def record(self, start: int, slices: list[SliceEntry], tally: Tally) -> None:
-        self._slices[start] = slices
+    def record(self, merge: SliceMerge, slices: list[SliceEntry], tally: Tally) -> None:
+        others = (entry for entry in self.slices if not merge.start <= entry.start < merge.end)
+        self.slices = sorted([*others, *slices], key=lambda entry: entry.start)
         self.tally.add(tally)
         self._writes += 1
         if self._writes % _WRITES_PER_RETURN == 0:
             return_freed_memory()
 
     def _finish_writing(self) -> None:
-        if self._writing:
-            self.record(*self._writing.result())
-            self._writing = None
+        for merge, writing in self._writing:
+            self.record(merge, *writing.result())
+        self._writing = []
 
     def _take(self, start: int) -> list[pl.DataFrame]:
         self._rows.pop(start, None)
         return self._waiting.pop(start, [])
 
-    def _period(self, start: int) -> SliceMerge:
-        spills = self.spills.pop(start, [])
-        return SliceMerge(self._root, start, start + self._length, self._slices[start], spills, self._take(start))
+    def _merge(self, block: Block) -> SliceMerge:
+        def within(starts: Iterable[int]) -> list[int]:
+            return sorted(start for start in starts if block.start <= start < block.end)
+
+        slices = [entry for entry in self.slices if block.start <= entry.start < block.end]
+        spills = [spill for start in within(self.spills) for spill in self.spills.pop(start)]
+        batches = [batch for start in within(self._waiting) for batch in self._take(start)]
+        return SliceMerge(self._root, block.start, block.end, self._length, slices, spills, batches)
 
 
 def _by_period(batch: pl.DataFrame, length: int) -> dict[int, pl.DataFrame]:

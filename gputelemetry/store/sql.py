@@ -8,9 +8,10 @@ from typing import Any
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import GPU_HOURS, JOB_RECORDS, SAMPLES, conform, to_public
+from gputelemetry.core.schema import GPU_HOURS, JOB_RECORDS, SAMPLES, SPANS, conform, to_public
 from gputelemetry.files.period import Period
 from gputelemetry.store.history.hours import checked_files, scan_hours
+from gputelemetry.store.scan import scan_samples
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import checked
 from gputelemetry.store.verify import check_for_other_readers, read_through
@@ -35,7 +36,10 @@ def run_query(snapshot: Snapshot, query: str, parameters: object, job_table: pl.
         connection.register("jobs", conform(snapshot.records(), JOB_RECORDS).to_arrow())
         connection.register("job_table", job_table.to_arrow())
         try:
-            _create_view(connection, "samples", no_samples, [part.path for part in snapshot.slices])
+            if any(name in query.lower() for name in SPANS):  # they are made only for a query that names one
+                connection.register("samples", scan_samples(snapshot, SAMPLES))
+            else:
+                _create_view(connection, "samples", no_samples, [part.path for part in snapshot.slices])
             _create_view(connection, "gpu_hours", hours, hour_files)
             result = connection.sql(query, params=parameters)
             return pl.DataFrame() if result is None else _as_frame(result)

@@ -99,7 +99,7 @@ def is_whole_census(packed: pl.Schema, names: Iterable[str] = SCHEMAS) -> bool:
     """Whether it has these tables, with every column. One that an older version wrote does not."""
     lists = {name: dtype.inner for name, dtype in packed.items() if isinstance(dtype, pl.List)}
     columns = {name: set(inner.to_schema()) for name, inner in lists.items() if isinstance(inner, pl.Struct)}
-    return all(set(SCHEMAS[name]) <= columns.get(name, set()) for name in names)
+    return all(set(SCHEMAS[name]) - {"spacing"} <= columns.get(name, set()) for name in names)
 
 
 def unpack_census(packed: pl.DataFrame) -> Census:

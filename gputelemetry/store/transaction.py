@@ -14,6 +14,7 @@ from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.executors import Progress, no_progress, workers
 from gputelemetry.core.settings import Settings
 from gputelemetry.store.censuses import is_outdated, with_new_census
+from gputelemetry.store.history.ahead import Ahead
 from gputelemetry.store.history.method import kept_settings, version
 from gputelemetry.store.history.update import updated_history
 from gputelemetry.store.manifest import (
@@ -37,6 +38,7 @@ class Transaction:
 
     def __init__(self, root: Path, before: Manifest) -> None:
         self.root, self.before = root, before
+        self.staged = before
 
     @property
     def is_outdated(self) -> bool:
@@ -47,7 +49,7 @@ class Transaction:
         file = self.before.tables.get(name)
         return read_table(self.root / file) if file else schema.to_frame()
 
-    def commit(
+    def stage(
         self,
         after: Manifest,
         tables: dict[str, pl.DataFrame],
@@ -55,20 +57,25 @@ class Transaction:
         settings: Settings | None = None,
         executor: Any = None,
         show: Progress = no_progress,
-        frees_space: bool = False,
-    ) -> None:
-        """Make `after` the store's state, with the given tables written anew, and its census and history up to date.
+        ahead: Ahead | None = None,
+    ) -> Snapshot:
+        """Make `after` the state to commit, with these tables written anew, and its census and history up to date."""
+        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
+        after = replace(after, tables=after.tables | written)
+        if after.slices != self.staged.slices or "census" not in after.tables or is_outdated(self.root, after):
+            after = with_new_census(self.root, self.staged, after)
+        states = (Snapshot(self.root, self.staged), Snapshot(self.root, after))
+        with workers(executor) as pool:
+            history = updated_history(*states, settings or kept_settings(after.history), pool, show, ahead)
+        self.staged = replace(after, history=history)
+        return Snapshot(self.root, self.staged)
+
+    def commit(self, *, frees_space: bool = False) -> None:
+        """Make the staged state the store's.
 
         `frees_space` lets go of replaced files at once. A reader that misses them starts again on the new state.
         """
-        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
-        after = replace(after, tables=after.tables | written)
-        if after.slices != self.before.slices or "census" not in after.tables or is_outdated(self.root, after):
-            after = with_new_census(self.root, self.before, after)
-        states = (Snapshot(self.root, self.before), Snapshot(self.root, after))
-        with workers(executor) as pool:
-            history = updated_history(*states, settings or kept_settings(after.history), pool, show)
-        after = replace(after, generation=self.before.generation + 1, history=history)
+        after = replace(self.staged, generation=self.before.generation + 1)
         retired = [] if frees_space else [sorted(self.before.files - after.files), *self.before.retired][:_COMMITS_KEPT]
 
         # Where locks do not reach across nodes (Lustre's localflock), another writer may have been at work.
@@ -77,7 +84,7 @@ class Transaction:
             cause = "another ingest changed the store meanwhile, so nothing of this one was kept."
             raise TelemetryError(cause, "Run it again, and always from the same node.", self.root)
         save_manifest(self.root, after := replace(after, retired=retired))
-        self.before = after
+        self.before = self.staged = after
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
     checks: dict[str, Callable[[], object]] = {
         **{part.entry.file: partial(read_through, part) for part in snapshot.slices},
         **{file: partial(read_table, snapshot.root / file) for file in snapshot.manifest.tables.values()},
-        **{file: partial(checked, snapshot.root / file) for file in sorted(snapshot.history.files)},
+        **{file: partial(checked, snapshot.root / file) for file in sorted(_made_again(snapshot.manifest))},
     }
     damage = {}
     for file, check in checks.items():
@@ -37,6 +37,11 @@ def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
         with suppress(OSError):  # after a copy, this is what clears the slices of suspicion
             os.utime(snapshot.root / MANIFEST)
     return damage
+
+
+def _made_again(manifest: Manifest) -> set[str]:
+    """The files whose loss costs no samples."""
+    return {*manifest.history.files, *manifest.edges}
 
 
 def check_for_other_readers(snapshot: Snapshot) -> None:
@@ -60,8 +65,9 @@ def drop_damage(root: Path) -> dict[str, DamagedFileError]:
     with transaction(root, wait=0) as change:
         after = change.before
         if damage := find_damage(Snapshot(root, after)):
-            after = replace(after, history=_without(after, damage))
-            if damage.keys() - change.before.history.files:
+            slices = [replace(entry, edges=None) if entry.edges in damage else entry for entry in after.slices]
+            after = replace(after, slices=slices, history=_without(after, damage))
+            if damage.keys() - _made_again(change.before):
                 # The ledger goes too, so that dumps are read afresh; and all that was made of what is lost.
                 tables = {name: after.tables[name] for name in _IRREPLACEABLE if name in after.tables}
                 after = replace(
@@ -70,7 +76,8 @@ def drop_damage(root: Path) -> dict[str, DamagedFileError]:
                     tables={name: file for name, file in tables.items() if file not in damage},
                     history=replace(after.history, version=""),
                 )
-            change.commit(after, {})
+            change.stage(after, {})
+            change.commit()
         return damage
 
 

@@ -9,7 +9,6 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.arrays import Ints
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, TIME, as_datetime, conform
-from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally, counted
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.training import checks
@@ -85,10 +84,13 @@ def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: 
 
 
 def _with_energy(table: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
-    from gputelemetry.metrics.spans import energy_between, energy_steps
+    from gputelemetry.metrics.spans import with_spans
 
-    readings = energy_steps(samples, Settings())
-    if not readings["step_us"].count():
+    samples = with_spans(samples, SECOND)
+    has_reading = pl.any_horizontal(False, pl.col("^(power_w|energy_j)$").is_not_null())
+    readings = samples.filter(has_reading | pl.col("step_energy_j").is_not_null())
+    spacings = readings.filter(has_reading).select(pl.col("time").diff().over("node", "gpu")).drop_nulls()
+    if spacings.is_empty():
         raise TelemetryError("the trace does not have two readings of power or energy.", "Collect power_w.")
     starts, times_s = table["start"].to_numpy(), table["time_s"].to_numpy()
     ends, sampled = starts + np.rint(times_s * SECOND).astype(np.int64), readings["time"].to_numpy()
@@ -97,7 +99,7 @@ def _with_energy(table: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
         raise TelemetryError(cause, "Give the trace's zone with --tz, or line the two up with --offset.")
 
     # The power is NaN if any GPU was not measured at all. The coverage is that of the GPU where it is least.
-    spans = energy_between(readings, starts, ends).group_by("span", maintain_order=True)
+    spans = _energy_between(readings, starts, ends).group_by("span", maintain_order=True)
     totals = spans.agg((pl.col("joules") / pl.col("measured_s")).sum(), pl.min("measured_s"))
     power, measured_s = totals.drop("span").to_numpy(writable=True).T
     coverage = np.divide(measured_s, times_s, out=np.zeros(len(starts)), where=times_s > 0)
@@ -106,10 +108,21 @@ def _with_energy(table: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
     _warn_of_gaps(coverage)
     if silent := samples.n_unique(["node", "gpu"]) - readings.n_unique(["node", "gpu"]):
         warn(f"the energy leaves out {counted(silent, 'GPU')} without power readings.")
-    interval_s = np.nanmedian(readings["step_us"].to_numpy()) / SECOND
+    interval_s = np.median(spacings) / SECOND
     if short := int((times_s < 2 * interval_s).sum()):
         warn(f"{counted(short, 'epoch')} lasted under two samples of {interval_s:g} s, so the energy is rough.")
     return table.with_columns(power_w=power, energy_j=power * times_s, coverage=coverage).fill_nan(None)
+
+
+def _energy_between(samples: pl.DataFrame, starts: Ints, ends: Ints) -> pl.DataFrame:
+    """A row for each `span` and GPU, with `joules` and `measured_s`. A step that a span cuts is shared out by time."""
+    spans = []
+    for gpu in samples.partition_by("node", "gpu"):
+        steps = gpu.select(joules=pl.col("step_energy_j").fill_null(0), measured_s="step_measured_s")
+        time, so_far = gpu["time"], steps.select(pl.all().cum_sum().shift(fill_value=0))
+        within = {total.name: np.interp(ends, time, total) - np.interp(starts, time, total) for total in so_far}
+        spans.append(pl.DataFrame({"span": np.arange(len(starts)), **within}))
+    return pl.concat(spans)
 
 
 def _warn_of_gaps(coverage: Any) -> None:

@@ -6,7 +6,6 @@ from helpers import T0, assert_same_table, at, gpu, sacct, together
 from pytest import approx
 
 import gputelemetry as gt
-from gputelemetry.samples import rates, timing
 
 
 @pytest.fixture(params=["trace", "store"])
@@ -80,18 +79,6 @@ def test_each_job_has_the_rate_of_its_own_time(tmp_path):
     records = sacct(tmp_path / "s", (1, 0, 7200, "n1", 1), (2, 7200, 14400, "n1", 1), (3, 14400, 18000, "n1", 1))
     table = gt.characterize(gt.ingest(samples, tmp_path / "store", jobs=records))
     assert table.select("coverage", "energy_j").rows() == [(1, 2_157_000), (1, 2_124_000), (approx(1 / 60), 17_700)]
-
-
-def test_steady_sampling_is_not_looked_at_and_looking_changes_nothing(simulated, monkeypatch):
-    looked_at = []
-    monkeypatch.setattr(timing, "rates_of", lambda rows: looked_at.append(rows.height) or rates.rates_of(rows))
-    quick = gt.characterize(simulated / "store", recompute=True)
-    assert sum(looked_at) < 0.05 * gt.Store(simulated / "store").scan().collect().height
-
-    monkeypatch.setattr(timing, "ENOUGH_SPACINGS", 10**6)
-    monkeypatch.setattr(timing, "_ROWS_AT_ONCE", 20_000)
-    assert_same_table(gt.characterize(simulated / "store", recompute=True), quick)
-    assert len(looked_at) > 3
 
 
 def test_two_power_readings_days_apart_are_no_rate():

@@ -3,15 +3,17 @@
 polars' hashes may change with its version. Everything then looks changed, and is made again once.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
 
 from gputelemetry.core.schema import FOREVER
+from gputelemetry.engine.chunk import Slice
+from gputelemetry.engine.margins import Margins
 from gputelemetry.engine.run import Run
 from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.metrics.definitions import longest_step_us
+from gputelemetry.samples.timeline import FURTHEST
 from gputelemetry.store.history.rows import RUN, SPANS
 from gputelemetry.store.manifest import SliceEntry
 
@@ -37,16 +39,14 @@ def with_digests(allocation: Allocation) -> pl.DataFrame:
         .group_by("job")
         .agg(held=_on_gpus(_digest("node", "from", "to")).sum())
     )
-    known = pl.struct(pl.exclude("job", "sampled_node")).hash()
+    known = pl.struct(pl.exclude("job", "sampled_node", "spacing")).hash()
     jobs = allocation.jobs.join(held, on="job", how="left", maintain_order="left")
     return jobs.with_columns(digest=known, run=RUN).drop("held")
 
 
 def asked_of_slices(run: Run, runs: pl.DataFrame) -> pl.DataFrame:
     """`SPANS` for each `job`, whose digests cover all that a partial depends on besides the samples and the models."""
-    asked = _digest(
-        "run", "node", "held_from", "window_us", "interval", "direct_counters", longest_step_us().alias("step")
-    )
+    asked = _digest("run", "node", "from", "window_us")
     return (
         run.allocation.holdings.lazy()
         .join(run.nodes.lazy(), on="node_id")
@@ -84,7 +84,29 @@ def differences(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def stretches_of(entries: Iterable[SliceEntry]) -> pl.DataFrame:
+def neighbours_of(changed: pl.DataFrame, slices: Sequence[Slice]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The stretches of the earlier and of the later slices whose margins reach into some `changed` stretches."""
+    spans, margins = stretches_of(slices), Margins(slices)
+    is_touched = touches(spans, changed)
+    within_reach = spans.filter(~is_touched).select(pl.col("from") - FURTHEST, pl.col("to") + FURTHEST)
+    earlier, later = list[int](), list[int]()
+    for at in (is_touched & touches(spans, within_reach)).arg_true():
+        # The first half of a GPU's edges is all that earlier slices look at, and the second all that later ones do.
+        time = pl.col("time")
+        middles = (
+            margins.edges(at)
+            .group_by("node", "gpu")
+            .agg(head=time.quantile(0.5, "higher"), tail=time.quantile(0.5, "lower"))
+        )
+        own = changed.filter(pl.col("from") < slices[at].end, pl.col("to") > slices[at].start)
+        if middles.select(pl.max("head") >= own["from"].min()).item():
+            earlier += margins.beside(slices[at], earlier=True)
+        if middles.select(pl.min("tail") <= own["to"].max()).item():
+            later += margins.beside(slices[at], earlier=False)
+    return spans[earlier], spans[later]
+
+
+def stretches_of(entries: Iterable[SliceEntry | Slice]) -> pl.DataFrame:
     return pl.DataFrame([(entry.start, entry.end) for entry in entries], _STRETCHES, orient="row")
 
 

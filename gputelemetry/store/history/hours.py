@@ -10,8 +10,9 @@ from gputelemetry.core.executors import workers
 from gputelemetry.core.schema import DAY, FOREVER, GPU_HOURS
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.hourly import Hourly, job_keys
+from gputelemetry.engine.margins import Margins
+from gputelemetry.engine.reduce import HeldSlice
 from gputelemetry.engine.run import Run
-from gputelemetry.engine.sampling import sampled
 from gputelemetry.files.period import Period
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.metrics.columns import plan_metrics
@@ -43,9 +44,8 @@ def _hour_plan(settings: Settings) -> Plan:
     return with_hourly_measures(Plan(settings))
 
 
-def hourly_for(run: Run, plan: Plan, default_interval: int) -> Hourly:
-    gpus, hour_plan = run.allocation.gpus.drop("node", "node_id"), _hour_plan(plan.settings)
-    return Hourly(plan, hour_plan, run.nodes, gpus, run.models, default_interval)
+def hourly_for(run: Run, plan: Plan) -> Hourly:
+    return Hourly(plan, _hour_plan(plan.settings), run.nodes, run.gpus, run.models)
 
 
 class HoursWriter:
@@ -100,14 +100,15 @@ def _from_samples(snapshot: Snapshot, period: Period) -> Iterator[pl.DataFrame]:
     census = snapshot.census_for(records := snapshot.records())
     allocation = all_jobs(snapshot.name, records, census).only(Period(near[0].start, near[-1].end).overlaps)
     plan = _hour_plan(kept_settings(snapshot.history))
-    run = Run(sampled(allocation, snapshot.slices, census.steady, snapshot.default_interval), plan)
-    hourly = hourly_for(run, plan, snapshot.default_interval)
+    run, margins = Run(snapshot.samples, allocation, plan), Margins(snapshot.samples.slices)
+    hourly = hourly_for(run, plan)
     tasks = (
-        partial(_hours_of, hourly, part, held, job_keys(allocation.jobs, held)) for part, held in run.held_in(near)
+        partial(_hours_of, hourly, part, run.held(part, margins.of(part), pieces), job_keys(allocation.jobs, pieces))
+        for part, pieces in run.pieces_in(near)
     )
     with workers(None) as pool:
         yield from pool.in_order(tasks)
 
 
-def _hours_of(hourly: Hourly, part: SliceFile, held: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
-    return hourly.reduce(part, part.census(), held, keys)[1].cast(_STORED)
+def _hours_of(hourly: Hourly, part: SliceFile, held: HeldSlice, keys: pl.DataFrame) -> pl.DataFrame:
+    return hourly.reduce(held, part.census().gpus, keys)[1].cast(_STORED)

@@ -1,4 +1,4 @@
-"""When each GPU was last sampled before the pruned line, and which counters it had then. Sampling rates need that."""
+"""Each GPU's last few samples before the pruned line, on which the spans and steps just after it depend."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,56 +6,56 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.schema import KEYS
-from gputelemetry.engine.chunk import Chunk, Slice, chunk_of
-from gputelemetry.samples.align import aligned
-from gputelemetry.samples.hardware import READINGS
-from gputelemetry.samples.rates import LOOKBACK_ROWS, LOOKBACK_US
-from gputelemetry.store.manifest import HISTORY
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import read_table, to_bytes, write_file
+from gputelemetry.core.schema import KEYS, SAMPLES
+from gputelemetry.engine.chunk import Chunk, chunks_of
+from gputelemetry.samples.edges import edge_rows, edges_of
+from gputelemetry.samples.timeline import FURTHEST
+from gputelemetry.store.manifest import HISTORY, Manifest
+from gputelemetry.store.slices import SliceFile, read_rows, rows_to_bytes
+from gputelemetry.store.tables import write_file
+
+_STEM = f"{HISTORY}/last_samples"
 
 
 @dataclass(frozen=True)
-class _Lookback:
-    """A slice in which every reading is 0."""
+class Lookback:
+    """Those samples as a slice. Only the jobs that cross the line are reduced in it: see `carried.py`."""
 
     path: Path
     start: int
     end: int
 
-    def rows(self) -> pl.DataFrame:
-        return read_table(self.path).cast(KEYS)
+    def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
+        return edges_of(read_rows(self.path))
 
-    def chunks(self, nodes: Sequence[str], columns: Collection[str]) -> Iterator[Chunk]:
-        if (rows := self.rows().filter(pl.col("node").is_in(nodes))).height:
-            yield chunk_of(rows, columns)
-
-
-def _lookback(store: Snapshot) -> list[_Lookback]:
-    file, line = store.history.lookback, store.pruned_before
-    return [_Lookback(store.root / file, line - LOOKBACK_US, line)] if file and line is not None else []
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+        return chunks_of(read_rows(self.path), columns)
 
 
-def slices_for_rates(store: Snapshot) -> list[Slice]:
-    return [*_lookback(store), *store.slices]
-
-
-def save_lookback(store: Snapshot, line: int) -> str:
-    near = (part for part in store.slices if line - LOOKBACK_US < part.end <= line)
-    frames = [KEYS.to_frame(), *(earlier.rows() for earlier in _lookback(store))]
-    for frame in (aligned(frame) for part in near for frame in part.frames()):
-        has = (pl.col(name).clip(0, 0) for name in READINGS if name in frame.columns)
-        frames.append(_latest(frame.select(*KEYS, *has)))
-    rows = pl.concat(frames, how="diagonal").filter(pl.col("time") >= line - LOOKBACK_US).cast({"node": pl.String})
-    content = to_bytes(
-        _latest(rows.sort("node", "gpu", "time")),
-        row_group_size=2**20,
-        use_dictionary=[name for name in rows.columns if name != "time"],
-        column_encoding={"time": "DELTA_BINARY_PACKED"},
+def lookback_of(root: Path, manifest: Manifest) -> Lookback | None:
+    """That of format 2 has no readings, and is of no use."""
+    file, line = manifest.history.lookback, manifest.pruned_before
+    return (
+        Lookback(root / file, line - FURTHEST, line) if file and file.startswith(_STEM) and line is not None else None
     )
-    return write_file(store.root, f"{HISTORY}/lookback", content)
 
 
-def _latest(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.filter(pl.int_range(pl.len(), 0, -1).over("node", "gpu") <= LOOKBACK_ROWS)
+def save_lookback(root: Path, earlier: Lookback | None, pruned: Sequence[SliceFile], line: int) -> str:
+    """Pick the rows by the slices' edges, and then read all their counters."""
+    near = [part for part in pruned if part.end > line - FURTHEST]
+    kept = [read_rows(earlier.path)] if earlier else []
+    last = _latest([*kept, *(part.edges(None) for part in near)], line).select(KEYS.names())
+    for part in near:
+        nodes = last.filter(pl.col("time").is_between(part.start, part.end))["node"].cast(pl.String).unique().sort()
+        kept += [part.samples(SAMPLES, nodes.to_list()).join(last, on=KEYS.names(), how="semi")] if len(nodes) else []
+    return save_rows(root, _latest(kept, line))
+
+
+def save_rows(root: Path, rows: pl.DataFrame) -> str:
+    return write_file(root, _STEM, rows_to_bytes(rows))
+
+
+def _latest(frames: list[pl.DataFrame], line: int) -> pl.DataFrame:
+    rows = pl.concat([KEYS.to_frame(), *frames], how="diagonal").filter(pl.col("time") >= line - FURTHEST)
+    rows = rows.sort(pl.col("node").cast(pl.String), "gpu", "time")
+    return rows.filter(edge_rows(rows, only_last=True)) if rows.height else rows

@@ -8,7 +8,7 @@ from gputelemetry.core.settings import REPORT_SETTINGS, Settings
 from gputelemetry.store.manifest import History
 
 # Raise this with any change to what a history holds. tests/store/test_history_version.py fails until it is.
-VERSION = 1
+VERSION = 2
 _APPLIED_ON_READING = ("findings", "min_share_at_roof", "busy_nvlink_gb_s", "busy_pcie_gb_s", *REPORT_SETTINGS)
 
 

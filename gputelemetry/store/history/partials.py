@@ -1,13 +1,12 @@
 """Keep partials in files. A file numbers its jobs and GPUs as the allocation did, and says who the numbers were."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
 from gputelemetry.core.schema import conform
-from gputelemetry.engine.reduce import Partial
+from gputelemetry.metrics.folding.partials import Partial
 from gputelemetry.store.manifest import HISTORY
 from gputelemetry.store.tables import pack, read_table, to_bytes, unpack, write_file
 
@@ -31,7 +30,11 @@ def save(root: Path, stem: str, partial: Partial, names: Names) -> str:
         f"{number} names": known.join(partial["pieces"], on=number, how="semi")
         for number, known in zip(_IDS, (names.runs, names.gpus), strict=True)
     }
-    content = to_bytes(pack(partial | used), use_dictionary=False, write_statistics=False)
+    return write(root, stem, partial | used)
+
+
+def write(root: Path, stem: str, tables: Partial) -> str:
+    content = to_bytes(pack(tables), use_dictionary=False, write_statistics=False)
     return write_file(root, f"{HISTORY}/{stem}", content)
 
 
@@ -63,10 +66,4 @@ def with_runs_renamed(root: Path, file: str, renamed: pl.DataFrame) -> str:
         return file
     stored = read(root / file)
     stored["job names"] = stored["job names"].with_columns(pl.col("run").replace(renamed["run"], renamed["new_run"]))
-    return write_file(root, f"{HISTORY}/carried", to_bytes(pack(stored)))
-
-
-def piece_origins(gpus: pl.DataFrame) -> pl.DataFrame:
-    """A number for each `series`, to which a holding's start is added to name a piece alike in every allocation."""
-    digests = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in gpus["gpu_name"])
-    return gpus.select("series", origin=pl.Series([int.from_bytes(digest) >> 2 for digest in digests], dtype=pl.Int64))
+    return write(root, "carried", stored)

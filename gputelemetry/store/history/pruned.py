@@ -6,11 +6,9 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.core.schema import DAY, SECOND, conform
+from gputelemetry.core.schema import DAY, conform
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
-from gputelemetry.engine.reduce import Partial
-from gputelemetry.engine.run import filtered
 from gputelemetry.jobs.allocation import JOBS, Allocation
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.records import runs_in
@@ -23,8 +21,6 @@ from gputelemetry.store.snapshot import Snapshot
 
 # What a record says of a job that no sample bears on.
 _DESCRIPTION = ("user", "account", "name", "partition", "qos", "state", "hbm_requested_mib")
-# How far a job's samples may lie outside it, as when it was known by its label and now has a record.
-_HARMLESS_US, _HARMLESS_SHARE = 60 * SECOND, 0.01
 _TOO_LATE = "Its record came after the samples of its time had been pruned."
 
 
@@ -43,22 +39,10 @@ def open_allocation(
     allocation = all_jobs(store.name, records.filter(is_needed | (START == START.max())), census).only(~is_pruned)
     if records.is_empty() and census.labels.is_empty() and history.pruned_jobs:
         allocation = allocation.only(pl.lit(False))  # its labels are forgotten, and it is not therefore one job
-    measured = rows.begun_before(store.root, history.jobs, line, "run", "window_us").drop_nulls()
+    measured = rows.begun_before(store.root, history.jobs, line, "run", "sampled_gpu_us").drop_nulls()
     is_late = END.is_between(START, line, closed="right") & ~pl.col("is_open") & ~RUN.is_in(measured["run"].implode())
     obstacle = pl.coalesce("obstacle", pl.when(is_late).then(pl.lit(_TOO_LATE)))
     return replace(allocation, jobs=conform(allocation.jobs.with_columns(obstacle=obstacle), JOBS))
-
-
-def carried_of(store: Snapshot, jobs: pl.DataFrame, gpus: pl.DataFrame, like: Partial) -> Partial:
-    """What the pruned slices said of these jobs. It cannot be cut, so one that no longer spans it gets none of it."""
-    if store.history.carried is None:
-        return like
-    stored = partials.read(store.root / store.history.carried)
-    carried = partials.renumbered(stored, partials.Names.of(jobs, gpus), like)
-    spans = carried["pieces"].join(jobs.select("job", START, END), on="job")
-    outside = pl.max_horizontal(START - pl.col("first_sample"), pl.col("last_sample") - END)
-    moved = spans.filter(outside > _HARMLESS_US + (END - START) * _HARMLESS_SHARE)
-    return filtered(carried, ~pl.col("job").is_in(moved["job"].implode()))
 
 
 def with_late_records(store: Snapshot, records: pl.DataFrame) -> tuple[Snapshot, pl.Series]:

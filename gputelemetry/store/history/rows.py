@@ -7,8 +7,8 @@ import polars as pl
 
 from gputelemetry.core.schema import JOB_KEY, conform
 from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Samples
 from gputelemetry.engine.run import Run
-from gputelemetry.engine.sampling import sampled
 from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import JOBS, as_one_job
 from gputelemetry.metrics.columns import plan_metrics
@@ -22,11 +22,10 @@ from gputelemetry.store.tables import read_table
 RUN = pl.concat_str(*(pl.col(name).cast(pl.String).fill_null("") for name in JOB_KEY), days.START, separator="\t")
 SPANS = pl.Schema({"from": pl.Int64, "to": pl.Int64, "digest": pl.Int64})
 # `digest` is of the job as it was allocated, and `held` has digests of what the slices were asked for it.
-BOOKKEEPING = pl.Schema(
-    {"run": pl.String(), "digest": pl.UInt64(), "held": pl.List(pl.Struct(SPANS)), "window_us": pl.Int64()}
-)
-_IN_EVERY_VERSION = pl.Schema({**JOBS, **BOOKKEEPING}).to_frame()
-_POSITIONS = ("job", "sampled_node")  # these mean something only within one allocation
+BOOKKEEPING = pl.Schema({"run": pl.String(), "digest": pl.UInt64(), "held": pl.List(pl.Struct(SPANS))})
+_MEASURED = pl.Schema({"window_us": pl.Int64, "interval": pl.Int64, "sampled_gpu_us": pl.Float64})
+_IN_EVERY_VERSION = pl.Schema({**JOBS, **BOOKKEEPING, **_MEASURED}).to_frame()
+_POSITIONS = ("job", "sampled_node", "spacing")  # these mean something only within one allocation
 
 
 def as_rows(table: pl.DataFrame) -> pl.DataFrame:
@@ -36,9 +35,7 @@ def as_rows(table: pl.DataFrame) -> pl.DataFrame:
 
 @cache
 def row_schema() -> pl.Schema:
-    census = Census.empty()
-    nothing = sampled(as_one_job("", census), [], census.steady, 1)
-    table = Run(nothing, plan_metrics(Settings(), in_detail=True)).table([])
+    table = Run(Samples([], 1), as_one_job("", Census.empty()), plan_metrics(Settings(), in_detail=True)).table([])
     return as_rows(table.hstack(BOOKKEEPING.to_frame())).schema
 
 
@@ -59,7 +56,8 @@ def _read_day(root: Path, day: DayEntry) -> pl.DataFrame:
 
 def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFrame:
     """Of the columns that every version has."""
-    return pl.concat([_IN_EVERY_VERSION.select(names), *(read_table(root / day.file, names) for day in entries)])
+    days = (read_table(root / day.file, names) for day in entries)
+    return pl.concat([_IN_EVERY_VERSION.select(names), *days], how="vertical_relaxed")
 
 
 def begun_before(root: Path, entries: list[DayEntry], until: int, *names: str) -> pl.DataFrame:

@@ -4,101 +4,147 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-from pathlib import Path
 
 import polars as pl
 
 from gputelemetry.core.executors import Progress, Workers
 from gputelemetry.core.schema import FOREVER, JOB_KEY
 from gputelemetry.core.settings import Settings
-from gputelemetry.engine.hourly import Hourly
-from gputelemetry.engine.reduce import Partial
-from gputelemetry.engine.run import Run, empty_partial, filtered
-from gputelemetry.engine.sampling import sampled
+from gputelemetry.engine.margins import Margins
+from gputelemetry.engine.run import Run
 from gputelemetry.files.period import Period
 from gputelemetry.jobs.alignment import misalignments
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.notes import dataset_notes
 from gputelemetry.metrics.columns import plan_metrics
-from gputelemetry.samples.rates import LOOKBACK_US
-from gputelemetry.store.history import changes, partials, pruned, rows
-from gputelemetry.store.history.changes import differences, stretches_of, touches
+from gputelemetry.metrics.folding.partials import Partial, empty_partial, filtered
+from gputelemetry.metrics.windows import misfit_windows
+from gputelemetry.samples.timeline import FURTHEST
+from gputelemetry.store.history import changes, format_2, partials, pruned, rows
+from gputelemetry.store.history.ahead import Ahead
+from gputelemetry.store.history.carried import carried_of
+from gputelemetry.store.history.changes import differences, neighbours_of, stretches_of, touches
 from gputelemetry.store.history.days import END, START, days_in
-from gputelemetry.store.history.hours import HoursWriter, full_plan, hourly_for
-from gputelemetry.store.history.lookback import slices_for_rates
+from gputelemetry.store.history.hours import HoursWriter
 from gputelemetry.store.history.method import is_current, overrides, version
 from gputelemetry.store.history.partials import Names
+from gputelemetry.store.history.reduction import Reduced, Reducer
 from gputelemetry.store.manifest import History
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
 
 _SPAN = (START.alias("from"), END.alias("to"))
-# What a slice gives: its partial; and if that was made anew, the file that it is now in and the slice's `gpu_hours`.
-_Result = tuple[SliceFile, Partial, tuple[str, pl.DataFrame] | None]
 
 
-def updated_history(before: Snapshot, after: Snapshot, settings: Settings, pool: Workers, show: Progress) -> History:
-    """`after` has its census, and still the history of `before`."""
+def updated_history(
+    before: Snapshot, after: Snapshot, settings: Settings, pool: Workers, show: Progress, ahead: Ahead | None = None
+) -> History:
+    """`after` has its census, and still the history of `before`. `ahead` has what was done while it was written."""
+    after = format_2.migrated(after)
     census, pruned_runs = after.census_for(records := after.records()), None
     if after.pruned_before and before.manifest.tables.get("jobs") != after.manifest.tables.get("jobs"):
         after, pruned_runs = pruned.with_late_records(after, records)
     allocation = pruned.open_allocation(after, records, census, pruned_runs)
     misaligned, notes = misalignments(records, census), dataset_notes(records, census, allocation)
-    update = _Update(after, allocation, census.steady, settings)
     del records, census, pruned_runs
-    history = update.result(before, pool, show)
-    return replace(history, version=version(), settings=overrides(settings), misalignments=misaligned, notes=notes)
+
+    history, windows = _Update(after, allocation, settings, None, ahead).result(before, pool, show)
+    if windows.height:
+        after = Snapshot(after.root, replace(after.manifest, history=history))
+        history, _ = _Update(after, allocation, settings, windows, None).result(after, pool, show)
+    return replace(history, misalignments=misaligned, notes=notes)
 
 
 class _Update:
-    def __init__(self, store: Snapshot, allocation: Allocation, steady: pl.DataFrame, settings: Settings) -> None:
-        self._store, self._history, self._allocation, self._steady = store, store.history, allocation, steady
+    """`refitted` has the `window_us` of each `job` that was just folded by a window that does not fit it."""
+
+    def __init__(
+        self,
+        store: Snapshot,
+        allocation: Allocation,
+        settings: Settings,
+        refitted: pl.DataFrame | None,
+        ahead: Ahead | None,
+    ) -> None:
+        self._store, self._history, self._allocation, self._ahead = store, store.history, allocation, ahead
         self._settings, self._is_current = settings, is_current(store.history, settings)
         self._line = store.pruned_before or -FOREVER
         self._jobs = changes.with_digests(allocation)
-        # A job that began in pruned time goes on with the windows that it had.
-        old = rows.begun_before(store.root, store.history.jobs, self._line, "run", "window_us", "interval")
-        self._crossing = old.join(self._jobs.select("job", "run"), on="run")
+        self._known = rows.read_columns(
+            store.root, store.history.jobs, "run", "digest", "start", "window_us", "interval"
+        )
+        known = self._known.join(self._jobs.select("job", "run"), on="run")
+        self._crossing = known.filter(START < self._line)
+        # A job goes on with the window that fitted it so far; and one that began in pruned time must.
+        windows = (known if self._is_current else self._crossing).drop_nulls("interval").select("job", "window_us")
+        self._refitted = windows.clear() if refitted is None else refitted
+        self._windows = pl.concat([self._refitted, windows]).unique("job", keep="first")
 
-    def result(self, before: Snapshot, pool: Workers, show: Progress) -> History:
+    def result(self, before: Snapshot, pool: Workers, show: Progress) -> tuple[History, pl.DataFrame]:
+        """The history, and the windows that would have fitted its jobs better."""
         store, history = self._store, self._history
-        rewritten = set(before.manifest.slices) ^ set(store.manifest.slices)
-        new_samples = stretches_of(entry for entry in rewritten if entry.end > self._line)
-        new_models = self._new_models(before) if self._is_current and rewritten else new_samples.clear()
-        redone, gone = self._changed_jobs(new_samples, new_models)
+        new_samples, new_models = self._new_samples(before), self._new_models(before)
+        earlier, later = neighbours_of(new_samples, store.samples.slices)
+        redone, gone = self._changed_jobs(pl.concat([new_samples, later, new_models]))
 
         run = self._run(redone)
         asked = changes.asked_of_slices(run, redone)
-        files = self._partials_outside(pl.concat([new_models, differences(self._asked_before(gone), asked)]))
+        new_holdings = differences(self._asked_before(gone), asked)
+        stale = [earlier, later, new_samples, new_models, new_holdings]
+        files = self._partials_outside(pl.concat([*stale, *neighbours_of(new_holdings, store.slices)]))
         replaced = stretches_of(entry for entry in store.manifest.slices if entry.file not in files)
-        hours = HoursWriter(store.root, history.gpu_hours, pl.concat([new_samples, replaced]))
+        removed = stretches_of(set(before.manifest.slices) - set(store.manifest.slices)).filter(
+            pl.col("to") > self._line
+        )
+        hours = HoursWriter(store.root, history.gpu_hours, pl.concat([removed, replaced]))
 
         # A slice is reduced whole, and so also for the jobs in it that have not changed.
         everyone = self._jobs.filter(_is_among(redone) | touches(self._jobs.select(_SPAN), replaced))
         needed = self._slices_in(pl.concat([replaced, asked.select("from", "to")]))
         tasks = self._tasks(needed, files, self._run(everyone) if everyone.height > redone.height else run)
 
-        def results() -> Iterator[_Result]:
-            for done, (part, found, new) in enumerate(pool.in_order(tasks), 1):
-                if new:
-                    files[part.entry.file] = new[0]
-                    hours.add(new[1], part.end)
-                yield part, found, new
+        def partials_of_redone() -> Iterator[tuple[int, Partial]]:
+            yield self._line, carried_of(store, run)
+            names, like = Names.of(redone, run.gpus), empty_partial(run.plan)
+            for done, (part, result) in enumerate(zip(needed, pool.in_order(tasks), strict=True), 1):
+                if isinstance(result, Reduced):
+                    files[part.entry.file] = result.file
+                    hours.add(result.hours, part.end)
+                    yield part.end, filtered(result.partial, _is_among(redone))
+                else:
+                    yield part.end, partials.renumbered(result, names, like)
                 show("Characterizing", done, len(needed))
 
-        table = run.table(self._partials_of(redone, results(), empty_partial(run.plan)))
-        days = rows.replaced(store.root, "jobs", history.jobs, gone, _as_rows(table, redone, asked, run))
-        return replace(history, partials=files, jobs=days, gpu_hours=hours.close())
+        table = run.table(partials_of_redone())
+        days = rows.replaced(store.root, "jobs", history.jobs, gone, _as_rows(table, redone, asked))
+        history = replace(history, version=version(), settings=overrides(self._settings))
+        misfits = misfit_windows(table.filter(~_is_among(self._crossing)))
+        return replace(history, partials=files, jobs=days, gpu_hours=hours.close()), misfits
 
-    def _changed_jobs(self, new_samples: pl.DataFrame, new_models: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    def _new_samples(self, before: Snapshot) -> pl.DataFrame:
+        """The stretches of the slices that came or went. Any within a day may have looked at erased samples."""
+        old, new = (
+            {entry for entry in state.manifest.slices if entry.end > self._line} for state in (before, self._store)
+        )
+        reach = FURTHEST * (sum(entry.rows for entry in new) < sum(entry.rows for entry in old))
+        return stretches_of(old ^ new).select(pl.col("from") - reach, pl.col("to") + reach)
+
+    def _new_models(self, before: Snapshot) -> pl.DataFrame:
+        """Where a GPU is now taken for another model, and the jobs there: they go by the model at their end."""
+        if not self._is_current or before.manifest.slices == self._store.manifest.slices:
+            return stretches_of([])
+        old, new = (changes.model_spans(state.census(labels=False).models) for state in (before, self._store))
+        stretches, spans = differences(old, new), self._jobs.select(_SPAN)
+        return pl.concat([stretches, spans.filter(touches(spans, stretches))])
+
+    def _changed_jobs(self, stale: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The jobs that need a new row; and the `run` and `start` of the rows that are no longer true."""
-        jobs, known = self._jobs, rows.read_columns(self._store.root, self._history.jobs, "run", "digest", "start")
-        looked_back = new_samples.with_columns(pl.col("to") + LOOKBACK_US)
-        is_changed = ~pl.col("digest").is_in(known["digest"].implode())
-        is_changed |= touches(jobs.select(_SPAN), pl.concat([looked_back, new_models]))
+        jobs = self._jobs
+        is_changed = ~pl.col("digest").is_in(self._known["digest"].implode()) | _is_among(self._refitted)
+        is_changed |= touches(jobs.select(_SPAN), stale)
         if not self._is_current:  # but a job that has lost samples is better off with the row that it has
             is_changed |= ~_is_among(self._crossing)
-        return jobs.filter(is_changed), known.join(jobs.filter(~is_changed), on="run", how="anti")
+        return jobs.filter(is_changed), self._known.join(jobs.filter(~is_changed), on="run", how="anti")
 
     def _slices_in(self, stretches: pl.DataFrame) -> list[SliceFile]:
         return list(compress(self._store.slices, touches(stretches_of(self._store.manifest.slices), stretches)))
@@ -109,22 +155,6 @@ class _Update:
         present -= {part.entry.file for part in self._slices_in(stale)}
         return {name: file for name, file in self._history.partials.items() if name in present}
 
-    def _partials_of(
-        self, jobs: pl.DataFrame, results: Iterator[_Result], like: Partial
-    ) -> Iterator[tuple[int, Partial]]:
-        """What the pruned time and then each slice say of these jobs."""
-        placed = jobs.filter(pl.col("attribution") != "ambiguous")
-        yield self._line, pruned.carried_of(self._store, placed, self._allocation.gpus, like)
-        names = Names.of(jobs, self._allocation.gpus)
-        for part, found, new in results:
-            yield part.end, filtered(found, _is_among(jobs)) if new else partials.renumbered(found, names, like)
-
-    def _new_models(self, before: Snapshot) -> pl.DataFrame:
-        """Where a GPU is now taken for another model, and the jobs there: they go by the model at their end."""
-        old, new = (changes.model_spans(state.census(labels=False).models) for state in (before, self._store))
-        stretches, spans = differences(old, new), self._jobs.select(_SPAN)
-        return pl.concat([stretches, spans.filter(touches(spans, stretches))])
-
     def _asked_before(self, gone: pl.DataFrame) -> pl.DataFrame:
         starts = gone["start"].cast(pl.Int64).to_list()
         days = days_in(self._history.jobs, Period(min(starts) - 1, max(starts) + 1)) if starts else []
@@ -132,45 +162,26 @@ class _Update:
         return old["held"].explode().drop_nulls().struct.unnest()
 
     def _run(self, jobs: pl.DataFrame) -> Run:
-        store = self._store
-        allocation = self._allocation.only(_is_among(jobs))
-        intervals, windows = (self._crossing.select("job", name).drop_nulls() for name in ("interval", "window_us"))
-        allocation = sampled(allocation, slices_for_rates(store), self._steady, store.default_interval, intervals)
-        return Run(allocation, plan_metrics(self._settings, in_detail=True), windows)
+        plan = plan_metrics(self._settings, in_detail=True)
+        return Run(self._store.samples, self._allocation.only(_is_among(jobs)), plan, self._windows)
 
-    def _tasks(self, slices: list[SliceFile], files: dict[str, str], run: Run) -> Iterator[Callable[[], _Result]]:
-        root, gpus = self._store.root, self._allocation.gpus
-        hourly = hourly_for(run, full_plan(self._settings), self._store.default_interval)
-        origins, keys = partials.piece_origins(gpus), self._jobs.select("job", "run", *JOB_KEY)
-        like = empty_partial(run.plan)
-        held_in = run.held_in([part for part in slices if part.entry.file not in files])
+    def _tasks(
+        self, slices: list[SliceFile], files: dict[str, str], run: Run
+    ) -> Iterator[Callable[[], Reduced | Partial]]:
+        reducer, margins = Reducer(run, self._jobs.select("job", "run", *JOB_KEY)), Margins(run.samples.slices)
+        stale = run.pieces_in([part for part in slices if part.entry.file not in files])
         for part in slices:
-            if part.entry.file in files:
-                yield partial(_load, part, root / files[part.entry.file])
+            if file := files.get(part.entry.file):
+                yield partial(partials.read, self._store.root / file)
             else:
-                held = next(held_in)[1].join(origins, on="series")
-                held = held.with_columns(piece=pl.col("origin") + pl.col("held_from")).drop("origin")
-                yield partial(_reduce, hourly, part, held, keys.join(held, on="job", how="semi"), like)
+                task = reducer.task(part, margins.of(part), next(stale)[1])
+                yield (self._ahead.finishing(task) if self._ahead else task.run)
 
 
 def _is_among(jobs: pl.DataFrame) -> pl.Expr:
     return pl.col("job").is_in(jobs["job"].implode())
 
 
-def _as_rows(table: pl.DataFrame, jobs: pl.DataFrame, asked: pl.DataFrame, run: Run) -> pl.DataFrame:
-    return rows.as_rows(
-        table.join(jobs.select("job", "run", "digest"), on="job")
-        .join(asked.group_by("job").agg(held=pl.struct(rows.SPANS.names())), on="job", how="left")
-        .join(run.timing.select("job", "window_us"), on="job", how="left")
-    )
-
-
-def _load(part: SliceFile, path: Path) -> _Result:
-    return part, partials.read(path), None
-
-
-def _reduce(hourly: Hourly, part: SliceFile, held: pl.DataFrame, jobs: pl.DataFrame, like: Partial) -> _Result:
-    reduced, hours = hourly.reduce(part, part.census(), held, jobs)
-    kept = {name: reduced[name].select(table.columns) for name, table in like.items()}
-    file = partials.save(part.root, f"partial-{part.path.stem.partition('-')[0]}", kept, Names.of(jobs, hourly.gpus))
-    return part, kept, (file, hours)
+def _as_rows(table: pl.DataFrame, jobs: pl.DataFrame, asked: pl.DataFrame) -> pl.DataFrame:
+    held = asked.group_by("job").agg(held=pl.struct(rows.SPANS.names()))
+    return rows.as_rows(table.join(jobs.select("job", "run", "digest"), on="job").join(held, on="job", how="left"))

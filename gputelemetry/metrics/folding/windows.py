@@ -6,9 +6,9 @@ A *cell* is one GPU in one window. A window is named by its end.
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, Ints, changes, run_ends
-from gputelemetry.engine.column import Column
-from gputelemetry.engine.segments import Segments
+from gputelemetry.core.arrays import Array, Floats, Ints, changes
+from gputelemetry.metrics.folding.column import Column
+from gputelemetry.metrics.folding.segments import Segments
 
 _WINDOW = {"job": pl.UInt32, "window_end": pl.Int64, "sum": pl.Float64}
 CELLS = pl.Schema({**_WINDOW, "series": pl.Int64, "count": pl.Int64})
@@ -16,7 +16,7 @@ WINDOWS = pl.Schema({**_WINDOW, "gpus": pl.Int64, "peak": pl.Float64})
 _NO_JOB = -(2**62)  # an origin that puts a row past every bin
 
 
-def reduce(time: Ints, segments: Segments, term: Column) -> tuple[dict[str, Array], dict[str, Array]]:
+def reduce(time: Ints, segments: Segments, term: Column, weights: Floats) -> tuple[dict[str, Array], dict[str, Array]]:
     """Return the open cells, which another segment may add to, and the windows of all the other cells."""
     bins, length = _Bins(time, segments), segments.piece["window_us"]
     # Dividing by one number is several times faster than by an array, and nearly all jobs share it.
@@ -27,10 +27,8 @@ def reduce(time: Ints, segments: Segments, term: Column) -> tuple[dict[str, Arra
     is_first = changes(row_bins)
     is_first[segments.first] = True
     starts = np.flatnonzero(is_first)
-    cell_bins, sums = row_bins[starts], np.add.reduceat(term.filled(), starts)
-    counts = run_ends(starts, len(time)) - starts
-    incomplete = np.searchsorted(starts, term.missing, side="right") - 1
-    np.subtract.at(counts, incomplete, 1)
+    cell_bins, sums = row_bins[starts], np.add.reduceat(term.weighted(weights), starts)
+    counts = np.add.reduceat(Column(weights, term.validity).filled() if len(term.missing) else weights, starts)
 
     first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1
     spans_two = np.flatnonzero(last_cell > first_cell)
@@ -40,11 +38,11 @@ def reduce(time: Ints, segments: Segments, term: Column) -> tuple[dict[str, Arra
         "job": segments.piece["job"][owner],
         "series": segments.piece["series"][owner],
         "window_end": bins.origins[owner] + (cell_bins[cell] + 1) * length[owner],
-        "sum": sums[cell] * segments.piece["interval"][owner],
-        "count": counts[cell] * segments.piece["interval"][owner],
+        "sum": sums[cell],
+        "count": counts[cell].astype(np.int64),
     }
 
-    empty = incomplete[counts[incomplete] == 0]
+    empty = np.flatnonzero(counts == 0)
     cell_bins[cell] = cell_bins[empty] = bins.count
     counts[empty] = 1
     return open_cells, bins.totals(np.minimum(cell_bins, bins.count, out=cell_bins), sums / counts)
@@ -108,6 +106,7 @@ def whole_windows(parts: pl.DataFrame, cells: pl.DataFrame, timing: pl.DataFrame
         .lazy()
         .group_by("job", "window_end")
         .agg(pl.col("sum", "gpus").sum(), pl.col("peak").max())
+        .filter(pl.col("gpus") > 0)
         .join(timing.lazy(), on="job")
         .with_columns(window_start=end - pl.col("window_us"), window_end=pl.min_horizontal(end, "end"))
     )

@@ -1,4 +1,4 @@
-"""A term of a chunk, handed from polars to numpy, and folded there over stretches of rows."""
+"""A term of a chunk, handed from polars to numpy, and folded there over segments of rows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, Ints
+from gputelemetry.core.arrays import Array, Floats, Ints
 from gputelemetry.metrics.definitions import Fold
 
 # polars' `to_numpy` is slow with nulls. Arrow shows the buffers as they are, but takes 40 ms to import.
@@ -19,7 +19,7 @@ _TYPES: dict[type, Any] = {pl.Float32: np.float32, pl.Float64: np.float64, pl.In
 class Column:
     """Numbers or truth values, and a bitmap of the rows in which they are known. It can be empty if all are.
 
-    The folds take `bounds`, which has the first row and the end of each stretch in turn. NaN stands for null.
+    The folds take `bounds`, which has the first row and the end of each segment in turn. NaN stands for null.
     """
 
     values: Array
@@ -60,13 +60,25 @@ class Column:
             self.known.searchsorted(bounds) if self.is_sparse else bounds - self.missing.searchsorted(bounds)
         )
 
-    def sums(self, bounds: Ints) -> Array:
-        """In 32 bits, a long sum would be percents off. `reduceat` can cast, but then holds the GIL."""
+    def known_weights(self, bounds: Ints, weights: Floats, totals: Floats) -> Floats:
+        """The sums of the weights of the rows that are known, given the `totals` of all rows' weights."""
+        rows = self.known if self.is_sparse else self.missing
+        if not len(rows):
+            return np.zeros(len(totals)) if self.is_sparse else totals
+        sums = Column(weights[rows], self.validity[:0]).sums(rows.searchsorted(bounds))
+        return sums if self.is_sparse else totals - sums
+
+    def weighted(self, weights: Floats | None) -> Floats:
+        """As `filled` gives it, times the weights. In 32 bits, a long sum would be percents off."""
+        values = self.filled()
+        if weights is not None:
+            values[:-1] *= weights
+        return values
+
+    def sums(self, bounds: Ints, weights: Floats | None = None) -> Floats:
         if self.is_sparse:
-            return self._only_known().sums(self.known.searchsorted(bounds))
-        if self.values.dtype == bool:
-            return _within(self.filled(False, bool).nonzero()[0].searchsorted(bounds))
-        return np.where(_within(bounds), np.add.reduceat(self.filled(), bounds)[::2], 0)
+            return self._only_known().sums(self.known.searchsorted(bounds), _of(weights, self.known))
+        return np.where(_within(bounds), np.add.reduceat(self.weighted(weights), bounds)[::2], 0)
 
     def extremes(self, how: Fold, bounds: Ints) -> Array:
         if self.is_sparse:
@@ -75,21 +87,24 @@ class Column:
         values = self.filled(worst, np.promote_types(self.values.dtype, np.float32))
         return np.where(self.counts(bounds), function.reduceat(values, bounds)[::2], np.nan)
 
-    def outermost(self, how: Fold, bounds: Ints) -> Array:
-        """The `extremes` of values that rise within each stretch: its first or its last that is known."""
-        first, end, size = bounds[::2], bounds[1::2], len(self.values)
-        is_known = _unpacked(self.validity)[:size] if len(self.validity) else np.ones(size, bool)
-        runs = np.diff(is_known, prepend=False, append=False).nonzero()[0]  # the bounds of those that are known
-        if how == "max":
+    def outermost(self, how: Fold, bounds: Ints) -> Ints:
+        """The "first" or the "last" row of each segment in which a condition holds, or -1."""
+        first, end = bounds[::2], bounds[1::2]
+        runs = np.diff(self.filled(False, bool), prepend=False).nonzero()[0]  # the bounds of those in which it does
+        if how == "last":
             at = runs.searchsorted(end)
             rows = np.where(at % 2, end, np.append(0, runs)[at]) - 1
         else:
             at = runs.searchsorted(first, "right")
-            rows = np.where(at % 2, first, np.append(runs, size)[at])
-        return np.where((rows >= first) & (rows < end), self.values.take(rows, mode="clip"), np.nan)
+            rows = np.where(at % 2, first, np.append(runs, len(self.values))[at])
+        return np.where((rows >= first) & (rows < end), rows, -1)
 
     def _only_known(self) -> "Column":
         return Column(self.values.take(self.known), self.validity[:0])
+
+
+def _of(weights: Floats | None, rows: Ints) -> Floats | None:
+    return None if weights is None else weights[rows]
 
 
 def _within(rows_before: Ints) -> Ints:

@@ -1,0 +1,105 @@
+"""Reduce segments of samples to small partial results, merge those, and finish the jobs that have ended."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core.arrays import Array
+from gputelemetry.metrics.definitions import MERGED_BY, weight_of
+from gputelemetry.metrics.folding import windows
+from gputelemetry.metrics.folding.column import Column
+from gputelemetry.metrics.folding.segments import Segments, weights_of
+from gputelemetry.metrics.plan import Plan, each_fold
+from gputelemetry.samples.hardware import with_models
+
+# All that a plan needs from some samples: "pieces", "cells <term>" and "windows <term>". Every table has a `job`.
+Partial: TypeAlias = dict[str, pl.DataFrame]
+Reduced: TypeAlias = dict[str, dict[str, Array]]  # the same of one chunk, in numpy
+
+_EXTENTS = {"first_sample": "min", "last_sample": "max", "sampled_until": "max"}
+_KEYS = {"job": pl.UInt32, **dict.fromkeys(("series", *_EXTENTS), pl.Int64)}
+
+
+def reduce_segments(terms: pl.DataFrame, segments: Segments, plan: Plan) -> Reduced:
+    """`terms` are samples with their spans and the plan's terms."""
+    time, weights = terms["time"].to_physical().to_numpy(), weights_of(terms)
+    tables = {"pieces": segments.piece | segments.extents(time, weights) | segments.folds(plan.folds, terms, weights)}
+    for term in plan.window_aggregates:
+        cells = windows.reduce(time, segments, Column.of(terms[term]), weights[weight_of(term)])
+        tables[f"cells {term}"], tables[f"windows {term}"] = cells
+    return tables
+
+
+def stacked(chunks: Sequence[Reduced], plan: Plan, *more_keys: str) -> Partial:
+    """A row of "pieces" for each segment. A column that a chunk lacks is null there, and so is a NaN."""
+    folds = {name: pl.Float64 for name, _, _ in each_fold(plan.folds)}
+    schemas = {
+        "pieces": pl.Schema(_KEYS | dict.fromkeys(more_keys, pl.Int64) | folds),
+        **{f"cells {term}": windows.CELLS for term in plan.window_aggregates},
+        **{f"windows {term}": windows.WINDOWS for term in plan.window_aggregates},
+    }
+    return {name: _stack([part[name] for part in chunks if name in part], schemas[name]) for name in schemas}
+
+
+@lru_cache(maxsize=8)
+def empty_partial(plan: Plan) -> Partial:
+    return stacked([], plan)
+
+
+def _stack(tables: list[dict[str, Array]], schema: pl.Schema) -> pl.DataFrame:
+    if not tables:
+        return schema.to_frame()
+
+    def column(name: str) -> Array:
+        parts = [table[name] if name in table else np.full(len(table["job"]), np.nan) for table in tables]
+        return np.concatenate(parts, dtype=np.float64 if schema[name] == pl.Float64 else None)
+
+    return pl.DataFrame([pl.Series(name, column(name), dtype, nan_to_null=True) for name, dtype in schema.items()])
+
+
+def filtered(tables: Partial, wanted: pl.Expr) -> Partial:
+    return {name: table.filter(wanted) for name, table in tables.items()}
+
+
+def negated(partial: Partial, plan: Plan) -> Partial:
+    """The partial that, merged with any other, takes these samples' sums out of it. Their extremes stay."""
+    sums = ["sum", "count", "gpus", *_sums(plan)]
+    return {name: table.with_columns(-pl.selectors.by_name(sums, require_all=False)) for name, table in partial.items()}
+
+
+def merge(partials: Sequence[Partial], plan: Plan, is_whole: pl.Expr | None = None) -> Partial:
+    """One row for each job and GPU. The cells that `is_whole` marks, to which no more will come, become windows."""
+    merged = {name: pl.concat((part[name] for part in partials), rechunk=True) for name in partials[0]}
+    pieces = merged["pieces"]
+    if pieces.n_unique(["job", "series"]) < pieces.height:
+        again = (getattr(pl.col(name), how)() for name, how in _merges(plan).items())
+        merged["pieces"] = pieces.group_by("job", "series", maintain_order=True).agg(again)
+    if is_whole is None:
+        return merged
+    for term in plan.window_aggregates:
+        cells = merged[f"cells {term}"]
+        merged[f"windows {term}"] = pl.concat([merged[f"windows {term}"], windows.close_cells(cells.filter(is_whole))])
+        merged[f"cells {term}"] = cells.remove(is_whole)
+    return merged
+
+
+def _merges(plan: Plan) -> dict[str, str]:
+    return _EXTENTS | {name: MERGED_BY[how] for name, how, _ in each_fold(plan.folds)}
+
+
+def _sums(plan: Plan) -> list[str]:
+    return [name for name, how in _merges(plan).items() if how == "sum"]
+
+
+def finish(ended: Partial, gpus: pl.DataFrame, models: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:
+    """The plan's summary of each job in a merged partial. `timing` has each job's `end` and `window_us`."""
+    per_gpu = ended["pieces"].lazy().with_columns(pl.col(_sums(plan)).fill_null(0)).join(gpus.lazy(), on="series", how="left")
+    per_gpu = with_models(per_gpu, models, at="last_sample", by=["series"])
+    per_window = {
+        term: windows.whole_windows(ended[f"windows {term}"], ended[f"cells {term}"], timing)
+        for term in plan.window_aggregates
+    }
+    return plan.summaries(per_gpu.sort("job", "series"), per_window)

@@ -1,0 +1,82 @@
+"""Fold terms without a join: in sorted samples, what a job held of one GPU is a segment of rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core.arrays import Array, Floats, Ints
+from gputelemetry.core.schema import SECOND
+from gputelemetry.metrics.definitions import weight_of
+from gputelemetry.metrics.folding.column import Column
+from gputelemetry.metrics.plan import Folds
+
+
+def weights_of(samples: pl.DataFrame) -> dict[str, Floats]:
+    """Each column that `weight_of` names, in whole microseconds. Sums of those are exact, and so is a constant's mean."""
+    weights = {name: samples.get_column(name).to_numpy() * SECOND for name in ("span_s", "activity_span_s")}
+    return {name: np.rint(own, out=own) for name, own in weights.items()}
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of rows in order, each from `first` up to but not including `end`.
+
+    `piece` says whose each is: it has at least `piece`, `job` and `series`, and the job's `start` and `window_us`.
+    """
+
+    first: Ints
+    end: Ints
+    piece: dict[str, Array]
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def folds(self, folds: Folds, terms: pl.DataFrame, weights: dict[str, Floats]) -> dict[str, Array]:
+        """NaN stands for null. The folds of a term that is all null are left out."""
+        time, bounds = terms.get_column("time").to_physical().to_numpy(), self.bounds
+        totals = {name: Column(own, np.zeros(0, np.uint8)).sums(bounds) for name, own in weights.items()}
+        results: dict[str, Array] = {}
+        for term in (term for term in map(terms.get_column, folds) if term.null_count() < terms.height):
+            column, weight = Column.of(term), weight_of(term.name)
+            for how in folds[term.name]:
+                values: Array
+                match how:
+                    case "count":
+                        values = column.known_weights(bounds, weights[weight], totals[weight])
+                    case "sum":
+                        values = column.sums(bounds, weights[weight])
+                    case "add":
+                        values = column.sums(bounds)
+                    case "first" | "last":  # floats hold times exactly until the year 2255
+                        values = np.where((rows := column.outermost(how, bounds)) < 0, np.nan, time[rows])
+                    case _:
+                        values = column.extremes(how, bounds)
+                results[f"{term.name}_{how}"] = values
+        return results
+
+    def extents(self, time: Ints, weights: dict[str, Floats]) -> dict[str, Array]:
+        """The times of each segment's outermost samples, and until when its last sample or last activity lasts."""
+        span, activity = weights["span_s"], weights["activity_span_s"]
+        active = last = self.end - 1
+        if not activity[last].all():
+            active = Column(activity > 0, np.zeros(0, np.uint8)).outermost("last", self.bounds)
+            active = np.where(active < 0, last, active)
+        until = np.maximum(time[last] + span[last].astype(np.int64), time[active] + activity[active].astype(np.int64))
+        return {"first_sample": time[self.first], "last_sample": time[last], "sampled_until": until}
+
+    def fact(self, name: str, rows: int) -> pl.Expr:
+        """A column of the pieces, for each row. Nearly always all have one value, which then costs nothing."""
+        values = self.piece[name]
+        return pl.lit(values[0].item() if (values == values[0]).all() else self.spread(values, 0, rows)).alias(name)
+
+    def spread(self, per_segment: Array, elsewhere: int, rows: int) -> Ints:
+        """Repeat each segment's value over its rows."""
+        values = np.full(len(self.bounds) + 1, elsewhere, per_segment.dtype)
+        values[1::2] = per_segment
+        return np.repeat(values, np.diff(self.bounds, prepend=0, append=rows))
+
+    @cached_property
+    def bounds(self) -> Ints:
+        return np.column_stack([self.first, self.end]).ravel()

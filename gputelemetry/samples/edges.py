@@ -1,0 +1,47 @@
+"""The rows at both ends of a slice that the spans and steps of the slices beside it depend on."""
+
+import numpy as np
+import polars as pl
+
+from gputelemetry.core.arrays import Bools, Ints, changes, ranges, run_ends
+from gputelemetry.core.schema import ACTIVITY_SOURCES, KEYS
+from gputelemetry.samples.consolidate import nans_for_nulls, series_starts
+from gputelemetry.samples.kinds import KINDS, kinds_in
+
+# All that spans and steps are worked out from.
+EDGE_COLUMNS = (*KEYS, *ACTIVITY_SOURCES, "power_w", "power_limit_w", "energy_j", "gpu_model", "job_id")
+NEIGHBOURS = 5  # no rule looks at more of any one kind
+
+
+def edge_rows(samples: pl.DataFrame, *, only_last: bool = False) -> Bools:
+    """Mark each GPU's outermost aligned samples: of all, of each kind, and at the changes of power and energy."""
+    starts = series_starts(samples)
+    bounds = np.array([starts, run_ends(starts, samples.height)])
+    is_edge = np.zeros(samples.height, bool)
+
+    def outermost(first: Ints, end: Ints) -> Ints:
+        counts = np.minimum(end - first, NEIGHBOURS)
+        return np.append(ranges(first, counts * (not only_last)), ranges(end - counts, counts))
+
+    def mark(rows: Ints) -> None:
+        is_edge[rows[outermost(*rows.searchsorted(bounds))]] = True
+
+    is_edge[outermost(*bounds)] = True
+    kinds = kinds_in(samples)
+    some_but_not_all = int(np.bitwise_or.reduce(kinds) ^ np.bitwise_and.reduce(kinds))
+    for bit in (1 << at for at in range(len(KINDS)) if some_but_not_all >> at & 1):
+        mark(np.flatnonzero((kinds & bit) > 0))
+    for name in (name for name in ("power_w", "energy_j") if name in samples):
+        values = nans_for_nulls(samples[name]).to_numpy()
+        readings = np.flatnonzero(~np.isnan(values))
+        if not (is_new := changes(values[readings])).all():
+            is_new[readings.searchsorted(starts).clip(max=len(readings) - 1)] = True
+            mark(readings[is_new])
+            mark(readings[np.roll(is_new, -1)])
+    return is_edge
+
+
+def edges_of(samples: pl.DataFrame) -> pl.DataFrame:
+    """The `edge_rows`, with those of the `EDGE_COLUMNS` that the samples have."""
+    samples = samples.select(name for name in EDGE_COLUMNS if name in samples)
+    return samples[np.flatnonzero(edge_rows(samples))] if samples.height else samples

@@ -1,0 +1,108 @@
+"""The time that each sample stands for, worked out from the samples beside it.
+
+A *stretch* is a run of one GPU's samples that belong to one job. A sample may look back beyond its stretch, but never
+ahead of it, so that what comes after a job has no bearing on it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gputelemetry.core.arrays import Array, Bools, Floats, Ints
+from gputelemetry.core.schema import DAY, HOUR, SECOND
+
+SHORT_S = 60  # a spacing up to this is never a hole: it is the default window, which one sample may stand for
+SLOWER = 1.5  # the ratio of two spacings from which jitter does not explain it
+NEAR = HOUR  # how far a sample looks for counters that it lacks
+FURTHEST = DAY  # how far it looks for its neighbours
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The times of whole series, one after another.
+
+    `starts` has the first row of each series. `cuts` has that of each stretch, and ends with the number of rows.
+    """
+
+    time: Ints
+    starts: Ints
+    cuts: Ints
+
+    def only(self, rows: Ints) -> "Timeline":
+        """The timeline of some of the rows."""
+        return Timeline(self.time[rows], rows.searchsorted(self.starts), rows.searchsorted(self.cuts))
+
+    @cached_property
+    def spacing_s(self) -> Floats:
+        """The seconds from each sample to the next of its stretch, or NaN."""
+        spacing = np.empty(len(self.time))
+        np.subtract(self.time[1:], self.time[:-1], out=spacing[:-1])
+        spacing /= SECOND
+        if len(spacing):
+            spacing[self.cuts - 1] = np.nan
+            spacing[spacing > FURTHEST / SECOND] = np.nan
+        return spacing
+
+    def stretch_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The first row of each row's stretch, and the row after its last."""
+        after = self.cuts.searchsorted(rows, side="right")
+        return self.cuts[after - 1], self.cuts[after]
+
+    def neighbours(self, rows: Ints, offsets: range, among: Ints | None = None) -> tuple[Ints, Floats]:
+        """For each offset and row: a neighbour's row, and the seconds to it, which are NaN if it is out of sight.
+
+        Offset 0 is the row itself; or `among` some rows only, the last of those that is not later.
+        """
+        found: Array = np.array(offsets)[:, None] + (rows if among is None else among.searchsorted(rows, "right") - 1)
+        if among is not None:
+            found = np.concatenate([[-1], among, [-1]]).take(found + 1, mode="clip")
+        distance = self.time.take(found, mode="clip") - self.time[rows]
+        is_in_sight = found >= self.starts[self.starts.searchsorted(rows, side="right") - 1]
+        is_in_sight &= (found < self.stretch_of(rows)[1]) & (np.abs(distance) <= FURTHEST)
+        return found.clip(0, len(self.time) - 1), np.where(is_in_sight, distance / SECOND, np.nan)
+
+    def spans_s(self, default_s: float) -> Floats:
+        """The spacing to the next sample; or before a hole and at the end of a stretch, the usual spacing nearby.
+
+        >>> time = np.array([0, 10, 30, 40, 900, 910]) * SECOND
+        >>> Timeline(time, np.array([0]), np.array([0, 6])).spans_s(default_s=1).tolist()
+        [10.0, 20.0, 10.0, 10.0, 10.0, 10.0]
+        """
+        spacing = self.spacing_s
+        rows = np.flatnonzero(~(spacing <= SHORT_S))
+        rows = rows[~(spacing[rows] <= SLOWER * np.minimum(spacing[rows - 1], spacing.take(rows + 1, mode="clip")))]
+        own, others = spacing[rows], np.delete(np.diff(self.neighbours(rows, range(-3, 5))[1], axis=0), 3, axis=0)
+
+        # One long spacing beside another can be two outages. Three alike are the sampler's rate.
+        nearest = others[1:-1]
+        known = (nearest > 0).sum(axis=0)
+        is_rate = (SLOWER * nearest >= own).sum(axis=0) >= np.minimum(known, 2)
+        is_rate &= own <= np.where(known, FURTHEST, NEAR) / SECOND
+        spans = spacing.copy()
+        spans[rows] = np.where(is_rate, own, _usual(others, default_s))
+        return spans
+
+
+def _usual(spacings: Floats, default_s: float) -> Floats:
+    """The lower median of each column to two digits, which takes the jitter out. It must not be a hole itself."""
+    known: Ints = (spacings > 0).sum(axis=0)
+    ordered = np.sort(spacings, axis=0)
+    shortest, median = ordered[0], ordered[(known - 1) // 2, np.arange(len(known))]
+    usual = np.where(median > np.maximum(SHORT_S, SLOWER * shortest), shortest, median)
+    is_known: Bools = (known > 1) | (usual <= NEAR / SECOND)
+    return np.where(is_known, two_digits(np.rint(np.nan_to_num(usual) * SECOND).astype(np.int64)) / SECOND, default_s)
+
+
+_POWERS_OF_TEN = 10 ** np.arange(18)
+
+
+def two_digits(spacing: Ints) -> Ints:
+    """Round to two significant digits.
+
+    >>> two_digits(np.array([9_996_000, 10_004_000, 823_000, 7, 0]))
+    array([10000000, 10000000,   820000,        7,        0])
+    """
+    unit = _POWERS_OF_TEN.take((_POWERS_OF_TEN.searchsorted(spacing, side="right") - 2).clip(0))
+    rounded: Ints = np.rint(spacing / unit).astype(np.int64) * unit
+    return rounded

@@ -1,0 +1,140 @@
+"""Reduce slices while an ingest still has them in memory, so that they need not be read back.
+
+Who held what is settled only once all samples are in. So a slice is reduced by what is known so far, and the commit
+takes the result if it finds that it would have asked the same. Otherwise it reads the slice.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import polars as pl
+
+from gputelemetry.core.schema import JOB_KEY, SECOND, as_datetime
+from gputelemetry.core.settings import Settings
+from gputelemetry.engine.chunk import Samples, Slice
+from gputelemetry.engine.margins import Margins
+from gputelemetry.engine.run import Run
+from gputelemetry.files.period import Period
+from gputelemetry.jobs.lookup import all_jobs, needs_labels
+from gputelemetry.jobs.records import runs_in
+from gputelemetry.metrics.columns import plan_metrics
+from gputelemetry.metrics.definitions import MODEL_LIMIT
+from gputelemetry.metrics.folding.partials import merge
+from gputelemetry.samples.census import Census, merge_censuses
+from gputelemetry.store.history import partials
+from gputelemetry.store.history.reduction import Reduced, Reducer, Reduction
+from gputelemetry.store.history.rows import RUN
+from gputelemetry.store.manifest import STAGING
+from gputelemetry.store.slices import FreshSlice, SliceFile
+from gputelemetry.store.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class _Early:
+    """A slice's partial and hours, but for the nodes that were `left_out`, and a digest of what they were made from."""
+
+    partial: str
+    hours: Path
+    left_out: list[str]
+    digest: tuple[int, ...]
+
+
+class Ahead:
+    """Takes the slices of one ingest as they are written. Each waits for the next, whose first rows it needs."""
+
+    def __init__(
+        self, before: Snapshot, records: pl.DataFrame | None, settings: Settings, interval: Callable[[], int]
+    ) -> None:
+        """`records` are all the store's, if they have changed. `interval` gives the default one, once it is known."""
+        self._before, self._new_records, self._settings, self._interval = before, records, settings, interval
+        self._slices: list[Slice] = list(before.samples.slices)
+        self._census: Census | None = None
+        self._waiting: FreshSlice | None = None
+        self._early: dict[str, _Early] = {}
+
+    @cached_property
+    def _records(self) -> pl.DataFrame:
+        return self._before.records() if self._new_records is None else runs_in(self._new_records)
+
+    def take(self, fresh: FreshSlice) -> None:
+        """Only a slice that comes after all others is of use, since censuses merge in order of time."""
+        waiting, self._waiting = self._waiting, None
+        if self._slices and fresh.start < self._slices[-1].start:
+            return
+        self._slices = [part for part in self._slices if part.end <= fresh.start]
+        if waiting and waiting.end <= fresh.start:
+            self._reduce(waiting, fresh)
+        self._slices.append(SliceFile(fresh.root, fresh.entry))
+        self._waiting = fresh
+
+    def finishing(self, task: Reduction) -> Callable[[], Reduced]:
+        """The quickest way to a task's result."""
+        file = task.part.entry.file
+        if self._waiting and self._waiting.entry.file == file:
+            task, self._waiting = replace(task, part=self._waiting), None
+        return partial(_completed, task, self._early[file]) if file in self._early else task.run
+
+    def _reduce(self, part: FreshSlice, following: FreshSlice) -> None:
+        census = self._census_with(part, following)
+        during = Period(part.start, following.end)
+        records = self._records.filter(pl.col("start") < as_datetime(during.until), during.overlaps.fill_null(True))
+        if records.is_empty() and self._records.height:
+            return
+        slices = [*self._slices[:-1], part, following]
+        allocation = all_jobs(self._before.name, records, census)
+        run = Run(Samples(slices, self._interval() or SECOND), allocation, plan_metrics(self._settings, in_detail=True))
+        margins, ((_, pieces),) = Margins(slices), run.pieces_in([part])
+        task = Reducer(run, run.jobs.select("job", *JOB_KEY, run=RUN)).task(part, margins.of(part), pieces)
+
+        left_out = margins.nodes_short_of_later_rows(part)
+        result = task.saved(*task.of_nodes(~_is_among(left_out)))
+        result.hours.write_ipc(hours := part.root / STAGING / f"hours-{part.path.stem}.arrow")
+        self._early[part.entry.file] = _Early(result.file, hours, left_out, _digest(task, left_out))
+
+    def _census_with(self, part: FreshSlice, following: FreshSlice) -> Census:
+        """That of all samples so far, with only the labels that bear on a slice."""
+        if self._census is None:
+            self._census = merge_censuses([self._before.census_for(self._records), part.census()])
+        census = merge_censuses([self._census, following.census()])
+        is_current = pl.col("job_id").is_in(following.census().job_ids["job_id"].implode())
+        labels = census.labels.filter(is_current, needs_labels(self._records, census))
+        self._census = replace(census, labels=labels, job_ids=census.job_ids.clear(), work=census.work.clear())
+        return census
+
+
+def _completed(task: Reduction, early: _Early) -> Reduced:
+    if _digest(task, early.left_out) != early.digest:
+        return task.run()
+    partial = partials.renumbered(partials.read(task.part.root / early.partial), task.names, task.like)
+    hours = pl.read_ipc(early.hours.read_bytes())
+    if not early.left_out:
+        return Reduced(partial, early.partial, hours)
+    rest, more_hours = task.of_nodes(_is_among(early.left_out))
+    return task.saved(
+        merge([partial, rest], task.hourly.plan), pl.concat([hours, more_hours]).sort("node", "gpu", "start")
+    )
+
+
+def _is_among(nodes: list[str]) -> pl.Expr:
+    return pl.col("node").cast(pl.String).is_in(pl.Series(nodes, dtype=pl.String).implode())
+
+
+def _digest(task: Reduction, left_out: list[str]) -> tuple[int, ...]:
+    """Of all that a slice's reduction depends on besides its own samples, in names that every allocation shares."""
+    held, gpus = task.held, task.hourly.gpus
+    own = task.part.census().gpus.filter(~_is_among(left_out)).select(gpu_name=pl.format("{}:{}", "node", "gpu"))
+    margin = held.margin.group_by("node", "gpu").agg(pl.len(), pl.min("time").alias("first"), last=pl.max("time"))
+    margin = margin.with_columns(gpu_name=pl.format("{}:{}", "node", "gpu")).join(own, on="gpu_name")
+    # How long a job goes on after the margin's last row is of no account.
+    until = pl.min_horizontal("to", pl.max_horizontal(pl.col("last") + 1, held.part.end))
+    pieces = held.pieces.join(gpus, on="series").join(own, on="gpu_name").join(task.jobs, on="job")
+    pieces = pieces.join(margin, on="gpu_name", how="left")
+    models = task.hourly.models.filter(pl.col("first") < held.part.end).join(gpus, on="series").join(own, on="gpu_name")
+    tables = (
+        pieces.select("run", "gpu_name", "from", until.alias("to"), "window_us", "is_open", MODEL_LIMIT),
+        margin.drop("node", "gpu"),
+        models.select("gpu_name", "gpu_model", "first"),
+    )
+    return held.default_interval, *(int(table.hash_rows().to_numpy().sum()) for table in tables)

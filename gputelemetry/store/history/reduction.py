@@ -1,0 +1,64 @@
+"""The task that makes one slice's part of the history: its partial, in a file, and its rows of `gpu_hours`."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import polars as pl
+
+from gputelemetry.core.limits import GPUS_PER_NODE
+from gputelemetry.engine.hourly import Hourly
+from gputelemetry.engine.reduce import HeldSlice
+from gputelemetry.engine.run import Run
+from gputelemetry.metrics.folding.partials import Partial, empty_partial
+from gputelemetry.store.history import partials
+from gputelemetry.store.history.hours import full_plan, hourly_for
+from gputelemetry.store.slices import SliceFile
+
+
+class Reduced(NamedTuple):
+    partial: Partial
+    file: str
+    hours: pl.DataFrame
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`jobs` has the `run` and the `JOB_KEY` of each `job` in the slice, and `like` the partial's columns."""
+
+    part: SliceFile
+    held: HeldSlice
+    hourly: Hourly
+    jobs: pl.DataFrame
+    like: Partial
+
+    @property
+    def names(self) -> partials.Names:
+        return partials.Names.of(self.jobs, self.hourly.gpus)
+
+    def run(self) -> Reduced:
+        return self.saved(*self.of_nodes(pl.lit(True)))
+
+    def of_nodes(self, is_wanted: pl.Expr) -> tuple[Partial, pl.DataFrame]:
+        """The partial and the hours of the nodes whose name meets a condition."""
+        held = replace(self.held, part=self.part, pieces=self.pieces_of(is_wanted).drop("node"))
+        reduced, hours = self.hourly.reduce(held, self.part.census().gpus.filter(is_wanted), self.jobs)
+        return {name: reduced[name].select(table.columns) for name, table in self.like.items()}, hours
+
+    def pieces_of(self, is_wanted: pl.Expr) -> pl.DataFrame:
+        pieces = self.held.pieces
+        return pieces.with_columns(self.hourly.nodes["node"][pieces["series"] // GPUS_PER_NODE]).filter(is_wanted)
+
+    def saved(self, partial: Partial, hours: pl.DataFrame) -> Reduced:
+        stem = f"partial-{self.part.path.stem.partition('-')[0]}"
+        return Reduced(partial, partials.save(self.part.root, stem, partial, self.names), hours)
+
+
+class Reducer:
+    """Makes the tasks of one run. `jobs` are as `Reduction` has them."""
+
+    def __init__(self, run: Run, jobs: pl.DataFrame) -> None:
+        self._run, self._jobs, self._hourly = run, jobs, hourly_for(run, full_plan(run.plan.settings))
+
+    def task(self, part: SliceFile, margin: pl.DataFrame, pieces: pl.DataFrame) -> Reduction:
+        jobs = self._jobs.join(pieces, on="job", how="semi")
+        return Reduction(part, self._run.held(part, margin, pieces), self._hourly, jobs, empty_partial(self._run.plan))
