@@ -16,11 +16,14 @@ def simulate(
     nodes: Annotated[int, Option(metavar="N", help="Nodes, of four GPUs each.")] = 16,
     hours: Annotated[float, Option(metavar="H", help="How long the machine runs.")] = 4,
     seed: Annotated[int, Option(metavar="S", help="The same seed gives the same files.")] = 0,
+    jitter: Annotated[float, Option(metavar="SHARE", help="A sweep is late by up to this share of 10 s.")] = 0,
+    drift: Annotated[float, Option(metavar="SHARE", help="A node's sampler runs slow by up to this share.")] = 0,
+    loss: Annotated[float, Option(metavar="SHARE", help="The share of rows that are lost.")] = 0,
 ) -> None:
     """Write a simulated machine's LDMS dumps, sacct records and truth."""
     from gputelemetry.simulate import Machine
 
-    machine = Machine(nodes=nodes, hours=hours, seed=seed)
+    machine = Machine(nodes=nodes, hours=hours, seed=seed, jitter=jitter, drift=drift, loss=loss)
     machine.write(folder)
     tell(f"Simulated {nodes:,} nodes for {hours:g} h. Next:")
     tell(f"  gputelemetry ingest {folder / 'ldms'} --jobs {folder / 'sacct.txt'} --store STORE")

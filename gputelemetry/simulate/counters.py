@@ -9,10 +9,10 @@ from gputelemetry.core.arrays import Array, Floats
 from gputelemetry.core.schema import PIPES
 from gputelemetry.simulate.cards import Cards
 from gputelemetry.simulate.faults import apply_fault, blank_readings, draw_deliveries, reset_counters
-from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
+from gputelemetry.simulate.samplers import INTERVAL_S, Irregularity, Samplers
+from gputelemetry.simulate.schedule import GPUS_PER_NODE, SHORTEST_GAP_S, Run
 from gputelemetry.simulate.workload import IDLE_POWER_W
 
-INTERVAL_S = 10
 START = 1_772_323_200  # 2026-03-01T00:00:00Z
 FIRST_NODE = 1000
 NOISE = 0.02
@@ -28,11 +28,14 @@ def hbm_used_mib(run: Run, capacity_mib: int) -> int:
     return round(run.workload.hbm_fraction * capacity_mib)
 
 
-def blocks(runs: list[Run], cards: Cards, span_s: int, seed: int, faults: bool) -> Iterator[pl.DataFrame]:
-    """Yield the rows in time order, in blocks that never cross an hour."""
+def blocks(
+    runs: list[Run], cards: Cards, span_s: int, seed: int, faults: bool, irregularity: Irregularity
+) -> Iterator[pl.DataFrame]:
+    """Yield the rows sweep by sweep, in blocks whose sweeps are due in the same hour."""
     rng, instants = np.random.default_rng([seed, 1]), np.random.default_rng([seed, 4])
     gpus, sweeps = len(cards.capacities_mib), -(-span_s // INTERVAL_S)
     nodes = gpus // GPUS_PER_NODE
+    samplers = Samplers(np.random.default_rng([seed, 5]), nodes, irregularity)
     per_block = next((n for n in (360, 180, 120, 60, 30, 15, 5) if n * gpus <= _ROWS_PER_BLOCK), 1)
     names = pl.Series([node_name(node) for node in range(nodes)], dtype=pl.Categorical)
     energy_mj = rng.integers(10**9, 10**12, gpus)
@@ -51,11 +54,18 @@ def blocks(runs: list[Run], cards: Cards, span_s: int, seed: int, faults: bool) 
         counter = energy_mj + np.cumsum(steps, axis=0) - steps
         if faults:
             reset_counters(rng, counter)
-        energy_mj, columns["total_energy_consumption"] = counter[-1] + steps[-1], counter
+        energy_mj = counter[-1] + steps[-1]
+        # A late sample has the readings of its interval's start, as DCGM's cache does, but the energy has run on.
+        late_s, is_taken = samplers.sweep(seconds)
+        columns["total_energy_consumption"] = counter + (steps * np.minimum(late_s / INTERVAL_S, 1)).astype(np.int64)
+        # The truth would not hold if one job's readings were stamped in the next job's time.
+        free_s = np.array([np.inf, *(run.end + SHORTEST_GAP_S for run in active)]).take(owner)
+        delivered &= is_taken & (seconds[:, None] + late_s < free_s)
         if faults:
             blank_readings(rng, columns)
 
         delay_us = np.repeat(rng.integers(1000, 4000, (len(seconds), nodes)), GPUS_PER_NODE, axis=1)
+        delay_us += (late_s * 10**6).astype(np.int64)
         index = np.tile(np.arange(gpus, dtype=np.uint32), len(seconds))
         rows = pl.DataFrame(
             {

@@ -18,6 +18,7 @@ from gputelemetry.simulate.cards import Cards
 from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, node_name
 from gputelemetry.simulate.limiters import with_limiter
 from gputelemetry.simulate.quirks import Quirks
+from gputelemetry.simulate.samplers import Irregularity
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, schedule
 from gputelemetry.simulate.truth import truth
 
@@ -48,6 +49,10 @@ class Machine:
         improvements: Users who take advice, and after how many hours, as in {"user000": 24}. Until then their jobs
             are underfed, and from then on efficient. user000 has the most jobs, user001 the next most, and so on.
         job_hours: The median length of a job. By default 1.3, or less in a short simulation.
+        jitter: Each sweep of each node is late by up to this share of the interval. Real ones are 0.001 to 0.08.
+        drift: Above 0, samplers do not follow the clock. Each starts at a time of its own, and its loop takes longer
+            than the interval by up to this share. Real ones are 0.001 to 0.01.
+        loss: The share of rows that are lost one by one, besides the gaps of `faults`.
 
     >>> machine = Machine(nodes=2, hours=1)
     >>> machine.write("simulated")
@@ -69,6 +74,9 @@ class Machine:
         sick_gpus: Iterable[str] = (),
         improvements: Mapping[str, float] | None = None,
         job_hours: float | None = None,
+        jitter: float = 0,
+        drift: float = 0,
+        loss: float = 0,
     ) -> None:
         if not (1 <= nodes <= 100_000 and 0.1 <= hours <= 10_000 and seed >= 0):
             cause = f"cannot simulate {nodes} nodes for {hours:g} hours with seed {seed}."
@@ -77,6 +85,7 @@ class Machine:
         self._sampled_s = min(self._span_s, math.ceil((sampled_hours or hours) * 3600))
         if job_hours is not None and not job_hours > 0:
             raise TelemetryError(f"job_hours is {job_hours:g}.", "Give the median length of a job, above 0.")
+        self._irregularity = Irregularity(jitter, drift, loss)
         # A short simulation gets shorter jobs, so that it still has many.
         median_s = 3600 * job_hours if job_hours else min(4600, self._span_s / 14)
         runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, median_s, trouble if faults else 0)
@@ -135,11 +144,12 @@ class Machine:
             raise TelemetryError(cause, "Check the path, the space and the permissions.", folder) from error
 
     def _blocks(self) -> Iterator[pl.DataFrame]:
-        tidy = blocks(self._runs, self._cards, self._sampled_s, self._seed, self._faults)
+        tidy = blocks(self._runs, self._cards, self._sampled_s, self._seed, self._faults, self._irregularity)
         return map(self._quirks.played, tidy) if self._quirks else tidy
 
     def _description(self) -> str:
         command = f"gputelemetry simulate DIR --nodes {self._nodes} --hours {self._span_s / 3600:g} --seed {self._seed}"
+        command += "".join(f" --{name} {share:g}" for name, share in vars(self._irregularity).items() if share)
         return (
             f"# Simulated data\n\nNo real machine, job or user is in these files. They come from\n`{command}`.\n\n"
             "- `ldms/`: LDMS `store_csv` dumps, one for each hour.\n"

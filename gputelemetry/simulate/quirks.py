@@ -8,8 +8,9 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SECOND
-from gputelemetry.simulate.counters import INTERVAL_S, RESERVED_MIB, START, node_name
+from gputelemetry.simulate.counters import RESERVED_MIB, START, node_name
 from gputelemetry.simulate.faults import PROFILING
+from gputelemetry.simulate.samplers import INTERVAL_S
 from gputelemetry.simulate.schedule import Run
 
 QUIRKS = (

@@ -9,6 +9,7 @@ from gputelemetry.core.arrays import Ints
 from gputelemetry.simulate.workload import Workload, draw_one, draw_workload
 
 GPUS_PER_NODE = 4
+SHORTEST_GAP_S = 5
 _SHORTEST_S = 120
 _FIRST_ID = 40_000_001
 
@@ -55,7 +56,7 @@ def schedule(rng: np.random.Generator, nodes: int, span_s: int, median_s: float,
         while free and free[0][0] < span_s - _SHORTEST_S:
             size = len(requeued.nodes) if requeued else _draw_size(rng, len(pool))
             taken = [heapq.heappop(free) for _ in range(size)]
-            start = max(taken[-1][0], requeued.end if requeued else 0) + int(rng.integers(5, 60))
+            start = max(taken[-1][0], requeued.end if requeued else 0) + int(rng.integers(SHORTEST_GAP_S, 60))
             end = min(start + _draw_duration(rng, median_s), span_s)
             if end - start >= _SHORTEST_S:
                 raw_id = requeued.raw_id if requeued else _FIRST_ID + len(runs)

@@ -7,9 +7,10 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array
 from gputelemetry.metrics.columns import JOB_TABLE
-from gputelemetry.simulate.counters import INTERVAL_S, hbm_used_mib
+from gputelemetry.simulate.counters import hbm_used_mib
 from gputelemetry.simulate.limiters import findings_of, limit_of
 from gputelemetry.simulate.quirks import MODELS
+from gputelemetry.simulate.samplers import INTERVAL_S
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
 from gputelemetry.simulate.workload import IDLE_POWER_W
 
