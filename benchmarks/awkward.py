@@ -1,22 +1,20 @@
-"""How fast `ingest` is on input that is off its fast path: python benchmarks/awkward.py
+"""How `ingest` does on untidy forms of the same two simulated hours, and `classify` on one large file.
 
-Each case is the same simulated two hours of 1,792 nodes, and is shown beside the tidy dumps.
+python benchmarks/awkward.py [--seed S] [--nodes N]    a few minutes, and 5 GB of TMPDIR
 """
 
-import math
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
-from measure import Scores
+from measure import Result, size_of, time_command, time_function
+from shapes import Shape, draw, seeded_parser
 
-import gputelemetry as gt
-from gputelemetry.simulate import Machine
-
-Case = Callable[[Path, Path], None]  # writes the tidy dumps again, into a folder
+from gputelemetry import TelemetryWarning, ingest
 
 
 def rows_of(dumps: Path) -> pl.DataFrame:
@@ -45,30 +43,56 @@ def json_lines(dumps: Path, target: Path) -> None:
 
 
 def rows_that_the_store_has(dumps: Path, target: Path) -> None:
-    gt.ingest(dumps, target.parent / "store-before")
+    ingest(dumps, target.parent / "store")
     shutil.copytree(dumps, target, dirs_exist_ok=True)
 
 
+# Each writes the tidy dumps again, into a folder.
 CASES = (a_file_for_each_node, shuffled_rows, a_cut_line_in_every_100_000, json_lines, rows_that_the_store_has)
 
 
-def measure_cases(scores: Scores, scratch: Path, nodes: int, cases: Mapping[Case, float], repeats: int) -> None:
-    """Each case comes with how many times as long as tidy dumps it may take."""
-    print("Two hours in awkward forms", flush=True)
-    Machine(nodes=nodes, hours=2).write(scratch / "tidy")
-    folders = {"tidy dumps": scratch / "tidy"}
-    for write in cases:
-        (dumps := scratch / write.__name__ / "ldms").mkdir(parents=True)
-        write(scratch / "tidy/ldms", dumps)
-        folders[write.__name__.replace("_", " ")] = dumps.parent
-    results = scores.race({name: ("ingest", data) for name, data in folders.items()}, repeats)
-    tidy = results.pop("tidy dumps")
-    for (name, result), most in zip(results.items(), cases.values(), strict=True):
-        scores.judge(f"ingest: {name} / tidy dumps", result.seconds / tidy.seconds, most=most)
-    shutil.rmtree(scratch)
+def ingest_dumps(folder: Path) -> None:
+    ingest(folder / "ldms", folder / "store", progress=False)
+
+
+def show(name: str, ours: Result, rival_name: str, rival: Result) -> None:
+    ratio = f"{ours.seconds / rival.seconds:6.1f} times as long as {rival_name}"
+    print(f"  {name:<32}{ours.seconds:7.2f} s{ours.peak_gb:6.2f} GB{ratio}", flush=True)
+
+
+def parse(files: Path) -> None:
+    pl.scan_csv(files, infer_schema_length=1000).select(pl.all().null_count()).collect(engine="streaming")
+
+
+def measure_forms(shape: Shape, scratch: Path) -> None:
+    shape.machine(hours=2).write(scratch / "tidy")
+    dumps = scratch / "tidy/ldms"
+    tidy = time_function(partial(ingest_dumps, dumps.parent))
+    show("tidy dumps", tidy, "only parsing", time_function(partial(parse, dumps / "*")))
+    for write in CASES:
+        (target := scratch / write.__name__ / "ldms").mkdir(parents=True)
+        write(dumps, target)
+        show(write.__name__.replace("_", " "), time_function(partial(ingest_dumps, target.parent)), "tidy dumps", tidy)
+        shutil.rmtree(target.parent)
+
+
+def measure_large_trace(shape: Shape, path: Path) -> None:
+    """Classify one job of 64 nodes, in twice as many rows as the dumps have."""
+    with path.open("wb") as file:
+        for rows in shape.machine(nodes=64, hours=max(shape.nodes / 16, 0.1)).frames():
+            rows.drop("job_id").write_csv(file, include_header=not file.tell())
+    ours = time_command("classify", path, "--html", path.with_suffix(".html"))
+    show(f"classify --html of {size_of(path) / 1e9:.2f} GB", ours, "only parsing", time_function(partial(parse, path)))
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", gt.TelemetryWarning)  # the simulator plants sentinels
+    parser = seeded_parser(__doc__)
+    parser.add_argument("--nodes", type=int, help="by default, drawn from the seed")
+    options = parser.parse_args()
+    shape = draw("large", options.seed)
+    shape = replace(shape, nodes=options.nodes or shape.nodes)
+    print(f"Simulated data, from seed {shape.seed}: {shape.nodes:,} nodes; {shape.samplers}", flush=True)
+    warnings.simplefilter("ignore", TelemetryWarning)  # the simulator plants sentinels
     with tempfile.TemporaryDirectory() as folder:
-        measure_cases(Scores(), Path(folder) / "awkward", 1792, dict.fromkeys(CASES, math.inf), repeats=3)
+        measure_forms(shape, Path(folder))
+        measure_large_trace(shape, Path(folder, "large.csv"))

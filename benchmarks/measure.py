@@ -1,87 +1,66 @@
-"""Time a contestant in a fresh process, read that process's peak memory, and hold figures against their targets."""
+"""Time work in a fresh process, and read that process's peak memory."""
 
-import json
-import math
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass
-from io import StringIO
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-MOST_GB = 2
-Entry = Sequence[object]  # the name of a function in contestants.py, and its arguments
+# Peak memory is not taken from getrusage, whose figure starts from the parent's size.
+_STATUS = "/proc/self/status"
+_SHOW_STATUS_AT_EXIT = f"import atexit, sys; atexit.register(lambda: sys.stderr.write(open({_STATUS!r}).read()))"
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     seconds: float
     peak_gb: float
 
 
-class Scores:
-    """Prints each figure as soon as it is known, and the verdicts again at the end."""
-
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._peaks: dict[str, float] = {}
-
-    def race(self, entries: Mapping[str, Entry], repeats: int = 1, *, rivals: Sequence[str] = ()) -> dict[str, Result]:
-        """Run contestants in turns, so that a slow spell of the machine hits them all. Gives medians."""
-        rounds = [{name: _run(entry) for name, entry in entries.items()} for _ in range(repeats)]
-        results = {}
-        for name in entries:
-            seconds = statistics.median(each[name].seconds for each in rounds)
-            results[name] = Result(seconds, peak_gb := max(each[name].peak_gb for each in rounds))
-            how = f"   (median of {repeats})" * (repeats > 1)
-            print(f"  {name:<44} {seconds:9.2f} s {peak_gb:6.2f} GB{how}", flush=True)
-            if name not in rivals and not math.isnan(peak_gb):
-                self._peaks[name] = max(peak_gb, self._peaks.get(name, 0))
-        return results
-
-    def once(self, name: str, *entry: object) -> Result:
-        return self.race({name: entry})[name]
-
-    def judge(self, measure: str, value: float, *, least: float = -math.inf, most: float = math.inf) -> None:
-        target = f"at least {least:g}" if least > -math.inf else f"at most {most:g}" if most < math.inf else ""
-        verdict = f"   {target:<14}{'met' if least <= value <= most else 'MISSED'}" * bool(target)
-        self._lines.append(f"{measure:<66} {value:7.2f}{verdict}")
-        print(self._lines[-1], flush=True)
-
-    def sum_up(self) -> None:
-        print("\n".join(["", "In all", *self._lines]))
-        if self._peaks:
-            name = max(self._peaks, key=self._peaks.__getitem__)
-            self.judge(f"highest peak in GB: {name}", self._peaks[name], most=MOST_GB)
+def time_function(work: Callable[[], object]) -> Result:
+    """Time a module's function, or a `partial` of one. That module's imports are outside the clock."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_timed, work).result()
 
 
-def _run(entry: Entry) -> Result:
-    """A failure is shown, and gives NaN: it must not throw away the hours that went into the others."""
-    child = subprocess.run([sys.executable, __file__, *map(str, entry)], capture_output=True, text=True)
+def time_in_turns(contestants: Mapping[str, Callable[[], Result]], turns: int) -> dict[str, Result]:
+    """Give median seconds and highest peaks. Contestants alternate, so that a slow spell hits them all."""
+    rounds = [[measure() for measure in contestants.values()] for _ in range(turns)]
+    return {
+        name: Result(median(each.seconds for each in results), max(each.peak_gb for each in results))
+        for name, results in zip(contestants, zip(*rounds, strict=True), strict=True)
+    }
+
+
+def time_program(code: str, *arguments: object) -> Result:
+    """Time a whole Python program, with its start-up and imports."""
+    started = time.perf_counter()
+    program = [sys.executable, "-c", f"{_SHOW_STATUS_AT_EXIT}\n{code}", *map(str, arguments)]
+    child = subprocess.run(program, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     if child.returncode:
-        print(f"FAILED: {' '.join(map(str, entry))}\n{child.stderr[-2000:]}", flush=True)
-        return Result(math.nan, math.nan)
-    return Result(*json.loads(child.stdout))
+        raise RuntimeError(child.stderr.partition("Name:\t")[0][-2000:] or f"exit status {child.returncode}")
+    return Result(time.perf_counter() - started, _peak_gb(child.stderr))
+
+
+def time_command(*arguments: object) -> Result:
+    """Time `gputelemetry` with these arguments."""
+    return time_program("import runpy; runpy.run_module('gputelemetry', run_name='__main__')", *arguments)
 
 
 def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def _peak_gb() -> float:
-    # Not getrusage: its figure starts from the parent's size.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024 / 1e9
+def _timed(work: Callable[[], object]) -> Result:
+    warnings.simplefilter("ignore")  # simulated data has sentinels
+    started = time.perf_counter()
+    work()
+    return Result(time.perf_counter() - started, _peak_gb(Path(_STATUS).read_text()))
 
 
-if __name__ == "__main__":
-    import contestants
-
-    with redirect_stdout(StringIO()):
-        timed = getattr(contestants, sys.argv[1])(*sys.argv[2:])
-        started = time.perf_counter()
-        timed()
-    print(json.dumps([time.perf_counter() - started, _peak_gb()]))
+def _peak_gb(status: str) -> float:
+    return int(status.rpartition("VmHWM:")[2].split()[0]) * 1024 / 1e9

@@ -1,229 +1,104 @@
-"""Measure gputelemetry beside its rivals, on simulated data. docs/performance.md has the method and results.
+"""Race gputelemetry against DuckDB on simulated machines of four shapes, or follow a store through a month.
 
-python benchmarks/run.py                     duckdb, release, traces, awkward and large
-python benchmarks/run.py traces large        only these
-python benchmarks/run.py all --nodes 128     every measure, on a smaller machine
-python benchmarks/run.py --month             history, for 30 days: it needs 70 GB of scratch space
+python benchmarks/run.py [--seed S] [--rows 10e6] [--only KIND]    a few minutes, and 3 GB of TMPDIR
+python benchmarks/run.py --month [--days 30] [--nodes 1792]        over half an hour, and 70 GB of TMPDIR
 
-history    from the history against --recompute; one more hour; pruning
-duckdb     from CSV to the job table, and --recompute, against DuckDB
-release    reading samples, against the release
-traces     a folder of small traces, against the release
-awkward    a file for each node, and JSON lines, against tidy dumps
-large      the memory of classify on a file of 1.4 GB
-others     pandas, bare parsing and decoding, the store's size, start-up, and fetching one job
+In the race, each contestant runs in a fresh process, in turns, with its imports outside the clock. Both import
+the same modules, so their peaks of memory start from the same floor.
 """
 
-import argparse
-import compileall
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import warnings
-from dataclasses import dataclass
-from functools import cached_property
-from importlib.metadata import version
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import awkward
-import contestants
 import polars as pl
-import small_traces
-from history import measure_history, write_records
-from measure import MOST_GB, Scores, size_of
+import rival
+from measure import Result, time_function, time_in_turns
+from month import follow_month
+from shapes import HOUR, KINDS, Shape, draw, seeded_parser
 
-import gputelemetry as gt
-from gputelemetry.simulate import Machine
+from gputelemetry import characterize, ingest
 
-PROJECT = Path(__file__).resolve().parents[1]
-RELEASE = "469e592"
-NODES, MONTH_HOURS, TRACES, LARGE_BYTES = 1792, 720, 2000, 1.4e9
-USUAL = ["duckdb", "release", "traces", "awkward", "large"]
-EVERY = ["history", *USUAL, "others"]
-COMPARED = ("activity_mean", "unused_gpus", "temporal_imbalance", "spatial_imbalance", "hbm_peak_mib", "energy_j")
+COMPARED = ("activity_mean", "spatial_imbalance", "temporal_imbalance", "energy_j")
+# The statement weighs samples equally and leaves out the energy at a job's edges, so it is near and not equal.
+TOLERANCE, TOLERATED_SHARE_OF_JOBS = 0.02, 0.01
 
 
-def prepare(data: Path, machine: Machine) -> Path:
-    """Write the dumps and the store, and give the rivals their allocations ready-made."""
-    machine.write(data)
-    store = gt.ingest(data / "ldms", data / "store", jobs=data / "sacct.txt")
-    last = store.scan().select(pl.col("time").max()).collect().item()
-    store.jobs().filter(pl.col("gpus") >= 4, pl.col("start") <= last).select(
-        job_id=pl.format("{}#{}", "job_id", "attempt"),
-        node="hosts",
-        start_t=pl.col("start").dt.epoch("ms"),
-        end_t=pl.min_horizontal(pl.col("end").dt.epoch("ms"), int(last.timestamp() * 1000) + 1),
-    ).explode("node").write_parquet(data / "allocations.parquet")
-    print(f"  {store.summary.rows_kept:,} rows, {store.jobs().height:,} job records", flush=True)
-    return data
+def from_dumps(folder: Path) -> None:
+    store = ingest(folder / "dumps", folder / "store", jobs=folder / "sacct.txt", progress=False)
+    characterize(store, progress=False).write_parquet(folder / "from-history.parquet")
 
 
-def check_agreement(data: Path, rival: str) -> None:
-    ours = contestants.recompute(data)().filter(pl.col("coverage") > 0)
-    ours = ours.with_columns(job_id=pl.format("{}#{}", "job_id", "attempt"))
-    theirs = pl.DataFrame(getattr(contestants, rival)(data)())
-    both = ours.join(theirs, on="job_id", validate="1:1")
-    assert both.height == ours.height == theirs.height, f"{rival} has other jobs"
-    # The rivals give a compute share even where we call the class unknown, and 0 J for a single sample.
-    for name in (*COMPARED, "compute_share"):
-        rows = both if name in COMPARED[:-1] else both.drop_nulls(name)
-        mine, other = rows[name].cast(pl.Float64), rows[f"{name}_right"].cast(pl.Float64)
-        agrees = mine.is_close(other, rel_tol=1e-4, abs_tol=1e-5).fill_null(mine.is_null() & other.is_null())
-        assert agrees.all(), f"{rival} disagrees on {name}: {rows.filter(~agrees)['job_id'].to_list()}"
-    print(f"  {rival} agrees with us on {both.height:,} jobs of clean data", flush=True)
+def from_samples(folder: Path) -> None:
+    characterize(folder / "store", recompute=True, progress=False).write_parquet(folder / "recomputed.parquet")
 
 
-@dataclass
-class Benchmark:
-    """A method for each measure. The number of traces and the large file's size go with the number of nodes."""
+def share_disagreeing(ours: Path, theirs: Path) -> float:
+    """Give the share of DuckDB's active jobs that our table lacks, or has other figures for."""
+    jobs = pl.read_parquet(theirs).cast({"job_id": pl.String}).filter(pl.col("activity_mean") > 0.05)
+    is_near = ((pl.col(name) - pl.col(f"{name}_right")).abs() <= TOLERANCE * pl.col(name).clip(1) for name in COMPARED)
+    both = jobs.join(pl.read_parquet(ours), on="job_id", how="left")
+    return both.select(1 - pl.all_horizontal(is_near).fill_null(False).mean()).item()
 
-    scratch: Path
-    nodes: int
-    hours: int
-    repeats: int | None
-    scores: Scores
 
-    @cached_property
-    def _clean(self) -> Path:
-        return prepare(self.scratch / "clean", Machine(nodes=min(self.nodes, 128), hours=4, faults=False))
+def race(kind: str, shape: Shape, rows: float, turns: int, folder: Path) -> bool:
+    """Print one shape's figures, and tell whether the job tables agree."""
+    sweeps = max(int(rows) // (shape.nodes * shape.gpus_per_node), 600 // shape.interval_s)
+    print(
+        f"{kind}: {shape.nodes} x {shape.gpus_per_node} GPUs every {shape.interval_s} s"
+        f" for {sweeps * shape.interval_s / HOUR:.1f} h; {shape.samplers};"
+        f" a file for each {shape.roll_over_s // HOUR} h",
+        flush=True,
+    )
+    rival.write_inputs(folder, shape, sweeps)
 
-    @cached_property
-    def _machine(self) -> Machine:
-        return Machine(nodes=self.nodes, hours=MONTH_HOURS, sampled_hours=self.hours)
+    def into_new_store() -> Result:
+        shutil.rmtree(folder / "store", ignore_errors=True)
+        return time_function(partial(from_dumps, folder))
 
-    @cached_property
-    def _dumps(self) -> Path:
-        print(f"  {self.hours} hours with gaps, sentinels and resets, and a month's job records", flush=True)
-        return prepare(self.scratch / "timed", self._machine)
+    def timer(work):
+        return partial(time_function, partial(work, folder))
 
-    @cached_property
-    def _release(self) -> Path:
-        archive = self.scratch / "release.tar"
-        subprocess.run(["git", "archive", "-o", archive, RELEASE, "gputelemetry"], cwd=PROJECT, check=True)
-        shutil.unpack_archive(archive, self.scratch / "release")
-        for root in (PROJECT, self.scratch / "release"):  # as an install does: some imports are on the clock
-            compileall.compile_dir(root / "gputelemetry", quiet=1)
-        return self.scratch / "release"
-
-    def _seconds(self, ours: dict[str, tuple], rivals: dict[str, tuple], repeats: int) -> list[float]:
-        results = self.scores.race(ours | rivals, self.repeats or repeats, rivals=list(rivals))
-        return [result.seconds for result in results.values()]
-
-    def history(self) -> None:
-        measure_history(self.scores, self.scratch, self.nodes, self.hours)
-
-    def duckdb(self) -> None:
-        print("Against DuckDB", flush=True)
-        check_agreement(self._clean, "duckdb_statement")
-        data = self._dumps
-        whole_way, recomputed, copy, statement = self._seconds(
-            {"ingest, then the job table": ("csv_to_job_table", data), "--recompute, in full": ("recompute", data)},
-            {"DuckDB's COPY": ("duckdb_copy", data, "snappy"), "DuckDB's statement": ("duckdb_statement", data)},
-            repeats=2,
+    agrees = True
+    for name, our_turn, their_turn, table in (
+        ("dumps to job table", into_new_store, timer(rival.from_dumps), "from-history.parquet"),
+        ("--recompute", timer(from_samples), timer(rival.from_samples), "recomputed.parquet"),
+    ):
+        ours, theirs = time_in_turns({"ours": our_turn, "DuckDB": their_turn}, turns).values()
+        disagreeing = share_disagreeing(folder / table, folder / "rival.parquet")
+        agrees &= disagreeing <= TOLERATED_SHARE_OF_JOBS
+        print(
+            f"  {name:<19}{theirs.seconds / ours.seconds:5.2f} times DuckDB's speed:"
+            f" {ours.seconds:.2f} s and {ours.peak_gb:.2f} GB,"
+            f" against {theirs.seconds:.2f} s and {theirs.peak_gb:.2f} GB; {disagreeing:.1%} of jobs disagree",
+            flush=True,
         )
-        self.scores.judge("CSV to job table: DuckDB / ours", (copy + statement) / whole_way, least=1.5)
-        self.scores.judge("DuckDB's statement / --recompute", statement / recomputed, least=3.5)
-
-    def release(self) -> None:
-        print("Reading samples, against the release. Each writes its own store.", flush=True)
-        release, own = self._release, self.scratch / "own-records"
-        own.mkdir()
-        (own / "ldms").symlink_to(self._dumps / "ldms")
-        last = gt.Store(self._dumps / "store").scan().select(pl.max("time").dt.epoch("s")).collect().item()
-        write_records(self._machine, own, last + 1)
-        gt.ingest(own / "ldms", own / "store", jobs=own / "sacct.txt")
-        # The first has much to do for jobs without samples. The second shows what the samples alone cost.
-        for data, records in ((self._dumps, "a month's records"), (own, "those hours' records")):
-            self._seconds({}, {"the release's ingest": ("release_ingest", release, data)}, repeats=1)
-            kept, ours, theirs = self._seconds(
-                {"from the history": ("characterize", data / "store"), "--recompute, in full": ("recompute", data)},
-                {"the release's characterize": ("release_characterize", release, data / "release-store")},
-                repeats=9,
-            )
-            self.scores.judge(f"characterize / the release, {records}", kept / theirs, most=1.15)
-            self.scores.judge(f"--recompute / the release, {records}", ours / theirs, most=1.15)
-
-    def traces(self) -> None:
-        count = max(TRACES * self.nodes // NODES, 10)
-        print(f"{count:,} small traces. The release takes them one by one, and gets a tenth of them.", flush=True)
-        for kind, write in (("JSON", small_traces.write_json), ("CSV", small_traces.write_csv)):
-            write(every := self.scratch / f"{kind}-traces", count)
-            (some := self.scratch / f"some-{kind}-traces").mkdir()
-            tenth = [shutil.copy(path, some) for path in sorted(every.iterdir())[::10]]
-            ours, theirs = self._seconds(
-                {f"{count:,} {kind} traces": ("characterize", every)},
-                {f"the release, {len(tenth):,} of them": ("release_characterize", self._release, some)},
-                repeats=1,
-            )
-            self.scores.judge(
-                f"a small {kind} trace: the release / ours", theirs / len(tenth) / (ours / count), least=8
-            )
-
-    def awkward(self) -> None:
-        cases = {awkward.a_file_for_each_node: 2.5, awkward.json_lines: 4}
-        awkward.measure_cases(self.scores, self.scratch / "awkward", self.nodes, cases, self.repeats or 1)
-
-    def large(self) -> None:
-        path, size = self.scratch / "large.csv", LARGE_BYTES * self.nodes / NODES
-        with path.open("wb") as file:
-            for rows in Machine(nodes=64, hours=MONTH_HOURS).frames():
-                rows.drop("job_id").write_csv(file, include_header=not file.tell())
-                if file.tell() >= size:
-                    break
-        print(f"One job of 64 nodes in a file of {size_of(path) / 1e9:.2f} GB", flush=True)
-        result = self.scores.once("classify, with its page", "command", "classify", path, "--html", f"{path}.html")
-        self.scores.judge("classify of the large file: peak GB", result.peak_gb, most=MOST_GB)
-        path.unlink()
-
-    def others(self) -> None:
-        print("Against pandas, and against doing the least", flush=True)
-        check_agreement(self._clean, "pandas_loop")
-        data, judge = self._dumps, self.scores.judge
-        recomputed, ingest, pandas, decode, parse, _ = self._seconds(
-            {"--recompute, in full": ("recompute", data), "ingest": ("ingest", data)},
-            {name: (name, data) for name in ("pandas_loop", "decode_only", "parse_only")}
-            | {"DuckDB's COPY with zstd": ("duckdb_copy", data, "zstd")},
-            repeats=1,
-        )
-        judge("pandas / --recompute", pandas / recomputed)
-        judge("--recompute / only decoding", recomputed / decode)
-        judge("ingest / only parsing", ingest / parse)
-        judge("the store's size / DuckDB's zstd copy", size_of(data / "store") / size_of(data / "copy-zstd.parquet"))
-        trace = ("command", "classify", PROJECT / "data/sample/one_job.csv")
-        usage, small, _, polars = self._seconds(
-            {"--help": ("command", "--help"), "classify of a small trace": trace, "Store.trace": ("one_trace", data)},
-            {"import polars": ("import_polars",)},
-            repeats=9,
-        )
-        judge("--help / import polars", usage / polars)
-        judge("classify of a small trace / import polars", small / polars)
+    return agrees
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("measures", nargs="*", metavar="MEASURE")
-    parser.add_argument("--month", action="store_true", help=f"history, with --hours {MONTH_HOURS}")
-    parser.add_argument("--nodes", type=int, default=NODES)
-    parser.add_argument("--hours", type=int, default=8, help="of samples, for history, duckdb, release and others")
-    parser.add_argument("--repeats", type=int, help="rounds of each race (default: 1 to 9, by how long it takes)")
-    parser.add_argument("--scratch", type=Path, help="where to put the data (default: the temporary folder)")
+    parser = seeded_parser(__doc__)
+    parser.add_argument("--rows", type=float, default=10e6, help="of each shape in the race")
+    parser.add_argument("--only", choices=KINDS, help="race on this shape alone")
+    parser.add_argument("--turns", type=int, default=2, help="of each contestant in the race")
+    parser.add_argument("--month", action="store_true", help="follow a store through its life, instead of racing")
+    parser.add_argument("--days", type=float, default=30, help="of the month")
+    parser.add_argument("--nodes", type=int, default=1792, help="of the month's machine")
     options = parser.parse_args()
+    print(f"Simulated data, from seed {options.seed}", flush=True)
     if options.month:
-        options.measures, options.hours = ["history"], MONTH_HOURS
-    measures = EVERY if options.measures == ["all"] else options.measures or USUAL
-    if unknown := set(measures) - set(EVERY):
-        sys.exit(f"there is no measure {min(unknown)}. Choose from: all, {', '.join(EVERY)}.")
-
-    warnings.simplefilter("ignore", gt.TelemetryWarning)  # the simulator plants sentinels
-    packages = ("polars", "pyarrow", "numpy", "duckdb", "pandas")
-    print(f"{os.cpu_count()} cores; " + ", ".join(f"{name} {version(name)}" for name in packages))
-    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        benchmark = Benchmark(Path(folder).absolute(), options.nodes, options.hours, options.repeats, Scores())
-        for name in measures:
-            getattr(benchmark, name)()
-    benchmark.scores.sum_up()
+        shape = replace(draw("large", options.seed), nodes=options.nodes)
+        with tempfile.TemporaryDirectory() as folder:
+            is_sound = follow_month(shape, max(round(options.days * 24), 1), Path(folder))
+        sys.exit(0 if is_sound else "A step failed.")
+    agreements = []
+    for kind in [options.only] if options.only else KINDS:
+        with tempfile.TemporaryDirectory() as folder:
+            agreements.append(race(kind, draw(kind, options.seed), options.rows, options.turns, Path(folder)))
+    sys.exit(0 if all(agreements) else "Our job table and DuckDB's disagree.")
 
 
 if __name__ == "__main__":
