@@ -1,6 +1,6 @@
 """A trace in memory and a store, made alike: each gives its jobs' rows, and finds one job's samples again."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +44,7 @@ Dataset: TypeAlias = "InMemory | Snapshot"
 class TraceSlice(TracePart):
     """A part as the engine takes it."""
 
-    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterable[Chunk]:
         return chunks_of(self.samples(), columns)
 
     def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +55,23 @@ def workers(executor: Any, most_threads: int = _MOST_THREADS) -> Iterator[Worker
     else:
         cure = "Give a concurrent.futures.Executor or a dask.distributed.Client."
         raise TelemetryError(f"executor is a {type(executor).__name__}.", cure)
+
+
+def side_by_side(tasks: Iterable[Callable[[], T]]) -> list[T]:
+    """Run a few tasks that mostly leave the interpreter free, each on a core if there is one."""
+    if len(tasks := list(tasks)) < 2:
+        return [task() for task in tasks]
+    with ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as pool:
+        return [future.result() for future in [pool.submit(task) for task in tasks]]
+
+
+def one_ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """Have another thread make each item while the caller works on the one before. None ends them."""
+    with ThreadPoolExecutor(1) as aside:
+        coming = aside.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = aside.submit(next, items, None)
+            yield item
 
 
 def no_progress(stage: str, done: float, total: float | None) -> None:

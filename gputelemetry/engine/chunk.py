@@ -1,6 +1,6 @@
 """Samples as the engine takes them: whole series, one after another. A series is one GPU's samples in time order."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -63,11 +63,13 @@ class Samples(NamedTuple):
     since: int = -FOREVER
 
 
-def chunks_of(samples: pl.DataFrame, columns: Collection[str]) -> Iterator[Chunk]:
-    """Cut consolidated and aligned samples that are in memory into chunks."""
-    starts = series_starts(samples)
+def chunks_of(samples: pl.DataFrame, columns: Collection[str]) -> list[Chunk]:
+    """Cut consolidated and aligned samples that are in memory into chunks, which are views of them."""
+    starts, chunks = series_starts(samples) if samples.height else np.zeros(0, np.intp), []
     wanted = samples.select(name for name in samples.columns if name in columns or name == "time")
-    for some in np.split(starts, run_starts(starts // CHUNK_ROWS)[1:]) if samples.height else ():
-        end = run_ends(starts, samples.height)[starts.searchsorted(some[-1])]
-        names, gpus = samples["node"][some].to_list(), samples["gpu"][some].to_numpy()
-        yield Chunk(to_public(wanted[some[0] : end]), some - some[0], names, np.arange(len(some)), gpus)
+    ends, rows = run_ends(starts, samples.height), -(-samples.height // -(-max(samples.height, 1) // CHUNK_ROWS))
+    for some in np.split(np.arange(len(starts)), run_starts(starts // rows)[1:]) if samples.height else ():
+        own, names = starts[some], samples["node"][starts[some]].to_list()
+        view = to_public(wanted[own[0] : ends[some[-1]]])
+        chunks.append(Chunk(view, own - own[0], names, np.arange(len(own)), samples["gpu"][own].to_numpy()))
+    return chunks

@@ -10,7 +10,7 @@ from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.reduce import HeldSlice
 from gputelemetry.engine.run import as_pieces
 from gputelemetry.jobs.allocation import series
-from gputelemetry.metrics.folding.partials import Partial, filtered, finish, merge
+from gputelemetry.metrics.folding.partials import Partial, empty_partial, filtered, finish, merge
 from gputelemetry.metrics.plan import Plan
 
 _NOBODY = 2**32 - 1  # the job that holds all that no other does
@@ -18,10 +18,11 @@ _NOBODY = 2**32 - 1  # the job that holds all that no other does
 
 @dataclass(frozen=True)
 class Hourly:
-    """What is the same for all slices. `plan` has the folds of the job table and of `hour_plan`."""
+    """What is the same for all slices. `plan` has the folds of `hour_plan` and of `job_plan`."""
 
     plan: Plan
     hour_plan: Plan
+    job_plan: Plan
     nodes: pl.DataFrame
     gpus: pl.DataFrame
     models: pl.DataFrame
@@ -36,7 +37,8 @@ class Hourly:
         reduced = replace(held, pieces=pieces, node_ids=node_ids).reduce(self.plan, "piece")
         rows = self._rows(reduced["pieces"], pieces, part).join(keys, on="job", how="left")
 
-        of_jobs = filtered(reduced | {"pieces": reduced["pieces"].drop("piece")}, pl.col("job") != _NOBODY)
+        wanted = [name for name in empty_partial(self.job_plan)["pieces"].columns if name in reduced["pieces"]]
+        of_jobs = filtered(reduced | {"pieces": reduced["pieces"][wanted]}, pl.col("job") != _NOBODY)
         longest_window = pl.lit(held.pieces["window_us"].max(), pl.Int64)
         is_whole = pl.col("window_end").is_between(part.start + longest_window, part.end - longest_window)
         return merge([of_jobs], self.plan, is_whole.fill_null(False)), conform(rows, GPU_HOURS).sort(

@@ -2,17 +2,19 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, run_ends, search_within, stretches_of
+from gputelemetry.core.arrays import ranges, run_ends, search_within, stretches_of
 from gputelemetry.core.heap import keep_freed_memory
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.chunk import Chunk, Slice
 from gputelemetry.engine.margins import Margin
 from gputelemetry.metrics.definitions import MODEL_LIMIT
-from gputelemetry.metrics.folding.partials import Partial, reduce_segments, stacked
+from gputelemetry.metrics.folding.partials import Partial, Reduced, reduce_segments, stacked
 from gputelemetry.metrics.folding.segments import Segments
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.spans import READ_COLUMNS, Readings, as_columns
@@ -38,21 +40,33 @@ class HeldSlice:
         """A row of "pieces" for each piece that has samples."""
         keep_freed_memory()
 
-        def reduced(samples: pl.DataFrame, segments: Segments) -> dict[str, dict[str, Array]]:
+        def reduced(samples: pl.DataFrame, segments: Segments) -> Reduced:
             return reduce_segments(plan.terms_of(samples, segments.fact(MODEL_LIMIT, samples.height)), segments, plan)
 
-        return stacked([reduced(*chunk) for chunk in self.chunks(plan.inputs, plan.settings)], plan, *more_keys)
+        # `starmap` lets go of each chunk before the next is decoded, which then reuses its memory.
+        return stacked(list(starmap(reduced, self._held(plan.inputs, plan.settings))), plan, *more_keys)
 
-    def chunks(self, columns: Collection[str], settings: Settings) -> Iterator[tuple[pl.DataFrame, Segments]]:
-        """Samples with their spans, and the segments of them that are held."""
-        pieces, margin = {name: self.pieces[name].to_numpy() for name in PIECES}, Margin(self.margin, self.part.start)
-        for chunk in self.part.chunks(list(self.node_ids), {*columns, *READ_COLUMNS}):
-            series, ends = chunk.series(self.node_ids), [pieces["from"], pieces["to"]]
-            found, (first, end) = stretches_of(series, chunk.starts, chunk.time, pieces["series"], ends)
-            found, first, end = (each[end > first] for each in (found, first, end))
-            if len(found):
-                segments = Segments(first, end, {name: column[found] for name, column in pieces.items()})
-                yield chunk.samples.hstack(self._spans(chunk, segments, margin, settings)), segments
+    def samples(self, columns: Collection[str], settings: Settings) -> Iterator[pl.DataFrame]:
+        """The samples that are held, with their spans, a chunk at a time."""
+        for rows, segments in self._held(columns, settings):
+            yield rows[ranges(segments.first, segments.end - segments.first)]
+
+    def _held(self, columns: Collection[str], settings: Settings) -> Iterator[tuple[pl.DataFrame, Segments]]:
+        chunks = self.part.chunks(list(self.node_ids), {*columns, *READ_COLUMNS})
+        return filter(
+            None, map(partial(self._held_in, margin=Margin(self.margin, self.part.start), settings=settings), chunks)
+        )
+
+    def _held_in(self, chunk: Chunk, margin: Margin, settings: Settings) -> tuple[pl.DataFrame, Segments] | None:
+        """A chunk's samples with their spans, and the segments of them that are held; None if none is."""
+        pieces = {name: self.pieces[name].to_numpy() for name in PIECES}
+        series, ends = chunk.series(self.node_ids), [pieces["from"], pieces["to"]]
+        found, (first, end) = stretches_of(series, chunk.starts, chunk.time, pieces["series"], ends)
+        found, first, end = (each[end > first] for each in (found, first, end))
+        if not len(found):
+            return None
+        segments = Segments(first, end, {name: column[found] for name, column in pieces.items()})
+        return chunk.samples.hstack(self._spans(chunk, segments, margin, settings)), segments
 
     def _spans(self, chunk: Chunk, segments: Segments, margin: Margin, settings: Settings) -> list[pl.Series]:
         own = Readings.of(chunk.samples, chunk.starts, segments.fact(MODEL_LIMIT, chunk.samples.height))

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import polars as pl
 
-from gputelemetry.core.arrays import ranges
 from gputelemetry.core.executors import Progress, Workers, no_progress
 from gputelemetry.core.limits import GPUS_PER_NODE
 from gputelemetry.core.settings import Settings
@@ -59,8 +58,7 @@ def held_samples(
 ) -> Iterator[pl.DataFrame]:
     """The samples that the jobs held, with their spans, a chunk at a time. Each GPU's come in order of time."""
     for held in Run(samples, allocation, Plan(settings)).held_slices():
-        for rows, segments in held.chunks(columns, settings):
-            yield rows[ranges(segments.first, segments.end - segments.first)]
+        yield from held.samples(columns, settings)
 
 
 class Run:

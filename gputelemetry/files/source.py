@@ -2,8 +2,10 @@
 
 import codecs
 import io
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import inf
@@ -16,9 +18,10 @@ import polars as pl
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array, Ints
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError
+from gputelemetry.core.executors import one_ahead
 from gputelemetry.core.heap import keep_freed_memory
 
-BLOCK_BYTES = 24 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
+BLOCK_BYTES = 20 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
 _HEAD_BYTES = 256 * 2**10
 _BLOCK_LINES = 2**20
 _MOST_HOLES = 100
@@ -68,6 +71,7 @@ class Source:
         self._encoding: str | None = None  # open for as long as all is ASCII
         self._decoder: codecs.IncrementalDecoder | None = None
         self._has_bom = self._lone_returns = False
+        self._cleanup = ExitStack()
         try:
             self._file = path.open("rb")
         except OSError as error:
@@ -83,6 +87,7 @@ class Source:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
         self._file.close()
 
     @property
@@ -120,6 +125,12 @@ class Source:
         for block in self.blocks():
             lines = enumerate(decode(block.data).split("\n"), block.first_line)
             yield from ((number, line.removesuffix("\r")) for number, line in lines if line.strip(" \t\r\x1a"))
+
+    def blocks_ahead(self, prepare: Callable[[Block], Block]) -> Iterator[Block]:
+        """As `blocks`, but each is read and prepared while the caller has the last. `offset` runs ahead too."""
+        is_long = self._file.seekable() and (not self.is_plain or os.fstat(self._file.fileno()).st_size > BLOCK_BYTES)
+        blocks = map(prepare, self.blocks())
+        return self._cleanup.enter_context(closing(one_ahead(blocks))) if is_long else blocks
 
     def blocks(self) -> Iterator[Block]:
         rest, self._unread = self._unread, b""

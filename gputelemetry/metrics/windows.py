@@ -15,6 +15,7 @@ _USUAL_INTERVALS_S = (
     *(0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1, 2, 3, 5, 10, 15, 20, 30, 45),
     *(60 * minutes for minutes in (1, 1.5, 2, 3, 4, 5, 10, 15, 20, 30, 60, 120, 240, 360, 720, 1440)),
 )
+_SURELY_THE_RATE_S = 1.25 * SHORT_S  # samples that are lost by chance leave holes, or spans of about `SHORT_S` at most
 _USUAL_US = pl.Series([round(seconds * SECOND) for seconds in _USUAL_INTERVALS_S])
 _HALFWAY_US = pl.Series([sqrt(shorter * longer) for shorter, longer in pairwise(_USUAL_US)])
 
@@ -41,8 +42,12 @@ def activity_span(m: Scope) -> pl.Expr:
 
 @per_job
 def fitting_window_us(m: Scope) -> pl.Expr:
-    """The window that fits the job's slowest sampling. Only a span too long for a lost sample tells that by itself."""
+    """The window that fits the job's slowest sampling. Null without an activity."""
     longest = m.max(activity_span)
-    slowest = pl.when(longest > SHORT_S).then(longest).otherwise(ratio(m.sum(activity_span), m.count(activity_span)))
+    slowest = (
+        pl.when(longest > _SURELY_THE_RATE_S)
+        .then(longest)
+        .otherwise(ratio(m.sum(activity_span), m.count(activity_span)))
+    )
     slowest = m.over_gpus(slowest.max())
     return pl.when(slowest.is_not_null()).then(window_for(slowest * SECOND, m.settings))

@@ -6,13 +6,13 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core import schema
-from gputelemetry.core.arrays import Ints
+from gputelemetry.core.arrays import Floats, Ints
 from gputelemetry.core.counters import COUNTERS, FRACTION
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.files.numbers import NOT_AVAILABLE, read_numbers
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.headers import Column
-from gputelemetry.samples.consolidate import nans_for_nulls
+from gputelemetry.samples.consolidate import as_floats
 
 _FLAGS = {"active": 1, "not active": 0, "1": 1, "0": 0}
 _INT32_SENTINELS = (2_147_483_632, 2**31)  # the upper end is what float32 rounds them to
@@ -51,8 +51,8 @@ class CounterCells:
             scale = own_scales.fill_null(self._scale)
         values = cells if isinstance(scale, float) and scale == 1 else cells.cast(pl.Float64) * scale
         dtype = schema.COUNTERS.get(self._column.meaning, pl.Float32)
-        values = values.cast(pl.Float32 if dtype == pl.Float32 else pl.Float64).rechunk()
-        return self._possible(values, cells, lines).cast(dtype).alias(self._column.meaning)
+        numbers = as_floats(values, np.float32 if dtype == pl.Float32 else np.float64)
+        return self._possible(numbers, cells, lines).cast(dtype).alias(self._column.meaning)
 
     def _flags(self, cells: pl.Series, lines: pl.Series) -> pl.Series:
         text = cells.cast(pl.String).str.strip_chars()
@@ -60,18 +60,18 @@ class CounterCells:
         self._count("marked as not available", (flags.is_null() & (text != "")).arg_true().to_numpy(), text, lines)
         return flags.alias(self._column.meaning)
 
-    def _possible(self, values: pl.Series, cells: pl.Series, lines: pl.Series) -> pl.Series:
-        numbers, is_fraction = nans_for_nulls(values).to_numpy(), self._counter.units is FRACTION
-        plain = (numbers >= self._counter.least) & (numbers <= (1 if is_fraction else self._counter.most))
-        if np.count_nonzero(plain) == values.count():
-            return values
-        rows = (~plain & values.is_not_null().to_numpy() if values.has_nulls() else ~plain).nonzero()[0]
+    def _possible(self, numbers: Floats, cells: pl.Series, lines: pl.Series) -> pl.Series:
+        """NaN stands for an empty cell, and for one that spells it."""
+        least, most = self._counter.least, 1 if self._counter.units is FRACTION else self._counter.most
+        is_odd = ~((numbers >= least) & (numbers <= most))
+        if np.count_nonzero(is_odd) == cells.null_count():
+            return pl.Series(numbers, nan_to_null=cells.has_nulls())
+        rows = (is_odd & cells.is_not_null().to_numpy() if cells.has_nulls() else is_odd).nonzero()[0]
         overshoots = (numbers[rows] > 1) & (numbers[rows] <= self._counter.most)
-        numbers = numbers.copy()
         numbers[rows] = np.where(overshoots, 1, np.nan)
 
         rows = rows[~overshoots]
-        wrong = cells.to_numpy()[rows].astype(np.float64)
+        wrong = cells[rows].to_numpy().astype(np.float64)
         is_missing = np.isnan(wrong)
         is_sentinel = (wrong >= _INT32_SENTINELS[0]) & (wrong <= _INT32_SENTINELS[1])
         is_sentinel |= (wrong >= _WIDE_SENTINELS_FROM) & np.isfinite(wrong)

@@ -39,6 +39,12 @@ class Layout:
     types: pl.Schema | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Parsed(Block):
+    cells: pl.DataFrame
+    types: pl.Schema | None
+
+
 class DelimitedRows:
     """Reads blocks under a header that may recur or change. `find_layout` recognizes a header line.
 
@@ -57,19 +63,28 @@ class DelimitedRows:
         self._ends_every_line, self._lines_above = ends_every_line, b""
         context.last_header = layout.header
 
+    def parsed(self, block: Block) -> Block:
+        """The block with its cells under the present layout, if it has rows of that. Any thread can do this."""
+        types, separator = self.layout.types, self.layout.separator
+        cells = _parse(block.data, separator, types) if types and not block.unfinished else None
+        return block if cells is None else _Parsed(**vars(block), cells=cells, types=types)
+
     def samples(self, block: Block, *, distrust_last_cell: bool = False) -> Iterator[pl.DataFrame]:
         if not block.unfinished:
             self._lines_above = block.data[-_PROBE_BYTES:]
         if not block.lines:
             return
         lines = row_numbers(block.lines, block.first_line)
-        if not block.unfinished and (rows := self.regular(block.data, lines)) is not None:
+        if not block.unfinished and (rows := self.regular(block.data, lines, self._cells_of(block))) is not None:
             yield rows
         elif self.layout.types and len(pieces := _around_odd_lines(block, self.layout.separator)) > 1:
             for piece in pieces:
                 yield from self.samples(piece)
         else:
             yield from self._line_by_line(block, distrust_last_cell)
+
+    def _cells_of(self, block: Block) -> pl.DataFrame | None:
+        return block.cells if isinstance(block, _Parsed) and block.types is self.layout.types else None
 
     def _line_by_line(self, block: Block, distrust_last_cell: bool) -> Iterator[pl.DataFrame]:
         lines = block.to_frame()
@@ -92,7 +107,7 @@ class DelimitedRows:
     def _layout_of(self, text: str) -> Layout | None:
         return self.layout if text == self.layout.header else self._find_layout(text)
 
-    def regular(self, data: bytes, lines: pl.Series) -> pl.DataFrame | None:
+    def regular(self, data: bytes, lines: pl.Series, cells: pl.DataFrame | None = None) -> pl.DataFrame | None:
         """Parse straight into numbers. None means that some line needs a closer look."""
         layout = self.layout
         if layout.table is None or layout.separator == " " or layout.decimal_comma:
@@ -101,7 +116,7 @@ class DelimitedRows:
             layout.types = _types(layout.table, layout.separator, data, with_integers=True)
         if not any(dtype.is_numeric() for dtype in layout.types.values()):
             return None  # a header among the rows would pass for one
-        cells = _parse(data, layout.separator, layout.types)
+        cells = _parse(data, layout.separator, layout.types) if cells is None else cells
         if cells is None and pl.Int64 in layout.types.values() and b"\0" not in data:
             # Doubles that start with zeros look like integers, so that guess is given up for good.
             layout.types = _types(layout.table, layout.separator, data, with_integers=False)

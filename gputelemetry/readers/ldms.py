@@ -51,8 +51,10 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         cause = "this LDMS dump has no GPU counters."
         raise NotTelemetryError(cause, "Give the files of the dcgm_sampler's schema.", source.path)
 
-    for block in source.blocks():
-        for samples in rows.samples(block.after(header_line)):
+    if header_line and source.is_plain and b"\n" in source.head:
+        source.skip_first_line()  # cutting it off the first block would copy that
+    for block in source.blocks_ahead(lambda block: rows.parsed(block.after(header_line))):
+        for samples in rows.samples(block):
             if not context.names_hosts:
                 _refuse_several_nodes(samples, context)
             yield samples

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Ints, run_ends, run_starts
+from gputelemetry.core.arrays import Ints, run_ends, run_starts, union
 from gputelemetry.core.schema import DIRECT_ACTIVITY, KEYS, SECOND, conform
 from gputelemetry.samples import hardware
 from gputelemetry.samples.consolidate import series_starts
@@ -71,13 +71,15 @@ def take_census(samples: pl.DataFrame) -> Census:
     own = labels.group_by(*GPU).agg(has_own_labels=pl.col("per_gpu_since").count() > 0)
     gpus = hardware.runs_at(samples, starts).join(own, on=[*GPU], how="left", maintain_order="left")
     gpus = gpus.with_columns(
-        pl.col("has_own_labels").fill_null(False), leading_kinds=leading_kinds, spacing=_spacings(samples, starts, kinds)
+        pl.col("has_own_labels").fill_null(False),
+        leading_kinds=leading_kinds,
+        spacing=_spacings(samples, starts, kinds),
     )
     return Census(
         conform(gpus, SCHEMAS["gpus"]),
         labels=labels,
         job_ids=_job_ids(labels),
-        work=_work(samples) if labels.is_empty() else SCHEMAS["work"].to_frame(),
+        work=_work(samples, starts) if labels.is_empty() else SCHEMAS["work"].to_frame(),
         **hardware.hardware_of(samples, starts),
     )
 
@@ -116,15 +118,23 @@ def _job_ids(spans: pl.DataFrame) -> pl.DataFrame:
     return spans.group_by("job_id", maintain_order=True).agg(pl.min("first"), pl.max("last"))
 
 
-def _work(samples: pl.DataFrame) -> pl.DataFrame:
+def _work(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
     """When each node worked, in steps of `WORK_STEP`."""
-    works = pl.any_horizontal(False, *(pl.col(name) > _WORKS_ABOVE for name in DIRECT_ACTIVITY if name in samples))
-    rows = samples.select("node", step=pl.col("time") // WORK_STEP).filter(samples.with_columns(works=works)["works"])
-    if rows.is_empty():
+    if not (direct := [pl.col(name) > _WORKS_ABOVE for name in DIRECT_ACTIVITY if name in samples]):
         return SCHEMAS["work"].to_frame()
-    steps = rows[run_starts(rows["node"].to_physical().to_numpy(), rows["step"].to_numpy())].unique()
-    time = pl.col("step") * WORK_STEP
-    return _joined_up(steps.select(pl.col("node").cast(pl.String), first=time, last=time))
+    works = samples.select_seq(pl.any_horizontal(direct).fill_null(False)).to_series().to_numpy()
+    step = samples["time"].to_numpy() // WORK_STEP
+    starts = union(run_starts(step), series_starts)
+    starts = starts[np.logical_or.reduceat(works, starts)]
+    steps = samples[starts, ["node"]].with_columns(step=step[starts])
+    goes_on = (pl.col("step").diff() == 1) & (pl.col("node") == pl.col("node").shift())
+    time, is_first = pl.col("step") * WORK_STEP, ~goes_on.fill_null(False)
+    runs = steps.select(
+        pl.col("node").filter(is_first).cast(pl.String),
+        first=time.filter(is_first),
+        last=time.filter(is_first.shift(-1, fill_value=True)),
+    )
+    return _joined_up(runs)
 
 
 def _joined_up(work: pl.DataFrame) -> pl.DataFrame:

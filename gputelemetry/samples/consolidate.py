@@ -3,10 +3,14 @@
 That form is sorted by (node, gpu, time), with one row for each.
 """
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Bools, Ints, changes, run_starts
+from gputelemetry.core.arrays import Bools, Floats, Ints, changes, run_starts
+from gputelemetry.core.executors import side_by_side
 from gputelemetry.core.schema import KEYS, SAMPLES
 from gputelemetry.core.tally import Tally
 from gputelemetry.samples.same_gpu import refuse_two_gpus_as_one
@@ -27,7 +31,7 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
     # Dumps are nearly always in time order, and then a stable sort by series alone does the whole job.
     order: Ints = np.argsort(series, kind="stable")
     new_series = changes(series[order])
-    sorted_time = time[order]
+    sorted_time = time.take(order, mode="wrap")  # which spares the check of bounds
     if ((sorted_time[1:] < sorted_time[:-1]) & ~new_series[1:]).any():
         by_time = np.argsort(time, kind="stable")
         order = by_time[np.argsort(series[by_time], kind="stable")]
@@ -41,15 +45,34 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
         rows, order = _merge_repeats(rows, order, new_sample, tally)
     if rows.height < _FEW_ROWS:
         return rows.rechunk()[order]
-    return pl.DataFrame([_gathered(rows.drop_in_place(name), order) for name in rows.columns])
+    columns = rows.to_dict()
+    # One large block gets huge pages, which are five times quicker to fault in than many small ones.
+    narrow = [name for name, dtype in rows.schema.items() if dtype == pl.Float32 and rows[name].count()]
+    room = dict(zip(narrow, np.empty((len(narrow), len(order)), np.float32), strict=True))
+    del rows
+
+    def taken_out(name: str) -> pl.Series:
+        return _gathered(columns.pop(name), order, room.get(name))
+
+    return pl.DataFrame(side_by_side([partial(taken_out, name) for name in columns]))
 
 
-def _gathered(column: pl.Series, order: Ints) -> pl.Series:
-    """numpy does this in a third of polars' time. Samples never hold NaN, so NaN can stand for null meanwhile."""
+def _gathered(column: pl.Series, order: Ints, out: Floats | None = None) -> pl.Series:
+    """numpy does this in half of polars' time. Samples never hold NaN, so NaN can stand for null meanwhile."""
+    if column.null_count() == len(column):
+        return column.clear(len(order))
     if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
-        values = np.concatenate([part.to_numpy() for part in nans_for_nulls(column).get_chunks()]).take(order)
-        return pl.Series(column.name, values, nan_to_null=column.has_nulls())
+        values = np.concatenate([part.to_numpy() for part in nans_for_nulls(column).get_chunks()])
+        return pl.Series(column.name, values.take(order, out=out, mode="wrap"), nan_to_null=column.has_nulls())
     return column.rechunk()[order]
+
+
+def as_floats(column: pl.Series, dtype: type[np.floating[Any]]) -> Floats:
+    """A copy of numbers, in one piece, with NaN for null."""
+    if column.dtype != pl.Float32 and (column.dtype != pl.Int64 or column.has_nulls()):
+        column = column.cast(pl.Float64)
+    with np.errstate(over="ignore"):
+        return np.concatenate([part.to_numpy() for part in nans_for_nulls(column).get_chunks()], dtype=dtype)
 
 
 def nans_for_nulls(column: pl.Series) -> pl.Series:
@@ -64,6 +87,8 @@ def series_starts(samples: pl.DataFrame) -> Ints:
 
 def label_runs(column: pl.Series) -> Ints:
     """Where each run of one label, or of nulls, starts in a categorical column."""
+    if column.null_count() == len(column):
+        return np.zeros(min(len(column), 1), np.intp)
     return run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
 
 

@@ -79,7 +79,7 @@ def erase(root: Path, selection: Selection, wait: float) -> Removal:
             rows_left.append((part.entry, count))
             if left is not None:
                 filled = [column for column in left if column.count()]
-                slices.append(write_slice(root, part.start, part.end, pl.DataFrame(filled)).entry)
+                slices.append(write_slice(root, part.start, part.end, pl.DataFrame(filled)))
             elif count:
                 slices.append(part.entry)
         if (removal := _removal(rows_left, selection)).samples:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ class Ingest:
     ) -> None:
         """Add inputs and records in one commit. `expected` lists the inputs, as far as they are known beforehand."""
         is_alone = len(expected) == 1 and bool(expected[0].path)
-        with transaction(self.root, self.wait, self.slice_length) as change:
+        with transaction(self.root, self.wait, self.slice_length) as change, ExitStack() as at_the_end:
             before, known, names = change.before, change.table("ledger", ledger.SCHEMA), NodeNames(change)
             entries, headers = ledger.entries_for(known, expected, self.options), ledger.headers_by_opening(known)
             tables, settings = self._with_records(change, records), self.settings or kept_settings(before.history)
@@ -60,7 +61,10 @@ class Ingest:
             while True:
                 loader = Loader(self.options, entries, headers, is_alone, before.pruned_before)
                 ahead = Ahead(Snapshot(self.root, before), tables.get("jobs"), settings, default_interval)
-                slices = load(names.given_to(inputs), loader, change, self.executor, show, ahead.take)
+                at_the_end.callback(ahead.close)
+                # Slices that other processes write and reduce are never in this one's memory.
+                on_ready = ahead.take if self.executor is None else None
+                slices = load(names.given_to(inputs), loader, change, self.executor, show, on_ready)
                 if not names.must_be_longer(loader.hostless):
                     break
             self.tally.add(loader.tally)
@@ -71,7 +75,9 @@ class Ingest:
             has_content = slices or records is not None or before.generation
             if (self._changes_settings(before) or is_new) and has_content:
                 after = replace(before, slices=slices, default_interval=default_interval() or None)
-                change.stage(after, tables, settings=settings, executor=self.executor, show=show, ahead=ahead)
+                change.stage(
+                    after, tables, settings=settings, executor=self.executor, show=show, ahead=on_ready and ahead
+                )
                 change.commit()
         if loader.failure:
             raise loader.failure

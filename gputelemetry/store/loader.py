@@ -1,17 +1,20 @@
 """Read inputs into the slices of a transaction, here or on workers."""
 
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import polars as pl
 
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError
 from gputelemetry.core.executors import Progress, workers
 from gputelemetry.core.tally import Tally
+from gputelemetry.files.paths import COMPRESSED
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, bundled
@@ -22,17 +25,19 @@ from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.samples.spill import Spill
 from gputelemetry.store import ledger
 from gputelemetry.store.manifest import SliceEntry
-from gputelemetry.store.slice_merge import OnWritten
+from gputelemetry.store.slices import OnReady
 from gputelemetry.store.sorter import Sorter
 from gputelemetry.store.transaction import Transaction
 
 _BYTES_PER_TASK = 256 * 2**20
 _JOINED_BYTES = 16 * 2**20
+_MOST_COMPRESSION = 16
+Sink: TypeAlias = Callable[[pl.DataFrame], None]
 
 
 @dataclass
 class Loader:
-    """Reads inputs into a sorter, and keeps what the commit needs to know about them."""
+    """Reads inputs into a sink of batches, and keeps what the commit needs to know about them."""
 
     options: ReadOptions
     known: dict[str, ledger.Entry]
@@ -47,21 +52,38 @@ class Loader:
     default_interval: float = 0
     failure: TelemetryError | None = None  # of a server; what came before it is still to be committed
 
-    def load_all(self, inputs: Iterable[Input], sorter: Sorter, on_progress: Callable[[int], None]) -> None:
+    def load_all(self, inputs: Iterable[Input], sink: Sink, on_progress: Callable[[int], None]) -> None:
         """`on_progress` gets the bytes that have been read."""
         done = 0
         are_files = isinstance(inputs, list) and all(item.path for item in inputs)
-        for items in bundled(inputs, lambda item: item.size, _JOINED_BYTES) if are_files else ([i] for i in inputs):
-            is_loaded = len(items) > 1 and self._load_joined(items, sorter)
-            for item in items:
-                if not is_loaded:
-                    self._load(item, sorter, lambda at: on_progress(done + at))  # noqa: B023 - used at once
+        bundles = bundled(inputs, lambda item: item.size, _JOINED_BYTES) if are_files else ([item] for item in inputs)
+        # A large file keeps the cores busy by itself. Small ones are read side by side, and handed on in order.
+        for are_small, some in groupby(bundles, lambda items: are_files and all(map(_is_small, items))):
+            if are_small:
+                with workers(None, most_threads=2) as pool:
+                    for loader, batches, size in pool.in_order(partial(self._read_apart, items) for items in some):
+                        self.add(loader)
+                        for batch in batches:
+                            sink(batch)
+                        on_progress(done := done + size)
+                continue
+            for items in some:
+                self._load_bundle(items, sink, lambda at: on_progress(done + at))  # noqa: B023 - used at once
                 if self.failure:
                     return
-                done += item.size
-            on_progress(done)
+                on_progress(done := done + sum(item.size for item in items))
 
-    def _load_joined(self, items: list[Input], sorter: Sorter) -> bool:
+    def _read_apart(self, items: list[Input]) -> tuple["Loader", list[pl.DataFrame], int]:
+        loader, batches = self.for_files(items), list[pl.DataFrame]()
+        loader._load_bundle(items, batches.append, lambda at: None)
+        return loader, batches, sum(item.size for item in items)
+
+    def _load_bundle(self, items: list[Input], sink: Sink, on_progress: Callable[[int], None]) -> None:
+        if len(items) == 1 or not self._load_joined(items, sink):
+            for item in items:
+                self._load(item, sink, on_progress)
+
+    def _load_joined(self, items: list[Input], sink: Sink) -> bool:
         """Whether these were small, new and plain enough to be read as one."""
         if any(item.size > SMALL_BYTES or ledger.key_of(item, self.options) in self.known for item in items):
             return False
@@ -69,14 +91,14 @@ class Loader:
         if len(entries) < len(items) or not (joined := read_joined([item.content for item in items], self.options)):
             return False
         batch, reading = joined
-        self._sort(batch, reading, sorter)
+        self._sort(batch, reading, sink)
         self.default_interval = max(self.default_interval, reading.interval)
         self.hosts |= reading.hosts
         self.entries += (replace(now, **vars(mark)) for now, mark in zip(entries, reading.bookmarks, strict=True))
         self.tally.add(reading.tally)
         return True
 
-    def _load(self, item: Input, sorter: Sorter, on_progress: Callable[[int], None]) -> None:
+    def _load(self, item: Input, sink: Sink, on_progress: Callable[[int], None]) -> None:
         reading = start_reading(item, self.options)
         reading.may_grow = True
         now = ledger.look_at(item, self.options)
@@ -94,7 +116,7 @@ class Loader:
                 if reading.clock is Clock.ZONELESS:
                     cause = "the times have no zone, and a store keeps UTC."
                     raise reading.error(cause, "Give their zone with --tz, such as --tz Europe/Oslo.")
-                self._sort(batch, reading, sorter)
+                self._sort(batch, reading, sink)
                 has_given_rows = True
         except TelemetryError as error:
             if isinstance(item.content, Stretch) and not isinstance(error, NoSamplesError):
@@ -117,12 +139,12 @@ class Loader:
                 self.entries += ledger.entries_after(now, reading)
         self.tally.add(reading.tally)
 
-    def _sort(self, batch: pl.DataFrame, reading: ReadContext, sorter: Sorter) -> None:
+    def _sort(self, batch: pl.DataFrame, reading: ReadContext, sink: Sink) -> None:
         kept = batch if self.pruned_before is None else batch.filter(batch["time"] >= self.pruned_before)
         tally = reading.tally
         tally.set_aside(tally.rows_set_aside, "their time has been pruned", batch.height - kept.height, reading.name)
         if kept.height:
-            sorter.add(kept)
+            sink(kept)
 
     def for_files(self, items: list[Input]) -> "Loader":
         keys = (key for item in items for key in ledger.keys_near(item, self.options))
@@ -138,8 +160,18 @@ class Loader:
         self.default_interval = max(self.default_interval, other.default_interval)
 
 
+def _is_small(item: Input) -> bool:
+    """Whether a file's samples may wait in memory whole, with those of a few others."""
+    return item.size * (_MOST_COMPRESSION if re.search(COMPRESSED, str(item.path)) else 1) <= _JOINED_BYTES
+
+
 def load(
-    inputs: Iterable[Input], loader: Loader, change: Transaction, executor: Any, show: Progress, on_written: OnWritten
+    inputs: Iterable[Input],
+    loader: Loader,
+    change: Transaction,
+    executor: Any,
+    show: Progress,
+    on_ready: OnReady | None,
 ) -> list[SliceEntry]:
     """Read the inputs, and write the slices that they touch. Returns all the slices of the new state."""
     before = change.before
@@ -147,7 +179,7 @@ def load(
     total = sum(item.size for item in inputs) if are_files else 0
     # Merging a slice takes most of the memory allowed, so without an executor they are merged one by one.
     with (
-        Sorter(change.root, before.slice_length, before.slices, on_written) as sorter,
+        Sorter(change.root, before.slice_length, before.slices, may_write=True, on_ready=on_ready) as sorter,
         workers(executor, most_threads=1) as pool,
     ):
         done = 0
@@ -164,12 +196,12 @@ def load(
                 done += sum(item.size for item in group)
                 show("Reading", done, total)
         else:
-            loader.load_all(inputs, sorter, lambda done: show("Reading", done, total or None))
+            loader.load_all(inputs, sorter.add, lambda done: show("Reading", done, total or None))
 
         if loader.refusals and not (loader.tally.files_read or loader.tally.files_unchanged):
             raise loader.refusals[0]
         merges = sorter.unwritten(joins_all=change.is_outdated)
-        tasks = (partial(merge.write, on_written if executor is None else None) for merge in merges)
+        tasks = (partial(merge.write, on_ready) for merge in merges)
         for count, (merge, written) in enumerate(zip(merges, pool.in_order(tasks), strict=True), 1):
             sorter.record(merge, *written)
             show("Writing", count, len(merges))
@@ -180,7 +212,7 @@ def load(
 def _spill(items: list[Input], loader: Loader, root: Path, length: int) -> tuple[Loader, dict[int, list[Spill]]]:
     """A worker's task. It leaves only files of its own, so running it again after a crash does no harm."""
     loader = loader.for_files(items)
-    with Sorter(root, length, [], on_written=None) as sorter:
-        loader.load_all(items, sorter, lambda done: None)
+    with Sorter(root, length, [], may_write=False) as sorter:
+        loader.load_all(items, sorter.add, lambda done: None)
         sorter.spill()
     return loader, sorter.spills

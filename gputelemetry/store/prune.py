@@ -49,7 +49,7 @@ def _cut_at(line: int, part: SliceFile) -> list[SliceEntry]:
         return [part.entry]
     samples, is_old = pl.concat(part.frames(), rechunk=True), pl.col("time") < line
     sides = ((part.start, line, samples.filter(is_old)), (line, part.end, samples.remove(is_old)))
-    return [write_slice(part.root, *side).entry for side in sides if side[2].height]
+    return [write_slice(part.root, *side) for side in sides if side[2].height]
 
 
 def prune(root: Path, before: int, wait: float) -> Removal:

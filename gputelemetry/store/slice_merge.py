@@ -1,10 +1,9 @@
 """Merge new rows into the slices of a stretch of time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import TypeAlias
 
 import polars as pl
 
@@ -12,10 +11,9 @@ from gputelemetry.core.tally import Tally
 from gputelemetry.samples.consolidate import consolidate
 from gputelemetry.samples.spill import Spill, between, even_cuts, read_spills
 from gputelemetry.store.manifest import SliceEntry
-from gputelemetry.store.slices import FreshSlice, SliceFile, write_slice
+from gputelemetry.store.slices import OnReady, SliceFile, write_slice
 
 SLICE_ROWS = 3_200_000  # more rows are cut into several slices
-OnWritten: TypeAlias = Callable[[FreshSlice], None]
 
 
 @dataclass
@@ -30,7 +28,7 @@ class SliceMerge:
     spills: list[Spill] = field(default_factory=list)
     batches: list[pl.DataFrame] = field(default_factory=list)
 
-    def write(self, on_written: OnWritten | None) -> tuple[list[SliceEntry], Tally]:
+    def write(self, on_ready: OnReady | None) -> tuple[list[SliceEntry], Tally]:
         """Merge it all into new slices; or keep the old ones, if nothing was new."""
         tally = Tally()
         rows = sum(entry.rows for entry in self.slices) + sum(spill.rows for spill in self.spills)
@@ -48,10 +46,7 @@ class SliceMerge:
                 samples = consolidate(frames, tally)
                 is_changed = is_changed or samples.height > stored_rows or not self._is_stored(start, end, samples)
                 if is_changed or end < self.end:  # a later part may yet change
-                    written.append((fresh := write_slice(self.root, start, end, samples)).entry)
-                    if on_written and is_changed:
-                        on_written(fresh)
-                    del fresh
+                    written.append(write_slice(self.root, start, end, samples, on_ready if is_changed else None))
                 del samples
         return written if is_changed else self.slices, tally
 

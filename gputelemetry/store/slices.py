@@ -3,13 +3,14 @@
 import base64
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -39,13 +40,30 @@ _ROW_GROUP_ROWS = 70_000  # about 50 nodes of an hour, so that one job is quick 
 _ROWS_WORTH_EDGES = 100_000  # a smaller slice is as quick to read as a file of its edges
 _READ_AHEAD_BYTES = 2**19
 _CENSUS_KEY = b"gputelemetry.census"
+OnReady: TypeAlias = Callable[["FreshSlice"], None]
 _TEXT = [name for name, dtype in SAMPLES.items() if dtype == pl.Categorical()]
 
 
-def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> "FreshSlice":
-    """Write consolidated samples under a new name."""
-    moment, whole = f"{as_datetime(start):%Y%m%dT%H%M%S}", aligned(samples)
-    file, census, edges = f"{SLICES}/{moment}-{unique_suffix()}.parquet", take_census(whole), edges_of(whole)
+def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame, on_ready: OnReady | None = None) -> SliceEntry:
+    """Write consolidated samples under a new name. `on_ready` gets them as a slice while that is still going on."""
+    moment = f"{as_datetime(start):%Y%m%dT%H%M%S}"
+    entry = SliceEntry(f"{SLICES}/{moment}-{unique_suffix()}.parquet", start, end, samples.height, 0, samples.columns)
+
+    def described() -> str | None:
+        edges = edges_of(whole)
+        if on_ready:
+            on_ready(FreshSlice(root, entry, whole, census.result(), edges))
+        is_large = samples.height >= _ROWS_WORTH_EDGES
+        return write_file(root, f"{TABLES}/edges-{moment}", rows_to_bytes(edges)) if is_large else None
+
+    with ThreadPoolExecutor(1) as aside:
+        census = aside.submit(take_census, whole := aligned(samples))
+        edges_file = aside.submit(described)
+        _write_samples(root / entry.file, samples, census.result)
+    return replace(entry, bytes=(root / entry.file).stat().st_size, edges=edges_file.result())
+
+
+def _write_samples(path: Path, samples: pl.DataFrame, census: Callable[[], Census]) -> None:
     text = [name for name in _TEXT if name in samples.columns]
     numbers = samples.drop(text).with_columns(pl.col("time").cast(TIME)).to_arrow()
     as_text = pa.dictionary(pa.int32(), pa.large_string())
@@ -59,7 +77,7 @@ def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> "Fre
     # Splitting numbers into byte planes leaves long runs, which LZ4 packs nearly as well as zstd, in half the time.
     encodings = {name: "BYTE_STREAM_SPLIT" for name in samples.columns if name not in text}
     with pq.ParquetWriter(
-        root / file,
+        path,
         schema,
         compression="lz4",
         use_dictionary=text,
@@ -76,13 +94,8 @@ def write_slice(root: Path, start: int, end: int, samples: pl.DataFrame) -> "Fre
                 for name in samples.columns
             ]
             writer.write_table(pa.table(columns, schema=schema), row_group_size=last - first)
-        writer.add_key_value_metadata({_CENSUS_KEY: base64.b64encode(to_bytes(pack_census(census)))})
-    sync(root / file)
-    edges_file = None
-    if samples.height >= _ROWS_WORTH_EDGES:
-        edges_file = write_file(root, f"{TABLES}/edges-{moment}", rows_to_bytes(edges))
-    entry = SliceEntry(file, start, end, samples.height, (root / file).stat().st_size, samples.columns, edges_file)
-    return FreshSlice(root, entry, whole, census, edges)
+        writer.add_key_value_metadata({_CENSUS_KEY: base64.b64encode(to_bytes(pack_census(census())))})
+    sync(path)
 
 
 def rows_to_bytes(rows: pl.DataFrame) -> bytes:
@@ -175,7 +188,7 @@ class SliceFile:
             for group in _row_groups(file, nodes):
                 yield _typed(pl.DataFrame(file.read_row_group(group, use_threads=False)))
 
-    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterable[Chunk]:
         return map(aligned_chunk, self.chunks_as_stored(nodes, columns))
 
     def chunks_as_stored(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
@@ -206,7 +219,7 @@ class SliceFile:
 
 @dataclass(frozen=True)
 class FreshSlice(SliceFile):
-    """A slice that was just written, and answers from memory for as long as it is kept."""
+    """A slice that answers from memory. Its file may still be being written."""
 
     aligned_samples: pl.DataFrame = field(compare=False, repr=False)
     own_census: Census = field(compare=False, repr=False)
@@ -218,12 +231,8 @@ class FreshSlice(SliceFile):
     def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
         return self.own_edges
 
-    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterable[Chunk]:
         return chunks_of(self.aligned_samples, columns)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process reads the file sooner than it would receive the samples."""
-        return SliceFile, (self.root, self.entry)
 
 
 def _read_ahead(path: Path) -> None:

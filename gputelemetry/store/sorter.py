@@ -19,20 +19,30 @@ from gputelemetry.core.tally import Tally
 from gputelemetry.samples.spill import Spill, write_spills
 from gputelemetry.store.blocks import FULL_ROWS, Block, due_blocks
 from gputelemetry.store.manifest import STAGING, SliceEntry
-from gputelemetry.store.slice_merge import OnWritten, SliceMerge
+from gputelemetry.store.slice_merge import SliceMerge
+from gputelemetry.store.slices import OnReady
 
 BUFFER_ROWS = 3_200_000
+_ROWS_PER_CHUNK = 4000  # smaller pieces of a column cost more to handle than to copy together
 _WRITES_PER_RETURN = 12  # memory that was returned has to be faulted in again
 _SPILL_OVERHEAD_ROWS = 100  # what a frame costs in memory besides its rows
 
 
 class Sorter:
-    """Takes batches of rows. Without `on_written`, as on a worker that sees only some files, it only spills."""
+    """Takes batches of rows. With `may_write` off, as on a worker that sees only some files, it only spills."""
 
-    def __init__(self, root: Path, slice_length: int, slices: list[SliceEntry], on_written: OnWritten | None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        slice_length: int,
+        slices: list[SliceEntry],
+        *,
+        may_write: bool,
+        on_ready: OnReady | None = None,
+    ) -> None:
         self.tally = Tally()
         self.spills: dict[int, list[Spill]] = defaultdict(list)
-        self._root, self._length, self._on_written = root, slice_length, on_written
+        self._root, self._length, self._may_write, self._on_ready = root, slice_length, may_write, on_ready
         self.slices = list(slices)
         self._arrivals: list[pl.DataFrame] = []
         self._arrived_rows = 0
@@ -60,7 +70,9 @@ class Sorter:
     def _sort_arrivals(self) -> None:
         if not self._arrivals:
             return
-        parts = _by_period(pl.concat(self._arrivals, how="diagonal").rechunk(), self._length)
+        arrived = pl.concat(self._arrivals, how="diagonal")
+        is_in_crumbs = max(arrived.n_chunks("all")) * _ROWS_PER_CHUNK > arrived.height
+        parts = _by_period(arrived.rechunk() if is_in_crumbs else arrived, self._length)
         self._arrivals, self._arrived_rows = [], 0
         for start, rows in parts.items():
             self._waiting[start].append(rows)
@@ -68,11 +80,13 @@ class Sorter:
         earliest, is_full = min(parts), sum(self._rows.values()) > BUFFER_ROWS
         behind = {start: rows for start, rows in self._rows.items() if self._written_until <= start < earliest}
         behind = {start: rows for start, rows in behind.items() if start not in self.spills}
-        if self._on_written and behind and (is_full or sum(behind.values()) >= FULL_ROWS):
+        if self._may_write and behind and (is_full or sum(behind.values()) >= FULL_ROWS):
             self._finish_writing()
-            for block in due_blocks(self.slices, behind, self._length, joins_all=False):
+            blocks = due_blocks(self.slices, behind, self._length, joins_all=False)
+            # A last block that is not full waits for the periods after it.
+            for block in blocks if is_full or blocks[-1].rows >= FULL_ROWS else blocks[:-1]:
                 merge, self._written_until = self._merge(block), block.end
-                self._writing.append((merge, self._writer.submit(merge.write, self._on_written)))
+                self._writing.append((merge, self._writer.submit(merge.write, self._on_ready)))
         if sum(self._rows.values()) > BUFFER_ROWS:
             self.spill()
 
@@ -123,7 +137,14 @@ def _by_period(batch: pl.DataFrame, length: int) -> dict[int, pl.DataFrame]:
     period = batch["time"].to_numpy() // length
     if period.min() == period.max():
         return {int(period[0]) * length: batch}
-    # Each part gets memory of its own: a view would keep the whole batch alive for as long as it waits.
+    # A batch in order of time is cut into views. Otherwise each part gets memory of its own: a view would keep the
+    # whole batch alive for as long as it waits.
+    if (period[1:] >= period[:-1]).all():
+        starts = run_starts(period)
+        return {
+            int(period[first]) * length: batch[first:end]
+            for first, end in zip(starts.tolist(), run_ends(starts, len(period)).tolist(), strict=True)
+        }
     order = np.argsort(period, kind="stable")
     starts = run_starts(period[order])
     return {

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 import pytest
+from gputelemetry.engine.segments import Segments
 
 from gputelemetry.engine import column
-from gputelemetry.engine.segments import Segments
 
 
 @pytest.mark.parametrize("rows_worth_arrow", [0, 1000])

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from gputelemetry.engine.segments import Pieces
 from helpers import gpu
 from polars.testing import assert_frame_equal
 
@@ -11,7 +12,6 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.engine import column
 from gputelemetry.engine.chunk import Chunk
 from gputelemetry.engine.reduce import reduce_slice
-from gputelemetry.engine.segments import Pieces
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.plan import Plan
 

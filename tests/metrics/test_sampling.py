@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import T0, assert_same_table, at, gpu, sacct, together
+from helpers import T0, at, gpu, sacct, together
 from pytest import approx
 
 import gputelemetry as gt

@@ -1,5 +1,6 @@
 """A term of a chunk, handed from polars to numpy, and folded there over segments of rows."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -76,9 +77,16 @@ class Column:
         return values
 
     def sums(self, bounds: Ints, weights: Floats | None = None) -> Floats:
+        if self.values.dtype == bool and not self.values.any():  # as for most signs of a fault
+            return np.zeros(len(bounds) // 2)
         if self.is_sparse:
             return self._only_known().sums(self.known.searchsorted(bounds), _of(weights, self.known))
         return np.where(_within(bounds), np.add.reduceat(self.weighted(weights), bounds)[::2], 0)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for terms that are one another's very buffers, as when no counter had to fill in for another."""
+        return self.values.__array_interface__["data"], self.values.dtype, self.validity.tobytes()
 
     def extremes(self, how: Fold, bounds: Ints) -> Array:
         if self.is_sparse:

@@ -7,19 +7,22 @@ from typing import TypeAlias
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array
+from gputelemetry.core.arrays import Array, run_starts
 from gputelemetry.metrics.definitions import MERGED_BY, weight_of
 from gputelemetry.metrics.folding import windows
 from gputelemetry.metrics.folding.column import Column
 from gputelemetry.metrics.folding.segments import Segments, weights_of
-from gputelemetry.metrics.plan import Plan, each_fold
+from gputelemetry.metrics.plan import Plan, collected, each_fold
+from gputelemetry.samples.consolidate import nans_for_nulls
 from gputelemetry.samples.hardware import with_models
 
 # All that a plan needs from some samples: "pieces", "cells <term>" and "windows <term>". Every table has a `job`.
+# "pieces" can lack the folds of a term that was null throughout, as most are where few counters are collected.
 Partial: TypeAlias = dict[str, pl.DataFrame]
 Reduced: TypeAlias = dict[str, dict[str, Array]]  # the same of one chunk, in numpy
 
 _EXTENTS = {"first_sample": "min", "last_sample": "max", "sampled_until": "max"}
+_MERGES: dict[str, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
 _KEYS = {"job": pl.UInt32, **dict.fromkeys(("series", *_EXTENTS), pl.Int64)}
 
 
@@ -35,7 +38,8 @@ def reduce_segments(terms: pl.DataFrame, segments: Segments, plan: Plan) -> Redu
 
 def stacked(chunks: Sequence[Reduced], plan: Plan, *more_keys: str) -> Partial:
     """A row of "pieces" for each segment. A column that a chunk lacks is null there, and so is a NaN."""
-    folds = {name: pl.Float64 for name, _, _ in each_fold(plan.folds)}
+    known = {name for chunk in chunks for name in chunk["pieces"]}
+    folds = {name: pl.Float64 for name, _, _ in each_fold(plan.folds) if name in known or not chunks}
     schemas = {
         "pieces": pl.Schema(_KEYS | dict.fromkeys(more_keys, pl.Int64) | folds),
         **{f"cells {term}": windows.CELLS for term in plan.window_aggregates},
@@ -61,7 +65,8 @@ def _stack(tables: list[dict[str, Array]], schema: pl.Schema) -> pl.DataFrame:
 
 
 def filtered(tables: Partial, wanted: pl.Expr) -> Partial:
-    return {name: table.filter(wanted) for name, table in tables.items()}
+    masks = {name: table.select_seq(wanted).to_series() for name, table in tables.items()}
+    return {name: table if masks[name].all() else table.filter(masks[name]) for name, table in tables.items()}
 
 
 def negated(partial: Partial, plan: Plan) -> Partial:
@@ -72,18 +77,42 @@ def negated(partial: Partial, plan: Plan) -> Partial:
 
 def merge(partials: Sequence[Partial], plan: Plan, is_whole: pl.Expr | None = None) -> Partial:
     """One row for each job and GPU. The cells that `is_whole` marks, to which no more will come, become windows."""
-    merged = {name: pl.concat((part[name] for part in partials), rechunk=True) for name in partials[0]}
-    pieces = merged["pieces"]
-    if pieces.n_unique(["job", "series"]) < pieces.height:
-        again = (getattr(pl.col(name), how)() for name, how in _merges(plan).items())
-        merged["pieces"] = pieces.group_by("job", "series", maintain_order=True).agg(again)
+    merged = {name: _joined([part[name] for part in partials]) for name in partials[0]}
+    merged["pieces"] = _by_job_and_gpu(merged["pieces"], plan)
     if is_whole is None:
         return merged
     for term in plan.window_aggregates:
         cells = merged[f"cells {term}"]
-        merged[f"windows {term}"] = pl.concat([merged[f"windows {term}"], windows.close_cells(cells.filter(is_whole))])
+        merged[f"windows {term}"] = windows.joined_windows(
+            [merged[f"windows {term}"], windows.close_cells(cells.filter(is_whole))]
+        )
         merged[f"cells {term}"] = cells.remove(is_whole)
     return merged
+
+
+def _joined(tables: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat([table for table in tables if table.height] or tables[:1], how="diagonal", rechunk=True)
+
+
+def _by_job_and_gpu(pieces: pl.DataFrame, plan: Plan) -> pl.DataFrame:
+    """Groups have a row or two each, and for such polars takes several times as long as this does."""
+    job, series = pieces["job"].to_numpy(), pieces["series"].to_numpy()
+    order = np.lexsort((series, job))
+    starts = run_starts(job[order], series[order])
+    if len(starts) == len(order):
+        return pieces
+    firsts, others = order[starts], np.delete(order, starts)
+    groups = np.delete(np.repeat(np.arange(len(starts)), np.diff(starts, append=len(order))), starts)
+    hows = _merges(plan)
+
+    def merged(column: pl.Series) -> pl.Series:
+        if (how := hows.get(column.name)) is None:
+            return column[firsts]
+        values = nans_for_nulls(column.fill_null(0) if how == "sum" else column).to_numpy()
+        _MERGES[how].at(whole := values[firsts], groups, values[others])
+        return pl.Series(column.name, whole, nan_to_null=column.has_nulls())
+
+    return pl.DataFrame([merged(column) for column in pieces])
 
 
 def _merges(plan: Plan) -> dict[str, str]:
@@ -96,10 +125,19 @@ def _sums(plan: Plan) -> list[str]:
 
 def finish(ended: Partial, gpus: pl.DataFrame, models: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:
     """The plan's summary of each job in a merged partial. `timing` has each job's `end` and `window_us`."""
-    per_gpu = ended["pieces"].lazy().with_columns(pl.col(_sums(plan)).fill_null(0)).join(gpus.lazy(), on="series", how="left")
-    per_gpu = with_models(per_gpu, models, at="last_sample", by=["series"])
+    pieces, sums = ended["pieces"], _sums(plan)
+    keys = (
+        pieces.lazy()
+        .select("job", "series", "last_sample", row=pl.row_index())
+        .join(gpus.lazy(), on="series", how="left")
+    )
+    places = collected(with_models(keys, models, at="last_sample", by=["series"]).sort("job", "series"))
+    folds = pieces[[name for name in _merges(plan) if name in pieces and name not in places]].rechunk()[places["row"]]
+    absent = {name: pl.lit(0 if name in sums else None, pl.Float64) for name in _merges(plan) if name not in pieces}
+    per_gpu = places.hstack(folds).set_sorted("job").lazy()
+    per_gpu = per_gpu.with_columns_seq(*(pl.col(name).fill_null(0) for name in sums if name in pieces), **absent)
     per_window = {
         term: windows.whole_windows(ended[f"windows {term}"], ended[f"cells {term}"], timing)
         for term in plan.window_aggregates
     }
-    return plan.summaries(per_gpu.sort("job", "series"), per_window)
+    return plan.summaries(per_gpu, per_window)

@@ -1,5 +1,6 @@
 """Fold terms without a join: in sorted samples, what a job held of one GPU is a segment of rows."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,15 +9,19 @@ import polars as pl
 
 from gputelemetry.core.arrays import Array, Floats, Ints
 from gputelemetry.core.schema import SECOND
-from gputelemetry.metrics.definitions import weight_of
+from gputelemetry.metrics.definitions import Fold, weight_of
 from gputelemetry.metrics.folding.column import Column
 from gputelemetry.metrics.plan import Folds
 
 
 def weights_of(samples: pl.DataFrame) -> dict[str, Floats]:
-    """Each column that `weight_of` names, in whole microseconds. Sums of those are exact, and so is a constant's mean."""
-    weights = {name: samples.get_column(name).to_numpy() * SECOND for name in ("span_s", "activity_span_s")}
-    return {name: np.rint(own, out=own) for name, own in weights.items()}
+    """Each column that `weight_of` names, in whole microseconds. Sums of those are exact, as is a constant's mean."""
+    span_s, activity_s = (samples.get_column(name).to_numpy() for name in ("span_s", "activity_span_s"))
+    span = np.rint(span_s * SECOND)
+    return {
+        "span_s": span,
+        "activity_span_s": span if np.array_equal(span_s, activity_s) else np.rint(activity_s * SECOND),
+    }
 
 
 @dataclass(frozen=True)
@@ -38,22 +43,24 @@ class Segments:
         time, bounds = terms.get_column("time").to_physical().to_numpy(), self.bounds
         totals = {name: Column(own, np.zeros(0, np.uint8)).sums(bounds) for name, own in weights.items()}
         results: dict[str, Array] = {}
+        done: dict[Hashable, tuple[Column, Array]] = {}  # the columns are kept, or their memory could be used again
+
+        def folded(column: Column, how: Fold, weight: str) -> Array:
+            match how:
+                case "count":
+                    return column.known_weights(bounds, weights[weight], totals[weight])
+                case "sum" | "add":
+                    return column.sums(bounds, weights[weight] if how == "sum" else None)
+                case "first" | "last":  # floats hold times exactly until the year 2255
+                    return np.where((rows := column.outermost(how, bounds)) < 0, np.nan, time[rows])
+            return column.extremes(how, bounds)
+
         for term in (term for term in map(terms.get_column, folds) if term.null_count() < terms.height):
             column, weight = Column.of(term), weight_of(term.name)
             for how in folds[term.name]:
-                values: Array
-                match how:
-                    case "count":
-                        values = column.known_weights(bounds, weights[weight], totals[weight])
-                    case "sum":
-                        values = column.sums(bounds, weights[weight])
-                    case "add":
-                        values = column.sums(bounds)
-                    case "first" | "last":  # floats hold times exactly until the year 2255
-                        values = np.where((rows := column.outermost(how, bounds)) < 0, np.nan, time[rows])
-                    case _:
-                        values = column.extremes(how, bounds)
-                results[f"{term.name}_{how}"] = values
+                if (key := (column.identity, how, id(weights[weight]))) not in done:
+                    done[key] = column, folded(column, how, weight)
+                results[f"{term.name}_{how}"] = done[key][1]
         return results
 
     def extents(self, time: Ints, weights: dict[str, Floats]) -> dict[str, Array]:

@@ -3,10 +3,12 @@
 A *cell* is one GPU in one window. A window is named by its end.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import Array, Floats, Ints, changes
+from gputelemetry.core.arrays import Array, Floats, Ints, changes, run_ends, run_starts
 from gputelemetry.metrics.folding.column import Column
 from gputelemetry.metrics.folding.segments import Segments
 
@@ -28,7 +30,9 @@ def reduce(time: Ints, segments: Segments, term: Column, weights: Floats) -> tup
     is_first[segments.first] = True
     starts = np.flatnonzero(is_first)
     cell_bins, sums = row_bins[starts], np.add.reduceat(term.weighted(weights), starts)
-    counts = np.add.reduceat(Column(weights, term.validity).filled() if len(term.missing) else weights, starts)
+    # Cells have few rows, so differences of a running sum are quicker than a sum of each. Whole numbers stay exact.
+    known = Column(weights, term.validity).filled() if len(term.missing) else weights
+    counts = np.diff(np.cumsum(known, dtype=np.int64)[run_ends(starts, len(time)) - 1], prepend=0)
 
     first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1
     spans_two = np.flatnonzero(last_cell > first_cell)
@@ -39,7 +43,7 @@ def reduce(time: Ints, segments: Segments, term: Column, weights: Floats) -> tup
         "series": segments.piece["series"][owner],
         "window_end": bins.origins[owner] + (cell_bins[cell] + 1) * length[owner],
         "sum": sums[cell],
-        "count": counts[cell].astype(np.int64),
+        "count": counts[cell],
     }
 
     empty = np.flatnonzero(counts == 0)
@@ -84,29 +88,36 @@ class _Bins:
 
 
 def close_cells(cells: pl.DataFrame) -> pl.DataFrame:
-    """Turn cells that nothing more will be added to into rows of `WINDOWS`."""
+    """Turn cells that nothing more will be added to into rows of `WINDOWS`, one for each."""
     mean = pl.col("sum") / pl.col("count")
     return (
         cells.lazy()
         .group_by("job", "series", "window_end")
         .agg(pl.col("sum", "count").sum())
         .filter(pl.col("count") > 0)
-        .select("job", "window_end", mean=mean)
-        .group_by("job", "window_end")
-        .agg(sum=pl.col("mean").sum(), gpus=pl.len().cast(pl.Int64), peak=pl.col("mean").max())
+        .select("job", "window_end", sum=mean, gpus=pl.lit(1, pl.Int64), peak=mean)
         .collect(engine="in-memory")
     )
 
 
+def joined_windows(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """One row for each window, in order. The parts are sorted in long runs, which are quicker to merge than to hash."""
+    if (rows := pl.concat(parts, rechunk=True)).is_empty():
+        return rows
+    job, end = rows["job"].to_numpy(), rows["window_end"].to_numpy()
+    order = np.argsort(job + 1j * end, kind="stable")  # complex numbers sort by one part and then by the other
+    starts = run_starts(job[order], end[order])
+    folded = {
+        name: fold.reduceat(rows[name].to_numpy()[order], starts)
+        for name, fold in (("sum", np.add), ("gpus", np.add), ("peak", np.maximum))
+    }
+    return pl.DataFrame({"job": job[order[starts]], "window_end": end[order[starts]], **folded}, WINDOWS)
+
+
 def whole_windows(parts: pl.DataFrame, cells: pl.DataFrame, timing: pl.DataFrame) -> pl.LazyFrame:
-    """Bring together the rows that different chunks and slices gave for each window of jobs that have ended."""
+    """The windows of jobs that have ended, each with its `window_start`. `timing` has those jobs."""
+    rows, timing = joined_windows([parts, close_cells(cells)]).filter(pl.col("gpus") > 0), timing.sort("job")
+    own = timing.select("window_us", "end")[timing["job"].to_numpy().searchsorted(rows["job"].to_numpy())]
     end = pl.col("window_end")
-    return (
-        pl.concat([parts, close_cells(cells)])
-        .lazy()
-        .group_by("job", "window_end")
-        .agg(pl.col("sum", "gpus").sum(), pl.col("peak").max())
-        .filter(pl.col("gpus") > 0)
-        .join(timing.lazy(), on="job")
-        .with_columns(window_start=end - pl.col("window_us"), window_end=pl.min_horizontal(end, "end"))
-    )
+    bounds = {"window_start": end - own["window_us"], "window_end": pl.min_horizontal(end, own["end"])}
+    return rows.with_columns(**bounds).set_sorted("job").lazy()

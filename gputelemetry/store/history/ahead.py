@@ -5,8 +5,9 @@ takes the result if it finds that it would have asked the same. Otherwise it rea
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import polars as pl
@@ -23,11 +24,12 @@ from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.definitions import MODEL_LIMIT
 from gputelemetry.metrics.folding.partials import merge
 from gputelemetry.samples.census import Census, merge_censuses
+from gputelemetry.samples.timeline import FURTHEST
 from gputelemetry.store.history import partials
 from gputelemetry.store.history.reduction import Reduced, Reducer, Reduction
 from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.manifest import STAGING
-from gputelemetry.store.slices import FreshSlice, SliceFile
+from gputelemetry.store.slices import FreshSlice
 from gputelemetry.store.snapshot import Snapshot
 
 
@@ -52,7 +54,11 @@ class Ahead:
         self._slices: list[Slice] = list(before.samples.slices)
         self._census: Census | None = None
         self._waiting: FreshSlice | None = None
-        self._early: dict[str, _Early] = {}
+        self._early: dict[str, Future[_Early | None]] = {}
+        self._thread = ThreadPoolExecutor(1)
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
     @cached_property
     def _records(self) -> pl.DataFrame:
@@ -63,26 +69,30 @@ class Ahead:
         waiting, self._waiting = self._waiting, None
         if self._slices and fresh.start < self._slices[-1].start:
             return
-        self._slices = [part for part in self._slices if part.end <= fresh.start]
+        since = (waiting or fresh).start - FURTHEST
+        self._slices = [part for part in self._slices if since < part.end <= fresh.start]
         if waiting and waiting.end <= fresh.start:
-            self._reduce(waiting, fresh)
-        self._slices.append(SliceFile(fresh.root, fresh.entry))
+            wait(self._early.values())  # so that slices do not pile up in memory
+            self._early[waiting.entry.file] = self._thread.submit(self._reduce, self._slices[:-1], waiting, fresh)
+        self._slices.append(replace(fresh, aligned_samples=pl.DataFrame(), own_census=Census.empty()))  # for its edges
         self._waiting = fresh
 
-    def finishing(self, task: Reduction) -> Callable[[], Reduced]:
-        """The quickest way to a task's result."""
+    def finish(self, task: Reduction) -> Reduced:
+        """Get a task's result in the quickest way."""
         file = task.part.entry.file
-        if self._waiting and self._waiting.entry.file == file:
-            task, self._waiting = replace(task, part=self._waiting), None
-        return partial(_completed, task, self._early[file]) if file in self._early else task.run
+        if (last := self._waiting) and last.entry.file == file:
+            self._waiting = None
+            return replace(task, part=last).run()
+        early = self._early[file].result() if file in self._early else None
+        return _completed(task, early) if early else task.run()
 
-    def _reduce(self, part: FreshSlice, following: FreshSlice) -> None:
+    def _reduce(self, earlier: list[Slice], part: FreshSlice, following: FreshSlice) -> _Early | None:
         census = self._census_with(part, following)
         during = Period(part.start, following.end)
         records = self._records.filter(pl.col("start") < as_datetime(during.until), during.overlaps.fill_null(True))
         if records.is_empty() and self._records.height:
-            return
-        slices = [*self._slices[:-1], part, following]
+            return None
+        slices = [*earlier, part, following]
         allocation = all_jobs(self._before.name, records, census)
         run = Run(Samples(slices, self._interval() or SECOND), allocation, plan_metrics(self._settings, in_detail=True))
         margins, ((_, pieces),) = Margins(slices), run.pieces_in([part])
@@ -91,7 +101,7 @@ class Ahead:
         left_out = margins.nodes_short_of_later_rows(part)
         result = task.saved(*task.of_nodes(~_is_among(left_out)))
         result.hours.write_ipc(hours := part.root / STAGING / f"hours-{part.path.stem}.arrow")
-        self._early[part.entry.file] = _Early(result.file, hours, left_out, _digest(task, left_out))
+        return _Early(result.file, hours, left_out, _digest(task, left_out))
 
     def _census_with(self, part: FreshSlice, following: FreshSlice) -> Census:
         """That of all samples so far, with only the labels that bear on a slice."""

@@ -1,10 +1,13 @@
 """Tables that have a file for each UTC day, so that an hour's ingest rewrites little and a period reads little."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from io import BytesIO
 from pathlib import Path
 
 import polars as pl
 
+from gputelemetry.core.executors import side_by_side
 from gputelemetry.core.schema import DAY, as_datetime
 from gputelemetry.files.period import Period
 from gputelemetry.store.history.method import version
@@ -30,18 +33,26 @@ def rewritten(
     """Write anew the days with these `starts` and those of the `added` rows, with what is `kept` of their old rows."""
     entries = {day.start: day for day in days}
     new = added.with_columns(day=DAY_OF_ROW).partition_by("day", as_dict=True, include_key=False)
-    for start in sorted({*starts, *(key[0] for key in new)}):
-        parts = [kept(entries.pop(start))] if start in entries else []
-        rows = pl.concat([added.clear(), *parts, new.get((start,), added.clear())], how="diagonal")
-        if rows.height:
-            stem = f"{HISTORY}/{name}-{as_datetime(start):%Y%m%d}"
-            file = write_file(root, stem, _as_parquet(rows))
-            entries[start] = DayEntry(file, start, rows.select(END.max()).item(), version())
-    return sorted(entries.values(), key=lambda day: day.start)
+
+    def written(start: int, old: DayEntry | None) -> DayEntry | None:
+        rows = pl.concat(
+            [added.clear(), *([kept(old)] if old else []), new.get((start,), added.clear())], how="diagonal"
+        )
+        if rows.is_empty():
+            return None
+        file = write_file(root, f"{HISTORY}/{name}-{as_datetime(start):%Y%m%d}", _as_parquet(rows))
+        return DayEntry(file, start, rows.select(END.max()).item(), version())
+
+    due = {*starts, *(key[0] for key in new)}
+    fresh = side_by_side(partial(written, start, entries.pop(start, None)) for start in due)
+    return sorted([*entries.values(), *filter(None, fresh)], key=lambda day: day.start)
 
 
 def _as_parquet(rows: pl.DataFrame) -> bytes:
     measured = [name for name, dtype in rows.schema.items() if dtype == pl.Float32]
+    if not measured:  # polars writes the jobs' many short columns in a third of the time
+        rows.write_parquet(content := BytesIO(), statistics=False)
+        return content.getvalue()
     return to_bytes(
         rows,
         row_group_size=2**20,

@@ -45,7 +45,7 @@ def _hour_plan(settings: Settings) -> Plan:
 
 
 def hourly_for(run: Run, plan: Plan) -> Hourly:
-    return Hourly(plan, _hour_plan(plan.settings), run.nodes, run.gpus, run.models)
+    return Hourly(plan, _hour_plan(plan.settings), run.plan, run.nodes, run.gpus, run.models)
 
 
 class HoursWriter:

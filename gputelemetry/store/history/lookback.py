@@ -1,6 +1,6 @@
 """Each GPU's last few samples before the pruned line, on which the spans and steps just after it depend."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +28,7 @@ class Lookback:
     def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
         return edges_of(read_rows(self.path))
 
-    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
+    def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterable[Chunk]:
         return chunks_of(read_rows(self.path), columns)
 
 

@@ -1,6 +1,7 @@
 """Keep partials in files. A file numbers its jobs and GPUs as the allocation did, and says who the numbers were."""
 
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 
 import polars as pl
@@ -8,7 +9,7 @@ import polars as pl
 from gputelemetry.core.schema import conform
 from gputelemetry.metrics.folding.partials import Partial
 from gputelemetry.store.manifest import HISTORY
-from gputelemetry.store.tables import pack, read_table, to_bytes, unpack, write_file
+from gputelemetry.store.tables import pack, read_table, unpack, write_file
 
 _IDS = {"job": "run", "series": "gpu_name"}
 
@@ -34,8 +35,9 @@ def save(root: Path, stem: str, partial: Partial, names: Names) -> str:
 
 
 def write(root: Path, stem: str, tables: Partial) -> str:
-    content = to_bytes(pack(tables), use_dictionary=False, write_statistics=False)
-    return write_file(root, f"{HISTORY}/{stem}", content)
+    # polars writes lists in half of pyarrow's time. It has no checksums of pages, but the whole file has one.
+    pack(tables).write_parquet(content := BytesIO(), compression="lz4", statistics=False)
+    return write_file(root, f"{HISTORY}/{stem}", content.getvalue())
 
 
 def read(path: Path) -> Partial:
@@ -43,7 +45,7 @@ def read(path: Path) -> Partial:
 
 
 def renumbered(stored: Partial, names: Names, like: Partial) -> Partial:
-    """Of the named jobs only, with the tables and columns of `like`: one from another version may lack some."""
+    """Of the named jobs only, and with no tables or columns but those of `like`, since it may be of another version."""
     numbers = {
         number: stored[f"{number} names"].join(known, on=_IDS[number], suffix="_now")
         for number, known in zip(_IDS, (names.runs, names.gpus), strict=True)
@@ -56,7 +58,7 @@ def renumbered(stored: Partial, names: Names, like: Partial) -> Partial:
             pl.col(number).replace_strict(numbers[number][number], numbers[number][f"{number}_now"], default=None)
             for number in own
         ).drop_nulls(own)
-        result[name] = table if table.schema == empty.schema else conform(table, empty.schema)
+        result[name] = conform(table, pl.Schema({key: dtype for key, dtype in empty.schema.items() if key in table}))
     return result
 
 

@@ -23,13 +23,16 @@ class Reduced(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduction:
-    """`jobs` has the `run` and the `JOB_KEY` of each `job` in the slice, and `like` the partial's columns."""
+    """`jobs` has the `run` and the `JOB_KEY` of each `job` in the slice."""
 
     part: SliceFile
     held: HeldSlice
     hourly: Hourly
     jobs: pl.DataFrame
-    like: Partial
+
+    @property
+    def like(self) -> Partial:
+        return empty_partial(self.hourly.job_plan)
 
     @property
     def names(self) -> partials.Names:
@@ -41,8 +44,7 @@ class Reduction:
     def of_nodes(self, is_wanted: pl.Expr) -> tuple[Partial, pl.DataFrame]:
         """The partial and the hours of the nodes whose name meets a condition."""
         held = replace(self.held, part=self.part, pieces=self.pieces_of(is_wanted).drop("node"))
-        reduced, hours = self.hourly.reduce(held, self.part.census().gpus.filter(is_wanted), self.jobs)
-        return {name: reduced[name].select(table.columns) for name, table in self.like.items()}, hours
+        return self.hourly.reduce(held, self.part.census().gpus.filter(is_wanted), self.jobs)
 
     def pieces_of(self, is_wanted: pl.Expr) -> pl.DataFrame:
         pieces = self.held.pieces
@@ -61,4 +63,4 @@ class Reducer:
 
     def task(self, part: SliceFile, margin: pl.DataFrame, pieces: pl.DataFrame) -> Reduction:
         jobs = self._jobs.join(pieces, on="job", how="semi")
-        return Reduction(part, self._run.held(part, margin, pieces), self._hourly, jobs, empty_partial(self._run.plan))
+        return Reduction(part, self._run.held(part, margin, pieces), self._hourly, jobs)

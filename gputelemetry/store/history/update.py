@@ -175,7 +175,7 @@ class _Update:
                 yield partial(partials.read, self._store.root / file)
             else:
                 task = reducer.task(part, margins.of(part), next(stale)[1])
-                yield (self._ahead.finishing(task) if self._ahead else task.run)
+                yield partial(self._ahead.finish, task) if self._ahead else task.run
 
 
 def _is_among(jobs: pl.DataFrame) -> pl.Expr:
