@@ -62,11 +62,12 @@ class InMemory:
         if self._records.height and trace.clock is not Clock.ABSOLUTE:
             cure = "Give its zone with --tz." if trace.clock is Clock.ZONELESS else "Classify it without --jobs."
             raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
-        refuse_shared_node_names(self._records)
         censuses = [take_census(part.samples()) for part in trace.parts]
         self._census = merge_censuses(censuses) if len(censuses) > 1 else censuses[0]
-        for note in misalignments(self._records, self._census) + doubts_about(self._records):
-            trace.tally.note(note)
+        if self._records.height:
+            refuse_shared_node_names(self._records)
+            for note in misalignments(self._records, self._census) + doubts_about(self._records):
+                trace.tally.note(note)
 
     @property
     def samples(self) -> Samples:

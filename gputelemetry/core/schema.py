@@ -118,4 +118,4 @@ def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
         for name, dtype in schema.items()
         if name not in own or own[name] != dtype
     ]
-    return (frame.with_columns(changed) if changed else frame)[schema.names()]
+    return (frame.with_columns_seq(changed) if changed else frame)[schema.names()]

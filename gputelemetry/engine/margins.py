@@ -97,11 +97,12 @@ class Margin:
     """The margin of the slice that begins at `start`, ready for each of its chunks."""
 
     def __init__(self, rows: pl.DataFrame, start: int) -> None:
-        keys = rows.select(_KEY).to_series().to_numpy()
-        order = np.argsort(keys, kind="stable")
-        self._rows, self._keys = rows[order], keys[order]
-        self._readings = Readings.of(self._rows, run_starts(self._keys)) if rows.height else None
-        self._earlier = np.append(0, np.cumsum(self._rows["time"].to_numpy() < start))
+        self._readings = None
+        if rows.height:
+            keys = rows.select(_KEY).to_series().to_numpy()
+            self._keys = keys[order := np.argsort(keys, kind="stable")]
+            self._readings = Readings.of(rows[order], run_starts(self._keys))
+            self._earlier = np.append(0, np.cumsum(self._readings.time < start))
 
     def around(self, chunk: Chunk, own: Readings) -> tuple[Readings, Bools | slice]:
         """A chunk's readings with the margin's, and what picks its own rows out of those."""

@@ -33,7 +33,8 @@ def compute(
 
     def table_of(run: Run) -> pl.DataFrame:
         tasks = (partial(_reduce, held, plan) for held in run.held_slices())
-        return run.table(shown(workers.in_order(tasks)))
+        # One slice gains nothing from another thread, and a short trace would notice the handing over.
+        return run.table(shown(workers.in_order(tasks) if len(samples.slices) > 1 else (task() for task in tasks)))
 
     def shown(results: Iterator[tuple[int, Partial]]) -> Iterator[tuple[int, Partial]]:
         for until, result in results:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import polars as pl
@@ -16,6 +17,7 @@ from gputelemetry.insight.limiter import with_limiter
 from gputelemetry.insight.rule import Limits, Rule
 from gputelemetry.insight.rules import BY_ID
 from gputelemetry.insight.signs import sentences, with_signs
+from gputelemetry.metrics.plan import collected
 
 _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos": "qos"}
 
@@ -49,8 +51,20 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
 
 def _found(jobs: pl.DataFrame, rules: Sequence[Rule], settings: Settings) -> list[pl.LazyFrame]:
     """The details of each rule's findings. `is_<id>` says that a rule holds, and `has_<id>` that it is reported."""
+    holds, has = _conditions(tuple(rule.id for rule in rules), settings, repr(settings.findings))
+    flagged = collected(jobs.lazy().with_columns_seq(**holds).with_columns_seq(**has))
+    return [
+        flagged.lazy().filter(pl.col(f"has_{rule.id}")).select("job", _details(rule.id)).unnest("details")
+        for rule in rules
+        if flagged[f"has_{rule.id}"].any()
+    ]
+
+
+@lru_cache(maxsize=16)
+def _conditions(ids: tuple[str, ...], settings: Settings, _: str) -> tuple[dict[str, pl.Expr], dict[str, pl.Expr]]:
+    """The findings' settings are part of the key as text too, since a caller can change that dictionary in place."""
     holds, has = {}, {}
-    for rule in rules:
+    for rule in map(BY_ID.__getitem__, ids):
         own = settings.findings.get(rule.id, {})
         holds[f"is_{rule.id}"] = rule.applies(_limits(rule, settings)).fill_null(False)
         conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
@@ -58,19 +72,16 @@ def _found(jobs: pl.DataFrame, rules: Sequence[Rule], settings: Settings) -> lis
         if rule.about != "data":
             conditions += [pl.col("is_trusted"), ~_is_exempt(settings.findings)]
         has[f"has_{rule.id}"] = pl.all_horizontal(conditions)
-    flagged = jobs.lazy().with_columns(**holds).with_columns(**has).collect(engine="in-memory")
-    return [
-        flagged.lazy().filter(pl.col(f"has_{rule.id}")).select("job", _details(rule)).unnest("details")
-        for rule in rules
-        if flagged[f"has_{rule.id}"].any()
-    ]
+    return holds, has
 
 
 def _limits(rule: Rule, settings: Settings) -> Limits:
     return {**rule.limits, **settings.findings.get(rule.id, {})}
 
 
-def _details(rule: Rule) -> pl.Expr:
+@cache
+def _details(finding: str) -> pl.Expr:
+    rule = BY_ID[finding]
     details = pl.struct(
         id=pl.lit(rule.id),
         about=pl.lit(rule.about),

@@ -23,6 +23,7 @@ from gputelemetry.insight.signs import (
     tenths,
 )
 from gputelemetry.metrics.definitions import ratio, whole
+from gputelemetry.metrics.plan import collected
 from gputelemetry.metrics.roofline import counts_all_pipes
 
 col = pl.col
@@ -50,17 +51,9 @@ class _Case(NamedTuple):
 
 def with_limiter(signs: pl.LazyFrame, settings: Settings) -> pl.DataFrame:
     """Add `limiter` and `limiter_reason` to jobs `with_signs`, and the largest `loss` with its `loss_share`."""
-    losses, cases = _losses(), _cases(settings)
-    shares = {name: col(f"{name}_loss") for name in losses}
-    others = (pl.when(col("loss") != name).then(share) for name, share in shares.items())
-    jobs = (
-        signs.with_columns(share.alias(f"{name}_loss") for name, share in losses.items())
-        .with_columns(loss_share=pl.max_horizontal(0, *shares.values()))
-        .with_columns(loss=pl.coalesce(only_if(share == col("loss_share"), name) for name, share in shares.items()))
-        .with_columns(next_loss_share=pl.max_horizontal(0, *others))
-        .with_columns(case=pl.coalesce(pl.when(case.when).then(number) for number, case in enumerate(cases)))
-        .collect(engine="in-memory")
-    )
+    for stage in _stages(settings):
+        signs = signs.with_columns_seq(stage)
+    jobs, cases = collected(signs), _cases(settings)
     # Only a job's own reason is put into words: making every sentence for every job would take most of the time.
     reasons = [
         jobs.lazy()
@@ -69,7 +62,22 @@ def with_limiter(signs: pl.LazyFrame, settings: Settings) -> pl.DataFrame:
         for number in jobs["case"].unique()
     ]
     none = pl.LazyFrame(schema={"job": pl.UInt32, "limiter": pl.String, "limiter_reason": pl.String})
-    return jobs.join(pl.concat([none, *reasons]).collect(engine="in-memory"), on="job", maintain_order="left")
+    return jobs.join(collected(pl.concat([none, *reasons])), on="job", maintain_order="left")
+
+
+@lru_cache(maxsize=8)
+def _stages(settings: Settings) -> list[list[pl.Expr]]:
+    """The columns that lead to a job's `case`. Building them takes longer than working them out for one job."""
+    losses, cases = _losses(), _cases(settings)
+    shares = {name: col(f"{name}_loss") for name in losses}
+    others = (pl.when(col("loss") != name).then(share) for name, share in shares.items())
+    return [
+        [share.alias(f"{name}_loss") for name, share in losses.items()],
+        [pl.max_horizontal(0, *shares.values()).alias("loss_share")],
+        [pl.coalesce(only_if(share == col("loss_share"), name) for name, share in shares.items()).alias("loss")],
+        [pl.max_horizontal(0, *others).alias("next_loss_share")],
+        [pl.coalesce(pl.when(case.when).then(number) for number, case in enumerate(cases)).alias("case")],
+    ]
 
 
 @lru_cache(maxsize=8)

@@ -1,5 +1,7 @@
 """What the limiter and the findings read off a job's working columns: shares of its time, and how sure they are."""
 
+from functools import cache
+
 import polars as pl
 
 from gputelemetry.core.schema import HOUR, PIPES, SECOND
@@ -54,7 +56,14 @@ def occupancy() -> pl.Expr:
 
 def with_signs(jobs: pl.LazyFrame) -> pl.LazyFrame:
     """The `*_share`s are of the working time: that of the GPUs in use, between their first and last work."""
-    stretch, gpus = ratio(USED_HOURS, WORKING_HOURS), col("used_gpus") + col("copying_gpus")
+    for stage in _stages():
+        jobs = jobs.with_columns_seq(**stage)
+    return jobs
+
+
+@cache
+def _stages() -> list[dict[str, pl.Expr]]:
+    stretch, gpus = col("stretch"), col("used_gpus") + col("copying_gpus")
     shares = ("sms_idle", "below_roof", "at_roof")
 
     def deviation(term: str) -> pl.Expr:
@@ -62,33 +71,41 @@ def with_signs(jobs: pl.LazyFrame) -> pl.LazyFrame:
         variance = col(f"{term}_mean_square") * stretch - col(f"{term}_squared_mean") * stretch**2
         return variance.round(6).clip(0).sqrt().fill_null(0)
 
-    return (
-        jobs.with_columns(
-            **{f"{part}_share": ratio(col(f"busy_hours_{part}"), WORKING_HOURS) for part in shares},
-            **{f"working_{link}": col(link) * stretch for link in ("nvlink_gb_s", "pcie_gb_s")},
-            busy_share=ratio(col("hours_busy"), WORKING_HOURS),
-            working_samples=ratio(WORKING_HOURS * HOUR, col("interval") * gpus),
-            activity_deviation=deviation("activity"),
-            work_deviation=deviation("work"),
-            lead_of_busiest=col("most_activity") * stretch - ratio(col("hours_busy"), WORKING_HOURS),
-            spin_from=pl.coalesce(col("last_work").cast(pl.Int64) + col("interval"), "work_from"),
-        )
-        .with_columns(imbalance_share=_imbalance_beyond_noise(), **_spinning())
-        .with_columns(stalled_share=1 - col("busy_share") - col("imbalance_share"), is_trusted=_is_trusted())
-    )
+    plain = {
+        **{f"{part}_share": ratio(col(f"busy_hours_{part}"), WORKING_HOURS) for part in shares},
+        **{f"working_{link}": col(link) * stretch for link in ("nvlink_gb_s", "pcie_gb_s")},
+        "busy_share": ratio(col("hours_busy"), WORKING_HOURS),
+        "working_samples": ratio(WORKING_HOURS * HOUR, col("interval") * gpus),
+        "activity_deviation": deviation("activity"),
+        "work_deviation": deviation("work"),
+        "lead_of_busiest": col("most_activity") * stretch - ratio(col("hours_busy"), WORKING_HOURS),
+        "spin_from": pl.coalesce(col("last_work").cast(pl.Int64) + col("interval"), "work_from"),
+    }
+    (spinning, hung), (noise, imbalance) = _spinning(), _imbalance_beyond_noise()
+    last = {"stalled_share": 1 - col("busy_share") - col("imbalance_share"), "is_trusted": _is_trusted()}
+    return [
+        {"stretch": ratio(USED_HOURS, WORKING_HOURS)},
+        plain,
+        noise | spinning,
+        {"imbalance_share": imbalance, **hung},
+        last,
+    ]
 
 
-def _imbalance_beyond_noise() -> pl.Expr:
+def _imbalance_beyond_noise() -> tuple[dict[str, pl.Expr], pl.Expr]:
     """The share of the time lost to imbalance, less what the samples of equal GPUs would show by chance.
 
     Of GPUs that run in bursts, the one that a window's few samples happen to catch at work looks the busiest. So we
     take the expected largest of that many noisy means away: from the windows, which see GPUs take turns, and from the
-    GPUs' means over the whole job, which are far less noisy.
+    GPUs' means over the whole job, which are far less noisy. Returns the columns that the share needs, and the share.
     """
     gpus, samples, busy = col("used_gpus"), col("working_samples"), col("busy_share")
     rank = (gpus - 0.375) / (gpus + 0.25)
-    largest = 4.91 * (rank**0.14 - (1 - rank) ** 0.14)  # of standard normals: Blom's rank in Tukey's quantile function
-    skew = (col("running_level") / gpus - 2 * busy).clip(0)  # rare bursts have a long tail
+    noise = {
+        "largest_normal": 4.91 * (rank**0.14 - (1 - rank) ** 0.14),  # Blom's rank in Tukey's quantile function
+        "skew": (col("running_level") / gpus - 2 * busy).clip(0),  # rare bursts have a long tail
+    }
+    largest, skew = map(col, noise)
 
     def beyond_noise(seen: pl.Expr, samples_of_a_mean: pl.Expr) -> pl.Expr:
         chance = largest * col("activity_deviation") / samples_of_a_mean.sqrt()
@@ -99,11 +116,14 @@ def _imbalance_beyond_noise() -> pl.Expr:
     in_windows = ratio(col("hours_imbalance"), WORKING_HOURS)
     taking_turns = beyond_noise(in_windows, pl.min_horizontal(col("window_samples"), samples))
     lasting = beyond_noise(col("lead_of_busiest"), samples)
-    return pl.min_horizontal(pl.max_horizontal(taking_turns, lasting, 0), in_windows)
+    return noise, pl.min_horizontal(pl.max_horizontal(taking_turns, lasting, 0), in_windows)
 
 
-def _spinning() -> dict[str, pl.Expr]:
-    """A rank that waits in a collective for ever draws little power. At high power, the counters have died instead."""
+def _spinning() -> tuple[dict[str, pl.Expr], dict[str, pl.Expr]]:
+    """A rank that waits in a collective for ever draws little power. At high power, the counters have died instead.
+
+    Returns two stages of columns.
+    """
     ends_spinning = col("spinning_us") >= 0.45 * SPIN_TIME * col("used_gpus")
     is_hot, has_worked = col("spinning_w") >= col("idle_below_w"), col("last_work").is_not_null()
     # A GPU that was never seen working may work in a pipe that nobody watched, or run one tiny kernel after another.
@@ -113,9 +133,9 @@ def _spinning() -> dict[str, pl.Expr]:
     is_cool = ~is_hot.fill_null(False)
     at_the_end = pl.when(ends_spinning, is_cool, has_worked | is_surely_waiting).then(SPIN_TIME * col("used_gpus"))
     beside_others = pl.when(has_worked, is_cool, is_surely_waiting, col("stuck_gpus") > 0).then("stuck_us")
-    hung_us = pl.max_horizontal(at_the_end, beside_others)
-    return {
-        "ends_hung": (at_the_end == hung_us).fill_null(False),
+    hung_us = pl.max_horizontal("hung_at_the_end_us", "hung_beside_others_us")
+    return {"hung_at_the_end_us": at_the_end, "hung_beside_others_us": beside_others}, {
+        "ends_hung": (col("hung_at_the_end_us") == hung_us).fill_null(False),
         "hung_hours": (hung_us / HOUR).clip(upper_bound=WORKING_HOURS),
         "died_midway": (ends_spinning & is_hot & has_worked & (SPIN_TIME >= 600 * SECOND)).fill_null(False),
     }

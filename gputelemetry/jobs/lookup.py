@@ -1,6 +1,7 @@
 """Find the jobs in a store or a trace: by their records if there are any, else by their labels."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Protocol
 
 import polars as pl
@@ -42,8 +43,9 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
     """The job with that id; or without an id, the only job that there is."""
     records = dataset.records() if job is None else dataset.records_around(job := str(job).strip())
     records = runs_in(records)
+    labelled = cache(lambda: all_jobs(dataset.name, records.clear(), dataset.census(labels=True)))
     if job is None:
-        ids = _candidates(dataset, records)
+        ids = _candidates(dataset, records) if records.height else _whole_ids(labelled().jobs)
         if ids.is_empty():
             raise TelemetryError(f"{dataset.name} has no samples.", "Ingest some first.")
         if len(ids) > 1:
@@ -54,17 +56,16 @@ def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> All
     def is_sampled(runs: pl.DataFrame) -> bool:
         return not _during_samples(runs, dataset.census(labels=False)).is_empty()
 
-    if (record := find_record(records, str(job), attempt, is_sampled)).height:
+    if records.height and (record := find_record(records, str(job), attempt, is_sampled)).height:
         # The jobs that ran at the same time matter too: one of them may have suspended this one.
         concurrent = records.filter(bears_on(record, records))
         allocation = all_jobs(dataset.name, concurrent, _census_for(concurrent, dataset))
         meant = concurrent.with_row_index("job").join(record, on=[*JOB_KEY, "start"], how="semi", nulls_equal=True)
         return _as_one(allocation.only(pl.col("job").is_in(meant["job"].implode())), record)
 
-    labelled = all_jobs(dataset.name, records.clear(), dataset.census(labels=True))
-    found = labelled.only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
+    found = labelled().only((pl.col("job_id") == str(job)) & (attempt in (None, 1)))
     if found.jobs.is_empty():
-        known = (records if records.height else labelled.jobs)["job_id"].head(3)
+        known = (records if records.height else labelled().jobs)["job_id"].head(3)
         cure = f"Check the id; its jobs include {', '.join(map(quoted, known))}." if len(known) else "Ingest it first."
         which = "" if attempt in (None, 1) else f" with an attempt {attempt}"
         raise TelemetryError(f"{dataset.name} has no job {quoted(job)}{which}.", cure)
@@ -102,7 +103,13 @@ def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
     labelled = sampled.filter(pl.col("job_id").is_in(runs["own_id"].implode()))
     if labelled.is_empty() and len(labels) == 1 and sampled.height and (sampled["attribution"] == "ambiguous").all():
         return labels  # the records are only those of its neighbours
-    found = next((some for some in (labelled, sampled) if some.height), jobs)
+    return _whole_ids(next((some for some in (labelled, sampled) if some.height), jobs))
+
+
+def _whole_ids(found: pl.DataFrame) -> pl.Series:
+    """A heterogeneous job's parts count as one, unless there is only one part."""
+    if found.height < 2:
+        return found["job_id"]
     wholes = found.select(whole_job_id().unique(maintain_order=True)).to_series()
     return wholes if found["job_id"].n_unique() > 1 else found["job_id"].head(1)
 

@@ -14,7 +14,8 @@ _MOST_NAMED = 4
 
 def lost_note(presence: pl.DataFrame, allocation: Allocation, *, held_only: bool, has_clock: bool) -> list[str]:
     """A sentence that names them and the times. With `held_only`, only those that one of the jobs had to do without."""
-    if (lost := _fallen_silent(presence)).is_empty():
+    last = presence["last_reading"].drop_nulls().to_numpy()
+    if not len(last) or last.max() - last.min() <= _LEAST_SILENCE_US or (lost := _fallen_silent(presence)).is_empty():
         return []
     lost = lost.join(allocation.gpus.select("node", "node_id").unique(), on="node").with_columns(series())
     held = (

@@ -17,17 +17,22 @@ _OBSTACLE = (
 )
 
 
+def _any_shared(labels: pl.DataFrame) -> bool:
+    return bool(labels.height and labels["job_id"].str.contains(SHARED_WITH, literal=True).any())
+
+
 def for_each_job(labels: pl.DataFrame) -> pl.DataFrame:
     """A span of a label that names several jobs becomes a span of each."""
-    if labels.filter(_IS_SHARED).is_empty():
+    if not _any_shared(labels):
         return labels
     return labels.with_columns(pl.col("job_id").str.split(SHARED_WITH)).explode("job_id")
 
 
 def with_shared_gpus(allocation: Allocation, labels: pl.DataFrame, records: pl.DataFrame) -> Allocation:
     """Make the jobs that shared a GPU ambiguous. `labels` are the census's own, and `records` may be empty."""
-    if (shared := labels.filter(_IS_SHARED)).is_empty():
+    if not _any_shared(labels):
         return allocation
+    shared = labels.filter(_IS_SHARED)
     jobs, start, end = allocation.jobs, pl.col("start"), pl.col("end")
     ids = by_label_id(records.select("job_id", "job_id_raw").with_row_index("job")) if records.height else jobs
     stays = (

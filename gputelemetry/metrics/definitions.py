@@ -70,6 +70,14 @@ class Scope(ABC):
         """A formula over one GPU's own folds, which a scope can keep under its name."""
         return formula(self)
 
+    def among_gpus(self, name: str, value: pl.Expr) -> pl.Expr:
+        """A value for each GPU that depends on the job's other GPUs, which a scope can work out once."""
+        return value
+
+    def once(self, name: str, value: pl.Expr) -> pl.Expr:
+        """A value of the job that several formulas use, which a scope can work out once. No result has it."""
+        return value
+
     def largest(self, *terms: Value) -> pl.Expr:
         """In each sample, the largest of the terms that are known."""
         return pl.max_horizontal(self[term] for term in terms)

@@ -86,13 +86,13 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
     busy = pl.min_horizontal(
         over_windows((working_length * pl.col("sum")).sum()) - stray_activity * working, peak
     ).clip(0)
-    observed, pauses = before + working + after, (used * working - peak).clip(0)
+    observed, pauses = before + working + after, m.once("pauses", (used * working - peak).clip(0))
     work_from, work_until = over_windows(work_from), over_windows(work_until)
-    late, early = _idle_edges(m, work_from, work_until)
+    late, early = map(m.once, ("late", "early"), _idle_edges(m, work_from, work_until))
     startup = pl.min_horizontal(late * m[used_gpus], pauses)
     tail = pl.min_horizontal(early * m[used_gpus], pauses - startup)
     # Without a direct counter, a GPU that is not seen at work may be working in a pipe that nobody watched.
-    watched = (1 - ratio(inferred, used)).fill_null(1)
+    watched = m.once("watched", (1 - ratio(inferred, used)).fill_null(1))
     times = {
         "hours_busy": busy,
         "hours_imbalance": watched * (peak - busy),
@@ -102,7 +102,7 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
         "hours_unused": unused * observed,
     }
     # A window that a suspension cuts is counted whole, which can add up to more than the job held.
-    scale = ratio(pl.col("gpu_time"), observed).clip(upper_bound=1) / HOUR
+    scale = m.once("scale", ratio(pl.col("gpu_time"), observed).clip(upper_bound=1) / HOUR)
     is_known, rest = m[gpu_hours].is_not_null(), m[gpu_hours] - pl.sum_horizontal(list(times))
     return {
         **{name: pl.when(is_known).then((time * scale).fill_null(0).clip(0)) for name, time in times.items()},

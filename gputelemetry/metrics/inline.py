@@ -75,8 +75,13 @@ class _Inline(Scope):
         return self["span_s"] * (has_direct | ~has_direct.any())
 
     def largest(self, *terms: Value) -> pl.Expr:
-        present = [self[term] for term in terms if is_declared(term) or term in self._columns]
-        return pl.max_horizontal(present) if present else _NULL
+        return pl.max_horizontal(self._present(terms))
+
+    def first_known(self, *terms: Value) -> pl.Expr:
+        return pl.coalesce(self._present(terms))
+
+    def _present(self, terms: tuple[Value, ...]) -> list[pl.Expr]:
+        return [self[term] for term in terms if is_declared(term) or term in self._columns] or [_NULL]
 
     def fold(self, how: Fold, term: Value) -> pl.Expr:
         self.gpu_folds[name := f"{name_of(term)}_{how}"] = self._aggregate(how, term)

@@ -23,6 +23,7 @@ from gputelemetry.metrics.definitions import (
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 PUBLIC_SAMPLES = to_public(SAMPLES.to_frame()).schema
 _NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in PUBLIC_SAMPLES.items()}
+_PASSING = "passing "
 Folds: TypeAlias = dict[str, set[Fold]]  # those of each term
 
 
@@ -122,6 +123,13 @@ class Plan(Scope):
             self.gpu_formulas.add(name, formula(self))
         return pl.col(name)
 
+    def among_gpus(self, name: str, value: pl.Expr) -> pl.Expr:
+        return self.of_gpu(name, lambda _: value.over("job"))
+
+    def once(self, name: str, value: pl.Expr) -> pl.Expr:
+        self.formulas.add(name := f"{_PASSING}{name}", value)
+        return pl.col(name)
+
     def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
         return _appended(self.gpu_aggregates, aggregate, "over GPUs")
 
@@ -149,7 +157,8 @@ class Plan(Scope):
     def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
         """Add the formulas to jobs, which have the columns of an `Allocation`'s."""
         table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
-        return self.formulas.evaluated(table)[list({*jobs.columns, *self.formulas.stage_of})]
+        lasting = (name for name in self.formulas.stage_of if not name.startswith(_PASSING))
+        return self.formulas.evaluated(table)[list({*jobs.columns, *lasting})]
 
     def _needed(self, term: Value) -> str:
         self[term]

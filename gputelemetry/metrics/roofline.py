@@ -44,8 +44,8 @@ def is_right_of_ridge(m: Scope) -> pl.Expr:
 @per_sample
 def work(m: Scope) -> pl.Expr:
     """How near a sample is to the nearer roof."""
-    is_right = m[is_right_of_ridge]
-    return pl.when(is_right).then(m[busiest_pipe]).when(~is_right).then(m["dram_active"])
+    # The pipe is named once, since an expression works it out again at each use.
+    return pl.when(m["dram_active"].is_not_null()).then(m[busiest_pipe].clip(m["dram_active"]))
 
 
 def work_of_all_pipes(m: Scope) -> pl.Expr:

@@ -75,14 +75,14 @@ def _clock(m: Scope) -> pl.Expr:
     return pl.when(is_used(m), is_one_model).then(m.mean("sm_clock_mhz"))
 
 
-def _clock_if_it_holds_others_up(m: Scope) -> pl.Expr:
+def _clock_if_it_holds_others_up(m: Scope, clock: pl.Expr) -> pl.Expr:
     """A healthy GPU has a low clock too: when it has little to do, or when heavier work takes it to its power cap."""
     level, power = (pl.when(is_used(m)).then(m.mean(term)) for term in (sample_activity, believed_power_w))
     limit = pl.coalesce(m.max("power_limit_w"), "model_power_limit_w")
     is_at_cap = (m.mean(is_capped) > 0.5) | (power > 0.85 * limit * level)
     works_harder = (power > 1.1 * power.quantile(0.5, "lower")) & is_at_cap & ~(m.mean(is_slowed) > 0).fill_null(False)
     is_as_busy = (level >= (0.95 * level.median()).clip(_LEAST_LOADED)) | (level > 1.2 * level.median())
-    return pl.when(is_as_busy, ~works_harder.fill_null(False)).then(_clock(m))
+    return pl.when(is_as_busy, ~works_harder.fill_null(False)).then(clock)
 
 
 @per_gpu
@@ -117,7 +117,8 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
     level = pl.when(is_used(m)).then(m.mean(sample_activity))
     slowed, misfit, fullness = m.mean(is_slowed), _energy_misfit(m), gpu_peak_fraction(m)
     is_in_use = is_used(m) | usage.is_only_copying(m)
-    frozen_from, clock, slow_clock = m.fold("first", energy.is_frozen), _clock(m), _clock_if_it_holds_others_up(m)
+    frozen_from, clock = m.fold("first", energy.is_frozen), m.among_gpus("clock", _clock(m))
+    slow_clock = m.among_gpus("slow clock", _clock_if_it_holds_others_up(m, clock))
     peer_clock = clock.quantile(0.5, "higher")
     is_above = level > (level.min() + level.max()) / 2
     is_stuck = _is_stuck(m)

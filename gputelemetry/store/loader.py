@@ -1,20 +1,17 @@
 """Read inputs into the slices of a transaction, here or on workers."""
 
-import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import polars as pl
 
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError
 from gputelemetry.core.executors import Progress, workers
 from gputelemetry.core.tally import Tally
-from gputelemetry.files.paths import COMPRESSED
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, bundled
@@ -31,13 +28,11 @@ from gputelemetry.store.transaction import Transaction
 
 _BYTES_PER_TASK = 256 * 2**20
 _JOINED_BYTES = 16 * 2**20
-_MOST_COMPRESSION = 16
-Sink: TypeAlias = Callable[[pl.DataFrame], None]
 
 
 @dataclass
 class Loader:
-    """Reads inputs into a sink of batches, and keeps what the commit needs to know about them."""
+    """Reads inputs into a sorter, and keeps what the commit needs to know about them."""
 
     options: ReadOptions
     known: dict[str, ledger.Entry]
@@ -52,38 +47,21 @@ class Loader:
     default_interval: float = 0
     failure: TelemetryError | None = None  # of a server; what came before it is still to be committed
 
-    def load_all(self, inputs: Iterable[Input], sink: Sink, on_progress: Callable[[int], None]) -> None:
+    def load_all(self, inputs: Iterable[Input], sorter: Sorter, on_progress: Callable[[int], None]) -> None:
         """`on_progress` gets the bytes that have been read."""
         done = 0
         are_files = isinstance(inputs, list) and all(item.path for item in inputs)
-        bundles = bundled(inputs, lambda item: item.size, _JOINED_BYTES) if are_files else ([item] for item in inputs)
-        # A large file keeps the cores busy by itself. Small ones are read side by side, and handed on in order.
-        for are_small, some in groupby(bundles, lambda items: are_files and all(map(_is_small, items))):
-            if are_small:
-                with workers(None, most_threads=2) as pool:
-                    for loader, batches, size in pool.in_order(partial(self._read_apart, items) for items in some):
-                        self.add(loader)
-                        for batch in batches:
-                            sink(batch)
-                        on_progress(done := done + size)
-                continue
-            for items in some:
-                self._load_bundle(items, sink, lambda at: on_progress(done + at))  # noqa: B023 - used at once
+        for items in bundled(inputs, lambda item: item.size, _JOINED_BYTES) if are_files else ([i] for i in inputs):
+            is_loaded = len(items) > 1 and self._load_joined(items, sorter)
+            for item in items:
+                if not is_loaded:
+                    self._load(item, sorter, lambda at: on_progress(done + at))  # noqa: B023 - used at once
                 if self.failure:
                     return
-                on_progress(done := done + sum(item.size for item in items))
+                done += item.size
+            on_progress(done)
 
-    def _read_apart(self, items: list[Input]) -> tuple["Loader", list[pl.DataFrame], int]:
-        loader, batches = self.for_files(items), list[pl.DataFrame]()
-        loader._load_bundle(items, batches.append, lambda at: None)
-        return loader, batches, sum(item.size for item in items)
-
-    def _load_bundle(self, items: list[Input], sink: Sink, on_progress: Callable[[int], None]) -> None:
-        if len(items) == 1 or not self._load_joined(items, sink):
-            for item in items:
-                self._load(item, sink, on_progress)
-
-    def _load_joined(self, items: list[Input], sink: Sink) -> bool:
+    def _load_joined(self, items: list[Input], sorter: Sorter) -> bool:
         """Whether these were small, new and plain enough to be read as one."""
         if any(item.size > SMALL_BYTES or ledger.key_of(item, self.options) in self.known for item in items):
             return False
@@ -91,14 +69,14 @@ class Loader:
         if len(entries) < len(items) or not (joined := read_joined([item.content for item in items], self.options)):
             return False
         batch, reading = joined
-        self._sort(batch, reading, sink)
+        self._sort(batch, reading, sorter)
         self.default_interval = max(self.default_interval, reading.interval)
         self.hosts |= reading.hosts
         self.entries += (replace(now, **vars(mark)) for now, mark in zip(entries, reading.bookmarks, strict=True))
         self.tally.add(reading.tally)
         return True
 
-    def _load(self, item: Input, sink: Sink, on_progress: Callable[[int], None]) -> None:
+    def _load(self, item: Input, sorter: Sorter, on_progress: Callable[[int], None]) -> None:
         reading = start_reading(item, self.options)
         reading.may_grow = True
         now = ledger.look_at(item, self.options)
@@ -116,7 +94,7 @@ class Loader:
                 if reading.clock is Clock.ZONELESS:
                     cause = "the times have no zone, and a store keeps UTC."
                     raise reading.error(cause, "Give their zone with --tz, such as --tz Europe/Oslo.")
-                self._sort(batch, reading, sink)
+                self._sort(batch, reading, sorter)
                 has_given_rows = True
         except TelemetryError as error:
             if isinstance(item.content, Stretch) and not isinstance(error, NoSamplesError):
@@ -139,12 +117,12 @@ class Loader:
                 self.entries += ledger.entries_after(now, reading)
         self.tally.add(reading.tally)
 
-    def _sort(self, batch: pl.DataFrame, reading: ReadContext, sink: Sink) -> None:
+    def _sort(self, batch: pl.DataFrame, reading: ReadContext, sorter: Sorter) -> None:
         kept = batch if self.pruned_before is None else batch.filter(batch["time"] >= self.pruned_before)
         tally = reading.tally
         tally.set_aside(tally.rows_set_aside, "their time has been pruned", batch.height - kept.height, reading.name)
         if kept.height:
-            sink(kept)
+            sorter.add(kept)
 
     def for_files(self, items: list[Input]) -> "Loader":
         keys = (key for item in items for key in ledger.keys_near(item, self.options))
@@ -158,11 +136,6 @@ class Loader:
         self.hosts |= other.hosts
         self.hostless += other.hostless
         self.default_interval = max(self.default_interval, other.default_interval)
-
-
-def _is_small(item: Input) -> bool:
-    """Whether a file's samples may wait in memory whole, with those of a few others."""
-    return item.size * (_MOST_COMPRESSION if re.search(COMPRESSED, str(item.path)) else 1) <= _JOINED_BYTES
 
 
 def load(
@@ -196,7 +169,7 @@ def load(
                 done += sum(item.size for item in group)
                 show("Reading", done, total)
         else:
-            loader.load_all(inputs, sorter.add, lambda done: show("Reading", done, total or None))
+            loader.load_all(inputs, sorter, lambda done: show("Reading", done, total or None))
 
         if loader.refusals and not (loader.tally.files_read or loader.tally.files_unchanged):
             raise loader.refusals[0]
@@ -213,6 +186,6 @@ def _spill(items: list[Input], loader: Loader, root: Path, length: int) -> tuple
     """A worker's task. It leaves only files of its own, so running it again after a crash does no harm."""
     loader = loader.for_files(items)
     with Sorter(root, length, [], may_write=False) as sorter:
-        loader.load_all(items, sorter.add, lambda done: None)
+        loader.load_all(items, sorter, lambda done: None)
         sorter.spill()
     return loader, sorter.spills

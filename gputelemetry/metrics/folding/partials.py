@@ -1,7 +1,7 @@
 """Reduce segments of samples to small partial results, merge those, and finish the jobs that have ended."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -23,6 +23,7 @@ Reduced: TypeAlias = dict[str, dict[str, Array]]  # the same of one chunk, in nu
 
 _EXTENTS = {"first_sample": "min", "last_sample": "max", "sampled_until": "max"}
 _MERGES: dict[str, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
+_IN_NUMPY: dict[type, type] = {pl.Float64: np.float64, pl.Int64: np.int64, pl.UInt32: np.uint32}
 _KEYS = {"job": pl.UInt32, **dict.fromkeys(("series", *_EXTENTS), pl.Int64)}
 
 
@@ -59,9 +60,9 @@ def _stack(tables: list[dict[str, Array]], schema: pl.Schema) -> pl.DataFrame:
 
     def column(name: str) -> Array:
         parts = [table[name] if name in table else np.full(len(table["job"]), np.nan) for table in tables]
-        return np.concatenate(parts, dtype=np.float64 if schema[name] == pl.Float64 else None)
+        return np.concatenate(parts, dtype=_IN_NUMPY[type(schema[name])], casting="unsafe")
 
-    return pl.DataFrame([pl.Series(name, column(name), dtype, nan_to_null=True) for name, dtype in schema.items()])
+    return pl.DataFrame([pl.Series(name, column(name), nan_to_null=True) for name in schema])
 
 
 def filtered(tables: Partial, wanted: pl.Expr) -> Partial:
@@ -123,19 +124,26 @@ def _sums(plan: Plan) -> list[str]:
     return [name for name, how in _merges(plan).items() if how == "sum"]
 
 
+@cache
+def _where_unknown(fold: str, merged_by: str, is_present: bool) -> pl.Expr:
+    """A sum of no samples is 0, and an extreme of none is null."""
+    value = pl.lit(0 if merged_by == "sum" else None, pl.Float64)
+    return pl.col(fold).fill_null(value) if is_present else value.alias(fold)
+
+
 def finish(ended: Partial, gpus: pl.DataFrame, models: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:
     """The plan's summary of each job in a merged partial. `timing` has each job's `end` and `window_us`."""
-    pieces, sums = ended["pieces"], _sums(plan)
-    keys = (
-        pieces.lazy()
-        .select("job", "series", "last_sample", row=pl.row_index())
-        .join(gpus.lazy(), on="series", how="left")
+    pieces, merges = ended["pieces"], _merges(plan)
+    keys = pieces.lazy().select("job", "series", "last_sample", row=pl.row_index())
+    keys = with_models(keys.join(gpus.lazy(), on="series", how="left"), models, at="last_sample", by=["series"])
+    places, known = collected(keys.sort("job", "series")), pieces.to_dict()
+    folds = pl.DataFrame([known[name] for name in merges if name in known and name != "last_sample"]).rechunk()
+    unknown = (
+        _where_unknown(name, how, name in known)
+        for name, how in merges.items()
+        if name not in known or known[name].has_nulls()
     )
-    places = collected(with_models(keys, models, at="last_sample", by=["series"]).sort("job", "series"))
-    folds = pieces[[name for name in _merges(plan) if name in pieces and name not in places]].rechunk()[places["row"]]
-    absent = {name: pl.lit(0 if name in sums else None, pl.Float64) for name in _merges(plan) if name not in pieces}
-    per_gpu = places.hstack(folds).set_sorted("job").lazy()
-    per_gpu = per_gpu.with_columns_seq(*(pl.col(name).fill_null(0) for name in sums if name in pieces), **absent)
+    per_gpu = places.hstack(folds[places["row"]]).set_sorted("job").lazy().with_columns_seq(unknown)
     per_window = {
         term: windows.whole_windows(ended[f"windows {term}"], ended[f"cells {term}"], timing)
         for term in plan.window_aggregates
