@@ -60,6 +60,8 @@ class FleetStudy(Study):
     def save_tickets(self, folder: PathLike) -> dict[str, Path]:
         """Write a text for each user into a folder, and return each user's file. Nothing is sent.
 
+        New files are yours alone, unless the folder is there already, open to its group and closed to all others.
+
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")  # a simulated hour
         >>> gt.study(store).save_tickets("tickets")["user000"].name
         'user000.txt'

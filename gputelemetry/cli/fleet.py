@@ -85,13 +85,14 @@ def report(
     with dask_client(None if source.is_file() else scheduler) as client:
         sources = [source, *(more or [])]
         study = gt.study(sources, min_duration=min_duration, anonymize=anonymize, executor=client, **options)
+    written = study.save_tickets(tickets) if tickets else {}  # first, since they can still be refused
     if output:
         study.save(output)
     print(study)
     if output:
         tell(f"The report is in {output}")
     if tickets:
-        tell(f"Wrote {counted(len(study.save_tickets(tickets)), 'ticket')} in {tickets}")
+        tell(f"Wrote {counted(len(written), 'ticket')} in {tickets}")
 
 
 @app.command()

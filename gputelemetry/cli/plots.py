@@ -22,8 +22,8 @@ def save_plot(draw: Callable[[], Any], path: Path | None) -> None:
         return
     import matplotlib
 
-    from gputelemetry.report.export import replace_file
+    from gputelemetry.files.output import replace_file
 
     matplotlib.use("agg")  # a compute node has no screen
     drawing = draw().figure
-    replace_file(path, lambda draft: drawing.savefig(draft, format=path.suffix[1:].lower(), dpi=150))
+    replace_file(path, lambda file: drawing.savefig(file, format=path.suffix[1:].lower(), dpi=150))

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
 from gputelemetry.files.formulas import guarded
+from gputelemetry.files.output import replace_file
 from gputelemetry.insight.study import Study
 
 _SUFFIXES = (".parquet", ".csv", ".json")
@@ -24,6 +26,8 @@ def check_destination(path: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> None
         raise TelemetryError("the name does not say which format to write.", f"End it in {', '.join(suffixes)}.", path)
     if not path.parent.is_dir():
         raise TelemetryError("its folder does not exist.", "Make the folder first.", path)
+    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, this does not raise for a name too long
+        raise TelemetryError("this is a folder.", "Name a file.", path)
 
 
 def write_table(table: pl.DataFrame, path: Path) -> None:
@@ -33,14 +37,14 @@ def write_table(table: pl.DataFrame, path: Path) -> None:
         write_text(as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), path)
 
 
-def write_text(text: str, path: Path) -> None:
-    replace_file(path, lambda draft: draft.write_text(text, encoding="utf-8"))
+def write_text(text: str, path: Path, *, is_private: bool = False) -> None:
+    replace_file(path, lambda file: file.write(text.encode()), is_private=is_private)
 
 
 def write_tickets(texts: Mapping[str, str], folder: Path) -> dict[str, Path]:
-    """Write each user's text, and return the files."""
+    """Write each user's text as a private file, and return the files."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise TelemetryError(
             f"cannot be made a folder: {error.strerror}.", "Name another for the tickets.", folder
@@ -49,7 +53,7 @@ def write_tickets(texts: Mapping[str, str], folder: Path) -> dict[str, Path]:
     if others := set(folder.glob("*.txt")) - set(files.values()):
         warn(f"{folder} also has {counted(len(others), 'text')} from before. Use a new folder for each period.")
     for user, path in files.items():
-        write_text(texts[user], path)
+        write_text(texts[user], path, is_private=True)
     return files
 
 
@@ -61,17 +65,6 @@ def _file_name(user: str) -> str:
     """
     name = re.sub(r"^[-.~]", lambda found: f"%{ord(found[0]):02X}", quote(user, safe="@"))
     return name if 0 < len(name) <= 120 else f"{name[:100]}+{hashlib.sha256(user.encode()).hexdigest()[:16]}"
-
-
-def replace_file(path: Path, write: Callable[[Path], object]) -> None:
-    """Write under another name first, so that a failure leaves any earlier file whole."""
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        write(draft)
-        draft.replace(path)
-    except (OSError, pl.exceptions.PolarsError) as error:
-        draft.unlink(missing_ok=True)
-        raise TelemetryError(f"cannot be written: {error}.", "Check the space and permissions.", path) from error
 
 
 def as_json(table: pl.DataFrame) -> str:
