@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 # Control characters, and the marks that reverse the direction of text.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: object, *, keep_lines: bool = False) -> str:
@@ -14,7 +14,7 @@ def printable(text: object, *, keep_lines: bool = False) -> str:
     job\x1b[2J
     """
     lines = str(text).split("\n") if keep_lines else [str(text)]
-    return "\n".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
+    return "\n".join(UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
 
 
 def percent(fraction: float) -> str:

@@ -93,6 +93,7 @@ def _read_csv(path: Path) -> pl.DataFrame:
     ours = [name for name in pl.read_csv(path, n_rows=0, infer_schema=False, glob=False).columns if name in JOB_TABLE]
     cells = pl.read_csv(path, schema_overrides=dict.fromkeys(ours, pl.String), infer_schema_length=None, glob=False)
     cells = cells.with_columns(unguarded(pl.col(pl.String)))
+    cells.columns = unguarded(pl.Series(cells.columns)).to_list()
     lists = (name for name in ours if JOB_TABLE[name] == pl.List)
     return cells.with_columns(pl.col(name).str.json_decode(_AS_JSON.get(name, JOB_TABLE[name])) for name in lists)
 

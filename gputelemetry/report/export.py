@@ -12,6 +12,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
+from gputelemetry.core.text import UNPRINTABLE, printable
 from gputelemetry.files.formulas import guarded
 from gputelemetry.files.output import replace_file
 from gputelemetry.insight.study import Study
@@ -34,7 +35,7 @@ def write_table(table: pl.DataFrame, path: Path) -> None:
     if path.suffix.lower() == ".parquet":
         replace_file(path, table.write_parquet)
     else:
-        write_text(as_csv(table) if path.suffix.lower() == ".csv" else as_json(table), path)
+        write_text(_as_exact_csv(table) if path.suffix.lower() == ".csv" else as_json(table), path)
 
 
 def write_text(text: str, path: Path, *, is_private: bool = False) -> None:
@@ -68,8 +69,8 @@ def _file_name(user: str) -> str:
 
 
 def as_json(table: pl.DataFrame) -> str:
-    """A list of rows."""
-    return _times_as_text(table).write_json() + "\n"
+    """Spell a table as a JSON list of rows, with an escape for each character that a terminal would obey."""
+    return UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", _times_as_text(table).write_json()) + "\n"
 
 
 def row_as_json(row: pl.DataFrame) -> str:
@@ -85,11 +86,19 @@ def study_as_json(study: Study) -> str:
 
 
 def as_csv(table: pl.DataFrame) -> str:
-    """Lists become JSON text. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Spell a table as CSV for a pipe. That often ends at a terminal, so what one would obey is spelled out."""
+    return "\t".join(printable(part, keep_lines=True) for part in _as_exact_csv(table).split("\t"))
+
+
+def _as_exact_csv(table: pl.DataFrame) -> str:
+    """Spell a table as CSV, with lists as JSON and an apostrophe before a cell or a name that would be a formula."""
+    # The names go in as a row: a PIVOT makes them of users' text, and two of them can be alike once guarded.
+    header = pl.DataFrame([guarded(pl.Series(table.columns, dtype=pl.String)).to_list()], orient="row")
     table = _times_as_text(table).with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String))
-    return table.with_columns(
+    cells = table.with_columns(
         _csv_cells(column) for column in table if column.dtype.is_nested() or column.dtype == pl.String
-    ).write_csv()
+    )
+    return header.write_csv(include_header=False) + cells.write_csv(include_header=False)
 
 
 def _csv_cells(column: pl.Series) -> pl.Series:
