@@ -1,13 +1,30 @@
 """The program, put together from the modules of commands. `--help` lists them in this order."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
+from typer.core import TyperGroup
 
 import gputelemetry as gt
 from gputelemetry.cli import collect, fleet, job, simulated, store, training, what_if
+from gputelemetry.core.errors import without_secrets
 
-app = Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    """The program's commands. Typer's own errors quote a misplaced argument, which may be an address with a login."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = without_secrets(message)
+            raise
+
+
+app = Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
 for module in (job, what_if, store, fleet, collect):
     app.add_typer(module.app)
 app.add_typer(training.app, name="training")

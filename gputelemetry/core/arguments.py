@@ -1,6 +1,7 @@
 """Hold the arguments of a public function against its annotations, so that a wrong one fails at once and by name."""
 
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
@@ -9,7 +10,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.errors import TelemetryError, quoted, without_secrets
 
 _WORDS: dict[Any, str] = {
     str: "text",
@@ -32,14 +33,25 @@ def check_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> N
             if _WORDS[os.PathLike] in words:
                 del words[_WORDS[str]]
             value = given[name]
-            shown = reprlib.repr(value) if isinstance(value, str | Real | list) else f"of type {type(value).__name__}"
+            shown = quoted(value) if isinstance(value, str) else _shown(value)
             raise TelemetryError(f"{name} is {shown}.", f"Give {' or '.join(words)}.")
 
 
+def _shown(value: Any) -> str:
+    """Spell a wrong argument. A list with an address in it is not shown, since a cut could leave its password."""
+    is_plain = isinstance(value, Real | list) and without_secrets(repr(value)) == repr(value)
+    return reprlib.repr(value) if is_plain else f"of type {type(value).__name__}"
+
+
 def checked_path(given: str | os.PathLike[str]) -> Path:
-    """pathlib would take an empty name, as from an unset variable, for the working folder."""
+    """Refuse an address, and an empty name, as from an unset variable, which pathlib takes for the working folder."""
     if given == "" or "\0" in os.fspath(given):
         raise TelemetryError(f"{quoted(given)} is not a path.", "Name a file or a folder.")
+    if address := re.match(r"\s*([A-Za-z][\w+.-]+(?=://)|(?i:https?)(?=:/))", os.fspath(given)):
+        cause = f"an address, {address[1]}://..., was given where a path belongs."  # the rest may hold a password
+        raise TelemetryError(
+            cause, "Name a file or a folder. A Prometheus goes after --prometheus, or in gt.Prometheus."
+        )
     return Path(given)
 
 

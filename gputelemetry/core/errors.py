@@ -1,7 +1,13 @@
 """The errors and warnings that users see."""
 
 import os
+import re
 import warnings
+
+# In an address, all before the last @ is a login, and a query can hold a token. pathlib makes one slash of two.
+_LOGIN = re.compile(r"(?<![\w+.-])([A-Za-z][\w+.-]{1,20}://|(?i:https?):/)\S*@")
+_BARE_LOGIN = re.compile(r"""(?<![^\s'"(=/])[A-Za-z][\w.%+-]*+:[^\s/]*@(?=[\w\[])""")
+_QUERY = re.compile(r"""((?i:https?):/[^\s?]*+\?)[^\s'")]+""")
 
 
 class TelemetryError(Exception):
@@ -10,6 +16,9 @@ class TelemetryError(Exception):
     def __init__(
         self, cause: str, cure: str = "", path: str | os.PathLike[str] | None = None, line: int | None = None
     ) -> None:
+        cause, cure = without_secrets(cause), without_secrets(cure)
+        if path is not None and (safe_path := without_secrets(os.fspath(path))) != os.fspath(path):
+            path = safe_path
         # All four go to the base class, so that the error survives pickling on its way back from a worker.
         super().__init__(cause, cure, path, line)
         self.cause, self.cure, self.path, self.line = cause, cure, path, line
@@ -35,6 +44,15 @@ class TelemetryWarning(UserWarning):
     """The result stands, but something was set aside or assumed."""
 
 
+def without_secrets(message: str) -> str:
+    """Take the logins and queries out of the addresses in a message, since cron mails it and logs keep it.
+
+    >>> without_secrets("tried http://ada:s3cret@monitor:9090/?token=x and ada:s3cret@monitor")
+    'tried http://(secret)@monitor:9090/?(secret) and (secret)@monitor'
+    """
+    return _QUERY.sub(r"\1(secret)", _BARE_LOGIN.sub("(secret)@", _LOGIN.sub(r"\1(secret)@", message)))
+
+
 def place(path: str | os.PathLike[str], line: int | None = None) -> str:
     """Spell a position as editors do: `file:line`."""
     return os.fspath(path) if line is None else f"{os.fspath(path)}:{line}"
@@ -42,7 +60,7 @@ def place(path: str | os.PathLike[str], line: int | None = None) -> str:
 
 def quoted(text: object, longest: int = 60) -> str:
     """Quote a piece of the user's input for a message, cut to a readable length."""
-    text = str(text)
+    text = without_secrets(str(text)[: longest + 1000])  # first, since the cut could take the @ that marks a login
     return repr(text if len(text) <= longest else text[:longest] + "...")
 
 
