@@ -9,6 +9,7 @@ from gputelemetry.jobs.context import Authority
 from gputelemetry.jobs.gpu_log import by_either_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus, neighbours_of, traced_nodes
 from gputelemetry.jobs.node_sizes import with_node_sizes
+from gputelemetry.jobs.rivals import are_rivals
 from gputelemetry.jobs.running import ended_by_others, ended_by_samples
 from gputelemetry.samples.census import Census
 from gputelemetry.samples.hardware import stretches
@@ -22,6 +23,10 @@ _SHARDS = "The job held part of a card, through shards or MPS, and other jobs ca
 _OVERBOOKED = (
     "The jobs on its node held more GPUs than there are, and a sample has room for only one job's label."
     " Give a prolog log or scontrol -d output from while they ran with --jobs."
+)
+_CONTESTED = (
+    "Records give this run to different users, so one of them may be forged by a line break in a job's name."
+    " Export the job without JobName, and give that file alone."
 )
 _UNCOUNTED = "The job's record gives no number of GPUs, and another job ran on its node. Give records that have it."
 
@@ -38,6 +43,7 @@ def claims_of(records: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> tup
     job_nodes = job_nodes.with_columns(node_id=node_ids.cast(pl.Int64))
     presence = census.presence.join(nodes, on="node")
     jobs = _with_mig_shares(ended_by_samples(jobs, job_nodes, presence))
+    jobs = jobs.with_columns(obstacle=pl.when(are_rivals(jobs)).then(pl.lit(_CONTESTED)).otherwise("obstacle"))
     sized = with_node_sizes(job_nodes, jobs, presence)
     settled, claims = _claims(jobs, sized, census)
     if jobs["is_open"].any() and (taken := ended_by_others(settled, sized, claims)).height:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -31,6 +32,7 @@ from gputelemetry.jobs.formats import frames
 from gputelemetry.jobs.formats.dispatch import read_fields
 from gputelemetry.jobs.formats.nersc import side_file_of
 from gputelemetry.jobs.gpu_log import logged_before_start, unmatched, whole_job_id, with_gpu_ids
+from gputelemetry.jobs.rivals import note_rivals
 from gputelemetry.jobs.runs import each_run_once, without_superseded
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
 
@@ -119,7 +121,11 @@ def load_records(
     for frame in given_frames:
         context = RecordsContext("data frame", tz, names, tally=tally)
         tables.append((frames.fields(frame, context), context))
-    records = merge_records([records_of(fields, context) for fields, context in _in_batches(tables)])
+    batches = _in_batches(tables)
+    # A header inside a job's name starts another table in the same file.
+    is_new_file = (context is not before for (_, before), (_, context) in pairwise(batches))
+    records = merge_records([records_of(*batch) for batch in batches], [*accumulate(is_new_file, initial=0)])
+    note_rivals(runs_in(records), batches)
     _note_gaps(records, list(files), tally)
     return records
 
@@ -192,12 +198,15 @@ def _listed(jobs: Jobs) -> list[Any]:
     return list(jobs) if isinstance(jobs, Iterable) and not isinstance(jobs, str) and not is_frame(jobs) else [jobs]
 
 
-def merge_records(exports: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """Combine exports, oldest first."""
-    numbered = (as_stored(export).with_columns(export=number) for number, export in enumerate(exports))
-    rows = pl.concat([STORED_RECORDS.to_frame().with_columns(export=0), *numbered])
+def merge_records(exports: Sequence[pl.DataFrame], files: Sequence[int] | None = None) -> pl.DataFrame:
+    """Combine exports, oldest first. `files` numbers the file of each, where one file held several."""
+    numbered = (
+        as_stored(export).with_columns(export=number, file=files[number] if files else number)
+        for number, export in enumerate(exports)
+    )
+    rows = pl.concat([STORED_RECORDS.to_frame().with_columns(export=0, file=0), *numbered])
     rows = without_superseded(rows)
-    log = rows.filter(IS_LOG).drop("export").unique(maintain_order=True)
+    log = rows.filter(IS_LOG).drop("export", "file").unique(maintain_order=True)
     runs = each_run_once(rows.filter(~IS_LOG), log.drop_nulls("state"))
     return pl.concat([conform(with_gpu_ids(runs, log.drop_nulls("gpu_ids")), STORED_RECORDS), log])
 

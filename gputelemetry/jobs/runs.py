@@ -4,6 +4,7 @@ import polars as pl
 
 from gputelemetry.core.schema import DAY, SECOND
 from gputelemetry.jobs.context import IS_LOG
+from gputelemetry.jobs.rivals import with_rivals_apart
 
 _JOB = ("cluster", "job_id")
 _FILLED = (
@@ -20,6 +21,7 @@ def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFra
     """Of one run's records, the one that knows the end wins; then the higher `authority`; then the later `export`.
 
     What it leaves open is filled in from the others. `interruptions` are the moments at which runs were ended.
+    Records that one `file` gives to different users are never made one.
     """
     if rows["export"].n_unique() > 1:
         rows = _with_ids_alike(rows)
@@ -29,7 +31,7 @@ def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFra
     if not is_alone.all():
         others = _with_interruption(_without_rezoned(rows.filter(~is_alone)), interruptions)
         rows = pl.concat([rows.filter(is_alone), _as_attempts(_merged_by_run(others)).select(rows.columns)])
-    return rows.sort("start", *_JOB)
+    return rows.sort("start", *_JOB, "attempt")
 
 
 def _with_interruption(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
@@ -58,9 +60,12 @@ def _as_attempts(runs: pl.DataFrame) -> pl.DataFrame:
     waited = (pl.col("start") - pl.coalesce("end", "start").shift()).dt.total_microseconds()
     # A job that is done can be requeued only in the minutes before the controller forgets it.
     longest = pl.when(pl.col("state").shift() == "COMPLETED").then(DAY).otherwise(_LONGEST_WAIT)
-    is_another_job = ((waited > longest) | (pl.col("user") != pl.col("user").shift())).fill_null(False)
-    runs = runs.sort("start").with_columns(use=is_another_job.cum_sum().over(_JOB))
-    runs = runs.with_columns(over=pl.min_horizontal("interrupted", pl.col("start").shift(-1).over(*_JOB, "use")))
+    # Rival records are numbered as attempts, so that each has a key of its own, but neither ends the other.
+    is_new_user = (pl.col("user") != pl.col("user").shift()) & pl.coalesce("rival", pl.col("rival").shift()).is_null()
+    is_another_job = ((waited > longest) | is_new_user).fill_null(False)
+    runs = runs.sort("start", "rival").with_columns(use=is_another_job.cum_sum().over(_JOB))
+    next_start = pl.col("start").shift(-1).over(*_JOB, "use", "rival")
+    runs = runs.with_columns(over=pl.min_horizontal("interrupted", next_start))
     is_inferred = pl.col("end").is_null() & pl.col("over").is_not_null()
     return runs.with_columns(
         attempt=pl.int_range(1, pl.len() + 1, dtype=pl.Int32).over(*_JOB, "use"),
@@ -102,7 +107,7 @@ def _merged_by_run(rows: pl.DataFrame) -> pl.DataFrame:
     latest_end = pl.max_horizontal(at_least + pl.col("leeway").fill_null(0), start + 1)
     is_first = (start >= pl.col("latest_end").cum_max().shift()).over(_JOB).fill_null(True)
     rows = rows.with_row_index("row").with_columns(latest_end=latest_end)
-    rows = rows.sort(*_JOB, "start").with_columns(run=is_first.cum_sum())
+    rows = with_rivals_apart(rows.sort(*_JOB, "start").with_columns(run=is_first.cum_sum()))
     rows = rows.sort("run", pl.col("end").is_not_null(), "authority", "export", "row")
     return (
         rows.with_columns(pl.col(_FILLED).forward_fill().over("run"))
