@@ -3,6 +3,10 @@
 LINE_BYTES = 4 * 2**20
 COLUMNS = 20_000
 HOSTS_PER_JOB = 200_000
+# The hosts and GPUs that all the job records of one command name. Each record has some free, so that a long export
+# meets the limit only by its wide jobs.
+NAMES_IN_RECORDS = 10_000_000
+FREE_NAMES_PER_RECORD = 16
 GPUS_PER_NODE = 1024
 JSON_DEPTH = 64  # of a line that polars parses. Python's parser has a limit of its own.
 JSON_DOCUMENT_BYTES = 256 * 2**20

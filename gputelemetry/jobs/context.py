@@ -1,12 +1,14 @@
 """One file or frame of job records while it is read: what we are told about it, and what we report back."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 import polars as pl
 
+from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError, place
 from gputelemetry.files.context import FileContext
 
@@ -56,6 +58,15 @@ class RecordsContext(FileContext):
     authority: Authority = Authority.ACCOUNTING
     zone_cure: str = "Give the zone that it was written in with --tz, such as --tz UTC or --tz America/Los_Angeles."
     cut: tuple[int, str] | None = None  # the record whose line has no end, and its last field
+    names_by_field: Counter[str] = field(default_factory=Counter)  # shared by all the files that are read together
+
+    def count_names(self, field: str, names: int, records: int, line: int) -> None:
+        """Count the hosts or GPUs that each of some records names, before a few short ranges have filled the memory."""
+        self.names_by_field[field] += records * max(names - limits.FREE_NAMES_PER_RECORD, 0)
+        if self.names_by_field[field] > limits.NAMES_IN_RECORDS:
+            cause = f"the job records name more than the limit of {limits.NAMES_IN_RECORDS:,} hosts or GPUs in all."
+            cure = "Correct the node lists if they are wrong. If not, give a shorter period's records at a time."
+            raise self.error(cause, cure, line)
 
     def _count_skipped(self, reason: str, count: int, first_line: int) -> None:
         example = None if reason in ROUTINE_REASONS else place(*self.where(first_line))
@@ -82,31 +93,31 @@ class RecordsContext(FileContext):
                 rows[line] = convert(record)
             except ValueError as error:
                 self.skip_lines(str(error), 1, line)
+            else:
+                self.count_names("gpuids", (rows[line].get("gpuids") or "").count(" ") + 1, 1, line)
         return fields_of(rows)
 
     def parsed(self, fields: pl.DataFrame, name: str, parse: Callable[[str], Any], dtype: pl.DataType) -> pl.DataFrame:
         """Add the `value` of a field, and set aside the rows for which `parse` raises a `ValueError`."""
         if not fields[name].count():
             return fields.with_columns(value=pl.lit(None, dtype))
-        texts = fields[name].drop_nulls().unique()
+        distinct = fields.drop_nulls(name).group_by(name, maintain_order=True).agg(pl.len(), pl.first("line"))
+        is_names = dtype == pl.List(pl.String)
         values, problems = [], list[str | None]()
-        for text in texts:
+        for text, records, line in distinct.iter_rows():
             try:
                 value, problem = parse(text), None
             except ValueError as error:
                 value, problem = None, str(error)
+            if is_names:  # polars builds a series for each list, which takes far longer than splitting text
+                self.count_names(name, len(value or ()), records, line)
+                value = " ".join(value) if value else None
             values.append(value)
             problems.append(problem)
-        parsed = pl.DataFrame([texts, _series("value", values, dtype), pl.Series("problem", problems, pl.String)])
+        column = pl.Series("value", values, pl.String).str.split(" ") if is_names else pl.Series("value", values, dtype)
+        parsed = pl.DataFrame([distinct[name], column, pl.Series("problem", problems, pl.String)])
         fields = fields.drop("value", strict=False).join(parsed, on=name, how="left", maintain_order="left")
         return self.without(fields, pl.col("problem")).drop("problem")
-
-
-def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
-    if dtype != pl.List(pl.String):
-        return pl.Series(name, values, dtype)
-    # polars builds a series for each list, which takes far longer than splitting text.
-    return pl.Series(name, [" ".join(words) if words else None for words in values], pl.String).str.split(" ")
 
 
 def fields_of(rows: Mapping[int, Mapping[str, str | None]]) -> pl.DataFrame:

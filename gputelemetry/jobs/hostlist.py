@@ -8,6 +8,7 @@ from gputelemetry.core import limits
 
 _NAME = re.compile(r"(?:[\w.-]++|\[[0-9,-]++\])++")
 _LIST = re.compile(rf"{_NAME.pattern}(?:,{_NAME.pattern})*+")
+_BRACKETS = re.compile(r"\[(.*?)\]")
 _LONGEST_NAME = 255
 
 
@@ -19,20 +20,32 @@ def expand(hostlist: str) -> list[str]:
     >>> expand("r[1-2]n[9-10]")
     ['r1n9', 'r1n10', 'r2n9', 'r2n10']
     """
-    if not _LIST.fullmatch(hostlist):
-        raise ValueError("the node list is malformed or cut short")
+    if count(hostlist) > limits.HOSTS_PER_JOB:
+        raise ValueError(f"the node list has more than the limit of {limits.HOSTS_PER_JOB:,} hosts")
     hosts: list[str] = []
     for name in _NAME.findall(hostlist):
-        parts = re.split(r"\[(.*?)\]", name)
+        parts = _BRACKETS.split(name)
         spans = [_spans(part) for part in parts[1::2]]
-        if len(hosts) + math.prod(sum(len(numbers) for numbers, _ in span) for span in spans) > limits.HOSTS_PER_JOB:
-            raise ValueError(f"the node list has more than the limit of {limits.HOSTS_PER_JOB:,} hosts")
         if sum(map(len, parts[::2])) + sum(max(width for _, width in span) for span in spans) > _LONGEST_NAME:
             raise ValueError("the node list has a name too long for a host")
         choices = [[part] for part in parts]
         choices[1::2] = [[str(n).zfill(width) for numbers, width in span for n in numbers] for span in spans]
         hosts += map("".join, product(*choices))
     return list(dict.fromkeys(hosts))
+
+
+def count(hostlist: str) -> int:
+    """Count the hosts, repeats too, without listing them; or raise `ValueError` with the reason why not.
+
+    >>> count("r[1-2]n[1-100000],login2")
+    200001
+    """
+    if not _LIST.fullmatch(hostlist):
+        raise ValueError("the node list is malformed or cut short")
+    return sum(
+        math.prod(sum(len(numbers) for numbers, _ in _spans(part)) for part in _BRACKETS.findall(name))
+        for name in _NAME.findall(hostlist)
+    )
 
 
 def _spans(brackets: str) -> list[tuple[range, int]]:

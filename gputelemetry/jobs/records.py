@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -110,8 +111,9 @@ def load_records(
     names = listed_names(columns)
     files, given_frames = _inputs(jobs)
     tables: list[_Table] = []
+    context_of = partial(RecordsContext, tz=tz, columns=names, tally=tally, names_by_field=Counter[str]())
     for path, in_folder in files.items():
-        context = RecordsContext(str(path), tz, names, tally=tally)
+        context = context_of(str(path))
         try:
             tables += [(fields, context) for fields in read_fields(path, context)]
         except NotJobRecordsError as error:
@@ -119,7 +121,7 @@ def load_records(
                 raise
             context.note(f"passed over: {error.cause}")
     for frame in given_frames:
-        context = RecordsContext("data frame", tz, names, tally=tally)
+        context = context_of("data frame")
         tables.append((frames.fields(frame, context), context))
     batches = _in_batches(tables)
     # A header inside a job's name starts another table in the same file.

@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from gputelemetry.core import limits
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.hosts import short_host
 from gputelemetry.core.schema import JOB_RECORDS, TIME, conform
@@ -66,6 +67,10 @@ def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
         fields = _with_nodes_gathered(fields, context)
     authority = Authority.TO_THE_MINUTE if "leeway" in fields.columns else context.authority
     nodes = pl.coalesce(pl.col("hosts").list.len(), _count("nnodes"))
+    # A job without a node list is later given as many hosts as it counts.
+    unlisted = fields.filter(pl.col("hosts").is_null()).select("line", nodes=nodes.clip(0, limits.HOSTS_PER_JOB))
+    for line, count in unlisted.filter(pl.col("nodes") > limits.FREE_NAMES_PER_RECORD).iter_rows():
+        context.count_names("nodelist", count, 1, line)
     gpus = pl.coalesce("gpus", (_count("gpuspernode").cast(pl.Int64) * nodes).cast(pl.Int32, strict=False))
     records = fields.with_columns(
         pl.col("start", "end").cast(TIME),

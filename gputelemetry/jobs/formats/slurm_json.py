@@ -86,7 +86,8 @@ def _from_controller(job: dict[str, Any]) -> dict[str, str | None]:
         **{field: _text(job, path) for field, path in _CONTROLLER.items()},
     }
     details = [text_of(detail) or "" for detail in items(job.get("gres_detail"))]
-    hosts = hostlist.expand(row["nodelist"]) if details and row["nodelist"] else []
+    nodes = row["nodelist"]
+    hosts = hostlist.expand(nodes) if details and nodes and hostlist.count(nodes) == len(details) else []
     # The details name no node, so they say nothing unless there is one for each.
     return as_accounted(add_gres(row, zip(hosts, details, strict=True) if len(hosts) == len(details) else []))
 
