@@ -7,6 +7,7 @@ The names in `__all__` are the public interface; the modules behind them may cha
     store    = ingest(paths, folder, jobs=...)   dumps of any size, into Parquet
     table    = characterize(store)               a row per job
     fleet    = study(table)                      where the GPU-hours went, and whom to talk to
+    shared   = anonymize(table)                  the same rows, fit to hand to outsiders
     counts   = scaling(runs)                     how many GPUs to ask for
     caps     = power_cap(source, caps_w)         what a power cap would cost and save
     parts    = metrics.summarize(samples, by)    the same metrics, for any grouping
@@ -30,6 +31,7 @@ __all__ = [
     "Store",
     "TelemetryError",
     "TelemetryWarning",
+    "anonymize",
     "characterize",
     "classify",
     "compare",
@@ -58,6 +60,7 @@ _HOMES = {
     "Prometheus": "readers.prometheus.server",
     "Settings": "core.settings",
     "Store": "api.store",
+    "anonymize": "api.anonymize",
     "characterize": "api.analysis",
     "classify": "api.analysis",
     "gpu_health": "api.gpu_health",
@@ -71,6 +74,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from gputelemetry import metrics, plot, training
     from gputelemetry.api.analysis import characterize, classify
+    from gputelemetry.api.anonymize import anonymize
     from gputelemetry.api.comparison import Comparison, compare
     from gputelemetry.api.gpu_health import gpu_health
     from gputelemetry.api.ingest import ingest

@@ -11,6 +11,7 @@ from typing import Any, Unpack
 import polars as pl
 
 from gputelemetry.api.analysis import characterize
+from gputelemetry.api.anonymize import notes_withheld
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
@@ -23,6 +24,7 @@ from gputelemetry.files.times import check_zone
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.job_table import load_job_table, load_job_tables
 from gputelemetry.insight.machine_hours import machine_hours_of, sampled_span
+from gputelemetry.insight.pseudonyms import Pseudonyms
 from gputelemetry.insight.study import MIN_DURATION_S, Study
 from gputelemetry.insight.tickets import ticket
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
@@ -92,6 +94,7 @@ def study(
     qos: Names = None,
     min_duration: float = MIN_DURATION_S,
     anonymize: bool = False,
+    key_file: PathLike | None = None,
     method: str | Settings = "default",
     site: PathLike | None = None,
     executor: Any = None,
@@ -112,7 +115,9 @@ def study(
         partition: Likewise.
         qos: Likewise.
         min_duration: Seconds. Shorter jobs stay in the totals and rankings, but not in the analyses of the workload.
-        anonymize: Replace users, accounts and job names with numbers. Job ids and your own columns stay.
+        anonymize: Make it fit to hand to outsiders: `jobs` and `kept` are as `gt.anonymize` makes them, and all else
+            has their pseudonyms. Totals stay exact.
+        key_file: As for `gt.anonymize`. It implies `anonymize`.
         method: As for `characterize`.
         site: A TOML file with settings, among them the zone and the prices.
         executor: As for `characterize`.
@@ -127,6 +132,7 @@ def study(
     >>> fleet.save("report.json")
     """
     check_arguments(study, locals())
+    pseudonyms = Pseudonyms(key_file) if anonymize or key_file is not None else None
     is_several = isinstance(table, list | tuple) and not any(isinstance(row, dict) for row in table)
     tables = list(table) if is_several else [table]
     settings = settings_for(tables[0] if len(tables) == 1 else None, method, site)
@@ -137,6 +143,8 @@ def study(
 
     has_samples = len(tables) == 1 and _is_folder(tables[0])
     jobs_of = partial(characterize, method=method, site=site, executor=executor, **keywords)
+    if pseudonyms:
+        jobs_of = notes_withheld()(jobs_of)
     source_of: Callable[[Period], Source]
     if has_samples and is_store(tables[0]):
         source_of = partial(_of_store, tables[0], jobs_of)
@@ -153,7 +161,7 @@ def study(
         other = Source(load_job_table(against), Period(tz=tz))
     elif against is not None:
         other = source_of(period_against(against, source.stated_period()))
-    result = FleetStudy(source, min_duration, anonymize, against=other, selection=selection, site=settings)
+    result = FleetStudy(source, min_duration, pseudonyms, against=other, selection=selection, site=settings)
     result._method = method_name(settings) if has_samples else None
     return result
 

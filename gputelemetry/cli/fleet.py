@@ -10,6 +10,7 @@ from typer import Argument, Option, Typer
 import gputelemetry as gt
 from gputelemetry.cli import tell
 from gputelemetry.cli.options import (
+    AnonymizeFlags,
     JsonRows,
     Output,
     ReadFlags,
@@ -70,7 +71,7 @@ def report(
     period: ReportPeriodFlags,
     selection: SelectionFlags,
     min_duration: Annotated[float, Option(metavar="S", help="Leave shorter jobs out of the analyses.")] = 180,
-    anonymize: Annotated[bool, Option("--anonymize", help="Replace users, accounts and job names.")] = False,
+    privacy: AnonymizeFlags,
     settings: SettingsFlags,
     reading: ReadFlags,
     scheduler: Scheduler = None,
@@ -81,10 +82,10 @@ def report(
     if output:
         check_destination(output, (".html", ".json"))
     names = {column: ",".join(given) for column, given in vars(selection).items() if given}
-    options: dict[str, Any] = vars(period) | names | vars(settings) | vars(reading)
+    options: dict[str, Any] = vars(period) | names | vars(privacy) | vars(settings) | vars(reading)
     with dask_client(None if source.is_file() else scheduler) as client:
         sources = [source, *(more or [])]
-        study = gt.study(sources, min_duration=min_duration, anonymize=anonymize, executor=client, **options)
+        study = gt.study(sources, min_duration=min_duration, executor=client, **options)
     written = study.save_tickets(tickets) if tickets else {}  # first, since they can still be refused
     if output:
         study.save(output)

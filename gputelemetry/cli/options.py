@@ -57,7 +57,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 @dataclass
 class ReadFlags:
-    """What a log leaves out. In this group and the next three, `vars()` gives the library's keywords."""
+    """What a log leaves out. In this group and the next four, `vars()` gives the library's keywords."""
 
     tz: Annotated[str | None, Option(metavar="ZONE", help="Zone of times that have no offset.")] = None
     interval: Annotated[float | None, Option(metavar="S", help="Seconds between samples, for a log without times.")] = (
@@ -77,6 +77,19 @@ class ReadFlags:
 class SettingsFlags:
     method: Annotated[str, Option(metavar="NAME", help="default, or paper.")] = "default"
     site: Annotated[Path | None, Option(metavar="FILE", help="TOML file that overrides thresholds.")] = None
+
+
+@dataclass
+class AnonymizeFlags:
+    anonymize: Annotated[
+        bool, Option("--anonymize", help="Make it fit for outsiders: pseudonyms for ids and names, and no exact times.")
+    ] = False
+    key_file: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", parser=checked_path, help="Anonymize with this secret, for the same pseudonyms each time."
+        ),
+    ] = None
 
 
 @dataclass

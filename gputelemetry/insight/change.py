@@ -8,6 +8,7 @@ import polars as pl
 
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.job_table import at_stake
+from gputelemetry.insight.pseudonyms import submission
 from gputelemetry.metrics.definitions import ratio
 
 FEWEST_JOBS = 5
@@ -68,7 +69,7 @@ def _submissions(source: Source) -> pl.DataFrame:
     )
     recoverable = observed.clip(upper_bound=pl.col("recoverable"))
     jobs = jobs.with_columns(
-        pl.col("job_id").str.replace(r"^(\d+)_\d+$", "$1"),
+        submission(pl.col("job_id")),
         recoverable=recoverable,
         useful=(observed - recoverable).clip(upper_bound=pl.col("hours_busy")),
         machine=pl.lit("all"),

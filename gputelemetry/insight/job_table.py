@@ -37,22 +37,27 @@ def load_job_tables(tables: Sequence[Any]) -> pl.DataFrame:
     return jobs.filter(pl.col(_TABLE) == best).drop(_TABLE)
 
 
-def load_job_table(table: Any) -> pl.DataFrame:
-    """Columns that are missing are null, and the user's own come last.
-
-    Without the `hours_*` columns, all hours count as unobserved. A table of version 0.1 has no `duration_s` or
-    `recoverable_gpu_hours`, which are then worked out.
-    """
+def read_job_table(table: Any) -> pl.DataFrame:
+    """Read a job table as it is. Columns that are missing are null, and the user's own come last."""
     path = Path(table) if isinstance(table, str | os.PathLike) else None
     try:
         jobs = _read(path) if path else table.collect() if isinstance(table, pl.LazyFrame) else pl.DataFrame(table)
         if missing := [name for name in _NEEDED if name not in jobs.columns]:
             raise TelemetryError(f"this is not a job table: it has no {', '.join(missing)}.", _CURE, path)
         own = [column for column in jobs if column.name not in JOB_TABLE]
-        jobs = conform(_from_text(jobs), JOB_TABLE)
+        return conform(_from_text(jobs), JOB_TABLE).hstack(own)
     except (OSError, pl.exceptions.PolarsError, ValueError, TypeError) as error:
         cause = f"this cannot be read as a job table: {str(error).partition(chr(10))[0]}"
         raise TelemetryError(cause, _CURE, path) from error
+
+
+def load_job_table(table: Any) -> pl.DataFrame:
+    """Read a job table, and fill in what a study needs.
+
+    Without the `hours_*` columns, all hours count as unobserved. A table of version 0.1 has no `duration_s` or
+    `recoverable_gpu_hours`, which are then worked out.
+    """
+    jobs = read_job_table(table)
     if jobs.is_empty():
         raise TelemetryError("the job table is empty.", "Check the store, and --since and --until.")
     elapsed_s = (pl.col("end") - pl.col("start")).dt.total_microseconds() / SECOND
@@ -63,7 +68,7 @@ def load_job_table(table: Any) -> pl.DataFrame:
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
     )
     hours = pl.col("recoverable_gpu_hours").fill_null(at_stake("job", "hardware"))
-    return jobs.with_columns(recoverable(hours)).hstack(own)
+    return jobs.with_columns(recoverable(hours))
 
 
 def at_stake(*about: str) -> pl.Expr:

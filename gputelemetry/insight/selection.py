@@ -1,4 +1,4 @@
-"""Whose jobs a report is about, and under which names it shows them."""
+"""Whose jobs a report is about, and which application each job is of."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +10,8 @@ Selection = Mapping[str, Sequence[str]]  # the wanted values of user, account, p
 
 _RUN_WORDS = "run|job|task|seed|trial|rep|step|part|try|r|v"
 _RUN_NUMBER = rf"(?i)(?:^|[-_.: #]+(?:(?:{_RUN_WORDS})[-_.= ]?)?)\d+(?:T\d+)?"
+LAST_DIGITS = r"\d+(\.\pL+)?$"
+UNNAMED = "unnamed"
 _FEWEST_RUNS = 3
 _MOST_LISTED = 12
 
@@ -43,21 +45,15 @@ def applications(names: pl.Series) -> pl.Series:
     >>> applications(pl.Series(["md_run_17", "md-2026-03-01.sh", "gpt2", "sim1", "sim2", "sim3", "42"])).to_list()
     ['md', 'md.sh', 'gpt2', 'sim', 'sim', 'sim', 'unnamed']
     """
-    name = pl.col("name")
-    for _ in range(3):  # numbers that follow each other share a separator, so one pass takes only every other
-        name = name.str.replace_all(f"{_RUN_NUMBER}([-_.: ]|$)", "$1")
-    stem = pl.col("name").str.replace(r"\d+(\.\pL+)?$", "$1")
+    stem = pl.col("name").str.replace(LAST_DIGITS, "$1")
     application = pl.when(pl.col("name").n_unique().over(stem) >= _FEWEST_RUNS).then(stem).otherwise("name")
-    application = pl.when(application.str.contains(r"\pL").not_()).then(pl.lit("unnamed")).otherwise(application)
-    distinct = names.unique().to_frame("name")
-    found = distinct.select(name.str.strip_chars("-_.: ")).select(application).to_series()
-    return names.replace(distinct["name"], found)
+    application = pl.when(application.str.contains(r"\pL").not_()).then(pl.lit(UNNAMED)).otherwise(application)
+    distinct = names.unique()
+    return names.replace(distinct, without_run_numbers(distinct).to_frame("name").select(application).to_series())
 
 
-def anonymized(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Number names in order of first appearance, which unlike a hash or a sort says nothing of the name."""
-    prefixes = {"user": "user", "account": "account", "name": "job-name", "application": "application"}
-    for column, prefix in prefixes.items():
-        names = jobs[column].drop_nulls().unique(maintain_order=True)
-        jobs = jobs.with_columns(pl.col(column).replace(names, [f"{prefix}-{n}" for n in range(1, len(names) + 1)]))
-    return jobs
+def without_run_numbers(names: pl.Series) -> pl.Series:
+    """Take out of job names the numbers that stand apart from their words."""
+    for _ in range(3):  # numbers that follow each other share a separator, so one pass takes only every other
+        names = names.str.replace_all(f"{_RUN_NUMBER}([-_.: ]|$)", "$1")
+    return names.str.strip_chars("-_.: ")

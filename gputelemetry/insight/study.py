@@ -14,11 +14,13 @@ from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
 from gputelemetry.files.period import Period
 from gputelemetry.insight import accounting, change, class_energy, purchase, tickets, workload
+from gputelemetry.insight.blur import blurred_jobs, blurred_period, blurred_rows, without_own_ids
 from gputelemetry.insight.capacity import Capacity, capacity
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.gpu_health import blame_gpus
 from gputelemetry.insight.headlines import headlines, headlines_for_user
-from gputelemetry.insight.selection import Selection, anonymized, applications, check_selection, is_selected
+from gputelemetry.insight.pseudonyms import Pseudonyms
+from gputelemetry.insight.selection import Selection, applications, check_selection, is_selected
 from gputelemetry.metrics.columns import JOB_TABLE
 
 Analysis = Callable[[pl.DataFrame], pl.DataFrame]
@@ -61,7 +63,7 @@ class Study:
         self,
         source: Source,
         min_duration: float = MIN_DURATION_S,
-        anonymize: bool = False,
+        pseudonyms: Pseudonyms | None = None,
         *,
         against: Source | None = None,
         selection: Selection | None = None,
@@ -70,17 +72,28 @@ class Study:
         if not (math.isfinite(min_duration) and min_duration >= 0):
             raise TelemetryError(f"--min-duration is {min_duration}.", "Give seconds, 0 or more.")
         selection, site, given = selection or {}, site or Settings(), source.jobs
-        (source, *others), suspects = _prepared([source, *filter(None, [against])], selection, anonymize)
+        (source, *others), suspects = _prepared([source, *filter(None, [against])], selection, pseudonyms)
         self._source, self._against, self._site = source, next(iter(others), None), site
         jobs = source.cut
+        if pseudonyms:  # not before, since the history is cut by the true ids
+            given, jobs = without_own_ids(given), pseudonyms.with_ids_replaced(jobs)
+            new_ids = dict(zip(source.cut["job_id"], jobs["job_id"], strict=True))
+            suspects = suspects.with_columns(
+                gpu=pseudonyms.of_gpus(suspects["gpu"]),
+                example_job=pl.col("example_job").replace_strict(new_ids, default=None, return_dtype=pl.String),
+            )
         kept, filters = _filtered(jobs, min_duration)
         own = given.drop(JOB_TABLE.names())  # set aside, since their names may be those of our working columns
         self.jobs, self.kept = (
             rows.select(JOB_TABLE.names()).hstack([column[rows["given_row"]] for column in own])
             for rows in (jobs, kept)
         )
+        if pseudonyms:
+            self.jobs, self.kept = blurred_jobs(self.jobs), blurred_jobs(self.kept)
+        shown_period = blurred_period if pseudonyms else Source.stated_period
+        self._period, self._period_against = shown_period(source), self._against and shown_period(self._against)
         self._selection = {column: jobs[column].unique().sort().to_list() for column in selection}
-        self._when = "" if source.period.is_all_time else (source.stated_period() or source.period).when()
+        self._when = "" if source.period.is_all_time else (self._period or source.period).when()
 
         machine = capacity(source, site, is_whole_machine=not selection)
         self.tables: dict[str, pl.DataFrame] = {"capacity": machine.table, "filters": filters, "suspect_gpus": suspects}
@@ -95,9 +108,11 @@ class Study:
             self._add(name, partial(analysis, jobs))
         for name, analysis in _OF_KEPT_JOBS.items():
             self._add(name, partial(analysis, kept), None if kept.height else _NONE_KEPT)
+        if pseudonyms:
+            self.tables = {name: blurred_rows(table) for name, table in self.tables.items()}
 
         inferred = jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height
-        self._caveats = list(_caveats(source, machine, inferred))
+        self._caveats = list(_caveats(source, machine, inferred, with_times=not pseudonyms))
         self._user = self._summaries["user"].row(0, named=True) if len(selection.get("user", ())) == 1 else None
         if self._user:
             self._answers = headlines_for_user(self.tables, self._user, site, self._when)
@@ -142,7 +157,9 @@ def _filtered(jobs: pl.DataFrame, min_duration: float) -> tuple[pl.DataFrame, pl
     return jobs, workload.with_shares(pl.concat(rows))
 
 
-def _prepared(sources: list[Source], selection: Selection, anonymize: bool) -> tuple[list[Source], pl.DataFrame]:
+def _prepared(
+    sources: list[Source], selection: Selection, pseudonyms: Pseudonyms | None
+) -> tuple[list[Source], pl.DataFrame]:
     """Keep the wanted jobs of each period, and give them their applications and names, alike in all periods.
 
     Also gives the first period's suspect GPUs. They are found among all jobs, but a selection sees only its own.
@@ -154,8 +171,8 @@ def _prepared(sources: list[Source], selection: Selection, anonymize: bool) -> t
     check_selection(parts[0], selection, sources[0].period.when())
     suspects = blame_gpus(parts[0].filter(is_selected(selection)), None)[1] if selection else blamed[0][1]
     jobs = pl.concat(part.with_columns(source=at) for at, part in enumerate(parts)).filter(is_selected(selection))
+    jobs = pseudonyms.with_names_replaced(jobs) if pseudonyms else jobs
     jobs = jobs.with_columns(application=applications(jobs["name"]))
-    jobs = anonymized(jobs) if anonymize else jobs
     return [replace(source, jobs=jobs.filter(source=at)) for at, source in enumerate(sources)], suspects
 
 
@@ -178,14 +195,15 @@ def _days(source: Source) -> float | None:
     return (span.until - span.since) / DAY if (span := source.span()) else None
 
 
-def _caveats(source: Source, machine: Capacity, inferred_jobs: int) -> Iterator[str]:
+def _caveats(source: Source, machine: Capacity, inferred_jobs: int, *, with_times: bool) -> Iterator[str]:
     """What a reader of the first page has to know."""
     allocated = float(source.cut["gpu_hours"].sum())
     if source.history and (period := source.stated_period()):
         sampled = period.within(source.history.first, source.history.last)
         if (share := max(sampled.until - sampled.since, 0) / (period.until - period.since)) < 0.98:
+            when = f", {sampled}" if with_times and share > 0 else ""
             yield (
-                f"The store has samples for only {percent(share)} of this period{f', {sampled}' * (share > 0)}."
+                f"The store has samples for only {percent(share)} of this period{when}."
                 " Time before its first sample or job, and after its last, is not counted."
             )
     if (unobserved := float(source.cut["hours_unobserved"].sum())) > 0.1 * allocated:

@@ -79,7 +79,7 @@ def row_as_json(row: pl.DataFrame) -> str:
 
 def study_as_json(study: Study) -> str:
     rows = {name: json.loads(as_json(table)) for name, table in study.tables.items()}
-    period = study._source.stated_period()
+    period = study._period
     ends = period and {name: end.isoformat() for name, end in period.as_keywords().items()}
     words = {"period": ends, "headlines": study.headlines, "caveats": study._caveats}
     return json.dumps({**words, **rows, "omitted": study.omitted}, indent=1) + "\n"

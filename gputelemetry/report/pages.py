@@ -42,7 +42,7 @@ _HEADINGS = {"job_id": "job", "cost_gpu_hours": "GPU-hours lost", "activity_mean
 
 def fleet_page(study: Study, method: str | None, *, whole: bool) -> str:
     """The centre's report, or a user's."""
-    jobs, period, user = study.jobs, study._source.stated_period(), study._user
+    jobs, period, user = study.jobs, study._period, study._user
     about = [f"{column} {', '.join(names)}".removeprefix("user ") for column, names in study._selection.items()]
     about = about or jobs["cluster"].drop_nulls().unique().sort().head(3).to_list()
     return _render(
@@ -51,7 +51,7 @@ def fleet_page(study: Study, method: str | None, *, whole: bool) -> str:
         jobs,
         title=("Your GPU jobs" if user else "GPU report") + (f": {', '.join(about)}" if about else ""),
         period=period and (str(period) if str(period)[-1].isalpha() else f"{period} ({period.tz})"),
-        against=study._against and (study._against.stated_period() or "another table"),
+        against=study._against and (study._period_against or "another table"),
         study=study,
         site=study._site,
         answers=study._answers,

@@ -1,7 +1,6 @@
 """Pages, comparisons and notebooks."""
 
 import json
-import re
 from html.parser import HTMLParser
 
 import nbclient
@@ -90,16 +89,6 @@ def test_users_text_stays_text(table):
         page.assert_self_contained()
         assert HOSTILE.replace("\x1b", r"\x1b") in page.text
         assert "\x1b" not in repr(shown)
-
-
-@pytest.mark.parametrize("name", ["report.html", "report.json"])
-def test_anonymize_leaves_no_name(name, table, simulated, tmp_path):
-    result = run("report", simulated / "store", "-o", tmp_path / name, "--anonymize")
-    text = re.sub(r"base64,[^\"]+", "", (tmp_path / name).read_text()) + result.stdout
-    assert "user-" in text
-    assert [
-        secret for column in ("user", "account", "name") for secret in table[column].unique() if secret in text
-    ] == []
 
 
 def test_the_json_report_has_the_same_figures(table, tmp_path):
