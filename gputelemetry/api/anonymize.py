@@ -20,8 +20,8 @@ def anonymize(table: Any, *, key_file: PathLike | None = None) -> pl.DataFrame:
     """Make a job table fit to hand to outsiders. It has the same columns, and `study` still takes it.
 
     Ids, clusters, users, accounts, job names, partitions, QOS and nodes become pseudonyms. Times are widened to whole
-    days in UTC. Each job's length is rounded to two digits, and its hours and energy with it. Of your own columns,
-    only truth values and those that `extra` made stay.
+    days in UTC. Each job's length is rounded to two digits, and its hours and energy with it; measurements are rounded
+    to three. Of your own columns, only truth values and those that `extra` made stay.
 
     Args:
         table: A job table, as a frame or a file.

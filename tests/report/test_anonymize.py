@@ -9,6 +9,7 @@ import polars as pl
 import polars.selectors as cs
 import pytest
 from helpers import T0, assert_same_table, at, node, run, sacct, together, write
+from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.insight.selection import applications
@@ -83,7 +84,9 @@ def test_only_names_times_and_lengths_change(table):
     assert shared.null_count().equals(table.null_count())
     lengths = cs.contains("hours_") | cs.by_name("gpu_hours", "recoverable_gpu_hours", "duration_s", "energy_j")
     changed = lengths | cs.by_name(*NAMED, "cluster", "start", "end", "finding_details")
-    assert_same_table(shared.drop(changed), table.drop(changed))
+    assert_frame_equal(shared.drop(changed), table.drop(changed), rel_tol=0.005)
+    busy = shared.select(pl.sum_horizontal(cs.starts_with("busy_hours_")), "hours_busy")
+    assert busy[:, 0].to_list() == pytest.approx(busy[:, 1].to_list())
     assert (shared["gpu_hours"] / table["gpu_hours"]).is_between(0.95, 1.05).all()
     parts = shared.select(pl.sum_horizontal(cs.starts_with("hours_"))).to_series()
     assert parts.to_list() == pytest.approx(shared["gpu_hours"].to_list())
@@ -96,11 +99,14 @@ def test_a_jobs_length_times_and_findings_are_blurred(key):
     finding |= {"evidence": "It waited for n1:10, n1:1.", "advice": "Check n1:1."}
     job = one_job(
         end=at(90_000), duration_s=12.34 * 3600, gpu_hours=49.36, energy_j=1234.0, state="CANCELLED by 1001",
-        finding_details=[finding],
+        coverage=4441 / 4442.4, hours_busy=49.36 / 3, hours_tail=49.36 * 2 / 3, finding_details=[finding],
     )  # fmt: skip
     row = gt.anonymize(job, key_file=key).row(0, named=True)
     assert (row["start"], row["end"], row["state"]) == (at(0), at(2 * 86_400), "CANCELLED")
     assert [row[name] for name in ("duration_s", "gpu_hours", "energy_j")] == pytest.approx([12 * 3600, 48, 1200])
+    assert [row[name] for name in ("coverage", "hours_busy", "hours_tail")] == pytest.approx(
+        [1, 0.333 * 48, 0.667 * 48]
+    )
     # Pseudonyms must stay the same from release to release, or tables that were handed out no longer match.
     host = "node-qptzxpqcdj"
     assert row["job_id"] == "job-bkmgwmsrbd_rkfnfnvnhj"
