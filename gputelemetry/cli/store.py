@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option, Typer
 import gputelemetry as gt
 from gputelemetry.cli import USER_ERROR, tell
 from gputelemetry.cli.options import (
+    AnonymizeFlags,
     JobColumns,
     JobFiles,
     Output,
@@ -78,20 +79,23 @@ def characterize(
     ],
     output: Output = None,
     period: PeriodFlags,
+    privacy: AnonymizeFlags,
     settings: SettingsFlags,
     recompute: Annotated[bool, Option("--recompute", help="Ignore a store's history, and read its samples.")] = False,
     reading: ReadFlags,
     scheduler: Scheduler = None,
 ) -> None:
     """Make the job table, a row per job. Without -o, print an overview."""
+    from gputelemetry.api.anonymize import anonymizing
     from gputelemetry.core.tally import counted
     from gputelemetry.report.export import check_destination, write_table
     from gputelemetry.report.terminal import print_overview
 
     if output:
         check_destination(output)
+    make_table = anonymizing(gt.characterize, **vars(privacy))
     with dask_client(scheduler) as client:
-        table = gt.characterize(
+        table = make_table(
             source, **vars(period), **vars(settings), **vars(reading), recompute=recompute, executor=client
         )
     if output:
