@@ -14,6 +14,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from gputelemetry.cli import main
+from gputelemetry.core.schema import SPANS
 
 PROJECT = Path(__file__).resolve().parents[1]
 SAMPLE = PROJECT / "data/sample"
@@ -90,6 +91,11 @@ def run(*arguments, cwd=".", **options):
 
 def run_process(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def as_recorded(samples):
+    """Without the columns that are worked out from a sample's neighbours."""
+    return samples.drop(SPANS)
 
 
 def all_samples(store):

@@ -1,15 +1,19 @@
 """docs/metrics.md in plain Python, a sample at a time. It shares no code with the package."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import groupby, pairwise, product
-from math import inf
+from math import inf, log
 from operator import methodcaller
-from statistics import fmean, median
+from statistics import fmean, median_low
 
 DIRECT = ("gpu_util", "gr_active", "sm_active")
 PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active")
+INDIRECT = (*PIPES, "dram_active")
+ELECTRIC = ("power_w", "energy_j")
+RECORDED = ("recorded_power_w", "energy_j")
 AVERAGED = (*DIRECT, *PIPES, "dram_active", "power_w", "hbm_used_mib")
 SECOND = 10**6
+HOUR = 3600 * SECOND
 
 
 def known(sample, names):
@@ -17,14 +21,18 @@ def known(sample, names):
 
 
 def activity(sample):
-    if sample["direct"]:
-        return next(iter(known(sample, sample["direct"])), None)
-    return max(known(sample, (*PIPES, "dram_active")), default=None)
+    if not sample["activity_span"]:
+        return None
+    return next(iter(known(sample, DIRECT)), max(known(sample, INDIRECT), default=None))
 
 
-def time_mean(samples, value_of):
-    pairs = [(value, sample["interval"]) for sample in samples if (value := value_of(sample)) is not None]
+def time_mean(samples, value_of, weight="span"):
+    pairs = [(value, sample[weight]) for sample in samples if (value := value_of(sample)) is not None]
     return fmean(*zip(*pairs, strict=True)) if pairs else None
+
+
+def mean_activity(samples, power=1):
+    return time_mean(samples, lambda s: activity(s) and activity(s) ** power, "activity_span")
 
 
 def mean(values):
@@ -54,74 +62,129 @@ def as_one_series(samples):
     return merged
 
 
-def direct_counters(own):
-    rows = [sample for sample in own if known(sample, DIRECT)]
-    for count, name in enumerate(DIRECT, 1):
-        has = [sample.get(name) is not None for sample in rows]
-        if any(has):
-            is_slower = sum(has) >= 4 and sum(a and b for a, b in pairwise(has)) < sum(has) / 4
-            return DIRECT[:count] if is_slower else DIRECT
-    return ()
+def two_digits(microseconds):
+    unit = 10 ** max(len(str(microseconds)) - 2, 0)
+    return round(microseconds / unit) * unit
 
 
-def long_runs(times):
-    """The first time and the median of each run of like spacings that is too long for chance."""
-    runs = []
-    for before, after in pairwise(times):
-        if runs and 1 / 1.15 <= (after - before) / runs[-1][1][-1] <= 1.15:
-            runs[-1][1].append(after - before)
+def span_among(rows, sample, default):
+    """The microseconds that one of some rows stands for."""
+    at = next(at for at, row in enumerate(rows) if row is sample)
+    spacing = {k: rows[at + k + 1]["time"] - rows[at + k]["time"] for k in range(-3, 4) if 0 <= at + k < len(rows) - 1}
+    own, nearest = spacing.pop(0, inf), [spacing[k] for k in (-2, -1, 1, 2) if k in spacing]
+    is_rate = sum(1.5 * other >= own for other in nearest) >= min(len(nearest), 2) and (nearest or own <= HOUR)
+    if own <= 60 * SECOND or (is_rate and own < inf):
+        return own
+    if not spacing:
+        return default
+    usual, shortest = median_low(spacing.values()), min(spacing.values())
+    return two_digits(shortest if usual > max(60 * SECOND, 1.5 * shortest) else usual)
+
+
+def has_activity(rows, sample, default):
+    """A lesser counter does not fill in between the readings of a slower one, nor do pipes near any direct one."""
+    for better in range(1, 3):
+        if known(sample, DIRECT[:better]) or not known(sample, (*DIRECT, *INDIRECT)):
+            return bool(known(sample, DIRECT))
+        times = [row["time"] for row in rows if known(row, [DIRECT[better - 1]])]
+        near = [t for t in times if t < sample["time"]][-3:] + [t for t in times if t > sample["time"]][:3]
+        if len(near) > 2:
+            pace = min(after - before for before, after in pairwise(near))
+            if (
+                pace > 1.5 * span_among(rows, sample, default)
+                and min(abs(t - sample["time"]) for t in near) < 1.5 * pace
+            ):
+                return False
+    return bool(known(sample, DIRECT)) or not any(known(row, DIRECT) for row in rows)
+
+
+def with_spans(rows, since, default):
+    """The samples from `since` on with their spans and steps. `rows` are one GPU's, up to the end of the job."""
+    kinds = [*([name] for name in (*DIRECT, *RECORDED)), INDIRECT]
+    active = [row for row in rows if has_activity(rows, row, default)]
+    steps, spanned = steps_of(rows, since), []
+    for sample, following in pairwise([*rows, None]):
+        if sample["time"] < since:
+            continue
+        span = span_among(rows, sample, default)
+        families = [names for names in (DIRECT, INDIRECT, RECORDED) if known(sample, names)]
+        if following and families and not any(known(sample, kind) and known(following, kind) for kind in kinds):
+            span = min(span_among([row for row in rows if known(row, names)], sample, default) for names in families)
+        own = span_among(active, sample, default) if any(row is sample for row in active) else 0
+        spanned.append(sample | {"span": span, "activity_span": own, "step": steps.get(sample["time"])})
+    return spanned
+
+
+def run_around(rows, at, name):
+    """The readings in the run of equal values that a row is in."""
+    readings = [row for row in rows if known(row, [name])]
+    runs = (list(run) for _, run in groupby(readings, methodcaller("get", name)))
+    return next(run for run in runs if run[0]["time"] <= rows[at]["time"] <= run[-1]["time"])
+
+
+def is_too_slow(rows, sample):
+    """Whether the counter, over its three changes on either side, rises by under a quarter of what power gives."""
+    readings = [row for row in rows if known(row, ["energy_j"])]
+    changes = [next(run) for _, run in groupby(readings, methodcaller("get", "energy_j"))]
+    earlier, later = (
+        [r for r in changes if r["time"] <= sample["time"]],
+        [r for r in changes if r["time"] > sample["time"]],
+    )
+    near = [*earlier[-3:], *[sample] * (len(earlier) < 3), *later[:3], *[readings[-1]] * (len(later) < 3)]
+    seconds, powers = (
+        (near[-1]["time"] - near[0]["time"]) / SECOND,
+        [w for row in near for w in known(row, ["power_w"])],
+    )
+    return seconds >= 2 and bool(powers) and near[-1]["energy_j"] - near[0]["energy_j"] < min(powers) * seconds / 4
+
+
+def steps_of(rows, since):
+    """The joules or None, the microseconds, and whether the sampler was frozen, by the time of each step's start."""
+    rows = [row for row in rows if known(row, ELECTRIC)]
+    pairs = {at: pair for at, pair in enumerate(pairwise(rows)) if pair[0]["time"] >= since}
+    rises = {
+        at: b["energy_j"] - a["energy_j"] for at, (a, b) in pairs.items() if all(known(s, ["energy_j"]) for s in (a, b))
+    }
+    falls = {at: 1 + (-rise <= min(180_000, rows[at]["energy_j"] / 2)) for at, rise in rises.items() if rise < 0}
+    steps = {}
+    for at, (before, after) in pairs.items():
+        step, rise = after["time"] - before["time"], rises.get(at)
+        powers = known(before, ["power_w"]) + known(after, ["power_w"])
+        trapezoid = fmean(powers) * step / SECOND if len(powers) == 2 else None
+        is_believed = rise is not None and 0 <= rise <= 3000 * (step / SECOND + 1)
+        is_believed &= sum(falls.get(near, 0) for near in range(at - 3, at + 4)) < 2
+        is_flat = is_believed and rise == 0 and trapezoid != 0
+        if is_flat and (run := run_around(rows, at, "energy_j"))[-1]["time"] - run[0]["time"] >= 300 * SECOND:
+            steps[before["time"]] = (None, step, True)
+        elif is_believed and not ((rise == 0 or rise < (trapezoid or 0) / 4) and is_too_slow(rows, before)):
+            steps[before["time"]] = (rise, step, False)
         else:
-            runs.append((before, [after - before]))
-    runs = [(first, len(spacings), median(spacings)) for first, spacings in runs if len(spacings) >= 4]
-    base = min((level for _, _, level in runs), default=1)
-    return [(first, level) for first, n, level in runs if level / base < 1.3 or n * (level / base - 1) >= 11.5]
-
-
-def with_rates(gpus, spans, default):
-    """A node's samples in each GPU's span, each with its `interval` and the `direct` counters that count."""
-    rows, timed, runs = {}, {}, {}
-    for key, (start, end) in spans.items():
-        series = gpus[key]
-        if own := [sample for sample in series if start <= sample["time"] < end]:
-            earlier = [sample for sample in series if start - 3600 * SECOND <= sample["time"] < start][-64:]
-            powers = [sample["time"] for sample in own if known(sample, ["power_w"])]
-            spacings = sorted(after - before for before, after in pairwise(powers)) or [0]
-            facts = {"direct": direct_counters(own), "power_interval": spacings[int((len(spacings) - 1) / 10 + 0.5)]}
-            rows[key] = [sample | facts for sample in earlier + own]
-            is_silent = all(activity(sample) is None for sample in rows[key][len(earlier) :])
-            timed[key] = [sample["time"] for sample in rows[key] if is_silent or activity(sample) is not None]
-            runs[key] = long_runs(timed[key])
-    levels = sorted(level for own in runs.values() for _, level in own)
-
-    def regime(key, time):
-        level = next((level for first, level in reversed(runs[key]) if first <= time), runs[key] and runs[key][0][1])
-        return sum(faster * 1.3 <= slower <= (level or 0) for faster, slower in pairwise(levels))
-
-    own_spacings, all_spacings = defaultdict(Counter), defaultdict(Counter)
-    for key, times in timed.items():
-        for before, after in pairwise(times):
-            for spacings in (all_spacings, own_spacings)[: 1 + (before >= spans[key][0])]:
-                spacings[regime(key, before)][round(float(f"{after - before:.2g}"))] += 1
-
-    def interval(key, time):
-        number = regime(key, max(time, next(time for time in timed[key] if time >= spans[key][0])))
-        counts = own_spacings[number] if own_spacings[number].total() >= 30 else all_spacings[number]
-        return min(counts, key=lambda spacing: (-counts[spacing], spacing), default=default)
-
-    return [s | {"interval": interval(key, s["time"])} for key in rows for s in rows[key] if s["time"] >= spans[key][0]]
+            is_short = step <= max(60 * SECOND, 2.25 * span_among(rows, before, 0))
+            steps[before["time"]] = (trapezoid if is_short else None, step, False)
+    return steps
 
 
 def with_believed_power(sample):
     power, limit, direct = sample.get("power_w"), sample.get("power_limit_w"), known(sample, DIRECT)
     is_spike = power is not None and limit is not None and power > 2 * limit
     is_dead = power == 0 and direct and (max(direct) > 0.05 or sample.get("energy_j") is None)
-    return sample | {"power_w": None} if is_spike or is_dead else sample
+    return sample | {"recorded_power_w": power, "power_w": None if is_spike or is_dead else power}
 
 
 def node_size(samples, job):
     """The highest index, plus one, of a GPU that reported during the job, or twice before its end. 0 if none did."""
     times = {gpu: [s["time"] for s in samples if s["gpu"] == gpu and s["time"] < job["end"]] for gpu in range(8)}
     return max((gpu + 1 for gpu, own in times.items() if len(own) > 1 or (own and own[0] >= job["start"])), default=0)
+
+
+def slowest_interval(samples):
+    """Of the usual ones, that nearest to the slowest GPU's."""
+    slowest = 0
+    for own in by_gpu(sample for sample in samples if sample["activity_span"]).values():
+        spans = [sample["activity_span"] for sample in own]
+        slowest = max(slowest, max(spans) if max(spans) > 75 * SECOND else fmean(spans, spans))
+    usual = (seconds * SECOND for seconds in (30, 45, 60, 90, 120, 180, 240, 300, 600, 900, 1200, 1800))
+    return min(usual, key=lambda interval: abs(log(interval / max(slowest, 1))))
 
 
 def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
@@ -156,15 +219,13 @@ def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
                 goes_on = held[key] and held[key][-1][1] == since
                 held[key].append((held[key].pop()[0] if goes_on else since, until))
         for node in job["hosts"]:
-            spans = {key: (own[0][0], own[-1][1]) for key, own in held.items() if key[0] == node}
-            for key, own in by_gpu(with_rates(by_gpu(on_node[node]), spans, default_interval)).items():
-                turns = (
-                    [with_believed_power(s) for s in own if since <= s["time"] < until] for since, until in held[key]
-                )
-                stretches += filter(None, turns)
+            for key, series in by_gpu(on_node[node]).items():
+                for since, until in held.get(key, ()):
+                    rows_so_far = [with_believed_power(sample) for sample in series if sample["time"] < until]
+                    stretches += filter(None, [with_spans(rows_so_far, since, default_interval)])
         held_time = sum(until - since for own in held.values() for since, until in own)
         gpu_time = job["gpus"] * (held_time / len(gpus) if gpus else job["end"] - job["start"])
-        spacing = max((sample["interval"] for stretch in stretches for sample in stretch), default=0)
+        spacing = slowest_interval([sample for stretch in stretches for sample in stretch])
         rows[job["job_id"]] = {"attribution": "exact", **_metrics(stretches, job["start"], gpu_time, spacing, paper)}
         if gpu_time == job["gpus"] * (job["end"] - job["start"]):  # the split is only approximate under suspension
             rows[job["job_id"]] |= _hours(stretches, job, spacing, 0 if paper else 0.005)
@@ -176,10 +237,10 @@ def _hours(stretches, job, spacing, threshold):
     window, cells = max(60 * SECOND, 2 * spacing), defaultdict(list)
     for stretch in stretches:
         active = [sample for sample in stretch if activity(sample) is not None]
-        if active and time_mean(active, activity) <= threshold:
+        if active and mean_activity(active) <= threshold:
             return {}
         for number, inside in groupby(active, lambda sample: (sample["time"] - job["start"]) // window):
-            cells[number].append(time_mean(inside, activity))
+            cells[number].append(mean_activity(inside))
     working = [number for number, means in cells.items() if max(means) > threshold]
     hours = dict.fromkeys(("busy", "imbalance", "stalled", "startup", "tail", "unused"), 0.0)
     for number, means in cells.items():
@@ -204,7 +265,10 @@ def _hours(stretches, job, spacing, threshold):
 def _move_idle_edges(hours, stretches, job, window, working, threshold):
     """Six or more idle samples before the first work, or after the last, are not a stall."""
     samples = [sample for stretch in stretches for sample in stretch]
-    times, interval = [sample["time"] for sample in samples], max(sample["interval"] for sample in samples)
+    times, interval = (
+        [s["time"] for s in samples],
+        round(fmean(s["activity_span"] for s in samples if s["activity_span"])),
+    )
     at_work = [sample["time"] for sample in samples if (activity(sample) or 0) > threshold]
     since = max(job["start"] + min(working) * window, min(times))
     until = min(job["start"] + (max(working) + 1) * window, job["end"], max(times) + interval)
@@ -218,7 +282,7 @@ def _move_idle_edges(hours, stretches, job, window, working, threshold):
 
 def _first_in_earnest(own, threshold):
     active = [sample for sample in own if activity(sample)]
-    runs_high = active and time_mean(active, lambda sample: activity(sample) ** 2) >= 0.75 * time_mean(active, activity)
+    runs_high = active and mean_activity(active, 2) >= 0.75 * mean_activity(active)
     return min((s["time"] for s in active if activity(s) > (0.5 if runs_high else threshold)), default=inf)
 
 
@@ -241,9 +305,9 @@ def _busy_shares(stretches):
     def share(value_of):
         level = busy = 0
         for own in gpus:
-            if _is_known(time_mean(own, value_of)) and _is_known(time_mean(own, activity)):
-                seen = sum(sample["interval"] for sample in own if _is_known(activity(sample)))
-                level, busy = level + seen * time_mean(own, value_of), busy + seen * time_mean(own, activity)
+            if _is_known(time_mean(own, value_of)) and _is_known(mean_activity(own)):
+                seen = sum(sample["activity_span"] for sample in own)
+                level, busy = level + seen * time_mean(own, value_of), busy + seen * mean_activity(own)
         return min(level / busy, 1) if busy else None
 
     s, w = share(sms), share(roof)
@@ -263,7 +327,7 @@ def _metrics(stretches, start, gpu_time, spacing, paper):
     threshold, window = 0 if paper else 0.005, max(60 * SECOND, 2 * spacing)
     samples = [sample for stretch in stretches for sample in stretch]
     gpus = by_gpu(samples)
-    means = {key: value for key, own in gpus.items() if (value := time_mean(own, activity)) is not None}
+    means = {key: value for key, own in gpus.items() if (value := mean_activity(own)) is not None}
     used = [key for key in means if means[key] > threshold]
     unused = [
         key
@@ -272,10 +336,17 @@ def _metrics(stretches, start, gpu_time, spacing, paper):
         and any(known(sample, DIRECT) for sample in gpus[key])
         and (time_mean(gpus[key], methodcaller("get", "power_w")) or 0) < _idle_below_w(gpus[key])
     ]
-    energy, stale = _energy(stretches, window)
-    is_stale = stale > sum(stretch[-1]["time"] - stretch[0]["time"] for stretch in stretches) / 2
+    steps = [sample["step"] for sample in samples if sample["step"]]
+    joules, measured = (sum(step[at] for step in steps if step[0] is not None) for at in (0, 1))
+    energy = {
+        "energy_j": joules if measured else None,
+        "energy_wh_per_gpu_hour": joules / measured * SECOND if measured else None,
+    }
+    is_stale = (
+        sum(length for _, length, is_frozen in steps if is_frozen) > sum(sample["span"] for sample in samples) / 2
+    )
     peaks = {key: max(activity(sample) or 0 for sample in gpus[key]) for key in used}
-    observed = sum(sample["interval"] for sample in samples if activity(sample) is not None)
+    observed = sum(sample["activity_span"] for sample in samples)
     return {
         "gpu_hours": gpu_time / 3600e6,
         "coverage": min(observed / gpu_time, 1) if gpu_time else 0,
@@ -303,7 +374,7 @@ def _spatial(samples, start, window, threshold):
     for sample in samples:
         if activity(sample) is not None:
             windows[(sample["time"] - start) // window].append(sample)
-    cells = [[time_mean(own, activity) for own in by_gpu(inside).values()] for inside in windows.values()]
+    cells = [[mean_activity(own) for own in by_gpu(inside).values()] for inside in windows.values()]
     return mean(1 - mean(means) / max(means) for means in cells if max(means) > threshold)
 
 
@@ -316,12 +387,12 @@ def _roofline(samples, means, used, unused, paper):
         pipes, dram = known(sample, PIPES[:1] if paper else PIPES), sample.get("dram_active")
         if pipes and dram is not None:
             work = max(*pipes, dram)
-            weight = ((work > 0) if paper else work) * sample["interval"]
+            weight = ((work > 0) if paper else work) * sample["span"]
             total += weight
             compute += weight if max(pipes) > dram else 0
-            if known(sample, sample["direct"]):
-                direct_work += work * sample["interval"]
-                direct_activity += activity(sample) * sample["interval"]
+            if known(sample, DIRECT) and sample["activity_span"]:
+                direct_work += work * sample["span"]
+                direct_activity += activity(sample) * sample["span"]
     roof = min(direct_work / direct_activity, 1) if direct_activity else None
     if not total or (not paper and roof is not None and roof < 0.01):
         return {"bound": "unknown", "compute_share": None, "roof_fraction": roof}
@@ -330,41 +401,3 @@ def _roofline(samples, means, used, unused, paper):
         "compute_share": compute / total,
         "roof_fraction": roof,
     }
-
-
-def _energy(stretches, window):
-    gpus = defaultdict(list)
-    for stretch in stretches:
-        gpus[stretch[0]["node"], stretch[0]["gpu"]].append(stretch)
-    joules, measured, stale = map(
-        sum, zip((0, 0, 0), *(_gpu_energy(own, window) for own in gpus.values()), strict=True)
-    )
-    if measured == stale:
-        return {"energy_j": None, "energy_wh_per_gpu_hour": None}, stale
-    return {"energy_j": joules, "energy_wh_per_gpu_hour": joules / (measured - stale) * SECOND}, stale
-
-
-def _gpu_energy(stretches, window):
-    by_counter = by_power = signed = measured = stale = steps = falls = 0
-    for stretch in stretches:
-        flat = 0
-        for before, after in pairwise(sample for sample in stretch if known(sample, ("energy_j", "power_w"))):
-            step = after["time"] - before["time"]
-            counters, powers = (known(before, [name]) + known(after, [name]) for name in ("energy_j", "power_w"))
-            rise = counters[1] - counters[0] if len(counters) == 2 else None
-            is_short = len(powers) == 2 and step <= max(window, 2 * before["power_interval"])
-            trapezoid = fmean(powers) * step / SECOND if is_short else None
-            joules = rise if rise is not None and 0 <= rise <= 3000 * (step / SECOND + 1) else trapezoid
-            if joules is not None:
-                by_counter, by_power = by_counter + joules, by_power + (joules if trapezoid is None else trapezoid)
-                measured, steps = measured + step, steps + 1
-            falls += rise is not None and rise < 0
-            signed += rise if rise is not None and -rise <= min(counters[0] / 2, 180_000) else joules or 0
-            if rise == 0 and powers != [0, 0]:
-                flat += step
-            else:
-                stale, flat = stale + (flat if flat >= 300 * SECOND else 0), 0
-        stale += flat if flat >= 300 * SECOND else 0
-    if falls >= max(2, steps / 4) or (measured >= 2 * SECOND and by_counter < by_power / 4 and not stale):
-        return by_power, measured, stale
-    return min(by_counter, signed) if signed > 0 else by_counter, measured, stale

@@ -11,10 +11,11 @@ import pytest
 from helpers import REAL, assert_same_table, close_to, gpu, needs_real, node, together, write
 
 import gputelemetry as gt
-from gputelemetry.api import datasets, folder
+from gputelemetry.api import folder
+from gputelemetry.engine import chunk
 from gputelemetry.files import source
 from gputelemetry.readers import cards, trace
-from gputelemetry.samples import parts, spill, timing
+from gputelemetry.samples import parts, spill
 from gputelemetry.simulate import Machine
 
 
@@ -95,8 +96,9 @@ def little_memory(monkeypatch, tmp_path):
         monkeypatch.setattr(source, "BLOCK_BYTES", 30_000)
         monkeypatch.setattr(trace, "ROWS_IN_MEMORY", 500)
         monkeypatch.setattr(spill, "_ROWS_PER_SPILL", 300)
-        for module in (parts, cards, datasets):
+        for module in (parts, cards):
             monkeypatch.setattr(module, "PART_ROWS", 700)
+        monkeypatch.setattr(chunk, "CHUNK_ROWS", 700)
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
         (tmp_path / "scratch").mkdir()
         return tmp_path / "scratch"
@@ -131,13 +133,12 @@ def test_a_trace_too_large_for_memory_gives_the_same_job(tmp_path, little_memory
     assert copy.samples.equals(whole.samples)
 
 
-def test_the_rates_of_a_long_unsteady_job_are_found_in_stretches(tmp_path, little_memory, monkeypatch):
+def test_a_long_unsteady_job_is_the_same_in_parts(tmp_path, little_memory, monkeypatch):
     legs = [("n1", 0, 1), ("n1", 1, 5), ("n2", 0, 5), ("n2", 5, 1)]
     rates = [node(name, 2, count=400, start=400 * start, step=step, gpu_util=step / 10) for name, start, step in legs]
     together(*rates).write_csv(tmp_path / "long.csv")
     whole = gt.classify(tmp_path / "long.csv")
     little_memory()
-    monkeypatch.setattr(timing, "_ROWS_AT_ONCE", 300)
     assert gt.classify(tmp_path / "long.csv").to_dict() == close_to(whole.to_dict(), rel=1e-9)
 
 

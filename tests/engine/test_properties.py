@@ -66,7 +66,7 @@ def test_order_files_and_ingests_do_not_matter(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(sorter, "BUFFER_ROWS", 900)
     monkeypatch.setattr(slice_merge, "SLICE_ROWS", 300)
-    monkeypatch.setattr(sorter, "_WORTH_WRITING_ROWS", 1)
+    monkeypatch.setattr(sorter, "FULL_ROWS", 1)
     summaries = [
         gt.ingest(some, tmp_path / "piecemeal", jobs=jobs, slice_seconds=150).summary
         for some, jobs in ((files[:1], None), (files[1:4], records), (files[4:], None))

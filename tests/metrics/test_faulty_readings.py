@@ -105,7 +105,7 @@ def test_a_clock_that_steps_back_adds_no_energy(back_s):
     samples = together(gpu(power_w=300, energy_j=counter[:60]), later)
     energy_j = gt.classify(samples).energy_j
     assert 300 * (1190 - back_s) <= energy_j <= 357_000
-    assert samples.select(gt.metrics.energy_j()).item() == approx(energy_j)
+    assert gt.read(samples).select(gt.metrics.energy_j()).item() == approx(energy_j)
     assert gt.training.epochs({"start_s": [T0], "wait_s": 0, "compute_s": 1190.5 - back_s}, samples)[
         "energy_j"
     ].item() == approx(energy_j)

@@ -4,10 +4,11 @@ import inspect
 
 import polars as pl
 import pytest
-from helpers import SAMPLE, assert_same_table, close_to, gpu, node, together
+from helpers import SAMPLE, SEEDS, all_samples, assert_same_table, close_to, gpu, node, together
 from messy import messy_machine
 
 import gputelemetry as gt
+from gputelemetry.core.schema import SPANS
 from gputelemetry.metrics import summarize
 from gputelemetry.metrics.groups import SUMMARY
 
@@ -19,7 +20,7 @@ def labelled(seed, folder):
     """Messy samples in which each node has two jobs, one after the other."""
     samples = gt.read(messy_machine(seed, folder)[0])
     is_late = pl.col("time") > pl.col("time").min() + pl.duration(seconds=700)
-    return samples.with_columns(job_id=pl.format("{}-{}", pl.col("node") > "n1", is_late))
+    return gt.read(samples.with_columns(job_id=pl.format("{}-{}", pl.col("node") > "n1", is_late)))
 
 
 @pytest.mark.parametrize("method", ["default", "paper"])
@@ -33,12 +34,47 @@ def test_summarize_agrees_with_the_engine(seed, method, tmp_path):
     assert_same_table(gt.characterize(samples, method=method, extra=extra), engine)
 
 
-@pytest.mark.parametrize("by", [["job_id"], ["job_id", "node", "gpu"]])
-@pytest.mark.parametrize("seed", [0, 2, 4])  # expressions neither align rows nor look back for a rate
+@pytest.mark.parametrize(
+    "by", [["job_id"], ["job_id", "node", "gpu"], [pl.col("time").dt.minute().alias("minute") % 3]]
+)
+@pytest.mark.parametrize("seed", range(max(len(SEEDS), 8)))
 def test_expressions_agree_with_summarize(seed, by, tmp_path):
     samples = labelled(seed, tmp_path).sample(fraction=1, shuffle=True, seed=seed)
-    groups = samples.lazy().group_by(by).agg(getattr(gt.metrics, name)() for name in EXPRESSIONS).sort(by).collect()
-    assert_same_table(groups, summarize(samples, by).select(groups.columns))
+    groups = samples.lazy().group_by(by).agg(getattr(gt.metrics, name)() for name in EXPRESSIONS).collect()
+    assert_same_table(groups.sort(groups.columns[: len(by)]), summarize(samples, by).select(groups.columns))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_frame_has_the_same_spans(seed, tmp_path):
+    samples = labelled(seed, tmp_path)
+    store = gt.ingest(samples, tmp_path / "store", slice_seconds=200)
+    keys, job = ["node", "gpu", "time"], samples["job_id"][0]
+    assert_same_table(all_samples(store).select(*keys, *SPANS), samples.select(*keys, *SPANS))
+    assert_same_table(store.trace(job).select(*keys, *SPANS), samples.filter(job_id=job).select(*keys, *SPANS))
+    of_node = store.scan().filter(node="n1").select(pl.sum("span_s", "step_energy_j")).collect()
+    assert_same_table(of_node, samples.filter(node="n1").select(pl.sum("span_s", "step_energy_j")))
+    in_sql = store.sql(
+        "select sum(span_s) as span_s, coalesce(sum(step_energy_j), 0) as step_energy_j from samples where node = 'n1'"
+    )
+    assert_same_table(in_sql, of_node)
+
+
+def test_the_energies_of_alternating_phases_add_up():
+    samples = gt.read(gpu(energy_j=[1000 * n for n in range(12)], phase=list("aaabbbaaabbb")))
+    by_phase = samples.group_by("phase").agg(gt.metrics.energy_j()).sort("phase")
+    assert by_phase["energy_j"].to_list() == summarize(samples, "phase")["energy_j"].to_list() == [6000, 5000]
+
+
+def test_energy_names_what_a_bare_frame_lacks():
+    with pytest.raises(gt.TelemetryError, match=r"(?s)step_energy_j.*gt\.read"):
+        gpu(power_w=[100, 100]).select(gt.metrics.energy_j())
+
+
+def test_a_scan_gives_each_row_of_a_split_sample_its_span(tmp_path):
+    rows = together(gpu(count=6, gpu_util=0.5), gpu(count=6, start=0.003, power_w=100))
+    scanned = gt.ingest(rows, tmp_path / "store").scan().collect()
+    assert scanned["span_s"].to_list() == [10] * 12
+    assert scanned.select(gt.metrics.energy_j(), gt.metrics.activity_mean()).row(0) == (5000, 0.5)
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
@@ -53,8 +89,8 @@ def test_every_public_name_has_an_example(name):
     assert ">>>" in inspect.getdoc(getattr(gt.metrics, name))
 
 
-def test_a_gap_after_the_first_sample_gives_it_no_weight_in_an_expression():
-    samples = gpu(gpu_util=[1] + [0] * 39).filter(~pl.int_range(pl.len()).is_between(1, 20))
+def test_a_hole_after_the_first_sample_gives_it_no_more_weight():
+    samples = gt.read(gpu(gpu_util=[1] + [0] * 39).filter(~pl.int_range(pl.len()).is_between(1, 20)))
     assert samples.select(gt.metrics.activity_mean()).item() == pytest.approx(1 / 20)
 
 

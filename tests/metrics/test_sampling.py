@@ -33,13 +33,49 @@ def test_a_sample_stands_for_its_time(classify, steps):
 
 def test_an_expression_weighs_by_time_too():
     samples = together(gpu(gpu_util=1.0, count=180), gpu(gpu_util=0.2, step=60, count=30, start=1800))
-    assert samples.select(gt.metrics.activity_mean()).item() == approx(0.6)
+    assert gt.read(samples).select(gt.metrics.activity_mean()).item() == approx(0.6)
+    assert samples.select(gt.metrics.activity_mean()).item() == approx(186 / 210)  # without spans, each weighs the same
 
 
-def test_gaps_are_not_another_rate(classify):
+def test_a_few_lost_samples_are_bridged_and_a_hole_is_not(classify):
     samples = gpu(gpu_util=[1.0] * 50 + [0.0] * 50).with_row_index()
-    job = classify(samples.filter(~pl.col("index").is_in([60, 62, 64, 66, 68, *range(80, 85)])).drop("index"))
+    job = classify(samples.filter(~pl.col("index").is_in([60, 62, 64, 66, 68, *range(80, 90)])).drop("index"))
     assert (job.activity_mean, job.coverage) == approx((50 / 90, 0.9))
+
+
+def test_a_lone_sample_in_an_outage_does_not_stand_for_it(classify):
+    job = classify(*(gpu(gpu_util=0.5, count=count, start=start) for count, start in ((30, 0), (1, 4000), (30, 7700))))
+    assert job.coverage == approx(610 / 8000)
+
+
+def test_bursts_of_samples_cover_the_time_between_them():
+    times = [second / 2 + offset for second in range(100) for offset in (0, 0.004, 0.008)]
+    job = gt.classify(pl.DataFrame({"time": times, "gpu": 0, "gpu_util": 0.86, "power_w": 200}))
+    assert (job.coverage, job.activity_mean, job.energy_j) == approx((1, 0.86, 200 * times[-1]), rel=1e-3)
+
+
+@pytest.mark.parametrize("back_to", [10, 120])
+def test_a_window_fits_the_jobs_own_rate_whatever_came_later(tmp_path, back_to):
+    turns = [gpu(index, step=60, gpu_util=[1.0 - index, float(index)] * 30) for index in (0, 1)]
+    later = [gpu(index, start=3600, step=back_to, count=20, gpu_util=0.5) for index in (0, 1)]
+    store = gt.ingest(together(*turns, *later), tmp_path / "store", jobs=sacct(tmp_path / "s", (1, 0, 3600, "n1", 2)))
+    for table in (gt.characterize(store), gt.characterize(store, recompute=True)):
+        assert table.select("spatial_imbalance", "hours_unobserved").row(0) == (0, 0)
+
+
+def test_an_energy_counter_bridges_an_outage_of_many_slices(tmp_path):
+    watts = {"n1": (0, 1, 2, 720, 721), "n2": range(722)}
+    rows = [(T0 + 10 * tick, name, 0, 1000.0 * tick) for name, ticks in watts.items() for tick in ticks]
+    samples = pl.DataFrame(rows, ["time", "node", "gpu", "energy_j"], orient="row")
+    records = sacct(tmp_path / "s", (1, 0, 8000, "n1", 1))
+    for hour in range(3):
+        arrived = samples.filter((pl.col("time") - T0) // 3600 == hour)
+        store = gt.ingest(arrived, tmp_path / "store", jobs=records, slice_seconds=600)
+    assert (
+        gt.characterize(store)["energy_j"].item()
+        == gt.characterize(store, recompute=True)["energy_j"].item()
+        == 721_000
+    )
 
 
 @pytest.mark.parametrize("faster", [{"dram_active": 0.2, "fp64_active": 0.3}, {"sm_active": 0.4}])

@@ -106,7 +106,9 @@ class Ahead:
     def _census_with(self, part: FreshSlice, following: FreshSlice) -> Census:
         """That of all samples so far, with only the labels that bear on a slice."""
         if self._census is None:
-            self._census = merge_censuses([self._before.census_for(self._records), part.census()])
+            stored = self._before.census_for(self._records)  # the slice may replace the end of this
+            earlier = stored.labels.filter(pl.col("first") < part.start).with_columns(pl.col("last").clip(None, part.start - 1))
+            self._census = merge_censuses([replace(stored, labels=earlier), part.census()])
         census = merge_censuses([self._census, following.census()])
         is_current = pl.col("job_id").is_in(following.census().job_ids["job_id"].implode())
         labels = census.labels.filter(is_current, needs_labels(self._records, census))

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 import pytest
-from gputelemetry.engine.segments import Segments
 
-from gputelemetry.engine import column
+from gputelemetry.metrics.folding import column
+from gputelemetry.metrics.folding.segments import Segments
 
 
 @pytest.mark.parametrize("rows_worth_arrow", [0, 1000])
@@ -28,19 +28,21 @@ def test_folds_of_a_long_term_are_those_of_polars(dtype, null_share):
     )
     first = np.array([0, 7, 8, 500, 40_000])
     end = np.array([5, 8, 400, 40_000, len(term)])
-    folds = Segments(first, end, {}).folds({"x": {"sum", "count", "max", "min"}}, term.to_frame().with_columns(time=0))
-    for how in ("sum", "count", "max", "min"):
-        expected = [getattr(term[a:b].cast(pl.Float64), how)() for a, b in zip(first, end, strict=True)]
-        assert pl.Series(folds[f"x_{how}"], dtype=pl.Float64).fill_nan(None).to_list() == expected
+    weights = rng.integers(1, 5, len(term)).astype(float)
+    terms, hows = term.to_frame().with_columns(time=0), ("sum", "count", "add", "max", "min")
+    folds = Segments(first, end, {}).folds({"x": set(hows)}, terms, {"span_s": weights})
+    for at, (a, b) in enumerate(zip(first, end, strict=True)):
+        own, weight = term[a:b].cast(pl.Float64), pl.Series(weights[a:b])
+        expected = [(own * weight).sum(), weight.filter(own.is_not_null()).sum(), own.sum(), own.max(), own.min()]
+        assert pl.Series([folds[f"x_{how}"][at] for how in hows], dtype=pl.Float64).fill_nan(None).to_list() == expected
 
 
 @pytest.mark.parametrize("known_share", [0.0001, 0.5, 1])
 def test_the_first_and_last_time_at_which_something_holds(known_share):
     rng = np.random.default_rng(0)
     terms = pl.DataFrame({"time": np.arange(60_000) * 3, "holds": rng.random(60_000) < known_share})
-    terms = terms.with_columns(x=pl.when("holds").then("time"))
     first, end = np.array([0, 7, 8, 8, 500, 40_000]), np.array([5, 8, 8, 400, 40_000, 60_000])
-    folds = Segments(first, end, {}).folds({"x": {"max", "min"}}, terms)
-    for how in ("max", "min"):
-        expected = [getattr(terms["x"][a:b], how)() for a, b in zip(first, end, strict=True)]
-        assert pl.Series(folds[f"x_{how}"]).fill_nan(None).to_list() == expected
+    folds = Segments(first, end, {}).folds({"holds": {"first", "last"}}, terms, {"span_s": np.ones(60_000)})
+    for how in ("first", "last"):
+        expected = [getattr(terms[a:b].filter("holds")["time"], how)() for a, b in zip(first, end, strict=True)]
+        assert pl.Series(folds[f"holds_{how}"]).fill_nan(None).to_list() == expected
