@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 
 # In an address, all before the last @ is a login, and a query can hold a token. pathlib makes one slash of two.
@@ -19,6 +20,7 @@ class TelemetryError(Exception):
         cause, cure = without_secrets(cause), without_secrets(cure)
         if path is not None and (safe_path := without_secrets(os.fspath(path))) != os.fspath(path):
             path = safe_path
+        _scrub_handled_error()
         # All four go to the base class, so that the error survives pickling on its way back from a worker.
         super().__init__(cause, cure, path, line)
         self.cause, self.cure, self.path, self.line = cause, cure, path, line
@@ -51,6 +53,21 @@ def without_secrets(message: str) -> str:
     'tried http://(secret)@monitor:9090/?(secret) and (secret)@monitor'
     """
     return _QUERY.sub(r"\1(secret)", _BARE_LOGIN.sub("(secret)@", _LOGIN.sub(r"\1(secret)@", message)))
+
+
+def _scrub_handled_error() -> None:
+    """Take the secrets out of the error that we caught, since a traceback or a pickle shows it along with ours."""
+    error = sys.exception()
+    if error is None or error.__traceback__ is None:
+        return
+    if not error.__traceback__.tb_frame.f_globals.get("__name__", "").startswith("gputelemetry."):
+        return  # the caller caught it, and it is not ours to change
+    if without_secrets(str(error)) == str(error):
+        return
+    error.args = tuple(without_secrets(part) if isinstance(part, str) else part for part in error.args)
+    if isinstance(error, OSError) and error.filename is not None:
+        error.filename = without_secrets(str(error.filename))
+    error.__cause__ = error.__context__ = None
 
 
 def place(path: str | os.PathLike[str], line: int | None = None) -> str:

@@ -1,6 +1,7 @@
 """No message repeats the login of an address, wherever that was put. None of these commands reaches a server."""
 
 import pickle
+import traceback
 from pathlib import Path
 
 import pytest
@@ -62,11 +63,29 @@ def test_the_library_keeps_it_out_of_its_errors_too(address):
         lambda: gt.study(address),
         lambda: gt.Prometheus([address]),
         lambda: gt.classify(TRACE, attempt=address),
+        lambda: gt.classify(TRACE, tz=address),
+        lambda: gt.classify(TRACE, site=address),
+        lambda: gt.Store(address),
     ]
     for call in calls:
         with pytest.raises(gt.TelemetryError) as raised:
             call()
         assert b"SEKRET" not in pickle.dumps(raised.value)
+        # Dask pickles the errors behind ours too, even those that `from None` hides.
+        error = raised.value
+        while error is not None:
+            assert "SEKRET" not in "".join(traceback.format_exception(error))
+            error = error.__context__
+
+
+def test_an_error_that_the_caller_is_handling_is_left_alone():
+    try:
+        raise ValueError(ADDRESSES[0])
+    except ValueError as own:
+        with pytest.raises(gt.TelemetryError):
+            gt.read(ADDRESSES[0])
+        left = own.args
+    assert left == (ADDRESSES[0],)
 
 
 @pytest.mark.parametrize("name", ["ada@example.org.csv", "run:1/70@2026-03-01.csv", "2026-03-01T10:00@n1.csv"])
