@@ -42,7 +42,7 @@ def power_cap(
 ) -> pl.DataFrame:
     """Forecast what capping each GPU's power would do, from the power samples of a run without that cap.
 
-    Where the cap binds, the mean error on real runs was 2.6% in time and 3.3% in energy on an A100, and 5.4% and 5.7%
+    Where the cap binds, the mean error on real runs was 2.6% in time and 3.3% in energy on an A100, and 5.7% and 5.7%
     on an H100. A `TelemetryWarning` tells of a cap deeper than those tested, a run that was itself capped, or another
     model of GPU.
 

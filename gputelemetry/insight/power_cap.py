@@ -33,8 +33,8 @@ class TestedCard(NamedTuple):
 
 
 TESTED = {
-    "A100": TestedCard(250, 150, Errors(0.026, 0.033), Errors(0.029, 0.042), Errors(0.129, 0.115)),
-    "H100": TestedCard(700, 200, Errors(0.054, 0.057), Errors(0.065, 0.073), Errors(0.197, 0.280)),
+    "A100": TestedCard(250, 150, Errors(0.026, 0.033), Errors(0.029, 0.042), Errors(0.130, 0.116)),
+    "H100": TestedCard(700, 200, Errors(0.057, 0.057), Errors(0.065, 0.073), Errors(0.214, 0.280)),
 }
 
 

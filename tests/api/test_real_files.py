@@ -2,23 +2,81 @@
 
 import json
 import re
+from collections import defaultdict
+from itertools import pairwise
+from statistics import fmean, median_low
 
 import pytest
-from helpers import REAL, close_to, needs_real, run
+from helpers import REAL, as_recorded, close_to, needs_real, run
 
 import gputelemetry as gt
 
 pytestmark = needs_real
 EXPECTED = json.loads((REAL / "expected.json").read_text()) if REAL.is_dir() else {}
-OPTIONS = {"dcgmi/demo_inference.log": ["--interval", "0.1"]}
+INTERVALS = {"dcgmi/demo_inference.log": 0.1}
+DIRECT = ("gpu_util", "gr_active", "sm_active")
+PIPES = ("fp64_active", "fp32_active", "fp16_active", "tensor_active", "int_active")
+MEANS = ("activity_mean", "temporal_imbalance", "spatial_imbalance", "compute_share", "roof_fraction")
+# Two GPUs' counters stand still through the first 4.9 s. The expected energy takes that for 0 J, and we take the power.
+UNCOUNTED_J = {"h100/h100x8_idle_loaded.csv.gz": 417.6 + 366.6}
+
+
+def spans_s(rows):
+    """Each sample lasts until the next, and the last as long as those before it. These files have no holes."""
+    spacings = [(later["time"] - row["time"]).total_seconds() for row, later in pairwise(rows)]
+    return [*spacings, float(f"{median_low(spacings[-3:] or [1]):.2g}")]
+
+
+def mean_activity(rows):
+    return fmean([row["activity"] for row in rows], [row["weight"] for row in rows])
+
+
+def means_of(samples, weights_of):
+    """The metrics that depend on the samples' weights, in plain Python."""
+    gpus = [own.to_dicts() for own in as_recorded(samples).partition_by("node", "gpu")]
+    windows, start = defaultdict(lambda: defaultdict(list)), samples["time"].min()
+    work = compute_work = busy = 0
+    for index, rows in enumerate(gpus):
+        for row, weight in zip(rows, weights_of(rows), strict=True):
+            pipe = max((row[name] for name in PIPES if row.get(name) is not None), default=None)
+            dram, direct = row.get("dram_active"), [row[name] for name in DIRECT if row.get(name) is not None]
+            row |= {"weight": weight, "activity": direct[0] if direct else max(pipe or 0, dram or 0)}
+            windows[(row["time"] - start).total_seconds() // 60][index].append(row)
+            if pipe is not None and dram is not None:
+                work += weight * max(pipe, dram)
+                compute_work += weight * pipe * (pipe > dram)
+                busy += weight * row["activity"]
+    used = [rows for rows in gpus if mean_activity(rows) > 0.005]
+    levels = [[mean_activity(rows) for rows in window.values()] for window in windows.values()]
+    return {
+        "activity_mean": fmean(map(mean_activity, gpus)),
+        "temporal_imbalance": max(
+            (1 - mean_activity(rows) / max(row["activity"] for row in rows) for rows in used), default=None
+        ),
+        "spatial_imbalance": fmean([1 - fmean(each) / max(each) for each in levels if max(each) > 0.005] or [0]),
+        "compute_share": compute_work / work if work else None,
+        "roof_fraction": min(work / busy, 1) if busy else None,
+    }
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_expected_values(name):
-    result = run("classify", REAL / name, "--json", *OPTIONS.get(name, []))
+    """The recorded values weigh samples equally. They vouch for `means_of`, which then weighs them by time."""
+    expected, interval = dict(EXPECTED[name]), INTERVALS.get(name)
+    samples = gt.read(REAL / name, interval=interval)
+    equally, by_time = means_of(samples, lambda rows: [1] * len(rows)), means_of(samples, spans_s)
+    for column in MEANS:
+        if expected[column] is not None:
+            assert equally[column] == pytest.approx(expected[column], rel=1e-4, abs=1e-6), column
+            expected[column] = by_time[column]
+    if name in UNCOUNTED_J:
+        for column in ("energy_j", "energy_wh_per_gpu_hour"):
+            expected[column] *= 1 + UNCOUNTED_J[name] / EXPECTED[name]["energy_j"]
+
+    result = run("classify", REAL / name, "--json", *(["--interval", interval] if interval else []))
     assert result.returncode == 0, result.stderr
     row = json.loads(result.stdout)
-    assert {column: row[column] for column in EXPECTED[name]} == close_to(EXPECTED[name], rel=1e-4, abs=1e-6)
+    assert {column: row[column] for column in expected} == close_to(expected, rel=1e-4, abs=1e-6)
 
 
 def test_a_folder_of_runs():

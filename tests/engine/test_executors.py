@@ -82,16 +82,24 @@ def cluster(tmp_path):
             process.wait()
 
 
+def tasks_done(client):
+    return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+
 def test_the_commands_on_dask(cluster, simulated, tmp_path):
     remote = ["--scheduler", cluster[0].scheduler.address]
+    # The command keeps a store's length of slice. Hourly ones would share a file, which is too little to hand out.
+    gt.ingest(min((simulated / "ldms").glob("*[0-9]")), tmp_path / "store", slice_seconds=900)
     ingested = run("ingest", "ldms", "--jobs", "sacct.txt", "--store", tmp_path / "store", *remote, cwd=simulated)
     assert ingested.returncode == 0, ingested.stderr
+    ingest_tasks = tasks_done(cluster[0])
+    assert ingest_tasks >= 12
     assert (
         run("characterize", tmp_path / "store", "--recompute", "-o", tmp_path / "jobs.parquet", *remote).returncode == 0
     )
     assert_like_local(gt.Store(tmp_path / "store"), simulated)
     assert_same_table(pl.read_parquet(tmp_path / "jobs.parquet"), gt.characterize(simulated / "store"))
-    assert sum(cluster[0].run(lambda dask_worker: dask_worker.state.executed_count).values()) >= 12
+    assert tasks_done(cluster[0]) >= ingest_tasks + 12
 
 
 @pytest.mark.parametrize("victim", ["ingest", "characterize"])

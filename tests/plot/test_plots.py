@@ -95,6 +95,8 @@ def test_a_picture_is_the_same_in_any_pieces_and_does_not_grow():
         node=pl.lit("n", pl.Categorical),
         gpu=pl.lit(0, pl.Int16),
         energy_j=row * 100,
+        step_energy_j=pl.when(row < 19_999).then(100.0),
+        step_measured_s=(row < 19_999).cast(pl.Float64),
         fp32_active=0.5,
         dram_active=0.1,
     )

@@ -4,7 +4,7 @@ import gzip
 
 import polars as pl
 import pytest
-from helpers import PROJECT, T0, all_samples, at, write
+from helpers import PROJECT, T0, all_samples, as_recorded, at, write
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
@@ -47,11 +47,11 @@ def test_zeros_and_ones_are_fractions_without_guessing(tmp_path):
 
 
 def test_a_trace_cut_anywhere_gives_only_true_values(tmp_path):
-    whole, expected = FORMAT_1.read_bytes(), gt.read(FORMAT_1)
+    whole, expected = FORMAT_1.read_bytes(), as_recorded(gt.read(FORMAT_1))
     last_row = whole.rindex(b"\n2") + 1
     for cut in range(last_row, len(whole), 17):
         (tmp_path / "cut.csv").write_bytes(whole[:cut])
-        samples = gt.read(tmp_path / "cut.csv")
+        samples = as_recorded(gt.read(tmp_path / "cut.csv"))
         assert samples.height >= expected.height - 1
         assert_frame_equal(samples, expected.join(samples, on=["time", "gpu"], how="semi", maintain_order="left"))
 

@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from helpers import LDMS_HEADER, T0, at, ldms_rows, write
+from helpers import LDMS_HEADER, T0, as_recorded, at, ldms_rows, write
 
 import gputelemetry as gt
 
@@ -38,7 +38,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_sample(form, tmp_path):
-    assert gt.read(write(tmp_path / "dcgm", *FORMS[form])).to_dicts() == [ROW]
+    assert as_recorded(gt.read(write(tmp_path / "dcgm", *FORMS[form]))).to_dicts() == [ROW]
 
 
 def test_separate_headers_pair_by_epoch(tmp_path):

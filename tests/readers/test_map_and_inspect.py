@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import SAMPLE, T0, gpu, run, write
+from helpers import SAMPLE, T0, as_recorded, gpu, run, write
 from pytest import approx
 
 import gputelemetry as gt
@@ -35,7 +35,8 @@ def test_a_mapped_fraction_without_a_unit_is_asked_about(german):
 
 def test_map_overrules_our_guess_and_makes_column_groups(tmp_path):
     log = write(tmp_path / "log", "time,power,temp,a=b,c", "0,900,40,100,200")
-    assert gt.read(log, column_map={"a=b": "power_w", "temp": "ignore"}).drop("time", "node").rows() == [(0, 100)]
+    samples = gt.read(log, column_map={"a=b": "power_w", "temp": "ignore"})
+    assert as_recorded(samples).drop("time", "node").rows() == [(0, 100)]
     assert gt.read(log, column_map=["a=b=gpu0_power_w", "c=gpu1_power_w"])["power_w"].to_list() == [100, 200]
     with pytest.warns(gt.TelemetryWarning, match="--map names 'typo'"):
         gt.read(log, column_map="typo=power_w")

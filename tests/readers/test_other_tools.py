@@ -109,7 +109,8 @@ def test_a_damaged_unit_is_not_mended(tmp_path):
     ("name", "expected"),
     [
         ("mi300x_vllm.csv.gz", {"gpus": 8, "activity_mean": 0.0338, "hbm_peak_mib": 169_887}),
-        ("wandb_events.jsonl", {"gpus": 1, "activity_mean": 0.0496, "power_w_mean": 29.8}),
+        # One sample lasts 3 s among others of 30. Weighed equally they would give 0.0496.
+        ("wandb_events.jsonl", {"gpus": 1, "activity_mean": 0.0492, "power_w_mean": 29.74}),
     ],
 )
 def test_other_peoples_logs_need_no_options(name, expected):

@@ -5,7 +5,7 @@ import subprocess
 
 import polars as pl
 import pytest
-from helpers import T0, at, write
+from helpers import T0, as_recorded, at, write
 from pytest import approx
 
 import gputelemetry as gt
@@ -171,7 +171,7 @@ def test_an_instant_query_and_its_warnings(tmp_path):
     }
     with pytest.warns(gt.TelemetryWarning, match="Prometheus says: 'partial answer'"):
         samples = gt.read(write(tmp_path / "a", answer(entry, kind="vector", warnings=["partial answer"])))
-    assert samples.rows() == [(at(0), "n1", 1, approx(0.01))]
+    assert as_recorded(samples).rows() == [(at(0), "n1", 1, approx(0.01))]
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_a_long_table_with_units_and_a_column_of_labels(tmp_path):
     path = write(tmp_path / "long", "time,name,unit,labels,value", *rows)
     pl.read_csv(path).write_parquet(tmp_path / "long.pq")
     for given in (path, tmp_path / "long.pq", pl.read_csv(path)):
-        assert gt.read(given).rows() == [(at(0), "n1", 1, approx(0.01), 250)]
+        assert as_recorded(gt.read(given)).rows() == [(at(0), "n1", 1, approx(0.01), 250)]
 
 
 def test_counters_queried_one_after_another_make_one_sample(tmp_path):
@@ -251,5 +251,5 @@ def test_line_protocol_is_refused_with_a_command_that_converts_it(tmp_path):
     with pytest.raises(gt.TelemetryError, match="line protocol") as refusal:
         gt.read(write(tmp_path / "FILE", f"cpu,host=n1 usage_idle=99 {T0 * 10**9}", *lines))
     subprocess.run(["sh", "-c", refusal.value.cure.splitlines()[-1]], cwd=tmp_path, check=True)
-    samples = gt.read(tmp_path / "gpus.jsonl")
+    samples = as_recorded(gt.read(tmp_path / "gpus.jsonl"))
     assert samples.row(1) == (at(10), "n1", 1, approx(0.01), 100, 300.5, "Tesla-T4")

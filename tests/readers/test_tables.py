@@ -9,7 +9,7 @@ from datetime import datetime
 import polars as pl
 import pyarrow as pa
 import pytest
-from helpers import T0, at, gpu, write
+from helpers import T0, as_recorded, at, gpu, write
 from polars.testing import assert_frame_equal
 from pytest import approx
 
@@ -59,7 +59,7 @@ def test_saved_forms_read_like_the_clean_file(form, tmp_path):
     (tmp_path / "saved").write_bytes(SAVED[form] if isinstance(SAVED[form], bytes) else SAVED[form].encode())
     (tmp_path / "clean").write_bytes(CLEAN.encode())
     clean = gt.read(tmp_path / "clean")
-    assert clean.row(1) == (at(10), "né", 0, approx(0.95), 0.75, 1279.5)
+    assert as_recorded(clean).row(1) == (at(10), "né", 0, approx(0.95), 0.75, 1279.5)
     assert_frame_equal(gt.read(tmp_path / "saved"), clean)
 
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import REAL, at, needs_real, write
+from helpers import REAL, as_recorded, at, needs_real, write
 
 import gputelemetry as gt
 from gputelemetry.readers import tegra_line
@@ -25,7 +25,7 @@ def test_real_energy(name, joules):
 )
 def test_every_real_line_is_read_as_the_collector_would(name, count):
     path = REAL / f"tegrastats/{name}.log"
-    samples = gt.read(path).drop("time", "node", "gpu", "gpu_model")
+    samples = as_recorded(gt.read(path)).drop("time", "node", "gpu", "gpu_model")
     assert samples.select("gpu_util", "power_w", "hbm_used_mib").count().row(0) == (count,) * 3
     live = [pytest.approx(values) for text in path.read_text().splitlines() if (values := tegra_line.parse(text))]
     assert samples.to_dicts() == live
@@ -41,9 +41,8 @@ def test_every_real_line_is_read_as_the_collector_would(name, count):
     ],
 )
 def test_each_boards_power_is_counted_once(tmp_path, rails, watts):
-    sample = (
-        gt.read(write(tmp_path / "log", line(rails=rails))).drop("time", "node", "gpu", "gpu_model").row(0, named=True)
-    )
+    samples = as_recorded(gt.read(write(tmp_path / "log", line(rails=rails))))
+    sample = samples.drop("time", "node", "gpu", "gpu_model").row(0, named=True)
     others = {"hbm_used_mib": 1000, "hbm_total_mib": 4000, "gpu_temp_c": 40.5, "sm_clock_mhz": 300}
     assert sample == pytest.approx({"power_w": watts, "gpu_util": 0.5, "mem_util": 0.07, **others})
 
@@ -58,7 +57,7 @@ def test_the_boards_memory_is_not_taken_for_a_loaded_model(tmp_path):
 def test_what_was_not_measured_is_absent(tmp_path):
     log = write(tmp_path / "log", line(gpu="1%", rails="VDD_CPU_CV 5mW/5mW", rest="EMC_FREQ 0% GPU@-256C"))
     with pytest.warns(gt.TelemetryWarning, match="no power rail"):
-        samples = gt.read(log)
+        samples = as_recorded(gt.read(log))
     assert samples.columns == ["time", "node", "gpu", "gpu_util", "hbm_used_mib", "hbm_total_mib", "gpu_model"]
     assert samples["gpu_util"][0] == pytest.approx(0.01)
 

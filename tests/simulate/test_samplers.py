@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import all_samples, run
+from helpers import all_samples, as_recorded, run
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
@@ -57,7 +57,8 @@ def test_the_plan_is_recovered(tmp_path):
     machine = Machine(nodes=8, hours=4, faults=False, **IRREGULAR)
     machine.write(tmp_path / "dumps")
     store = gt.ingest(tmp_path / "dumps/ldms", tmp_path / "store", jobs=tmp_path / "dumps/sacct.txt")
-    assert_frame_equal(all_samples(store), all_samples(gt.ingest(machine.frames(), tmp_path / "direct")))
+    direct = gt.ingest(machine.frames(), tmp_path / "direct")
+    assert_frame_equal(as_recorded(all_samples(store)), as_recorded(all_samples(direct)))
     both = gt.characterize(store).join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
     assert both.height == machine.truth().height
     for name in ("hbm_peak_mib", "unused_gpus"):

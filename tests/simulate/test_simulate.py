@@ -7,6 +7,7 @@ from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.simulate import Machine
+from gputelemetry.simulate.samplers import INTERVAL_S
 from gputelemetry.simulate.workload import FAULTS
 
 EXACT = ("gpus", "attribution", "bound", "unused_gpus", "hbm_peak_mib", "hbm_capacity_mib")
@@ -34,8 +35,13 @@ def assert_recovers(table, folder):
     assert choppy["activity_mean"].to_list() == pytest.approx(choppy["activity_mean_planted"].to_list(), abs=0.06)
     assert (choppy["spatial_imbalance"] > 0.2).all()
     for name, tolerance in TOLERANCES.items():
-        assert sound[name].to_list() == pytest.approx(sound[f"{name}_planted"].to_list(), abs=tolerance), name
-        assert (sound[name] - sound[f"{name}_planted"]).abs().median() < tolerance / 3, name
+        assert sound[name].is_null().equals(sound[f"{name}_planted"].is_null()), name
+        error, allowed = (sound[name] - sound[f"{name}_planted"]).abs(), tolerance
+        if name == "temporal_imbalance":
+            # A sample stands in for a lost one after it. If it is the idle first one, the worst GPU is off by a whole
+            # sample, besides the noise. That exceeds the tolerance only in jobs of under four minutes.
+            allowed = (0.025 + INTERVAL_S / sound["duration_s"]).clip(tolerance)
+        assert (error <= allowed).all() and error.median() < tolerance / 3, name
 
 
 def test_the_planted_truth_is_recovered(simulated):
