@@ -110,5 +110,10 @@ def close_to(expected, **tolerance):
     }
 
 
+def assert_nearly_same_table(left, right, **options):
+    """For what a release made of evenly sampled jobs, each of whose samples then stood for the same time."""
+    assert_frame_equal(left, right, rel_tol=0.005, abs_tol=1e-5, **options)
+
+
 def assert_same_table(left, right):
     assert_frame_equal(left, right, rel_tol=1e-9, abs_tol=1e-12)

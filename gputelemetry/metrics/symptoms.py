@@ -106,8 +106,11 @@ def _energy_misfit(m: Scope) -> pl.Expr:
     is_comparable &= m.count(believed_power_w) >= 0.8 * measured_us
     # Where the counter rises far too slowly, the steps have power's energy in its place.
     joules, counter_range = m.fold("add", "step_energy_j"), m.max("energy_j") - m.fold("min", "energy_j")
-    is_comparable &= counter_range.is_not_null()
-    counted_j = pl.when(counter_range < LEAST_OF_POWER * joules).then(counter_range).otherwise(joules)
+    counted_j = (
+        pl.when(counter_range < LEAST_OF_POWER * joules, m.count("energy_j") >= 0.8 * measured_us)
+        .then(counter_range)
+        .otherwise(joules)
+    )
     counted_w = ratio(counted_j, measured_us / SECOND)
     return pl.when(is_comparable).then(ratio(counted_w, m.mean(believed_power_w)) - 1).abs()
 

@@ -13,15 +13,15 @@ EDGE_COLUMNS = (*KEYS, *ACTIVITY_SOURCES, "power_w", "power_limit_w", "energy_j"
 NEIGHBOURS = 5  # no rule looks at more of any one kind
 
 
-def edge_rows(samples: pl.DataFrame, *, only_last: bool = False) -> Bools:
+def edge_rows(samples: pl.DataFrame, *, first: bool = True, last: bool = True) -> Bools:
     """Mark each GPU's outermost aligned samples: of all, of each kind, and at the changes of power and energy."""
     starts = series_starts(samples)
     bounds = np.array([starts, run_ends(starts, samples.height)])
     is_edge = np.zeros(samples.height, bool)
 
-    def outermost(first: Ints, end: Ints) -> Ints:
-        counts = np.minimum(end - first, NEIGHBOURS)
-        return np.append(ranges(first, counts * (not only_last)), ranges(end - counts, counts))
+    def outermost(start: Ints, end: Ints) -> Ints:
+        counts = np.minimum(end - start, NEIGHBOURS)
+        return np.append(ranges(start, counts * first), ranges(end - counts, counts * last))
 
     def mark(rows: Ints) -> None:
         is_edge[rows[outermost(*rows.searchsorted(bounds))]] = True

@@ -17,6 +17,7 @@ from gputelemetry.store.tables import checked
 from gputelemetry.store.verify import check_for_other_readers, read_through
 
 _NOT_IN_POLARS = re.compile(r"\b(INTERVAL|UNION|BIT|BIGNUM|VARIANT|GEOMETRY|TIME WITH TIME ZONE)\b|BLOB.")
+_NEEDS_SPANS = "this query needs the spans"
 _MOST_DAYS = 3_000_000  # from 1970. Polars cannot write a date far beyond the year 9999.
 
 
@@ -36,13 +37,19 @@ def run_query(snapshot: Snapshot, query: str, parameters: object, job_table: pl.
         connection.register("jobs", conform(snapshot.records(), JOB_RECORDS).to_arrow())
         connection.register("job_table", job_table.to_arrow())
         try:
-            if any(name in query.lower() for name in SPANS):  # they are made only for a query that names one
-                connection.register("samples", scan_samples(snapshot, SAMPLES))
-            else:
-                _create_view(connection, "samples", no_samples, [part.path for part in snapshot.slices])
+            _create_view(connection, "stored", no_samples, [part.path for part in snapshot.slices])
+            # Spans have to be worked out, which is slower than reading files. So a query is first tried without them.
+            stand_ins = ", ".join(f"error('{_NEEDS_SPANS}')::double as {name}" for name in SPANS)
+            connection.execute(f"create view samples as select *, {stand_ins} from stored")
             _create_view(connection, "gpu_hours", hours, hour_files)
-            result = connection.sql(query, params=parameters)
-            return pl.DataFrame() if result is None else _as_frame(result)
+            try:
+                return _as_frame(connection.sql(query, params=parameters))
+            except duckdb.Error as error:
+                if _NEEDS_SPANS not in str(error):
+                    raise
+            connection.register("with_spans", scan_samples(snapshot, SAMPLES))
+            connection.execute("create or replace view samples as from with_spans")
+            return _as_frame(connection.sql(query, params=parameters))
         except duckdb.Error as error:
             if not isinstance(error, duckdb.ProgrammingError | duckdb.DataError) or "parquet" in str(error).lower():
                 for part in snapshot.slices:  # DuckDB does not always say which file it choked on
@@ -65,6 +72,8 @@ def _create_view(connection: Any, name: str, rows: pl.DataFrame, files: list[Pat
 
 def _as_frame(result: Any) -> pl.DataFrame:
     """Intervals become durations, and what else polars has no type for becomes text."""
+    if result is None:  # of a statement that gives no rows
+        return pl.DataFrame()
     types = [str(kind) for kind in result.types]
     casts = [
         "epoch_us({})" if kind == "INTERVAL" else "{}::varchar" if _NOT_IN_POLARS.search(kind) else "{}"

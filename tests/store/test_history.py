@@ -6,12 +6,12 @@ from multiprocessing import get_context
 
 import polars as pl
 import pytest
-from helpers import PROJECT, assert_same_table, at, gpu, node, sacct, write
+from helpers import PROJECT, assert_nearly_same_table, assert_same_table, at, gpu, node, sacct, together, write
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.metrics import activity
-from gputelemetry.store import slices
+from gputelemetry.store import blocks, slices, sorter
 from gputelemetry.store.history import method, rows
 from gputelemetry.store.manifest import load_manifest
 from gputelemetry.store.snapshot import Snapshot
@@ -66,7 +66,11 @@ def test_gpu_hours_has_all_the_time_held_or_not(store):
     assert store.sql(joined).item() == 3
 
 
-def test_only_what_is_touched_is_read_again(store, tmp_path, hours_read):
+def test_only_what_is_touched_is_read_again(three_hours, tmp_path, hours_read, monkeypatch):
+    """With a slice for each hour. A new one is reduced from memory, and changes the last samples of the one before."""
+    monkeypatch.setattr(blocks, "FULL_ROWS", 1)
+    store = gt.ingest(three_hours / "dump.csv", tmp_path / "store", jobs=three_hours / "sacct.txt")
+
     def after(*arguments, **options):
         hours_read.clear()
         gt.ingest(*arguments, store, **options)
@@ -75,12 +79,51 @@ def test_only_what_is_touched_is_read_again(store, tmp_path, hours_read):
     running = sacct(tmp_path / "running.txt", (4, 9000, None, "n2", 2))
     assert after([], jobs=running) == [2]
     more = {"gpus": 2, "count": 60, "step": 60, "gpu_util": 0.5, "power_w": 100, "dram_active": 0.1}
-    assert after(node("n2", start=3 * HOUR, **more)) == [3]
+    assert after(node("n2", start=3 * HOUR, **more)) == [2]
     assert after([], jobs=sacct(tmp_path / "corrected.txt", (1, 0, 1500, "n1", 2))) == [0]
-    assert after(gpu(node="n2", count=1, start=HOUR + 60, hbm_used_mib=999)) == [1]
+    assert after(gpu(node="n2", count=1, start=HOUR + 60, hbm_used_mib=999)) == [0, 1, 2]
     table = gt.characterize(store)
     assert table.select("duration_s", "hbm_peak_mib").rows() == [(1500, None), (8400, 999), (3000, None), (5400, None)]
     assert_same_table(table, gt.characterize(store, recompute=True))
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+def test_an_ingest_reads_back_nothing_that_it_writes(has_records, simulated, tmp_path, hours_read, monkeypatch):
+    for module in (blocks, sorter):
+        monkeypatch.setattr(module, "FULL_ROWS", 1)
+    jobs = simulated / "sacct.txt" if has_records else None
+    store = gt.ingest(simulated / "ldms", tmp_path / "store", jobs=jobs)
+    assert (len(load_manifest(store.path).slices), hours_read) == (4, set())
+    assert_same_table(gt.characterize(store), gt.characterize(store, recompute=True))
+
+
+def test_a_slice_is_read_back_only_for_a_node_that_returns_later(tmp_path, hours_read, monkeypatch):
+    monkeypatch.setattr(blocks, "FULL_ROWS", 1)
+    counter = {"step": 10, "gpu_util": 0.5, "energy_j": [1000.0 * tick for tick in range(1080)]}
+    away = gpu(node="n2", **counter).filter(~pl.col("time").is_between(at(1800), at(2 * HOUR + 600)))
+    records = sacct(tmp_path / "sacct.txt", (1, 0, 3 * HOUR, "n1", 1), (2, 0, 3 * HOUR, "n2", 1))
+    store = gt.ingest(together(gpu(**counter), away), tmp_path / "store", jobs=records)
+    assert hours_read == {0}
+    assert gt.characterize(store)["energy_j"].to_list() == [1_079_000] * 2
+
+
+def test_hourly_appends_leave_few_slices(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "_CHEAP_ROWS", 0)
+    for hour in range(12):
+        store = gt.ingest(gpu(start=hour * HOUR, count=60, step=60, power_w=100), tmp_path / "store")
+    assert len(load_manifest(store.path).slices) <= 3
+    assert gt.characterize(store)["energy_j"].item() == 100 * (12 * HOUR - 60)
+
+
+def test_a_job_that_goes_on_after_all_was_pruned_loses_no_step(tmp_path):
+    late = [0.4 * (tick % 7) for tick in range(720)]
+    samples = gpu(gpu_util=[tick % 10 / 10 for tick in range(720)], power_w=100)
+    samples = samples.with_columns(pl.col("time") + pl.duration(milliseconds=pl.Series(late) * 1000))
+    records = sacct(tmp_path / "sacct.txt", (1, 0, None, "n1", 1))
+    store = gt.ingest(samples.head(360), tmp_path / "store", jobs=records)
+    assert store.prune(before=at(HOUR)).samples == 360
+    gt.ingest(samples.tail(360), store)
+    assert_same_table(gt.characterize(store), gt.characterize(gt.ingest(samples, tmp_path / "whole", jobs=records)))
 
 
 def test_a_store_keeps_the_settings_that_it_is_given(store, tmp_path, hours_read):
@@ -194,7 +237,36 @@ def test_a_store_of_format_2_opens_whole_and_takes_more(tmp_path):
     assert_frame_equal(store.scan().collect().select(samples.columns), samples)
     assert (store.verify(), store.settings.tz) == ([], "Europe/Oslo")
     for _ in ("as it was written", "after an ingest"):
-        assert_same_table(gt.characterize(store).select(table.columns), table)
+        assert_nearly_same_table(gt.characterize(store).select(table.columns), table)
         kept = store.gpu_hours().filter(pl.col("node") != "late").select(hours.columns).collect()
-        assert_frame_equal(kept, hours, check_row_order=False)
+        kept, saved = (each.sort("node", "gpu", "start") for each in (kept, hours))
+        assert_nearly_same_table(kept.drop("energy_j"), saved.drop("energy_j"))
+        # The release took the step into the next row for an average one, and a row here has only 30 steps.
+        assert kept["energy_j"].to_list() == pytest.approx(saved["energy_j"].to_list(), rel=0.05)
         gt.ingest(samples.head(5).with_columns(node=pl.lit("late"), job_id=None), store)
+
+
+def test_running_jobs_of_a_pruned_store_of_format_2_go_on_whole(tmp_path):
+    """The fixture has the first half of its made-up samples, all pruned. Never write it again."""
+    fixture = PROJECT / "tests/stores/format-2-running"
+    store = gt.Store(shutil.copytree(fixture / "store", tmp_path / "store"))
+    samples, before = pl.read_parquet(fixture / "samples.parquet"), gt.characterize(store)
+    gt.ingest([], store)
+    numbers = ("duration_s", "coverage", "activity_mean", "energy_j", "energy_wh_per_gpu_hour", "hours_startup")
+    assert_nearly_same_table(gt.characterize(store).select(*numbers, "findings"), before.select(*numbers, "findings"))
+
+    gt.ingest(samples, store)
+    table, fresh = gt.characterize(store), gt.characterize(gt.ingest(samples, tmp_path / "fresh", jobs=store.jobs()))
+    assert_nearly_same_table(table.select(*numbers, "findings"), fresh.select(*numbers, "findings"))
+    assert table["energy_j"].to_list() == fresh["energy_j"].to_list() == [1_790_000, 745_000]
+
+
+def test_the_small_slices_of_an_older_store_are_joined(three_hours, whole_table, tmp_path, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(blocks, "FULL_ROWS", 1)
+        older.setattr(method, "VERSION", 0.5)
+        store = gt.ingest(three_hours / "dump.csv", tmp_path / "store", jobs=three_hours / "sacct.txt")
+    assert len(load_manifest(store.path).slices) == 3
+    gt.ingest([], store)
+    assert len(load_manifest(store.path).slices) == 1
+    assert_same_table(gt.characterize(store), whole_table)

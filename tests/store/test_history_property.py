@@ -9,6 +9,7 @@ from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.simulate import Machine
+from gputelemetry.store import blocks
 
 QUIRKS = [[], ["swapped_cards", "returning_label", "rate_change"], ["mixed_rates", "left_running"]]
 HOURS = 4
@@ -21,11 +22,13 @@ class Centre:
     def __init__(self, folder, seed):
         self.random, self.folder, self.store = random.Random(seed), folder, folder / "store"
         self.has_records, self.slice_seconds = seed % 4 != 2, (3600, 1800, 7200)[seed // 3 % 3]
-        Machine(nodes=4, hours=HOURS, seed=seed, quirks=QUIRKS[seed % 3]).write(folder / "dumps")
+        Machine(nodes=4, hours=HOURS, seed=seed, quirks=QUIRKS[seed % 3], jitter=0.05 * (seed % 2), loss=0.01).write(
+            folder / "dumps"
+        )
         self.samples = gt.read(folder / "dumps/ldms")
         self.records = gt.read_jobs(folder / "dumps/sacct.txt").drop("attempt")
         self.now = self.start = self.samples["time"].min().replace(second=0, microsecond=0)
-        self.line, self.late = self.start, []
+        self.line, self.late, self.lines = self.start, [], []
         self.accepted, self.exports, self.rows_refused, self.rows_counted = [], [], 0, 0
 
     def give(self, samples=None, records=None):
@@ -73,10 +76,12 @@ class Centre:
     def prune(self):
         back = pl.select(pl.duration(minutes=self.random.choice([0, 30, 90]))).item()
         self.line = gt.Store(self.store).prune(before=self.now - back).until or self.line
+        self.lines.append(self.line)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_history_equals_a_recomputation(seed, tmp_path):
+def test_the_history_equals_a_recomputation(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "FULL_ROWS", (1, 10_000)[seed // 2 % 2])
     centre = Centre(tmp_path, seed)
     events = [centre.give_late_rows, centre.correct_a_record, centre.prune] * (HOURS * 3600 // STEP // 3)
     centre.random.shuffle(events)
@@ -88,8 +93,13 @@ def test_the_history_equals_a_recomputation(seed, tmp_path):
     jobs = centre.exports[-1] if centre.exports else None
     whole = gt.ingest(pl.concat(centre.accepted), tmp_path / "whole", jobs=jobs, slice_seconds=centre.slice_seconds)
     store = gt.Store(centre.store)
-    assert_same_table(gt.characterize(store), gt.characterize(whole, recompute=True))
-    kept, fresh = (each.gpu_hours().sort("node", "gpu", "start").collect() for each in (store, whole))
+    # Samples can arrive next to pruned ones. Their job's sums follow, but a window that was closed does not.
+    has_slower_activity = "mixed_rates" in QUIRKS[seed % 3]
+    tables = (gt.characterize(store), gt.characterize(whole, recompute=True))
+    assert_frame_equal(*tables, rel_tol=1e-4 if has_slower_activity else 1e-9, abs_tol=1e-12)
+    # Nor do the last pruned rows of gpu_hours.
+    is_at_a_line = pl.any_horizontal(False, *((pl.col("end") - line).abs() < pl.duration(minutes=1) for line in centre.lines))
+    kept, fresh = (each.gpu_hours().remove(is_at_a_line).sort("node", "gpu", "start").collect() for each in (store, whole))
     assert_frame_equal(kept, fresh, rel_tol=1e-6)
     assert centre.rows_counted == centre.rows_refused
     assert store.verify() == []

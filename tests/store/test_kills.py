@@ -38,18 +38,18 @@ app(sys.argv[3:])
 """
 
 
-@pytest.fixture(params=["first ingest", "ingest", "migration", "prune", "erase"])
+@pytest.fixture(params=["first ingest", "ingest", "migration", "migration of format 2", "prune", "erase"])
 def change(request, three_hours, tmp_path):
     """A store, a command that changes it, and the same change as a call."""
     store, dump, jobs = tmp_path / "store", three_hours / "dump.csv", three_hours / "sacct.txt"
     if request.param != "first ingest":
-        shutil.copytree(
-            PROJECT / "tests/stores/format-1/store" if request.param == "migration" else three_hours / "store", store
-        )
+        old = {"migration": "format-1", "migration of format 2": "format-2"}.get(request.param)
+        shutil.copytree(PROJECT / "tests/stores" / old / "store" if old else three_hours / "store", store)
     if request.param == "ingest":
         node("n2", 2, count=90, start=9030, step=60, gpu_util=0.1).write_csv(dump := tmp_path / "more.csv")
+    migration = (["ingest", "--store", store], lambda path: gt.ingest([], path))
     return store, *{
-        "migration": (["ingest", "--store", store], lambda path: gt.ingest([], path)),
+        **dict.fromkeys(("migration", "migration of format 2"), migration),
         "prune": (["prune", store, "--before", at(7200)], lambda path: gt.Store(path).prune(before=at(7200))),
         "erase": (
             ["erase", store, "--since", at(1200), "--until", at(7200)],

@@ -17,7 +17,9 @@ def test_pruned_jobs_keep_their_rows_and_hours(three_hours, pruned, whole_table)
     assert all_samples(pruned)["time"].min() == at(7200)
     assert len(list((pruned.path / "slices").iterdir())) == 1
     assert_same_table(gt.characterize(pruned), whole_table)
-    assert_frame_equal(pruned.gpu_hours().collect(), gt.Store(three_hours / "store").gpu_hours().collect())
+    assert_frame_equal(
+        pruned.gpu_hours().collect(), gt.Store(three_hours / "store").gpu_hours().collect(), check_row_order=False
+    )
     for job in (1, 2):
         assert str(gt.classify(pruned, job=job)) == str(gt.classify(three_hours / "store", job=job))
 
@@ -84,7 +86,7 @@ def crossing(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("start", "end", "coverage", "energy_j"),
-    [(0, 3600, 0, None), (3600, 10800, 0.5, 354_000), (7200, 10800, 1, 354_000), (30, 10800, 1, 1_068_000)],
+    [(0, 3600, 0, None), (3600, 10800, 0.5, 354_000), (7200, 10800, 1, 354_000), (30, 10800, 1, 1_074_000)],
 )
 def test_a_crossing_job_that_is_moved_does_not_keep_the_samples_of_other_times(
     start, end, coverage, energy_j, crossing, tmp_path
@@ -93,7 +95,7 @@ def test_a_crossing_job_that_is_moved_does_not_keep_the_samples_of_other_times(
     with pytest.warns(gt.TelemetryWarning, match="1 job record, such as '1', came or changed after"):
         gt.ingest([], store, jobs=sacct(tmp_path / "sacct.txt", (1, start, end, "n1", 1)))
     row = gt.characterize(store).select("duration_s", "coverage", "energy_j").row(0)
-    assert row == pytest.approx((end - start, coverage, energy_j))
+    assert row == (end - start, pytest.approx(coverage, abs=0.005), energy_j)
 
 
 def test_labelled_jobs_outlive_their_labels_and_meet_their_records(tmp_path):

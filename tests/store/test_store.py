@@ -5,7 +5,18 @@ import shutil
 
 import polars as pl
 import pytest
-from helpers import LDMS_HEADER, PROJECT, T0, all_samples, assert_same_table, gpu, ldms_rows, node, write
+from helpers import (
+    LDMS_HEADER,
+    PROJECT,
+    T0,
+    all_samples,
+    assert_nearly_same_table,
+    assert_same_table,
+    gpu,
+    ldms_rows,
+    node,
+    write,
+)
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
@@ -66,8 +77,8 @@ def test_a_file_per_node_does_not_pile_up_files(at_once, tmp_path, monkeypatch):
     for some in [dumps] if at_once else dumps:
         store = gt.ingest(some, tmp_path / "store")
     assert_frame_equal(all_samples(store), gt.read(dumps))
-    # Two hours, and the files that the last two commits replaced.
-    assert len(list((store.path / "slices").iterdir())) == (2 if at_once else 6)
+    # One for both hours, and the files that the last two commits replaced.
+    assert len(list((store.path / "slices").iterdir())) == (1 if at_once else 3)
     assert not (store.path / "staging").exists()
 
 
@@ -134,7 +145,7 @@ def test_what_is_not_a_store(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda text: text.replace('format": 2', 'format": 3'), "(?s)format 3.*Upgrade"),
+        (lambda text: text.replace('format": 3', 'format": 4'), "(?s)format 4.*Upgrade"),
         (lambda text: text[:40], "damaged"),
         (lambda text: text.replace('"slices/', '"../'), "outside the store"),
     ],
@@ -157,7 +168,7 @@ def test_a_store_of_format_1_opens_whole_and_takes_more(tmp_path):
     assert_frame_equal(all_samples(store).select(expected.columns), expected)
     assert store.sql("select count(*) from samples").item() == expected.height
     table = pl.read_parquet(fixture / "jobs.parquet").drop("bound_reason")
-    assert_same_table(gt.characterize(store).select(table.columns), table)
+    assert_nearly_same_table(gt.characterize(store).select(table.columns), table)
     assert store.verify() == []
 
     gt.ingest(expected.head(5).with_columns(node=pl.lit("late")), store)

@@ -130,7 +130,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_damaged_slice_is_named_and_can_be_refilled(kind, simulated, tmp_path):
-    store = gt.Store(shutil.copytree(simulated / "store", tmp_path / "store"))
+    store = gt.ingest(simulated / "ldms", tmp_path / "store", jobs=simulated / "sacct.txt", slice_seconds=3000)
     victim = sorted((store.path / "slices").iterdir())[1]
     DAMAGE[kind](victim)
     calls = [

@@ -107,7 +107,9 @@ class Ahead:
         """That of all samples so far, with only the labels that bear on a slice."""
         if self._census is None:
             stored = self._before.census_for(self._records)  # the slice may replace the end of this
-            earlier = stored.labels.filter(pl.col("first") < part.start).with_columns(pl.col("last").clip(None, part.start - 1))
+            earlier = stored.labels.filter(pl.col("first") < part.start).with_columns(
+                pl.col("last").clip(None, part.start - 1)
+            )
             self._census = merge_censuses([replace(stored, labels=earlier), part.census()])
         census = merge_censuses([self._census, following.census()])
         is_current = pl.col("job_id").is_in(following.census().job_ids["job_id"].implode())

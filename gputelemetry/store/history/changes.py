@@ -8,15 +8,18 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.schema import FOREVER
+from gputelemetry.core.schema import FOREVER, SECOND
+from gputelemetry.core.settings import Settings
 from gputelemetry.engine.chunk import Slice
 from gputelemetry.engine.margins import Margins
 from gputelemetry.engine.run import Run
 from gputelemetry.jobs.allocation import Allocation
+from gputelemetry.samples.edges import edge_rows
 from gputelemetry.samples.timeline import FURTHEST
 from gputelemetry.store.history.rows import RUN, SPANS
 from gputelemetry.store.manifest import SliceEntry
 
+_CHANGES_JUDGED = 4  # of an energy counter, on each side of a step
 _STRETCHES = pl.Schema({"from": pl.Int64, "to": pl.Int64})
 
 
@@ -84,24 +87,25 @@ def differences(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def neighbours_of(changed: pl.DataFrame, slices: Sequence[Slice]) -> tuple[pl.DataFrame, pl.DataFrame]:
+def neighbours_of(
+    changed: pl.DataFrame, slices: Sequence[Slice], settings: Settings
+) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The stretches of the earlier and of the later slices whose margins reach into some `changed` stretches."""
     spans, margins = stretches_of(slices), Margins(slices)
     is_touched = touches(spans, changed)
     within_reach = spans.filter(~is_touched).select(pl.col("from") - FURTHEST, pl.col("to") + FURTHEST)
-    earlier, later = list[int](), list[int]()
+    earlier, later, stale_us = list[int](), list[int](), round(_CHANGES_JUDGED * settings.stale_after_s * SECOND)
     for at in (is_touched & touches(spans, within_reach)).arg_true():
-        # The first half of a GPU's edges is all that earlier slices look at, and the second all that later ones do.
-        time = pl.col("time")
-        middles = (
-            margins.edges(at)
-            .group_by("node", "gpu")
-            .agg(head=time.quantile(0.5, "higher"), tail=time.quantile(0.5, "lower"))
+        # Other slices look at the outermost rows of each kind, and at changes of value for as long as one can be stale.
+        edges = margins.edges(at)
+        edges = edges.with_columns((pl.col("^(power_w|energy_j)$") * 0 + pl.row_index()).name.keep())
+        head, tail = (
+            edges["time"].to_numpy()[edge_rows(edges, first=is_head, last=not is_head)] for is_head in (True, False)
         )
         own = changed.filter(pl.col("from") < slices[at].end, pl.col("to") > slices[at].start)
-        if middles.select(pl.max("head") >= own["from"].min()).item():
+        if own["from"].to_numpy().min() <= head.max(initial=slices[at].start + stale_us):
             earlier += margins.beside(slices[at], earlier=True)
-        if middles.select(pl.min("tail") <= own["to"].max()).item():
+        if own["to"].to_numpy().max() >= tail.min(initial=slices[at].end - stale_us):
             later += margins.beside(slices[at], earlier=False)
     return spans[earlier], spans[later]
 

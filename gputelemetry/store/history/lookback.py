@@ -58,4 +58,4 @@ def save_rows(root: Path, rows: pl.DataFrame) -> str:
 def _latest(frames: list[pl.DataFrame], line: int) -> pl.DataFrame:
     rows = pl.concat([KEYS.to_frame(), *frames], how="diagonal").filter(pl.col("time") >= line - FURTHEST)
     rows = rows.sort(pl.col("node").cast(pl.String), "gpu", "time")
-    return rows.filter(edge_rows(rows, only_last=True)) if rows.height else rows
+    return rows.filter(edge_rows(rows, first=False)) if rows.height else rows

@@ -84,14 +84,14 @@ class _Update:
         """The history, and the windows that would have fitted its jobs better."""
         store, history = self._store, self._history
         new_samples, new_models = self._new_samples(before), self._new_models(before)
-        earlier, later = neighbours_of(new_samples, store.samples.slices)
+        earlier, later = neighbours_of(new_samples, store.samples.slices, self._settings)
         redone, gone = self._changed_jobs(pl.concat([new_samples, later, new_models]))
 
         run = self._run(redone)
         asked = changes.asked_of_slices(run, redone)
         new_holdings = differences(self._asked_before(gone), asked)
         stale = [earlier, later, new_samples, new_models, new_holdings]
-        files = self._partials_outside(pl.concat([*stale, *neighbours_of(new_holdings, store.slices)]))
+        files = self._partials_outside(pl.concat([*stale, *neighbours_of(new_holdings, store.slices, self._settings)]))
         replaced = stretches_of(entry for entry in store.manifest.slices if entry.file not in files)
         removed = stretches_of(set(before.manifest.slices) - set(store.manifest.slices)).filter(
             pl.col("to") > self._line
