@@ -24,7 +24,8 @@ from gputelemetry.store.slices import OnReady
 
 BUFFER_ROWS = 3_200_000
 _ROWS_PER_CHUNK = 4000  # smaller pieces of a column cost more to handle than to copy together
-_WRITES_PER_RETURN = 12  # memory that was returned has to be faulted in again
+# Memory that was returned has to be faulted in again. That is worth it after a large slice, and else only now and then.
+_ROWS_WORTH_RETURN, _WRITES_PER_RETURN = 1_500_000, 12
 _SPILL_OVERHEAD_ROWS = 100  # what a frame costs in memory besides its rows
 
 
@@ -111,7 +112,7 @@ class Sorter:
         self.slices = sorted([*others, *slices], key=lambda entry: entry.start)
         self.tally.add(tally)
         self._writes += 1
-        if self._writes % _WRITES_PER_RETURN == 0:
+        if self._writes % _WRITES_PER_RETURN == 0 or sum(entry.rows for entry in slices) > _ROWS_WORTH_RETURN:
             return_freed_memory()
 
     def _finish_writing(self) -> None:

@@ -246,6 +246,21 @@ def test_a_store_of_format_2_opens_whole_and_takes_more(tmp_path):
         gt.ingest(samples.head(5).with_columns(node=pl.lit("late"), job_id=None), store)
 
 
+def test_a_store_of_format_3_opens_whole_and_takes_more(tmp_path):
+    """The fixture is simulated, half pruned, and has edges. Never write it again."""
+    fixture = PROJECT / "tests/stores/format-3"
+    store = gt.Store(shutil.copytree(fixture / "store", tmp_path / "store"))
+    samples, hours, table = (pl.read_parquet(fixture / f"{name}.parquet") for name in ("samples", "gpu_hours", "jobs"))
+    table = table.drop("bound_reason", "limiter_reason", "finding_details")
+    assert_frame_equal(store.scan().collect().select(samples.columns), samples)
+    assert store.verify() == []
+    for _ in ("as it was written", "after an ingest"):
+        assert_nearly_same_table(gt.characterize(store).select(table.columns), table)
+        kept = store.gpu_hours().filter(pl.col("node") != "late").select(hours.columns).collect()
+        assert_nearly_same_table(*(each.sort("node", "gpu", "start") for each in (kept, hours)))
+        gt.ingest(samples.head(5).with_columns(node=pl.lit("late"), job_id=None), store)
+
+
 def test_running_jobs_of_a_pruned_store_of_format_2_go_on_whole(tmp_path):
     """The fixture has the first half of its made-up samples, all pruned. Never write it again."""
     fixture = PROJECT / "tests/stores/format-2-running"
