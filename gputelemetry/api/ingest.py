@@ -50,7 +50,8 @@ def ingest(
         jobs: Job records in any form that `read_jobs` takes. `tz` applies to them too. They can come later.
         job_columns: The names of the fields, for job records without a header.
         **keywords: The reading options.
-        slice_seconds: How much time each file of a new store holds. Results do not depend on it.
+        slice_seconds: The periods in which a new store is cut and pruned. Those of an hour or more share a file
+            where they have few rows. Results do not depend on it.
         wait: Seconds to wait for another writer to finish before giving up.
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.

@@ -1,1 +1,1 @@
-"""Run the declared metrics over sorted slices: segments, reduce, merge, finish. It names no metric."""
+"""Run the declared metrics over sorted slices, each with a margin of its neighbours' rows. It names no metric."""

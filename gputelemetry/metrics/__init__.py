@@ -8,7 +8,7 @@
 (4, 4)
 
 An expression takes its group for one job, with any number of GPUs, and counts a counter that the frame lacks as null.
-It sees no sample outside the group, so for parts of a job's time, take the energy from `summarize`.
+It weighs samples by `span_s` and sums `step_energy_j`, which `read` adds, so it gives what `summarize` does.
 Each takes `method=`, which is "default", "paper" or a `Settings`.
 """
 

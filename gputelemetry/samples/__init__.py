@@ -1,1 +1,1 @@
-"""Sort and merge rows, and take stock of the GPUs, labels and rates in them."""
+"""Sort and merge rows, take stock of their GPUs and labels, and work out each sample's span and step."""
