@@ -4,7 +4,7 @@ import random
 
 import polars as pl
 import pytest
-from helpers import SEEDS, assert_same_table
+from helpers import SEEDS
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
@@ -98,8 +98,12 @@ def test_the_history_equals_a_recomputation(seed, tmp_path, monkeypatch):
     tables = (gt.characterize(store), gt.characterize(whole, recompute=True))
     assert_frame_equal(*tables, rel_tol=1e-4 if has_slower_activity else 1e-9, abs_tol=1e-12)
     # Nor do the last pruned rows of gpu_hours.
-    is_at_a_line = pl.any_horizontal(False, *((pl.col("end") - line).abs() < pl.duration(minutes=1) for line in centre.lines))
-    kept, fresh = (each.gpu_hours().remove(is_at_a_line).sort("node", "gpu", "start").collect() for each in (store, whole))
+    is_at_a_line = pl.any_horizontal(
+        False, *((pl.col("end") - line).abs() < pl.duration(minutes=1) for line in centre.lines)
+    )
+    kept, fresh = (
+        each.gpu_hours().remove(is_at_a_line).sort("node", "gpu", "start").collect() for each in (store, whole)
+    )
     assert_frame_equal(kept, fresh, rel_tol=1e-6)
     assert centre.rows_counted == centre.rows_refused
     assert store.verify() == []
