@@ -101,7 +101,8 @@ def has_activity(rows, sample, default):
 def with_spans(rows, since, default):
     """The samples from `since` on with their spans and steps. `rows` are one GPU's, up to the end of the job."""
     kinds = [*([name] for name in (*DIRECT, *RECORDED)), INDIRECT]
-    active = [row for row in rows if has_activity(rows, row, default)]
+    earlier = [row for row in rows if row["time"] < since]  # they belong to another job, which cannot see this one
+    active = [row for row in rows if has_activity(earlier if row["time"] < since else rows, row, default)]
     steps, spanned = steps_of(rows, since), []
     for sample, following in pairwise([*rows, None]):
         if sample["time"] < since:

@@ -4,7 +4,8 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Bools, Ints, changes, ranges, run_ends
-from gputelemetry.core.schema import ACTIVITY_SOURCES, KEYS
+from gputelemetry.core.schema import ACTIVITY_SOURCES, KEYS, SECOND
+from gputelemetry.core.settings import Settings
 from gputelemetry.samples.consolidate import nans_for_nulls, series_starts
 from gputelemetry.samples.kinds import KINDS, kinds_in
 
@@ -38,7 +39,20 @@ def edge_rows(samples: pl.DataFrame, *, first: bool = True, last: bool = True) -
             is_new[readings.searchsorted(starts).clip(max=len(readings) - 1)] = True
             mark(readings[is_new])
             mark(readings[np.roll(is_new, -1)])
+            if first:
+                is_edge[_early_repeats(samples, name, readings, is_new, starts)] = True
     return is_edge
+
+
+def _early_repeats(samples: pl.DataFrame, name: str, readings: Ints, is_new: Bools, starts: Ints) -> Ints:
+    """A job can end at any of these, and whether its sampler was frozen by then depends on which."""
+    at = np.flatnonzero(~is_new)
+    rows, time = readings[at], samples["time"].to_physical().to_numpy()
+    first = readings[readings.searchsorted(starts[starts.searchsorted(rows, side="right") - 1])]
+    rows = rows[time[readings[at - 1]] - time[first] < Settings().stale_after_s * SECOND]
+    if name == "power_w" and "energy_j" in samples:  # power shows it only for want of a counter
+        rows = rows[samples["energy_j"][rows].is_null().to_numpy()]
+    return np.asarray(rows)
 
 
 def edges_of(samples: pl.DataFrame) -> pl.DataFrame:
