@@ -285,3 +285,10 @@ def test_the_small_slices_of_an_older_store_are_joined(three_hours, whole_table,
     gt.ingest([], store)
     assert len(load_manifest(store.path).slices) == 1
     assert_same_table(gt.characterize(store), whole_table)
+
+
+def test_slices_too_large_to_keep_in_memory_give_the_same_history(three_hours, whole_table, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "FULL_ROWS", 1)
+    monkeypatch.setattr("gputelemetry.store.history.ahead._MOST_ROWS", 1)
+    store = gt.ingest(three_hours / "dump.csv", tmp_path / "store", jobs=three_hours / "sacct.txt")
+    assert_same_table(gt.characterize(store), whole_table)

@@ -32,6 +32,8 @@ from gputelemetry.store.manifest import STAGING
 from gputelemetry.store.slices import FreshSlice
 from gputelemetry.store.snapshot import Snapshot
 
+_MOST_ROWS = 2_000_000  # three slices can be in memory at once, so from the first larger one on, all are read back
+
 
 @dataclass(frozen=True)
 class _Early:
@@ -54,6 +56,7 @@ class Ahead:
         self._slices: list[Slice] = list(before.samples.slices)
         self._census: Census | None = None
         self._waiting: FreshSlice | None = None
+        self._has_no_room = False
         self._early: dict[str, Future[_Early | None]] = {}
         self._thread = ThreadPoolExecutor(1)
 
@@ -68,6 +71,9 @@ class Ahead:
         """Only a slice that comes after all others is of use, since censuses merge in order of time."""
         waiting, self._waiting = self._waiting, None
         if self._slices and fresh.start < self._slices[-1].start:
+            return
+        self._has_no_room |= fresh.entry.rows > _MOST_ROWS
+        if self._has_no_room:
             return
         since = (waiting or fresh).start - FURTHEST
         self._slices = [part for part in self._slices if since < part.end <= fresh.start]
