@@ -21,7 +21,7 @@ from gputelemetry.insight.picture import Picture, picture_of
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.lookup import one_job
 from gputelemetry.jobs.part import Part
-from gputelemetry.store.history.method import measures_alike, version
+from gputelemetry.store.history.method import is_current, measures_alike
 
 T = TypeVar("T")
 _WHAT_IS_LEFT = (
@@ -55,7 +55,7 @@ class JobAddress:
             from gputelemetry.store.history.read import row_of_run
 
             history = dataset.history
-            if measures_alike(history, request.settings) and (is_pruned or history.version == version()):
+            if is_current(history, request.settings) or (is_pruned and measures_alike(history, request.settings)):
                 row = job if allocation is None else row_of_run(dataset, job)
                 if row.height:  # the history has none for the parts of a heterogeneous job taken together
                     return *request.finished(row.with_row_index("job"), dataset), notes

@@ -10,9 +10,9 @@ from typing import Any, Unpack
 import polars as pl
 
 from gputelemetry.api.address import JobAddress
-from gputelemetry.api.datasets import InMemory, Request, on_dataset
+from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset
 from gputelemetry.api.folder import characterize_folder
-from gputelemetry.api.job_table import job_table_of
+from gputelemetry.api.job_table import JobTable, job_table_of
 from gputelemetry.api.profile import JobProfile, profile_of
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
@@ -33,6 +33,7 @@ from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import Trace, read_trace
+from gputelemetry.report.export import write_parts, write_table
 from gputelemetry.store.manifest import is_store, root_of
 
 
@@ -44,7 +45,7 @@ def classify(
     attempt: int | None = None,
     jobs: Jobs | None = None,
     job_columns: str | Sequence[str] | None = None,
-    method: str | Settings = "default",
+    method: str | Settings | None = None,
     site: PathLike | None = None,
     start: Moment | None = None,
     end: Moment | None = None,
@@ -60,7 +61,7 @@ def classify(
         jobs: Job records in any form that `read_jobs` takes, to go with files. A store has its own.
         job_columns: The names of the fields, for job records without a header.
         method: "default", "paper", or a `Settings`.
-        site: A TOML file that overrides settings. Without this and `method`, a store uses those that it keeps.
+        site: A TOML file that overrides settings. It and `method` lie over those that a store keeps.
         start: Leave out the time before this: a duration since the job's start, such as "60s", or a date and time.
         end: Leave out the time from this on.
         only_gpus: Leave out the job's other GPUs: indices as in [0, 1] or "4-7", or "node:index".
@@ -100,7 +101,7 @@ def characterize(
     *,
     since: datetime | str | None = None,
     until: datetime | str | None = None,
-    method: str | Settings = "default",
+    method: str | Settings | None = None,
     site: PathLike | None = None,
     findings: bool = True,
     extra: Mapping[str, pl.Expr] | None = None,
@@ -116,7 +117,7 @@ def characterize(
         since: Leave out jobs that had ended by then. The others are computed whole. It is in `tz`, or else UTC.
         until: Leave out jobs that started then or later.
         method: "default", "paper", or a `Settings`.
-        site: A TOML file that overrides settings. Without this and `method`, a store uses those that it keeps.
+        site: A TOML file that overrides settings. It and `method` lie over those that a store keeps.
         **keywords: The reading options.
         findings: Whether to add the findings and the `hours_*` columns, which take longer.
         extra: Terms of your own, by name: expressions that give a number or a truth value from one sample.
@@ -144,12 +145,45 @@ def characterize(
             request = replace(request, extra=checked_extra(extra, SAMPLES))
             table, notes = characterize_folder(source, options, request, pool, show)
             table = table.filter(period.overlaps)
-    notes = [*tally.notes, *faults(tally), *notes]
-    if table.is_empty():
-        notes.append("no job ran in that range." if since or until else "the store is empty.")
-    for message in notes:
+    for message in [*tally.notes, *faults(tally), *notes, *_note_if_none(table.height, period)]:
         warn(message)
     return table
+
+
+def characterize_into(
+    path: Path,
+    source: Path,
+    *,
+    since: str | None,
+    until: str | None,
+    method: str | None,
+    site: Path | None,
+    recompute: bool,
+    executor: Any,
+    **keywords: Unpack[ReadKeywords],
+) -> int:
+    """Write what `characterize` gives into a file, and count the jobs. A store's are never all in memory at once."""
+    if not is_store(source):
+        options = {"since": since, "until": until, "method": method, "site": site, "executor": executor}
+        write_table(table := characterize(source, **options, **keywords), path)
+        return table.height
+    settings = settings_for(source, method, site)
+    period = Period.of(since, until, ReadOptions.given_to(characterize, keywords).tz or settings.tz)
+
+    def write(dataset: Dataset) -> tuple[int, list[str]]:
+        table = JobTable(Request(settings), period, dataset, recompute=recompute)
+        write_parts(table.parts(pool, show), path)
+        return table.jobs, table.notes()
+
+    with workers(executor) as pool, progress_bar(None) as show:
+        jobs, notes = on_dataset(root_of(source), write)
+    for message in notes + _note_if_none(jobs, period):
+        warn(message)
+    return jobs
+
+
+def _note_if_none(jobs: int, period: Period) -> list[str]:
+    return [] if jobs else ["the store is empty." if period.is_all_time else "no job ran in that range."]
 
 
 def _around_job(server: Prometheus, records: pl.DataFrame, job: str | int | None, attempt: int | None) -> Prometheus:

@@ -9,7 +9,6 @@ import polars as pl
 from gputelemetry.api.analysis import classify
 from gputelemetry.api.profile import JobProfile
 from gputelemetry.core.arguments import check_arguments
-from gputelemetry.core.settings import method_name
 from gputelemetry.core.text import figure, percent
 from gputelemetry.report.export import check_destination, write_text
 from gputelemetry.report.terminal import in_columns
@@ -55,7 +54,7 @@ class Comparison:
     def _page(self, *, whole: bool) -> str:
         from gputelemetry.report.pages import comparison_page
 
-        a, b = (method_name(job._settings) for job in (self.a, self.b))
+        a, b = self.a._method, self.b._method
         method = a if a == b else f"{a} for A; {b} for B"
         return comparison_page(self._summary(), self._rows(), self.a, self.b, method, whole=whole)
 

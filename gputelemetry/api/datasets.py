@@ -1,7 +1,6 @@
 """A trace in memory and a store, made alike: each gives its jobs' rows, and finds one job's samples again."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -10,19 +9,19 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.executors import Progress, Workers, no_progress
-from gputelemetry.core.schema import SAMPLES, SPANS, TIME, conform, to_public
-from gputelemetry.core.settings import Settings
+from gputelemetry.core.schema import FOREVER, SAMPLES, SPANS, TIME, conform, to_public
+from gputelemetry.core.settings import Settings, measuring_method
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
 from gputelemetry.engine.chunk import Chunk, Samples, chunks_of
 from gputelemetry.engine.run import compute, held_samples
-from gputelemetry.insight.findings import with_findings
-from gputelemetry.jobs.alignment import misalignments
+from gputelemetry.files.period import Period
+from gputelemetry.insight.findings import with_findings, without_blame
+from gputelemetry.jobs.alignment import misalignments, mismatch_among
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.jobs.clusters import refuse_shared_node_names
 from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.jobs.lost_gpus import lost_note
-from gputelemetry.jobs.notes import ONE_FRAME, dataset_notes
 from gputelemetry.jobs.records import doubts_about
 from gputelemetry.jobs.running import stale_note
 from gputelemetry.jobs.sacct import STORED_RECORDS
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from gputelemetry.store.snapshot import Snapshot
 
 T = TypeVar("T")
+ONE_FRAME = "the frame has no job_id, so all of it is one job."
 Dataset: TypeAlias = "InMemory | Snapshot"
 
 
@@ -64,9 +64,10 @@ class InMemory:
             raise TelemetryError(f"the trace has {trace.clock.value}, so it cannot be matched to job records.", cure)
         censuses = [take_census(part.samples()) for part in trace.parts]
         self._census = merge_censuses(censuses) if len(censuses) > 1 else censuses[0]
+        self.misalignments = misalignments(self._records, self._census)
         if self._records.height:
             refuse_shared_node_names(self._records)
-            for note in misalignments(self._records, self._census) + doubts_about(self._records):
+            for note in self.misalignments + doubts_about(self._records):
                 trace.tally.note(note)
 
     @property
@@ -76,7 +77,7 @@ class InMemory:
     def records(self) -> pl.DataFrame:
         return self._records
 
-    def records_around(self, job: str) -> pl.DataFrame:
+    def records_around(self, job: str | None) -> pl.DataFrame:
         return self._records
 
     def census(self, *, labels: bool) -> Census:
@@ -128,7 +129,14 @@ class Request:
         silent = table.filter(pl.col("sampled_gpu_us").is_null(), pl.col("attribution") != "ambiguous").height
         if isinstance(dataset, InMemory):
             table = table.with_columns(pl.col("user").fill_null(pl.lit(dataset.trace.user, pl.String)))
+        method = pl.coalesce(pl.col("^method$"), pl.lit(measuring_method(self.settings)))
+        table = table.with_columns(method=method)
         table = with_findings(table, self.settings) if self.findings else table
+        if doubt := mismatch_among(misalignments_of(dataset)):
+            is_recent = pl.col("end").cast(pl.Int64) > (dataset.pruned_before or -FOREVER)
+            table = without_blame(
+                table, is_recent & (pl.col("attribution") == "exact") & (pl.col("coverage") > 0), doubt
+            )
         if not _has_clock(dataset):
             table = _without_clock_times(table)
         schema = JOB_TABLE if self.findings else BRIEF_JOB_TABLE
@@ -145,32 +153,43 @@ def _without_clock_times(jobs: pl.DataFrame) -> pl.DataFrame:
     return jobs.with_columns(start=pl.lit(None, TIME), end=pl.lit(None, TIME))
 
 
-def jobs_with_samples(dataset: Dataset, in_range: pl.Expr) -> tuple[Allocation, list[str]]:
-    """The wanted jobs, and the notes. Those that lost samples are left to `pruned_jobs_note`."""
-    census = dataset.census_for(records := dataset.records())
-    with ThreadPoolExecutor(1) as aside:  # allocating keeps only one core busy
-        misaligned = aside.submit(misalignments, records, census)
-        if isinstance(dataset, InMemory):
-            allocation = all_jobs(dataset.name, records, census)
-            notes = dataset_notes(records, census, allocation, if_one_job=ONE_FRAME, has_clock=_has_clock(dataset))
-        else:
-            from gputelemetry.store.history.pruned import open_allocation
+def jobs_with_samples(dataset: Dataset, period: Period) -> tuple[Allocation, list[str]]:
+    """Allocate the jobs of a period, and give the notes. Those that lost samples are left to `pruned_jobs_note`."""
+    if isinstance(dataset, InMemory):
+        census = dataset.census_for(records := dataset.records())
+        allocation = all_jobs(dataset.name, records, census)
+        notes = [ONE_FRAME] if records.is_empty() and census.labels.is_empty() and allocation.jobs.height else []
+        notes += stale_note(allocation.jobs)
+        notes += lost_note(census.presence, allocation, held_only=False, has_clock=_has_clock(dataset))
+        return allocation.only(period.overlaps), dataset.misalignments + notes
 
-            allocation = open_allocation(dataset, records, census)
-            notes = dataset_notes(records, census, allocation)
-    allocation = allocation.only(in_range)
-    if (line := dataset.pruned_before) is not None:
-        allocation = allocation.only(pl.col("start").cast(pl.Int64) >= line)
-    return allocation, misaligned.result() + notes
+    from gputelemetry.store.history.allocated import allocation_during
+    from gputelemetry.store.history.notes import notes_of
+
+    line = dataset.pruned_before or -FOREVER
+    allocation = allocation_during(dataset, period.within(line, FOREVER))
+    allocation = allocation.only(period.overlaps & (pl.col("start").cast(pl.Int64) >= line))
+    misaligned, notes = notes_of(dataset)
+    return allocation, misaligned + notes + stale_note(allocation.jobs)
 
 
-def pruned_jobs_note(dataset: Dataset, in_range: pl.Expr, jobs_left: int, cure: str) -> list[str]:
+def misalignments_of(dataset: Dataset) -> list[str]:
+    if isinstance(dataset, InMemory):
+        return dataset.misalignments
+    from gputelemetry.store.history.notes import notes_of
+
+    return notes_of(dataset)[0]
+
+
+def pruned_jobs_note(dataset: Dataset, period: Period, jobs_left: int, cure: str) -> list[str]:
     """Count the jobs that `jobs_with_samples` left out. It is an error if they were all that were wanted."""
     if isinstance(dataset, InMemory) or (line := dataset.pruned_before) is None:
         return []
-    from gputelemetry.store.history.rows import begun_before
+    from gputelemetry.store.history.days import START, days_in
+    from gputelemetry.store.history.rows import read_columns
 
-    if not (count := begun_before(dataset.root, dataset.history.all_jobs, line, "end").filter(in_range).height):
+    days = days_in(dataset.history.all_jobs, period.within(period.since, line))
+    if not (count := read_columns(dataset.root, days, "start", "end").filter(period.overlaps, START < line).height):
         return []
     cause = f"this needs samples, and those before {shown_time(line)} were pruned"
     if not jobs_left:

@@ -4,13 +4,17 @@ from datetime import datetime
 
 import polars as pl
 
-from gputelemetry.api.analysis import characterize
+from gputelemetry.api.machine import jobs_in
 from gputelemetry.api.store import Store
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import choose_period
 from gputelemetry.insight.gpu_health import health_table
+from gputelemetry.store.history.days import END, START
+from gputelemetry.store.history.hours import scan_hours
+from gputelemetry.store.manifest import root_of
+from gputelemetry.store.snapshot import Snapshot, on_whole_state
 
 
 def gpu_health(
@@ -41,13 +45,17 @@ def gpu_health(
     True
     """
     check_arguments(gpu_health, locals())
-    opened = Store(store)
-    period = choose_period(since, until, month, opened.settings.tz or "UTC")
-    gpu_hours = opened.gpu_hours(**period.as_keywords())
-    if gpu_hours.head(1).collect().is_empty():
-        cause = "the store has no samples." if period.is_all_time else f"the store has no history of {period}."
-        raise TelemetryError(cause, "Check the period, or ingest the dumps of that time.", store)
-    health = health_table(gpu_hours, characterize(store, **period.as_keywords()))
+    settings = Store(store).settings
+    period = choose_period(since, until, month, settings.tz or "UTC")
+
+    def judged(state: Snapshot) -> pl.DataFrame:
+        gpu_hours = scan_hours(state, period)
+        if (sampled := gpu_hours.select(START.min(), END.max()).collect().drop_nulls()).is_empty():
+            cause = "the store has no samples." if period.is_all_time else f"the store has no history of {period}."
+            raise TelemetryError(cause, "Check the period, or ingest the dumps of that time.", store)
+        return health_table(gpu_hours, jobs_in(state, settings, None, period.within(*sampled.row(0))))
+
+    health = on_whole_state(root_of(store), judged)
     if unjudged := health["score"].null_count():
         warn(
             f"{unjudged:,} of {health.height:,} GPUs were not compared with others. They were never under load, have"

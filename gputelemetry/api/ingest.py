@@ -1,10 +1,11 @@
 """`ingest`: add dumps and job records to a store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
-from gputelemetry.api.settings import given_settings
+from gputelemetry.api.settings import checked_overrides
 from gputelemetry.api.store import Store
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
@@ -14,7 +15,7 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import PathLike
-from gputelemetry.jobs.records import Jobs, faults, job_files, records_given
+from gputelemetry.jobs.records import Jobs, batches_given, faults, job_files
 from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
@@ -35,8 +36,9 @@ def ingest(
     wait: float = 0,
     executor: Any = None,
     progress: bool | None = None,
-    method: str | Settings = "default",
+    method: str | Settings | None = None,
     site: PathLike | None = None,
+    reset_settings: bool = False,
     **keywords: Unpack[ReadKeywords],
 ) -> Store:
     """Add samples and job records to a store, making it if need be, and bring its history up to date.
@@ -56,8 +58,9 @@ def ingest(
         executor: A `concurrent.futures.Executor` or Dask client whose workers see the same files.
         progress: Whether to show a bar on stderr. By default, only on a terminal.
         method: "default", "paper", or a `Settings`.
-        site: A TOML file that overrides settings. The store keeps these two for its history, and for every later
-            call that gives neither.
+        site: A TOML file that overrides settings. It and `method` lie over those that the store has, which it then
+            keeps for its history and for every later call.
+        reset_settings: Whether to drop the store's own settings first, so that only those given now are left.
 
     >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
     >>> store.summary.files_read, store.summary.job_records
@@ -68,24 +71,26 @@ def ingest(
     check_arguments(ingest, locals())
     if not isinstance(slice_seconds, int) or not 1 <= slice_seconds <= 366 * 86_400:
         raise TelemetryError(f"slice_seconds is {slice_seconds!r}.", "Give whole seconds, from 1 up to a year.")
-    root, options, settings = root_of(store), ReadOptions.given_to(ingest, keywords), given_settings(method, site)
+    root, options, overrides = root_of(store), ReadOptions.given_to(ingest, keywords), checked_overrides(method, site)
+    overrides = replace(overrides, resets=overrides.resets or reset_settings)
     tally = Tally(_input="hour" if isinstance(paths, Prometheus) else "file")
     inputs, side_files = apart_from_side_files(find_inputs(paths, exclude=[root, *job_files(jobs)]))
-    records = records_given(jobs, side_files, options.tz, job_columns, tally, may_be_empty=True)
+    records = batches_given(jobs, side_files, options.tz, job_columns, tally, may_be_empty=True)
+    has_records = bool(records)
 
     with progress_bar(progress) as show:
-        land = Ingest(root, slice_seconds * SECOND, wait, options, settings, executor, tally).land
+        land = Ingest(root, slice_seconds * SECOND, wait, options, overrides, executor, tally).land
         if isinstance(paths, Prometheus):
             fetch(list(inputs), partial(land, no_progress, records), show)
         else:
             land(show, records, inputs, inputs if isinstance(inputs, list) else [])
     manifest = load_manifest(root) if is_store(root) else None
-    if manifest is None or (records is None and not manifest.slices and not manifest.pruned_before):
+    if manifest is None or not (has_records or manifest.slices or manifest.pruned_before):
         raise no_samples(tally)
 
     result = Store(root)
     result.summary = tally
-    if records is not None:
+    if has_records:
         for note in manifest.history.misalignments:
             tally.note(note)
     for message in tally.notes + faults(tally):

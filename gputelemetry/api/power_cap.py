@@ -73,7 +73,7 @@ def power_cap(
         table = characterize(source, since=since, until=until, findings=False, **keywords)
         if table.is_empty():
             raise TelemetryError("there are no jobs to forecast for.", "Check the store, and --since and --until.")
-        period = Period.of(since, until, keywords.get("tz") or settings_for(source, "default", None).tz)
+        period = Period.of(since, until, keywords.get("tz") or settings_for(source, None, None).tz)
         with progress_bar(None) as show:
             jobs = on_dataset(root_of(source), partial(_for_store, period, table, caps, limit_w, show))
     elif since is not None or until is not None:
@@ -91,8 +91,8 @@ def power_cap(
 def _for_store(
     period: Period, table: pl.DataFrame, caps_w: Sequence[float], limit_w: float | None, show: Progress, store: Dataset
 ) -> pl.DataFrame:
-    allocation = jobs_with_samples(store, period.overlaps)[0]
-    for note in pruned_jobs_note(store, period.overlaps, allocation.jobs.height, "Choose a later --since."):
+    allocation = jobs_with_samples(store, period)[0]
+    for note in pruned_jobs_note(store, period, allocation.jobs.height, "Choose a later --since."):
         warn(note)
     table = table.join(allocation.jobs, on=[*JOB_KEY, "start"], how="semi", nulls_equal=True)
     return forecast(store, allocation, table, caps_w, limit_w, show=show)

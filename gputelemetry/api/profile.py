@@ -15,7 +15,7 @@ from gputelemetry.api.marks import end_of_marks, labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.schema import FOREVER
-from gputelemetry.core.settings import Settings, method_name
+from gputelemetry.core.settings import Settings, measuring_method, method_name
 from gputelemetry.insight.picture import Picture
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
 from gputelemetry.report.verdict import as_text
@@ -58,7 +58,13 @@ class JobProfile:
     def _repr_html_(self) -> str:
         from gputelemetry.report.pages import job_page
 
-        return job_page(self, method_name(self._settings), whole=False)
+        return job_page(self, self._method, whole=False)
+
+    @property
+    def _method(self) -> str:
+        """Name the settings; or for a pruned job that was measured by others, those."""
+        is_own = self.method == measuring_method(self._settings)
+        return method_name(self._settings) if is_own else str(self.method)
 
     @cached_property
     def _picture(self) -> Picture:
@@ -113,7 +119,7 @@ class JobProfile:
         from gputelemetry.report.pages import job_page
 
         check_destination(Path(path), (".html",))
-        write_text(job_page(self, method_name(self._settings)), Path(path))
+        write_text(job_page(self, self._method), Path(path))
 
     def to_dict(self) -> dict[str, Any]:
         """The row, by column name.

@@ -30,7 +30,7 @@ def scaling(
     *,
     min_efficiency: float = 0.7,
     job: Iterable[str | int] | None = None,
-    method: str | Settings = "default",
+    method: str | Settings | None = None,
     site: PathLike | None = None,
     **keywords: Unpack[ReadKeywords],
 ) -> pl.DataFrame:

@@ -2,23 +2,22 @@
 
 from typing import Any
 
-from gputelemetry.core.settings import Settings, choose_settings
+from gputelemetry.core.settings import Overrides, Settings
 from gputelemetry.files.paths import PathLike
+from gputelemetry.files.times import check_zone
 from gputelemetry.insight.findings import check_findings
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import is_store, load_manifest, root_of
 
 
-def given_settings(method: str | Settings, site: PathLike | None) -> Settings | None:
-    """None if the call gives none."""
-    if isinstance(method, str) and method == "default" and site is None:
-        return None
-    check_findings(settings := choose_settings(method, site), site)
-    return settings
+def checked_overrides(method: str | Settings | None, site: PathLike | None) -> Overrides:
+    alone = (overrides := Overrides.of(method, site)).over(Settings())
+    check_findings(alone, site)
+    check_zone(alone.tz)
+    return overrides
 
 
-def settings_for(source: Any, method: str | Settings, site: PathLike | None) -> Settings:
-    """Those that are given; else those that the source keeps, if it is a store; else the defaults."""
-    if settings := given_settings(method, site):
-        return settings
-    return kept_settings(load_manifest(root_of(source)).history) if is_store(source) else Settings()
+def settings_for(source: Any, method: str | Settings | None, site: PathLike | None) -> Settings:
+    """Lay the settings that a call gives over those that its source keeps, if it is a store, or over the defaults."""
+    kept = kept_settings(load_manifest(root_of(source)).history) if is_store(source) else Settings()
+    return checked_overrides(method, site).over(kept)

@@ -1,6 +1,5 @@
 """The store as users see it."""
 
-import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
@@ -11,19 +10,21 @@ import polars as pl
 from gputelemetry.api.address import JobAddress
 from gputelemetry.api.datasets import Request
 from gputelemetry.api.job_table import job_table_of
+from gputelemetry.api.removal_times import line_before, line_keeping, plain_instant
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import no_progress, workers
+from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.core.text import shown_time
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import Period
-from gputelemetry.files.times import duration_us, parse_instant
 from gputelemetry.jobs.hostlist import expand
 from gputelemetry.jobs.part import Part
 from gputelemetry.metrics.columns import JOB_TABLE
+from gputelemetry.store.backup import Backup, back_up
 from gputelemetry.store.erase import Selection, erasable, erase
 from gputelemetry.store.history.hours import scan_hours
 from gputelemetry.store.history.method import kept_settings
@@ -108,7 +109,7 @@ class Store:
 
     @property
     def settings(self) -> Settings:
-        """Those by which its history is made, as `ingest` was last given them.
+        """The settings by which its history is made: all that `ingest` has been given, the later over the earlier.
 
         >>> gt.ingest("data/sample/ldms", "store", method="paper").settings.roofline_pipes
         ('fp64_active',)
@@ -120,16 +121,23 @@ class Store:
         *,
         before: datetime | str | None = None,
         keep: timedelta | str | None = None,
+        force: bool = False,
         dry_run: bool = False,
         wait: float = 0,
     ) -> Removal:
-        """Drop old samples for good, and keep their history. Returns how many `samples` and `bytes` went, `until` when.
+        """Drop old samples for good, and keep their history.
+
+        It stops, with a warning, where job records are missing, do not line up with the samples, or lack a job's end.
 
         Args:
-            before: Drop the whole hours before this time. Without an offset, it is in the settings' `tz`, or UTC.
-            keep: Or keep this much, such as "30d", counted back from the newest sample.
+            before: Drop the whole hours before this time. If the settings have a `tz`, it needs an offset.
+            keep: Or keep this much, such as "30d", "6mo" or "1y", counted back from the newest sample.
+            force: Do not stop for job records. Those that come later give their jobs hours, but may give no metrics.
             dry_run: Only say what would go.
             wait: Seconds to wait for another writer to finish before giving up.
+
+        Returns:
+            How many `samples` and `bytes` went, from `since` to before `until`; and why any were `held_back`.
 
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
         >>> store.prune(before="2026-04-01").samples, gt.characterize(store).height
@@ -137,19 +145,20 @@ class Store:
         """
         check_arguments(Store.prune, locals())
         if (before is None) == (keep is None):
-            cure = "Give --keep 30d, say, or --before 2026-03-01."
+            cure = "Give --keep 30d, say, or --before 2026-03-01T00:00Z."
             raise TelemetryError("prune needs one of --keep and --before.", cure)
-        line = self._line_for(keep) if before is None else parse_instant(before, self.settings.tz, "--before")
-        return on_whole_state(self.path, partial(prunable, line)) if dry_run else prune(self.path, line, wait)
-
-    def _line_for(self, keep: timedelta | str | None) -> int:
-        # A bare number could be meant as days, and would be taken for seconds.
-        if (length := duration_us(keep)) is None or (str(keep).strip()[-1].isdigit() and isinstance(keep, str)):
-            cure = "Give a length of time with its unit, such as 30d or 12h."
-            raise TelemetryError(f"--keep is {quoted(keep)}.", cure)
-        newest = on_whole_state(self.path, lambda store: store.census(labels=False).gpus).select(pl.max("last")).item()
-        # A wrong clock can put a sample years ahead.
-        return min(newest or 0, time.time_ns() // 1000) - length
+        if before is None:
+            line = on_whole_state(self.path, partial(line_keeping, keep))
+        else:
+            line = line_before(before, self.settings.tz)
+        removal = (
+            on_whole_state(self.path, partial(prunable, line, force))
+            if dry_run
+            else prune(self.path, line, force, wait)
+        )
+        if removal.held_back:
+            warn(removal.held_back)
+        return removal
 
     def erase(
         self,
@@ -165,7 +174,7 @@ class Store:
         The next ingest reads all its files again, so correct or move the wrong ones first.
 
         Args:
-            since: The first time to erase, as the store has it. Without an offset, it is in the settings' `tz`, or UTC.
+            since: The first time to erase, in UTC. If the settings have a `tz`, it needs an offset.
             until: The first time to keep.
             nodes: Only these, as names or as in "nid[001-004]".
             dry_run: Only say what would go.
@@ -177,9 +186,30 @@ class Store:
         """
         check_arguments(Store.erase, locals())
         tz = self.settings.tz
-        ends = (parse_instant(since, tz, "--since"), parse_instant(until, tz, "--until"))
+        ends = (plain_instant(since, tz, "--since"), plain_instant(until, tz, "--until"))
         selection = Selection(*ends, None if nodes is None else _node_names(nodes))
         return on_whole_state(self.path, partial(erasable, selection)) if dry_run else erase(self.path, selection, wait)
+
+    def backup(self, folder: PathLike, *, wait: float = 0, progress: bool | None = None) -> Backup:
+        """Copy the store's latest state into a folder, and check the copy. Others may write to the store meanwhile.
+
+        The copy is itself a store. A later backup into the same folder copies only what is new.
+
+        Args:
+            folder: A new or empty folder, or an earlier backup of this store.
+            wait: Seconds to wait for another backup into that folder to finish before giving up.
+            progress: Whether to show a bar on stderr. By default, only on a terminal.
+
+        Returns:
+            The copy's `path` and number of `files`; and how many were `copied`, with their `bytes`.
+
+        >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
+        >>> gt.characterize(store.backup("copy").path).height, store.backup("copy").copied
+        (36, 0)
+        """
+        check_arguments(Store.backup, locals())
+        with progress_bar(progress) as show:
+            return back_up(self.path, root_of(folder), wait, show)
 
     def sql(self, query: str, parameters: Sequence[object] | Mapping[str, object] | None = None) -> pl.DataFrame:
         """Run DuckDB SQL over `samples`, `jobs`, `job_table` and `gpu_hours`. `parameters` are for `?` or `$name`.

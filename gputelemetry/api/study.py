@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -23,13 +22,12 @@ from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
 from gputelemetry.insight.cutting import Source
 from gputelemetry.insight.job_table import load_job_table, load_job_tables
-from gputelemetry.insight.machine_hours import machine_hours_of, sampled_span
 from gputelemetry.insight.pseudonyms import Pseudonyms
 from gputelemetry.insight.study import MIN_DURATION_S, Study
 from gputelemetry.insight.tickets import ticket
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.report.export import check_destination, study_as_json, write_text, write_tickets
-from gputelemetry.store.manifest import is_store
+from gputelemetry.store.manifest import is_store, root_of
 
 Names = str | Sequence[str] | None
 
@@ -44,8 +42,6 @@ class FleetStudy(Study):
         omitted: For each of the others, the reason. Its attribute is an empty frame.
         headlines: The things most worth knowing.
     """
-
-    _method: str | None = None  # a job table does not say how it was made
 
     def __repr__(self) -> str:
         return "\n".join(f"{number}. {' '.join(pair)}" for number, pair in enumerate(self._answers.items(), 1))
@@ -95,7 +91,7 @@ def study(
     min_duration: float = MIN_DURATION_S,
     anonymize: bool = False,
     key_file: PathLike | None = None,
-    method: str | Settings = "default",
+    method: str | Settings | None = None,
     site: PathLike | None = None,
     executor: Any = None,
     **keywords: Unpack[ReadKeywords],
@@ -141,29 +137,27 @@ def study(
     wanted = {"user": user, "account": account, "partition": partition, "qos": qos}
     selection = {column: listed_names(names) for column, names in wanted.items() if names is not None}
 
-    has_samples = len(tables) == 1 and _is_folder(tables[0])
-    jobs_of = partial(characterize, method=method, site=site, executor=executor, **keywords)
-    if pseudonyms:
-        jobs_of = notes_withheld()(jobs_of)
-    source_of: Callable[[Period], Source]
-    if has_samples and is_store(tables[0]):
-        source_of = partial(_of_store, tables[0], jobs_of)
-    elif has_samples:
-        source_of = partial(Source, load_job_table(jobs_of(tables[0])))
-    elif executor is not None or (isinstance(method, str) and method != "default"):
+    def made(source_of: Callable[[Period], Source]) -> FleetStudy:
+        source_of = notes_withheld()(source_of) if pseudonyms else source_of
+        source, other = source_of(period), None
+        if is_frame(against) or (isinstance(against, str | os.PathLike) and os.path.isfile(against)):  # noqa: PTH113
+            other = Source(load_job_table(against), Period(tz=tz))
+        elif against is not None:
+            other = source_of(period_against(against, source.stated_period()))
+        return FleetStudy(source, min_duration, pseudonyms, against=other, selection=selection, site=settings)
+
+    if len(tables) == 1 and is_store(tables[0]):
+        from gputelemetry.api.machine import source_in  # pyarrow is slow to import
+        from gputelemetry.store.snapshot import on_whole_state
+
+        return on_whole_state(root_of(tables[0]), lambda store: made(partial(source_in, store, settings, executor)))
+    if len(tables) == 1 and _is_folder(tables[0]):
+        jobs_of = notes_withheld()(characterize) if pseudonyms else characterize
+        return made(partial(Source, load_job_table(jobs_of(tables[0], method=settings, executor=executor, **keywords))))
+    if executor is not None or (isinstance(method, str) and method != "default"):
         cure = "Give it to characterize, or report on the store."
         raise TelemetryError("a method or an executor cannot change a finished table.", cure)
-    else:
-        source_of = partial(Source, _finished(tables, settings))
-
-    source, other = source_of(period), None
-    if is_frame(against) or (isinstance(against, str | os.PathLike) and os.path.isfile(against)):  # noqa: PTH113
-        other = Source(load_job_table(against), Period(tz=tz))
-    elif against is not None:
-        other = source_of(period_against(against, source.stated_period()))
-    result = FleetStudy(source, min_duration, pseudonyms, against=other, selection=selection, site=settings)
-    result._method = method_name(settings) if has_samples else None
-    return result
+    return made(partial(Source, _finished(tables, settings)))
 
 
 def _is_folder(given: Any) -> bool:
@@ -180,22 +174,3 @@ def _finished(tables: list[Any], settings: Settings) -> pl.DataFrame:
     if repeats := jobs.height - jobs.n_unique(["cluster", "job_id", "attempt", "start"]):
         warn(f"{repeats:,} rows of a job table repeat a job, and are counted. Give a list of tables to count it once.")
     return jobs
-
-
-def _of_store(path: PathLike, jobs_of: Callable[..., pl.DataFrame], period: Period) -> Source:
-    from gputelemetry.api.store import Store  # pyarrow is slow to import
-    from gputelemetry.store.snapshot import on_whole_state
-
-    store = Store(path)
-    census = on_whole_state(store.path, lambda snapshot: snapshot.census(labels=False))
-    if census.gpus.is_empty():
-        raise TelemetryError("the store has no samples.", "Ingest some first.", path)
-    sampled = Period(*sampled_span(census), period.tz)
-    if period.until <= sampled.since or sampled.until <= period.since:
-        raise TelemetryError(f"the store has no history of {period}.", f"Choose a period within {sampled}.", path)
-    if (jobs := jobs_of(store, **period.as_keywords())).is_empty():
-        raise TelemetryError(f"no job ran{period.when()}.", "Choose another period, or ingest its job records.", path)
-    first, last = jobs.select(pl.min("start").cast(pl.Int64), pl.max("end").cast(pl.Int64)).row(0)
-    reach = replace(period, since=min(first, period.since), until=max(last, period.until))
-    own, around = (store.gpu_hours(**each.as_keywords()) for each in (period, reach))
-    return Source(load_job_table(jobs), period, machine_hours_of(own, around, census, store.jobs()))

@@ -75,7 +75,7 @@ class ReadFlags:
 
 @dataclass
 class SettingsFlags:
-    method: Annotated[str, Option(metavar="NAME", help="default, or paper.")] = "default"
+    method: Annotated[str | None, Option(metavar="NAME", help="default, or paper. A store has its own.")] = None
     site: Annotated[Path | None, Option(metavar="FILE", help="TOML file that overrides thresholds.")] = None
 
 

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -45,15 +45,14 @@ def ingest(
     server: ServerFlags,
     reading: ReadFlags,
     settings: SettingsFlags,
+    reset_settings: Annotated[
+        bool, Option("--reset-settings", help="Drop the store's settings, and keep only those given now.")
+    ] = False,
     wait: Wait = 0,
     scheduler: Scheduler = None,
 ) -> None:
     """Add dumps and job records to a Parquet store, and bring its history up to date."""
-    # The summary says all that the warnings would.
-    with (
-        dask_client(scheduler) as client,
-        warnings.catch_warnings(action="ignore", category=gt.TelemetryWarning),
-    ):
+    with dask_client(scheduler) as client, warnings.catch_warnings(record=True) as caught:
         result = gt.ingest(
             source_of(paths, server, reading.tz),
             store,
@@ -61,12 +60,15 @@ def ingest(
             job_columns=job_columns,
             **vars(reading),
             **vars(settings),
+            reset_settings=reset_settings,
             wait=wait,
             executor=client,
         )
-    for note in result.summary.notes if result.summary else []:
-        tell(f"note: {note}")
-    tell(result.summary)
+    summary = str(result.summary)
+    for note in (str(each.message) for each in caught):
+        if note not in summary:
+            tell(f"note: {note}")
+    tell(summary)
 
 
 @app.command()
@@ -86,6 +88,7 @@ def characterize(
     scheduler: Scheduler = None,
 ) -> None:
     """Make the job table, a row per job. Without -o, print an overview."""
+    from gputelemetry.api.analysis import characterize_into
     from gputelemetry.api.anonymize import anonymizing
     from gputelemetry.core.tally import counted
     from gputelemetry.report.export import check_destination, write_table
@@ -93,17 +96,19 @@ def characterize(
 
     if output:
         check_destination(output)
+    options: dict[str, Any] = vars(period) | vars(settings) | vars(reading) | {"recompute": recompute}
     make_table = anonymizing(gt.characterize, **vars(privacy))
     with dask_client(scheduler) as client:
-        table = make_table(
-            source, **vars(period), **vars(settings), **vars(reading), recompute=recompute, executor=client
-        )
-    if output:
-        write_table(table, output)
-        tell(f"{counted(table.height, 'job')} written to {output}")
-    else:
-        print_overview(table)
-        tell("\nFor every job and column, add -o jobs.parquet, .csv or .json.")
+        if not output:
+            print_overview(make_table(source, **options, executor=client))
+            tell("\nFor every job and column, add -o jobs.parquet, .csv or .json.")
+            return
+        if any(vars(privacy).values()):
+            write_table(table := make_table(source, **options, executor=client), output)
+            jobs = table.height
+        else:
+            jobs = characterize_into(output, source, **options, executor=client)
+    tell(f"{counted(jobs, 'job')} written to {output}")
 
 
 @app.command()
@@ -148,27 +153,41 @@ def verify(
         tell("These were dropped, and the history was rebuilt where samples remain.")
         tell("If any was not in history/, ingest the dumps and job records again to fill the holes.")
     else:
-        tell("Restore these from a backup, or run this again with --drop-damaged.")
+        tell("Copy these back from a backup that has them, or run this again with --drop-damaged.")
         raise Exit(USER_ERROR)
+
+
+@app.command()
+def backup(
+    store: StorePath,
+    folder: Annotated[Path, Argument(metavar="DIR", parser=checked_path, help="A new folder, or an earlier backup.")],
+    wait: Wait = 0,
+) -> None:
+    """Copy a store, even while it is written to, and check the copy. Only what is new is copied."""
+    from gputelemetry.core.text import printable
+
+    print(printable(gt.Store(store).backup(folder, wait=wait)))
 
 
 @app.command()
 def prune(
     store: StorePath,
     keep: Annotated[
-        str | None, Option(metavar="TIME", help="Keep this much before the newest sample, as in 30d.")
+        str | None, Option(metavar="TIME", help="Keep this much before the newest sample, as in 30d, 6mo or 1y.")
     ] = None,
-    before: Annotated[str | None, Option(metavar="TIME", help="Or drop the hours before this date.")] = None,
+    before: Annotated[str | None, Option(metavar="TIME", help="Or drop the hours before this time.")] = None,
+    force: Annotated[bool, Option("--force", help="Also drop time whose job records are missing or in doubt.")] = False,
     dry_run: DryRun = False,
     wait: Wait = 0,
 ) -> None:
     """Drop old samples for good. Their jobs' rows and gpu_hours stay."""
-    removal = gt.Store(store).prune(before=before, keep=keep, dry_run=dry_run, wait=wait)
-    if removal.until is None:
-        print("No whole hour of samples is that old, so nothing is pruned.")
+    removal = gt.Store(store).prune(before=before, keep=keep, force=force, dry_run=dry_run, wait=wait)
+    if removal.samples:
+        print(f"{'Would prune' if dry_run else 'Pruned'} {removal}. Their history stays.")
     else:
-        verb = "Would prune" if dry_run else "Pruned"
-        print(f"{verb} {removal} from before {removal.until:%Y-%m-%d %H:%M} UTC. Their history stays.")
+        print(
+            "Nothing is pruned." if removal.held_back else "No whole hour of samples is that old, so nothing is pruned."
+        )
 
 
 @app.command()
@@ -184,10 +203,11 @@ def erase(
 ) -> None:
     """Remove samples that were wrong, and what was made of them, so that they can be given again."""
     removal = gt.Store(store).erase(since=since, until=until, nodes=node or None, dry_run=dry_run, wait=wait)
+    where = f"on {', '.join(node)}" if node else "on all nodes"
     if not removal.samples:
         print("The store has no such samples, so nothing is erased.")
     elif dry_run:
-        print(f"Would erase {removal}.")
+        print(f"Would erase {removal}, {where}.")
     else:
-        print(f"Erased {removal}.")
+        print(f"Erased {removal}, {where}.")
         tell("The next ingest reads all its files again, so correct or move the wrong ones first.")

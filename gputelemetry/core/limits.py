@@ -14,3 +14,4 @@ JSON_DOCUMENT_BYTES = 256 * 2**20
 # Clock times outside 2000-2099 come from a node that booted without a clock, or from an overflow.
 EARLIEST_US = 946_684_800 * 10**6
 LATEST_US = 4_102_444_800 * 10**6
+CLOCK_AHEAD_US = 86_400 * 10**6  # no zone explains a time that is further in the future, so a store takes none

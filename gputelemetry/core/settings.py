@@ -3,9 +3,10 @@
 import math
 import os
 import tomllib
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted
@@ -15,6 +16,8 @@ from gputelemetry.core.schema import PIPES
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The thresholds behind the job table. Give one as `method=`, or the same names in a TOML file as `site=`.
+
+    For a store, those that you name lie over the ones that it keeps. `Settings()`, which names none, is the defaults.
 
     Activity is the share of time in which a GPU worked, from 0 to 1. Where `method="paper"` differs, it is in brackets.
 
@@ -73,6 +76,16 @@ class Settings:
     pue: float | None = None
     co2_g_per_kwh: float | None = None
 
+    __slots__ = ("__dict__", "_named")  # so that `vars` gives only the settings
+
+    def __new__(cls, **named: Any) -> Self:
+        settings = super().__new__(cls)
+        object.__setattr__(settings, "_named", tuple(named))
+        return settings
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if expected := _unmet_expectation(name, value):
@@ -80,6 +93,7 @@ class Settings:
 
 
 REPORT_SETTINGS = ("tz", "installed_gpus", "price_per_kwh", "currency", "pue", "co2_g_per_kwh")  # in no job's row
+APPLIED_ON_READING = ("findings", "min_share_at_roof", "busy_nvlink_gb_s", "busy_pcie_gb_s", *REPORT_SETTINGS)
 _FRACTIONS = ("used_above", "window_active_above", "pipe_used_above", "min_roof_fraction", "min_share_at_roof")
 
 
@@ -105,53 +119,104 @@ def _unmet_expectation(name: str, value: Any) -> str | None:
     return None if is_number and 0.001 <= value <= 1e9 else "a number from 0.001 to 1e9"
 
 
-_METHODS = {
-    "default": Settings(),
-    "paper": Settings(
-        roofline_pipes=("fp64_active",),
-        weigh_by_work=False,
-        min_roof_fraction=0,
-        used_above=0,
-        window_active_above=0,
-    ),
+_PAPER = {
+    "roofline_pipes": ("fp64_active",),
+    "weigh_by_work": False,
+    "min_roof_fraction": 0,
+    "used_above": 0,
+    "window_active_above": 0,
 }
+_METHODS: dict[str, dict[str, Any]] = {"default": {name: getattr(Settings(), name) for name in _PAPER}, "paper": _PAPER}
 
 
-def method_name(settings: Settings) -> str:
-    """The nearest method, and the settings that differ from it.
+def method_name(settings: Settings, *, apart_from: Collection[str] = REPORT_SETTINGS) -> str:
+    """Name the nearest method, and the settings that differ from it.
 
     >>> method_name(choose_settings("paper", None)), method_name(Settings(window_s=30))
-    ('paper', 'default, with its own window_s')
+    ('paper', 'default, with window_s=30')
     """
+
+    def spelled(value: Any) -> str:
+        return (
+            "+".join(value)
+            if isinstance(value, list | tuple)
+            else f"{value:.12g}"
+            if type(value) in (int, float)
+            else str(value)
+        )
+
+    own = {name: spelled(value) for name, value in vars(settings).items() if name not in apart_from}
     changes = {
-        name: [
-            key for key, value in vars(preset).items() if key not in REPORT_SETTINGS and value != getattr(settings, key)
-        ]
-        for name, preset in _METHODS.items()
+        method: [name for name, value in own.items() if value != spelled(getattr(Settings(**values), name))]
+        for method, values in _METHODS.items()
     }
-    name = min(changes, key=lambda name: len(changes[name]))
-    return f"{name}, with its own {', '.join(changes[name])}" if changes[name] else name
+    method = min(changes, key=lambda method: len(changes[method]))
+    listed = ", ".join("its own findings" if name == "findings" else f"{name}={own[name]}" for name in changes[method])
+    return f"{method}, with {listed}" if listed else method
 
 
-def choose_settings(method: str | Settings, site: str | os.PathLike[str] | None) -> Settings:
+def measuring_method(settings: Settings) -> str:
+    """Name all in the settings that bears on what is measured from samples. Rows of one method can be compared."""
+    return method_name(settings, apart_from=APPLIED_ON_READING)
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The settings that a call names, which lie over those of a store or over the defaults.
+
+    With `resets`, they lie over the defaults in any case. `site` is the file that gave some of them.
+    """
+
+    layers: tuple[dict[str, Any], ...] = ()
+    resets: bool = False
+    site: str | os.PathLike[str] | None = None
+
+    @classmethod
+    def of(cls, method: str | Settings | None, site: str | os.PathLike[str] | None) -> Self:
+        """Read a method and a site's TOML file, which lies over it. A wrong name or value is an error at once."""
+        check_arguments(choose_settings, locals())
+        if isinstance(method, Settings):
+            named = {name: getattr(method, name) for name in object.__getattribute__(method, "_named") or vars(method)}
+        elif method is None or method in _METHODS:
+            named = _METHODS[method] if method else {}
+        else:
+            raise TelemetryError(f"there is no method {quoted(method)}.", f"Choose {' or '.join(_METHODS)}.")
+        layers = (named, {} if site is None else _read_site(site))
+        return cls(layers, resets=named.keys() == vars(Settings()).keys(), site=site)
+
+    def over(self, kept: Settings) -> Settings:
+        values = vars(Settings() if self.resets else kept)
+        for layer in self.layers:
+            values = _laid_over(values, layer)
+        return Settings(**values)
+
+
+def choose_settings(method: str | Settings | None, site: str | os.PathLike[str] | None) -> Settings:
     """Start from a method, and apply the overrides of a site's TOML file."""
-    check_arguments(choose_settings, locals())
-    settings = method if isinstance(method, Settings) else _METHODS.get(method)
-    if settings is None:
-        raise TelemetryError(f"there is no method {quoted(method)}.", f"Choose {' or '.join(_METHODS)}.")
-    if site is None:
-        return settings
+    if isinstance(method, Settings) and site is None:
+        return method
+    return Overrides.of(method, site).over(Settings())
+
+
+def _laid_over(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge tables of settings at every depth, so that one finding's new limit leaves the exemptions alone."""
+    both = {name for name in over if isinstance(over[name], Mapping) and isinstance(under.get(name), Mapping)}
+    return {**under, **over, **{name: _laid_over(under[name], over[name]) for name in both}}
+
+
+def _read_site(site: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        overrides = tomllib.loads(Path(site).read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(Path(site).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise TelemetryError(f"{error.strerror}.", "Check the path of the site file.", site) from error
     except (ValueError, RecursionError) as error:
         raise TelemetryError(f"not valid TOML: {error}.", "Correct the site file.", site) from error
-    known = list(vars(settings))
-    for name in overrides:
+    known = list(vars(Settings()))
+    for name in values:
         if name not in known:
             raise TelemetryError(f"there is no setting {quoted(name)}.", f"Use {', '.join(known)}.", site)
     try:
-        return replace(settings, **overrides)
+        Settings(**values)
     except TelemetryError as error:
         raise TelemetryError(error.cause, error.cure, site) from error
+    return values

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
 
-_OWNER_ONLY, _GROUP_READS, _AS_UMASK_ALLOWS = 0o600, 0o640, 0o666
+_OWNER_ONLY, _GROUP_READS, _READ_AND_WRITE = 0o600, 0o640, 0o666
 
 
 def replace_file(path: Path, write: Callable[[IO[bytes]], object], *, is_private: bool = False) -> None:
@@ -27,7 +27,7 @@ def replace_file(path: Path, write: Callable[[IO[bytes]], object], *, is_private
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
         is_rewrite = path.exists()
-        mode = _OWNER_ONLY if is_rewrite or is_private else _AS_UMASK_ALLOWS
+        mode = _OWNER_ONLY if is_rewrite or is_private else _READ_AND_WRITE
         with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
             if is_rewrite:
                 _copy_access(path, draft)
@@ -48,6 +48,26 @@ def is_prepared_for_a_group(folder: Path) -> bool:
     """Tell whether a folder is open to its group and closed to all others, which a plain mkdir does not make it."""
     mode = folder.stat().st_mode
     return bool(mode & stat.S_IXGRP) and not mode & stat.S_IRWXO
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder, or take an empty one, for its owner alone; unless it was prepared for a group."""
+    folder.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+    if not is_prepared_for_a_group(folder):
+        with suppress(PermissionError):  # a disk without modes refuses to set them
+            folder.chmod(stat.S_IRWXU)
+
+
+def give_access_of(folder: Path, paths: Iterable[Path]) -> None:
+    """Let those at some files and folders, and only those, who are let into `folder`, whatever the umask is."""
+    model = folder.stat()
+    for path in paths:
+        own = path.stat()
+        mode = stat.S_IMODE(model.st_mode) if stat.S_ISDIR(own.st_mode) else model.st_mode & _READ_AND_WRITE
+        if own.st_gid != model.st_gid:
+            _give_group_of(folder, path)
+        with suppress(PermissionError):
+            path.chmod(mode)
 
 
 def _copy_access(earlier: Path, draft: Path) -> None:

@@ -22,6 +22,7 @@ WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? +"
 ZONE_LETTERS = r"[A-Z]{2,4}T|MSK|WIB"
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_SECONDS_IN |= {"mo": 31 * 86_400, "y": 366 * 86_400}  # the longest, so that --keep never keeps less than was meant
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
 _DATES = ("%Y-%m-%d", "%Y%m%d", "%d %b %Y", "%d-%b-%Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
 _OFFSET = r"(?i)(:\d\d(?:\.\d+)?(?: [ap]m)?) ?(Z|UTC|GMT|(?:UTC|GMT)?[-+][01][0-9](?::?[0-5][0-9])?)$"
@@ -158,7 +159,9 @@ def duration_us(given: object) -> int | None:
     text = str(given.total_seconds() if isinstance(given, timedelta) else given).strip().lower()
     text = re.sub(r"^(\d+):(\d\d):([\d.]+)$", r"\1h\2m\3s", text)
     text = re.sub(r"^(\d{1,8}(\.\d+)?)$", r"\1s", text)
-    amount = r"([0-9]{1,8}(?:\.[0-9]+)?) ?(ms|[smhdw])(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?|ays?|eeks?)? ?"
+    amount = (
+        r"([0-9]{1,8}(?:\.[0-9]+)?) ?(ms|mo|[smhdwy])(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou|ea)?rs?|ays?|eeks?|nths?|s)? ?"
+    )
     if not re.fullmatch(f"(?:{amount}){{1,5}}", text):
         return None
     seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(amount, text))

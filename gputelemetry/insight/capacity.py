@@ -48,7 +48,10 @@ def capacity(source: Source, site: Settings, *, is_whole_machine: bool) -> Capac
     shared_busy = stray_busy = 0.0
     if seen and is_whole_machine:
         # The GPUs of a job that cannot be told from its neighbours look as if nobody held them.
-        shared = min(float(jobs.filter(attribution="ambiguous")["gpu_hours"].sum()), seen.free["reporting_hours"])
+        shared = min(
+            float(jobs.filter(attribution="ambiguous")["gpu_hours"].sum()) + seen.free["unplaced_hours"],
+            seen.free["reporting_hours"],
+        )
         vacant, not_allocated = seen.free["reporting_hours"] - shared, hours["unallocated"] or 0
         hours |= {"unallocated": min(vacant, not_allocated), "not reporting": max(not_allocated - vacant, 0)}
         joules = seen.joules(vacant)

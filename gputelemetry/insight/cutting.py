@@ -25,11 +25,17 @@ _START, _END = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
 
 @dataclass(frozen=True)
 class Source:
-    """Whole jobs, the period that is wanted of them, and their store's history if there is one."""
+    """Whole jobs, the period that is wanted of them, and their store's history if there is one.
+
+    If an open end of the period was closed because the store has times far from its samples, `left_out` spans those.
+    `doubt` says how the store's records and samples do not line up.
+    """
 
     jobs: pl.DataFrame
     period: Period
     history: MachineHours | None = None
+    left_out: Period | None = None
+    doubt: str | None = None
 
     def span(self) -> Period | None:
         """The part of the period of which something is known. None without clock times."""

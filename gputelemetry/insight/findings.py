@@ -123,3 +123,18 @@ def check_findings(settings: Settings, site: Any) -> None:
         check(name, value, {**BY_ID, **_EXEMPTIONS}, "findings")
         for option, chosen in value.items() if name in BY_ID else ():
             check(option, chosen, {**BY_ID[name].limits, "enabled": True, **_EXEMPTIONS}, f"findings.{name}")
+
+
+def without_blame(jobs: pl.DataFrame, is_doubted: pl.Expr, doubt: str) -> pl.DataFrame:
+    """Take the class and the advice from jobs whose samples may well be those of other jobs."""
+    about_data = pl.col("finding_details").list.filter(pl.element().struct["about"] == "data")
+    withheld = {
+        **dict.fromkeys(("bound", "limiter"), pl.lit("unknown")),
+        **dict.fromkeys(("bound_reason", "limiter_reason"), pl.lit(doubt[0].upper() + doubt[1:])),
+        "recoverable_gpu_hours": pl.lit(None),
+        "finding_details": about_data,
+        "findings": about_data.list.eval(pl.element().struct["id"]),
+    }
+    return jobs.with_columns(
+        pl.when(is_doubted).then(value).otherwise(name).alias(name) for name, value in withheld.items() if name in jobs
+    )

@@ -6,12 +6,11 @@ import polars as pl
 
 from gputelemetry.core.schema import DAY, JOB_KEY, SECOND
 from gputelemetry.core.settings import Settings
-from gputelemetry.samples.census import Census
 
 _AMOUNTS = ("gpu_hours", "observed_hours", "busy_hours", "busy_hours_at_roof", "energy_j")
 _MINUTE = 60 * SECOND
 # A GPU that appears this soon after a store's first sample was only down. One silent for that long is gone.
-_LATE_US, _RETIRED_US = 7 * DAY, 30 * DAY
+LATE_US, RETIRED_US = 7 * DAY, 30 * DAY
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class MachineHours:
         gpu_hours: The store's rows in the report's period.
         stretches: The hours and energy of such rows, summed over what one job, or none, held from `start` to `end`.
             `reporting_hours` had samples. `idle_hours` and `idle_j` are of the GPUs that did nothing throughout.
+            `unplaced_hours` were measured before late records split them between jobs, and are of no one job.
         installed: How many `gpus` were there from `start` to `end`.
         first, last: When the store's samples begin and end.
     """
@@ -34,14 +34,15 @@ class MachineHours:
 
 
 def machine_hours_of(
-    gpu_hours: pl.LazyFrame, around: pl.LazyFrame, census: Census, records: pl.DataFrame
+    gpu_hours: pl.LazyFrame, around: pl.LazyFrame, presence: pl.DataFrame, records: pl.DataFrame
 ) -> MachineHours:
     """`around` has the period's rows too, and all others of its jobs: how a job is cut depends on all that it did."""
-    (first, last), seen = sampled_span(census), census.gpus
+    (first, last), seen = sampled_span(presence), presence.group_by("node", "gpu").agg(pl.min("first"), pl.max("last"))
     observed = pl.col("observed_hours")
     is_idle = (pl.col("activity_mean") < Settings.used_above) & (pl.col("energy_j") > 0)
     amounts = {
         "reporting_hours": pl.when(observed > 0).then(observed).otherwise("gpu_hours"),
+        "unplaced_hours": pl.when(pl.col("gpu_hours") == 0).then(observed),
         "idle_hours": pl.when(is_idle).then(observed),
         "idle_j": pl.when(is_idle).then("energy_j"),
     }
@@ -55,8 +56,8 @@ def machine_hours_of(
     spans = pl.concat([seen.select("first", "last", gpus=pl.lit(1, pl.Int32)), _never_seen(records, seen)])
     installed = spans.select(
         "gpus",
-        start=pl.when(pl.col("first") < first + _LATE_US).then(0).otherwise("first"),
-        end=pl.col("last") + _RETIRED_US,
+        start=pl.when(pl.col("first") < first + LATE_US).then(0).otherwise("first"),
+        end=pl.col("last") + RETIRED_US,
     )
     return MachineHours(gpu_hours, stretches, installed, first, last)
 
@@ -69,12 +70,12 @@ def with_holder(rows: pl.LazyFrame, jobs: pl.DataFrame) -> pl.LazyFrame:
     return joined.remove((end <= job_start) | (job_end <= start))
 
 
-def sampled_span(census: Census) -> tuple[int, int]:
+def sampled_span(presence: pl.DataFrame) -> tuple[int, int]:
     """In whole minutes. The last sample stands for the time up to when the next was due."""
     first, last = pl.col("first"), pl.col("last")
     interval = ((last - first) // (pl.col("rows") - 1)).min().fill_null(0)
     end = pl.max_horizontal(last.max() + _MINUTE, last.max() + interval + _MINUTE // 2)
-    return census.presence.select(since=first.min() // _MINUTE * _MINUTE, until=end // _MINUTE * _MINUTE).row(0)
+    return presence.select(since=first.min() // _MINUTE * _MINUTE, until=end // _MINUTE * _MINUTE).row(0)
 
 
 def _never_seen(records: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:

@@ -9,7 +9,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import DAY
-from gputelemetry.core.settings import Settings
+from gputelemetry.core.settings import Settings, measuring_method
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
 from gputelemetry.files.period import Period
@@ -82,11 +82,17 @@ class Study:
                 gpu=pseudonyms.of_gpus(suspects["gpu"]),
                 example_job=pl.col("example_job").replace_strict(new_ids, default=None, return_dtype=pl.String),
             )
-        kept, filters = _filtered(jobs, min_duration)
+        self._method = _main_method(jobs, measuring_method(site))
+        is_other = ((pl.col("method") != pl.lit(self._method, pl.String)) & (pl.col("coverage") > 0)).fill_null(False)
+        kept, filters = _filtered(jobs, min_duration, is_other)
         own = given.drop(JOB_TABLE.names())  # set aside, since their names may be those of our working columns
         self.jobs, self.kept = (
             rows.select(JOB_TABLE.names()).hstack([column[rows["given_row"]] for column in own])
             for rows in (jobs, kept)
+        )
+        other_methods = jobs.filter(is_other)
+        jobs = jobs.with_columns(
+            pl.when(is_other).then(pl.lit("unknown")).otherwise(name).alias(name) for name in ("bound", "limiter")
         )
         if pseudonyms:
             self.jobs, self.kept = blurred_jobs(self.jobs), blurred_jobs(self.kept)
@@ -113,6 +119,12 @@ class Study:
 
         inferred = jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height
         self._caveats = list(_caveats(source, machine, inferred, with_times=not pseudonyms))
+        if other_methods.height:
+            self._caveats.append(
+                f"{counted(other_methods.height, 'job')} had been measured by another method than {self._method!r}:"
+                f" {', '.join(map(repr, other_methods['method'].unique().sort()))}. Their hours and energy count, but"
+                " their classes and limiters are taken for unknown, and the analyses of the workload leave them out."
+            )
         self._user = self._summaries["user"].row(0, named=True) if len(selection.get("user", ())) == 1 else None
         if self._user:
             self._answers = headlines_for_user(self.tables, self._user, site, self._when)
@@ -142,13 +154,24 @@ class Study:
         raise AttributeError(f"a study has no table {name!r}; see its `tables`")
 
 
-def _filtered(jobs: pl.DataFrame, min_duration: float) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _main_method(jobs: pl.DataFrame, asked_for: str) -> str | None:
+    """Choose the method that was asked for, if it measured any job; or else the one with the most GPU-hours."""
+    hours = jobs.filter(pl.col("coverage") > 0).drop_nulls("method").group_by("method").agg(pl.sum("gpu_hours"))
+    ranked = hours.sort(pl.col("method") == asked_for, "gpu_hours", "method")["method"]
+    return ranked[-1] if len(ranked) else None
+
+
+def _filtered(
+    jobs: pl.DataFrame, min_duration: float, is_of_another_method: pl.Expr
+) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Apply the paper's filters in turn, and count what each one takes."""
     filters = {
         f"shorter than {min_duration:g} s": pl.col("duration_s") < min_duration,
         "coverage under 50%, or not known": pl.col("coverage").fill_null(0) < 0.5,
         "mean activity under 1%": pl.col("activity_mean").fill_null(0) < 0.01,
     }
+    if not jobs.filter(is_of_another_method).is_empty():
+        filters = {"measured by another method": is_of_another_method, **filters}
     rows = []
     for name, condition in filters.items():
         rows.append(jobs.filter(condition).select(pl.lit(name).alias("filter"), *workload.totals()))
@@ -206,6 +229,15 @@ def _caveats(source: Source, machine: Capacity, inferred_jobs: int, *, with_time
                 f"The store has samples for only {percent(share)} of this period{when}."
                 " Time before its first sample or job, and after its last, is not counted."
             )
+    if source.doubt:
+        cause = source.doubt if with_times else source.doubt.partition(":")[0] + "."
+        yield f"The store's {cause} Until then, no job gets a class or advice."
+    if source.left_out:
+        ends = f", which reach from {replace(source.left_out, tz=source.period.tz)}," if with_times else ""
+        yield (
+            f"The store's job records or stray samples{ends} go far beyond the time that was sampled, and only that"
+            " time is counted. --since and --until choose another."
+        )
     if (unobserved := float(source.cut["hours_unobserved"].sum())) > 0.1 * allocated:
         yield f"{percent(unobserved / allocated)} of the jobs' GPU-hours have no readings that tell what the job did."
     roofless = float(source.cut.filter(pl.col("busy_hours_at_roof").is_null())["hours_busy"].sum())
@@ -218,8 +250,9 @@ def _caveats(source: Source, machine: Capacity, inferred_jobs: int, *, with_time
         )
     if machine.busy_on_shared_nodes > 0.01 * allocated:
         yield (
-            f"{figure(machine.busy_on_shared_nodes)} of the busy GPU-hours were on shared nodes, where nothing says"
-            " which job did the work. They count for the machine, but for the jobs they are unobserved."
+            f"{figure(machine.busy_on_shared_nodes)} of the busy GPU-hours were on shared nodes, or were pruned before"
+            " their records came, so nothing says which job did the work. They count for the machine, but for the jobs"
+            " they are unobserved."
         )
     if machine.busy_without_a_job > 0.01 * allocated:
         yield (

@@ -12,6 +12,13 @@ from gputelemetry.jobs.offsets import offset_from_labels, offset_from_work
 from gputelemetry.jobs.records import runs_in
 from gputelemetry.samples.census import Census
 
+_MISMATCH = "jobs and samples do not line up: "
+
+
+def mismatch_among(notes: list[str]) -> str | None:
+    """Pick the one of the `misalignments` that says that jobs were given other jobs' samples, if there is one."""
+    return next((note for note in notes if note.startswith(_MISMATCH)), None)
+
 
 def misalignments(records: pl.DataFrame, census: Census) -> list[str]:
     """Sentences about what does not line up; none if all does."""
@@ -42,29 +49,41 @@ def _in_numbering(jobs: pl.DataFrame, census: Census) -> list[str]:
     ]
 
 
-def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
+def mismatch(runs: pl.DataFrame, census: Census) -> str | None:
+    """Say so if records name none of the samples' nodes, or are shifted against their labels or their work."""
+    jobs = runs.with_columns(pl.col("start", "end").cast(pl.Int64))
     hosts = jobs["hosts"].list.first().drop_nulls().unique()
     if len(hosts) and not hosts.is_in(census.gpus["node"].unique().implode()).any():
-        return [
-            f"jobs and samples do not line up: the records name nodes such as {quoted(hosts.min())},"
+        return (
+            f"{_MISMATCH}the records name nodes such as {quoted(hosts.min())},"
             f" and the samples {quoted(census.gpus['node'].min())}."
-        ]
-    first, last = census.gpus.select(pl.col("first").min(), pl.col("last").max()).row(0)
-    labels = census.job_ids
-    if offset := offset_from_labels(jobs, labels, first):
-        return [_shifted("the samples' job labels", offset)]
-    if jobs.filter(pl.col("start") <= last, pl.col("end").fill_null(last + 1) > first).is_empty():
+        )
+    if offset := offset_from_labels(jobs, census.job_ids, census.gpus.select(pl.min("first")).item()):
+        return _shifted("the samples' job labels", offset)
+    if census.job_ids.is_empty() and _during_samples(jobs, census) and (offset := offset_from_work(jobs, census.work)):
+        return _shifted("when the GPUs worked", offset)
+    return None
+
+
+def _during_samples(jobs: pl.DataFrame, census: Census) -> bool:
+    first, last = census.gpus.select(pl.min("first"), pl.max("last")).row(0)
+    return not jobs.filter(pl.col("start") <= last, pl.col("end").fill_null(last + 1) > first).is_empty()
+
+
+def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
+    if sentence := mismatch(jobs, census):
+        return [sentence]
+    if not _during_samples(jobs, census):
+        first, last = census.gpus.select(pl.min("first"), pl.max("last")).row(0)
         start, end = jobs.select(pl.col("start").min(), pl.coalesce("end", "start").max().alias("end")).row(0)
         offset = round((start + end - first - last) / 2 / HOUR)
         return [
-            f"jobs and samples do not line up: the records run from {shown_time(start)} to {shown_time(end)} and the"
+            f"{_MISMATCH}the records run from {shown_time(start)} to {shown_time(end)} and the"
             f" samples from {shown_time(first)} to {shown_time(last)}, an offset of about {offset:+} h."
             " Check --tz and the dates of the export."
         ]
-    if labels.is_empty() and (offset := offset_from_work(jobs, census.work)):
-        return [_shifted("when the GPUs worked", offset)]
     known = by_label_id(jobs.select("job_id", "job_id_raw"))["job_id"]
-    if (unknown := labels.filter(~pl.col("job_id").is_in(known.implode()))).height:
+    if (unknown := census.job_ids.filter(~pl.col("job_id").is_in(known.implode()))).height:
         return [
             f"{counted(unknown.height, 'job label')} in the samples, such as {quoted(unknown['job_id'].min())},"
             " had no GPU job record and got no row. Export those jobs too, with JobIDRaw."
@@ -74,6 +93,6 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
 
 def _shifted(evidence: str, offset: int) -> str:
     return (
-        f"jobs and samples do not line up: going by {evidence}, the records are"
+        f"{_MISMATCH}going by {evidence}, the records are"
         f" {abs(offset) / HOUR:g} h too {'late' if offset > 0 else 'early'}. Check --tz, and give them again."
     )

@@ -19,6 +19,7 @@ JOBS = pl.Schema(
         "job": pl.UInt32(),
         **JOB_KEY,
         **JOB_FACTS,
+        "job_id_raw": pl.String(),
         "attribution": pl.String(),
         "obstacle": pl.String(),  # why it is ambiguous, unless it is only that nothing names its GPUs
         "spacing": pl.Int64(),  # between the latest samples of its `sampled_node`: a first guess at its own

@@ -1,5 +1,7 @@
 """Match the entries of GPU logs (job, node, moment, GPUs) to the runs that they were written in."""
 
+from collections.abc import Collection
+
 import polars as pl
 
 from gputelemetry.core import mig
@@ -16,19 +18,21 @@ _CLOCK_SKEW = 30 * SECOND
 _PART = r"\+\d+$"
 
 
-def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
-    runs = runs.drop("gpu_ids")
+def nodes_with_mig(runs: pl.DataFrame) -> set[str]:
+    """Name the nodes on which any of some runs held a MIG slice."""
+    by_model = runs.filter(pl.col("gpu_model").str.contains(mig.PROFILE))["hosts"].explode()
+    by_id = runs["gpu_ids"].drop_nulls().explode().str.extract("^([^:]*):MIG-")
+    return {*by_model.drop_nulls().unique(), *by_id.drop_nulls().unique()}
+
+
+def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame, mig_nodes: Collection[str]) -> pl.DataFrame:
+    runs = runs.with_columns(gpu_ids=pl.lit(None, pl.List(pl.String)))
     if log.is_empty():
         return runs
     found = _matched(runs, log)
     # Slurm numbers the slices of a card one by one, so on a node that has any, its indices are not the cards'.
-    mig_nodes = pl.concat(
-        [
-            runs.filter(pl.col("gpu_model").str.contains(mig.PROFILE))["hosts"].explode(),
-            found.filter(pl.col("id").str.starts_with("MIG-"))["node"],
-        ]
-    )
-    is_misleading = pl.col("node").is_in(mig_nodes.drop_nulls().implode()) & pl.col("id").str.contains(r"^\d+$")
+    sliced = {*mig_nodes, *nodes_with_mig(runs), *found.filter(pl.col("id").str.starts_with("MIG-"))["node"]}
+    is_misleading = pl.col("node").is_in(list(sliced)) & pl.col("id").str.contains(r"^\d+$")
     ids = (
         found.filter(~is_misleading)
         .unique(["run", "node", "id"])
@@ -36,7 +40,7 @@ def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
         .group_by("run")
         .agg(gpu_ids=pl.format("{}:{}", "node", "id"))
     )
-    runs = runs.with_row_index("run").join(ids, on="run", how="left", maintain_order="left").drop("run")
+    runs = runs.drop("gpu_ids").with_row_index("run").join(ids, on="run", how="left", maintain_order="left").drop("run")
     if (is_asked := runs["authority"] == int(Authority.COMPLETION_LOG)).any():
         # Under --exclusive a job gets more GPUs than it asked for, and without slurmdbd there is no count.
         indices = pl.col("gpu_ids").list.eval(pl.element().str.contains(r":\d+$")).list.sum().cast(pl.Int32)

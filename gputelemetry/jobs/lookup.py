@@ -22,27 +22,28 @@ class Dataset(Protocol):
     @property
     def name(self) -> str: ...
 
-    def records(self) -> pl.DataFrame: ...
-
-    def records_around(self, job: str) -> pl.DataFrame: ...
+    def records_around(self, job: str | None) -> pl.DataFrame: ...
 
     def census(self, *, labels: bool) -> Census: ...
 
 
 def all_jobs(name: str, records: pl.DataFrame, census: Census) -> Allocation:
-    records, labels = runs_in(records), census.labels
-    census = replace(census, labels=for_each_job(labels))
-    if records.height:
-        allocation = from_records(records, census)
-    else:
-        allocation = from_labels(census) if census.labels.height else as_one_job(name, census)
-    return with_shared_gpus(allocation, labels, records)
+    """Find the jobs by their records; without any, by their labels; and without those, as one job of that name."""
+    if (runs := runs_in(records)).height:
+        return recorded_jobs(runs, census)
+    apart = replace(census, labels=for_each_job(census.labels))
+    allocation = from_labels(apart) if census.labels.height else as_one_job(name, census)
+    return with_shared_gpus(allocation, census.labels, runs)
+
+
+def recorded_jobs(runs: pl.DataFrame, census: Census) -> Allocation:
+    allocation = from_records(runs, replace(census, labels=for_each_job(census.labels)))
+    return with_shared_gpus(allocation, census.labels, runs) if runs.height else allocation
 
 
 def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
     """The job with that id; or without an id, the only job that there is."""
-    records = dataset.records() if job is None else dataset.records_around(job := str(job).strip())
-    records = runs_in(records)
+    records = runs_in(dataset.records_around(job := None if job is None else str(job).strip()))
     labelled = cache(lambda: all_jobs(dataset.name, records.clear(), dataset.census(labels=True)))
     if job is None:
         ids = _candidates(dataset, records) if records.height else _whole_ids(labelled().jobs)
@@ -121,8 +122,8 @@ def _during_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
 
 
 def needs_labels(records: pl.DataFrame, census: Census) -> bool:
-    """The labels are slow to read, and only matter if they can tell the jobs, or a job's nodes or GPUs."""
-    return records.is_empty() or records["hosts"].has_nulls() or census.gpus["has_own_labels"].any()
+    """The labels are slow to read, and only matter beside records if they can tell a job's nodes or GPUs."""
+    return records["hosts"].has_nulls() or census.gpus["has_own_labels"].any()
 
 
 def _census_for(records: pl.DataFrame, dataset: Dataset) -> Census:

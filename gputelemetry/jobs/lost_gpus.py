@@ -14,8 +14,7 @@ _MOST_NAMED = 4
 
 def lost_note(presence: pl.DataFrame, allocation: Allocation, *, held_only: bool, has_clock: bool) -> list[str]:
     """A sentence that names them and the times. With `held_only`, only those that one of the jobs had to do without."""
-    last = presence["last_reading"].drop_nulls().to_numpy()
-    if not len(last) or last.max() - last.min() <= _LEAST_SILENCE_US or (lost := _fallen_silent(presence)).is_empty():
+    if (lost := fallen_silent(presence)).is_empty():
         return []
     lost = lost.join(allocation.gpus.select("node", "node_id").unique(), on="node").with_columns(series())
     held = (
@@ -40,8 +39,11 @@ def lost_note(presence: pl.DataFrame, allocation: Allocation, *, held_only: bool
     ]
 
 
-def _fallen_silent(presence: pl.DataFrame) -> pl.DataFrame:
+def fallen_silent(presence: pl.DataFrame) -> pl.DataFrame:
     """Each such GPU with its `last_reading`, and `missed_by`: when its silence becomes more than a short gap."""
+    last = presence["last_reading"].drop_nulls().to_numpy()
+    if not len(last) or last.max() - last.min() <= _LEAST_SILENCE_US:  # as in nearly every trace
+        return presence.clear()
     spacing = (pl.col("last") - pl.col("first")) // (pl.col("rows") - 1)
     silence = pl.max_horizontal(_LEAST_MISSED_SAMPLES * spacing, _LEAST_SILENCE_US)
     spans = presence.drop_nulls("last_reading").filter(pl.col("rows") > 1)

@@ -16,10 +16,12 @@ _SECONDS_PER_NODE = 2**34  # more than there are until 2100, so that one number 
 
 def offset_from_labels(jobs: pl.DataFrame, labels: pl.DataFrame, first_sample: int) -> int:
     """The shift, in quarter hours, that most labelled jobs agree on."""
-    starts = jobs.group_by(job_id=pl.coalesce("job_id_raw", "job_id")).agg(pl.col("start").min())
+    starts = jobs.group_by(job_id=pl.coalesce("job_id_raw", "job_id")).agg(pl.min("start"), pl.max("end"))
     # A job that was running when the samples begin shows no start.
     pairs = labels.filter(pl.col("first") > first_sample + 60 * SECOND).join(starts, on="job_id")
     shifts = ((pairs["start"] - pairs["first"]) / _QUARTER_HOUR).round().cast(pl.Int64)
+    # One that began while its sampler was down shows a late start, but the right end.
+    shifts = shifts.set(((pairs["end"] - pairs["last"]).abs() < _QUARTER_HOUR / 2).fill_null(False), 0)
     if shifts.is_empty():
         return 0
     shift, votes = shifts.value_counts(sort=True).row(0)

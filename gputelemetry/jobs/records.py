@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,13 +12,14 @@ import polars as pl
 
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
-from gputelemetry.core.schema import JOB_RECORDS, conform
+from gputelemetry.core.schema import JOB_KEY, JOB_RECORDS, conform
 from gputelemetry.core.tally import Tally, counted
 from gputelemetry.files.context import joined_lines
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import Paths, find_files
 from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
+from gputelemetry.jobs.batches import Packed, in_batches, in_blocks
 from gputelemetry.jobs.context import (
     IS_LOG,
     NO_GPUS,
@@ -38,8 +38,9 @@ from gputelemetry.jobs.runs import each_run_once, without_superseded
 from gputelemetry.jobs.sacct import STORED_RECORDS, records_of
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
-_Table: TypeAlias = tuple[pl.DataFrame, RecordsContext]  # its fields, and where they are from
+_Table: TypeAlias = tuple[Packed, RecordsContext]  # its fields, and where they are from
 
+_NUMBERED = pl.Schema({**STORED_RECORDS, "export": pl.Int32(), "file": pl.Int32()})
 _EXPLAINED = (int(Authority.SIDE_FILE), int(Authority.COMPLETION_LOG))  # sources whose lack of a count has its own note
 _DATED = re.compile(r"@\d{4}-\d\d-\d\d$")
 
@@ -107,6 +108,12 @@ def load_records(
     jobs: Jobs, tz: str | None, tally: Tally, *, columns: str | Sequence[str] | None = None, may_be_empty: bool = False
 ) -> pl.DataFrame:
     """Read files and frames into the form that a store keeps. One of several files always `may_be_empty`."""
+    return in_stored_order(pl.concat(batch.table() for batch in _read(jobs, tz, tally, columns, may_be_empty)))
+
+
+def _read(
+    jobs: Jobs, tz: str | None, tally: Tally, columns: str | Sequence[str] | None, may_be_empty: bool
+) -> list[Packed]:
     check_zone(tz)
     names = listed_names(columns)
     files, given_frames = _inputs(jobs)
@@ -122,17 +129,27 @@ def load_records(
             context.note(f"passed over: {error.cause}")
     for frame in given_frames:
         context = context_of("data frame")
-        tables.append((frames.fields(frame, context), context))
-    batches = _in_batches(tables)
-    # A header inside a job's name starts another table in the same file.
-    is_new_file = (context is not before for (_, before), (_, context) in pairwise(batches))
-    records = merge_records([records_of(*batch) for batch in batches], [*accumulate(is_new_file, initial=0)])
-    note_rivals(runs_in(records), batches)
-    _note_gaps(records, list(files), tally)
-    return records
+        tables += [(fields, context) for fields in in_blocks(frames.fields(frame, context))]
+    tables = _small_files_joined(tables)
+    batches = []
+    for rows in in_batches([Packed(_NUMBERED.to_frame()), *_numbered_records(tables)]):
+        records = _merged(rows)
+        note_rivals(runs_in(records), tables)
+        _note_gaps(records, list(files), tally)
+        batches.append(Packed(records))
+    return batches
 
 
-def records_given(
+def _numbered_records(tables: list[_Table]) -> Iterator[Packed]:
+    """Number the `export` and the `file` of each record. A header inside a job's name starts another export."""
+    files, exports = dict[int, int](), dict[object, int]()
+    for fields, context in tables:
+        file = files.setdefault(id(context), len(files))
+        export = exports.setdefault((file, *(name for name in fields.columns if name != "cut_field")), len(exports))
+        yield Packed(records_of(fields.table(), context).with_columns(export=export, file=file))
+
+
+def batches_given(
     jobs: Jobs | None,
     side_files: list[Path],
     tz: str | None,
@@ -140,29 +157,38 @@ def records_given(
     tally: Tally,
     *,
     may_be_empty: bool = False,
-) -> pl.DataFrame | None:
-    """The records in `jobs` and in the samples' side files; None if there are neither."""
+) -> list[Packed]:
+    """Read the records in `jobs` and in the samples' side files. If there are neither, there is no batch."""
     if jobs is None and columns:
         raise TelemetryError("--job-columns names the fields of job records, and there are none.", "Give --jobs too.")
     if jobs is None and not side_files:
-        return None
-    given = [*side_files, *([] if jobs is None else _listed(jobs))]
-    return load_records(given, tz, tally, columns=columns, may_be_empty=may_be_empty)
+        return []
+    return _read([*side_files, *([] if jobs is None else _listed(jobs))], tz, tally, columns, may_be_empty)
 
 
-def _in_batches(tables: list[_Table]) -> list[_Table]:
+def records_given(
+    jobs: Jobs | None, side_files: list[Path], tz: str | None, columns: str | Sequence[str] | None, tally: Tally
+) -> pl.DataFrame | None:
+    """Read the records in `jobs` and in the samples' side files as one table; None if there are neither."""
+    batches = batches_given(jobs, side_files, tz, columns, tally)
+    return in_stored_order(pl.concat(batch.table() for batch in batches)) if batches else None
+
+
+def _small_files_joined(tables: list[_Table]) -> list[_Table]:
     """Side files and logs come by the thousand, one for each job or node, and are far quicker to read as one."""
-    batches: dict[int | str, list[_Table]] = {}
+    groups: dict[int | str, list[_Table]] = {}
     for number, (fields, context) in enumerate(tables):
-        kind = "side files" if context.authority is Authority.SIDE_FILE else number if "start" in fields else "logs"
-        batches.setdefault(kind, []).append((fields, context))
-    return [_joined(batch) if batch[1:] else batch[0] for batch in batches.values()]
+        is_side_file = context.authority is Authority.SIDE_FILE
+        kind = "side files" if is_side_file else number if "start" in fields.columns else "logs"
+        groups.setdefault(kind, []).append((fields, context))
+    return [_joined(group) if group[1:] else group[0] for group in groups.values()]
 
 
 def _joined(tables: list[_Table]) -> _Table:
-    fields = pl.concat([table for table, _ in tables], how="diagonal", rechunk=True)
-    lines = joined_lines(fields["line"], [table.height for table, _ in tables])
-    return fields.with_columns(lines), replace(tables[0][1], later_names=[context.name for _, context in tables[1:]])
+    fields = pl.concat([packed.table() for packed, _ in tables], how="diagonal", rechunk=True)
+    lines = joined_lines(fields["line"], [packed.height for packed, _ in tables])
+    context = replace(tables[0][1], later_names=[context.name for _, context in tables[1:]])
+    return Packed(fields.with_columns(lines)), context
 
 
 def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
@@ -200,17 +226,23 @@ def _listed(jobs: Jobs) -> list[Any]:
     return list(jobs) if isinstance(jobs, Iterable) and not isinstance(jobs, str) and not is_frame(jobs) else [jobs]
 
 
-def merge_records(exports: Sequence[pl.DataFrame], files: Sequence[int] | None = None) -> pl.DataFrame:
-    """Combine exports, oldest first. `files` numbers the file of each, where one file held several."""
-    numbered = (
-        as_stored(export).with_columns(export=number, file=files[number] if files else number)
-        for number, export in enumerate(exports)
-    )
-    rows = pl.concat([STORED_RECORDS.to_frame().with_columns(export=0, file=0), *numbered])
+def merge_records(exports: Sequence[pl.DataFrame], mig_nodes: Collection[str] = ()) -> pl.DataFrame:
+    """Combine exports, oldest first. `mig_nodes` are those that other records show to have MIG slices."""
+    numbered = (as_stored(export).with_columns(export=number, file=number) for number, export in enumerate(exports))
+    return _merged(pl.concat([_NUMBERED.to_frame(), *numbered]), mig_nodes)
+
+
+def _merged(rows: pl.DataFrame, mig_nodes: Collection[str] = ()) -> pl.DataFrame:
     rows = without_superseded(rows)
     log = rows.filter(IS_LOG).drop("export", "file").unique(maintain_order=True)
     runs = each_run_once(rows.filter(~IS_LOG), log.drop_nulls("state"))
-    return pl.concat([conform(with_gpu_ids(runs, log.drop_nulls("gpu_ids")), STORED_RECORDS), log])
+    return pl.concat([conform(with_gpu_ids(runs, log.drop_nulls("gpu_ids"), mig_nodes), STORED_RECORDS), log])
+
+
+def in_stored_order(records: pl.DataFrame) -> pl.DataFrame:
+    """Put the runs first, by their start, and then the entries of GPU logs."""
+    runs = records.filter(~IS_LOG).sort("start", *JOB_KEY, maintain_order=True)
+    return pl.concat([runs, records.filter(IS_LOG)], rechunk=True)
 
 
 def as_stored(records: pl.DataFrame) -> pl.DataFrame:
@@ -224,6 +256,11 @@ def as_stored(records: pl.DataFrame) -> pl.DataFrame:
 def runs_in(records: pl.DataFrame) -> pl.DataFrame:
     """Stored records are followed by the entries of GPU logs, which are kept because a job's record may come later."""
     return records.head(records["attempt"].count())
+
+
+def ids_meant_by(job: str) -> pl.Series:
+    """List the ids under which an index has the records for which `has_id` holds."""
+    return pl.DataFrame({"job_id": [job, _DATED.sub("", job)]}).select(whole_job_id()).to_series()
 
 
 def has_id(job: str) -> pl.Expr:

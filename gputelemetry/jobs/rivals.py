@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from gputelemetry.core.errors import place, quoted
+from gputelemetry.jobs.batches import Packed
 from gputelemetry.jobs.context import Authority, RecordsContext
 
 _MOST_NAMED = 10
@@ -58,15 +59,21 @@ def are_rivals(runs: pl.DataFrame) -> pl.Series:
     return pl.repeat(False, runs.height, eager=True).scatter(rivals["index"], True)
 
 
-def note_rivals(runs: pl.DataFrame, tables: Sequence[tuple[pl.DataFrame, RecordsContext]]) -> None:
+def note_rivals(runs: pl.DataFrame, tables: Sequence[tuple[Packed, RecordsContext]]) -> None:
     """Name the jobs that have rival records, with their users and the lines of the `tables` that tell of them."""
     contested = runs.filter(are_rivals(runs)).group_by("job_id", maintain_order=True)
     claims = contested.agg(pl.col("user").unique().sort())
-    for job_id, users in claims.head(_MOST_NAMED).rows():
+    if claims.is_empty():
+        return
+    ids, named = pl.col("^jobid(raw)?$"), claims.head(_MOST_NAMED)
+    lines = [
+        (fields.table().filter(pl.any_horizontal(ids.is_in(named["job_id"].implode()))), own) for fields, own in tables
+    ]
+    for job_id, users in named.rows():
         places = [
             place(*context.where(line))
-            for fields, context in tables
-            for line in fields.filter(pl.any_horizontal(pl.col("^jobid(raw)?$") == job_id))["line"].head(_MOST_NAMED)
+            for fields, context in lines
+            for line in fields.filter(pl.any_horizontal(ids == job_id))["line"].head(_MOST_NAMED)
         ]
         claimed = " and to ".join(map(quoted, users[:_MOST_NAMED]))
         tables[0][1].tally.note(

@@ -3,13 +3,15 @@
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.core.schema import HOUR
+from gputelemetry.core.schema import DAY, HOUR
 from gputelemetry.core.tally import counted
 from gputelemetry.jobs.records import meanwhile
 from gputelemetry.samples.hardware import stretches
 
 _MAY_LAG = HOUR // 2  # by which one node's samples can be behind another's, while both go on
 _SOME_OF_A_GPU = 0.001
+# Samples that begin later than this after a job was last known to run are not taken for that job's.
+MAY_RUN_UNTIL = pl.coalesce("running_at", pl.col("start").cast(pl.Int64)) + 30 * DAY
 
 
 def ended_by_samples(jobs: pl.DataFrame, job_nodes: pl.DataFrame, presence: pl.DataFrame) -> pl.DataFrame:
@@ -17,12 +19,16 @@ def ended_by_samples(jobs: pl.DataFrame, job_nodes: pl.DataFrame, presence: pl.D
     start, end, last = pl.col("start"), pl.col("end"), pl.col("last")
     if not jobs["end"].has_nulls():
         return jobs.with_columns(is_open=False, is_stale=False)
-    spans = job_nodes.join(jobs.filter(end.is_null()).select("job", "start"), on="job").join(presence, on="node_id")
+    spans = job_nodes.join(jobs.filter(end.is_null()).select("job", "start", until=MAY_RUN_UNTIL), on="job").join(
+        presence, on="node_id"
+    )
     own = (
         stretches(spans.filter(last >= start), "job")
         .filter((pl.col("stretch") == pl.col("stretch").min()).over("job"))
         .group_by("job")
-        .agg(last.max())
+        .agg(last.max(), pl.min("first", "until"))
+        .filter(pl.col("first") < pl.col("until"))
+        .select("job", "last")
     )
     newest = pl.lit(presence["last"].max(), pl.Int64)
     return (
@@ -38,22 +44,23 @@ def ended_by_samples(jobs: pl.DataFrame, job_nodes: pl.DataFrame, presence: pl.D
 
 def ended_by_others(jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame) -> pl.DataFrame:
     """The new ends of the open jobs whose GPUs a later job takes: by name, or because both do not fit."""
-    elsewhere = (pl.col("nodes") - 1) * pl.col("node_gpus")
-    at_least = pl.when(pl.col("obstacle").is_null()).then(pl.max_horizontal(pl.col("gpus") - elsewhere, 1))
     held = (
-        job_nodes.drop_nulls("node_id")
+        job_nodes.filter(pl.col("node") != "")
         .join(jobs.select("job", "start", "end", "is_open", "nodes", "gpus", "obstacle"), on="job")
         .join(claims.select("job", "node_id", "first_gpu", "end_gpu"), on=["job", "node_id"], how="left")
-        .select(
-            *("job", "node_id", "node_gpus", "start", "end", "is_open", "first_gpu", "end_gpu"),
-            at_least=at_least.fill_null(_SOME_OF_A_GPU),
-        )
     )
+    # A later job may have ended before the node's first sample, and then only the open one knows the node's size.
+    node_gpus = pl.coalesce("node_gpus_later", "node_gpus")
+
+    def at_least(suffix: str) -> pl.Expr:
+        own = pl.col(f"gpus{suffix}") - (pl.col(f"nodes{suffix}") - 1) * pl.coalesce(f"node_gpus{suffix}", "node_gpus")
+        return pl.when(pl.col(f"obstacle{suffix}").is_null()).then(pl.max_horizontal(own, 1)).otherwise(_SOME_OF_A_GPU)
+
     overlaps = (pl.col("first_gpu") < pl.col("end_gpu_later")) & (pl.col("first_gpu_later") < pl.col("end_gpu"))
-    is_too_many = pl.col("at_least") + pl.col("at_least_later") > pl.col("node_gpus_later")
+    is_too_many = at_least("") + at_least("_later") > node_gpus
     return (
-        held.filter("is_open")
-        .join(held.filter(pl.col("end") > pl.col("start")), on="node_id", suffix="_later")
+        held.filter("is_open", pl.col("node_id").is_not_null())
+        .join(held.filter(pl.col("end") > pl.col("start")), on="node", suffix="_later")
         .filter(pl.col("start_later").is_between("start", "end", closed="none"), pl.coalesce(overlaps, is_too_many))
         .group_by("job")
         .agg(end=pl.min("start_later"))

@@ -105,12 +105,16 @@ def _merged_by_run(rows: pl.DataFrame) -> pl.DataFrame:
     start, end, interrupted = (pl.col(name).cast(pl.Int64) for name in ("start", "end", "interrupted"))
     at_least = pl.coalesce(end, end.max().over(*_JOB, "start"), pl.min_horizontal(start + _SAME_START, interrupted))
     latest_end = pl.max_horizontal(at_least + pl.col("leeway").fill_null(0), start + 1)
+    is_unended = pl.col("end").is_null()
     is_first = (start >= pl.col("latest_end").cum_max().shift()).over(_JOB).fill_null(True)
     rows = rows.with_row_index("row").with_columns(latest_end=latest_end)
     rows = with_rivals_apart(rows.sort(*_JOB, "start").with_columns(run=is_first.cum_sum()))
     rows = rows.sort("run", pl.col("end").is_not_null(), "authority", "export", "row")
     return (
-        rows.with_columns(pl.col(_FILLED).forward_fill().over("run"))
+        rows.with_columns(
+            pl.col(_FILLED).forward_fill().over("run"),
+            running_at=pl.when(is_unended).then(pl.max("running_at").over("run")),
+        )
         # One export knows its own runs apart, even if another's record reaches across them.
         .filter(pl.col("export") == pl.col("export").last().over("run"))
         .filter(pl.col("authority") == pl.col("authority").last().over("run"))

@@ -23,6 +23,7 @@ STORED_RECORDS = pl.Schema(
         "authority": pl.Int8(),
         "leeway": pl.Int64(),  # how much later the job may have run, if its times were to the minute
         "is_end_inferred": pl.Boolean(),  # from what came after the run, since its own record has none
+        "running_at": pl.Int64(),  # for a record without an end, the last time at which the job is known to have run
         "cut_field": pl.String(),  # the last field, if the line had no end
     }
 )
@@ -31,6 +32,7 @@ _FIELDS = (*headers.FIELDS, "cut_field")
 _INTERRUPTIONS = {"requeued": "REQUEUED", "resized": "RESIZING"}
 _STEP_SUFFIX = r"\.(batch|extern|interactive|\d+(\+\d+)?|\w*\+)$"
 _NO_NODES = ("None assigned", "None assi+", "(null)")
+_LATEST_TIME = pl.coalesce("end", "start").max()  # an export was made no earlier than this
 _CUT_STATES = {"OUT_OF_ME": "OUT_OF_MEMORY"}
 
 
@@ -74,6 +76,7 @@ def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
     gpus = pl.coalesce("gpus", (_count("gpuspernode").cast(pl.Int64) * nodes).cast(pl.Int32, strict=False))
     records = fields.with_columns(
         pl.col("start", "end").cast(TIME),
+        running_at=pl.when(pl.col("end").is_null()).then(pl.coalesce("elapsed_until", _LATEST_TIME)),
         name="jobname",
         nodes=nodes,
         gpus=pl.when(pl.col("gpu_model").is_in(tres.SHARED_KINDS)).then(nodes).otherwise(gpus),

@@ -18,7 +18,7 @@ _CURE = "Write times as epoch seconds or YYYY-MM-DD HH:MM:SS; for Slurm, set SLU
 
 
 def with_times(fields: pl.DataFrame, context: RecordsContext, *, has_ends: bool) -> pl.DataFrame:
-    """Turn `start` and `end` into instants."""
+    """Turn `start` and `end` into instants, and add `elapsed_until`: the start plus the elapsed time."""
     earliest, latest = instants(pl.concat([fields["start"], fields["end"]]), fields["line"], context)
     elapsed = fields.select(_elapsed()).to_series()
     if not has_ends and (unread := fields.filter(elapsed.is_null(), pl.col("elapsed").is_not_null())).height:
@@ -30,7 +30,9 @@ def with_times(fields: pl.DataFrame, context: RecordsContext, *, has_ends: bool)
         start, end = _best_fit(earliest, latest, elapsed, fields, context)
     # Slurm can lose the end of a job whose node failed. Without a state, a missing end is a job that still runs.
     has_ended = fields["end"].is_null() & (~fields["state"].is_in(STILL_RUNNING)).fill_null(not has_ends)
-    timed = fields.with_columns(start=start, end=(start + elapsed).zip_with(has_ended, end))
+    timed = fields.with_columns(
+        start=start, end=(start + elapsed).zip_with(has_ended, end), elapsed_until=start + elapsed
+    )
     lacks_seconds = fields["start"].str.contains(r"^[^:]+:\d\d(?:[ a-zA-Z][^:]*)?$")
     return _to_the_second(timed, elapsed) if lacks_seconds.all() else timed
 

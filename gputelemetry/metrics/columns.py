@@ -28,7 +28,7 @@ _METRICS = {
 METRICS = pl.Schema(
     {kernel.__name__: dtype for kernel, dtype in _METRICS.items()} | {f"{name}_mean": pl.Float64() for name in AVERAGED}
 )
-BRIEF_JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **METRICS})
+BRIEF_JOB_TABLE = pl.Schema({**JOB_KEY, **JOB_FACTS, **METRICS, "method": pl.String()})
 JOB_TABLE = pl.Schema(
     {
         **BRIEF_JOB_TABLE,

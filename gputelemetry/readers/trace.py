@@ -87,7 +87,7 @@ def read_trace(
 
 
 def no_samples(tally: Tally) -> NoSamplesError:
-    reasons = "".join(f"\n  {note}" for note in tally.notes[:5])
+    reasons = "".join(f"\n  {note}" for note in [*tally.notes, *tally.losses()][:5])
     return NoSamplesError(f"no GPU samples were found.{reasons}", "Check the paths.")
 
 

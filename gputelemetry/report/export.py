@@ -4,8 +4,11 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import IO, TYPE_CHECKING
 from urllib.parse import quote
 
 import polars as pl
@@ -15,7 +18,9 @@ from gputelemetry.core.tally import counted
 from gputelemetry.core.text import UNPRINTABLE, printable
 from gputelemetry.files.formulas import guarded
 from gputelemetry.files.output import replace_file
-from gputelemetry.insight.study import Study
+
+if TYPE_CHECKING:
+    from gputelemetry.insight.study import Study
 
 _SUFFIXES = (".parquet", ".csv", ".json")
 _ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"
@@ -32,10 +37,37 @@ def check_destination(path: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> None
 
 
 def write_table(table: pl.DataFrame, path: Path) -> None:
-    if path.suffix.lower() == ".parquet":
-        replace_file(path, table.write_parquet)
-    else:
-        write_text(_as_exact_csv(table) if path.suffix.lower() == ".csv" else as_json(table), path)
+    write_parts(iter([table]), path)
+
+
+def write_parts(parts: Iterator[pl.DataFrame], path: Path) -> None:
+    """Write one or more tables with the same columns as one, in the format that the file's name ends in."""
+    writers = {".parquet": _write_parquet, ".csv": _write_csv, ".json": _write_json}
+    replace_file(path, partial(writers[path.suffix.lower()], parts))
+
+
+def _write_parquet(parts: Iterator[pl.DataFrame], file: IO[bytes]) -> None:
+    first, second = next(parts), next(parts, None)
+    if second is None:
+        first.write_parquet(file)
+        return
+    import pyarrow.parquet as pq  # it is slow to import, and only it can append
+
+    with pq.ParquetWriter(file, first.head(0).to_arrow().schema, compression="zstd") as writer:
+        for part in chain([first, second], parts):
+            writer.write_table(part.to_arrow())
+
+
+def _write_csv(parts: Iterator[pl.DataFrame], file: IO[bytes]) -> None:
+    for number, part in enumerate(parts):
+        file.write(_as_exact_csv(part, with_header=not number).encode())
+
+
+def _write_json(parts: Iterator[pl.DataFrame], file: IO[bytes]) -> None:
+    file.write(b"[")
+    for number, part in enumerate(part for part in parts if part.height):
+        file.write(b"," * bool(number) + as_json(part)[1:-2].encode())
+    file.write(b"]\n")
 
 
 def write_text(text: str, path: Path, *, is_private: bool = False) -> None:
@@ -77,7 +109,7 @@ def row_as_json(row: pl.DataFrame) -> str:
     return json.dumps(json.loads(as_json(row))[0], indent=2)
 
 
-def study_as_json(study: Study) -> str:
+def study_as_json(study: "Study") -> str:
     rows = {name: json.loads(as_json(table)) for name, table in study.tables.items()}
     period = study._period
     ends = period and {name: end.isoformat() for name, end in period.as_keywords().items()}
@@ -90,7 +122,7 @@ def as_csv(table: pl.DataFrame) -> str:
     return "\t".join(printable(part, keep_lines=True) for part in _as_exact_csv(table).split("\t"))
 
 
-def _as_exact_csv(table: pl.DataFrame) -> str:
+def _as_exact_csv(table: pl.DataFrame, *, with_header: bool = True) -> str:
     """Spell a table as CSV, with lists as JSON and an apostrophe before a cell or a name that would be a formula."""
     # The names go in as a row: a PIVOT makes them of users' text, and two of them can be alike once guarded.
     header = pl.DataFrame([guarded(pl.Series(table.columns, dtype=pl.String)).to_list()], orient="row")
@@ -98,7 +130,7 @@ def _as_exact_csv(table: pl.DataFrame) -> str:
     cells = table.with_columns(
         _csv_cells(column) for column in table if column.dtype.is_nested() or column.dtype == pl.String
     )
-    return header.write_csv(include_header=False) + cells.write_csv(include_header=False)
+    return header.write_csv(include_header=False) * with_header + cells.write_csv(include_header=False)
 
 
 def _csv_cells(column: pl.Series) -> pl.Series:

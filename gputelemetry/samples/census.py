@@ -5,7 +5,7 @@ the censuses of consecutive slices merge into the census of the whole.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -13,6 +13,7 @@ import polars as pl
 
 from gputelemetry.core.arrays import Ints, run_ends, run_starts, union
 from gputelemetry.core.schema import DIRECT_ACTIVITY, KEYS, SECOND, conform
+from gputelemetry.files.period import Period
 from gputelemetry.samples import hardware
 from gputelemetry.samples.consolidate import series_starts
 from gputelemetry.samples.hardware import GPU, SPAN
@@ -61,6 +62,12 @@ class Census:
     @cache
     def empty(cls) -> "Census":
         return cls(**{name: schema.to_frame() for name, schema in SCHEMAS.items()})
+
+    def during(self, period: Period) -> "Census":
+        """Keep only the job labels and the work that touch a period."""
+        touches = (pl.col("last") >= period.since) & (pl.col("first") < period.until)
+        work = self.work.filter(touches).with_columns(pl.col("first", "last").clip(period.since, period.until))
+        return replace(self, job_ids=self.job_ids.filter(touches), work=work)
 
 
 def take_census(samples: pl.DataFrame) -> Census:

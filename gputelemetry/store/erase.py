@@ -67,11 +67,11 @@ def erasable(selection: Selection, store: Snapshot) -> Removal:
 def _removal(rows_left: list[tuple[SliceEntry, int]], selection: Selection) -> Removal:
     samples = sum(entry.rows - left for entry, left in rows_left)
     size = sum(entry.bytes * (entry.rows - left) // entry.rows for entry, left in rows_left)
-    return Removal(samples, size, as_datetime(selection.until) if samples else None)
+    return Removal(samples, size, as_datetime(selection.until), as_datetime(selection.since)) if samples else Removal()
 
 
 def erase(root: Path, selection: Selection, wait: float) -> Removal:
-    with transaction(root, wait) as change:
+    with transaction(root, wait, uses_reserve=True) as change:
         selection.check(store := Snapshot(root, change.before))
         slices, rows_left = [], []
         for part in store.slices:

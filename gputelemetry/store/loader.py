@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from time import time_ns
 from typing import Any
 
 import polars as pl
 
+from gputelemetry.core import limits
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError
 from gputelemetry.core.executors import Progress, workers
+from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.tally import Tally
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
@@ -108,7 +111,12 @@ class Loader:
                 pass_over(error, item, reading, is_alone=self.is_alone)
         else:
             if reading.clock is Clock.RELATIVE:
-                reading.note("there are no clock times, so its samples count from 1970 and match no job record.")
+                reading.note(
+                    "there are no clock times, so it has no place in a store. Give it to classify, or a folder of such"
+                    " files to characterize."
+                )
+                self.tally.add(reading.tally)
+                return
             self.default_interval = max(self.default_interval, reading.interval)
             self.hosts |= reading.hosts
             if reading.hostless and not reading.holes:  # once they have filled, it would not pass for the same file
@@ -118,11 +126,18 @@ class Loader:
         self.tally.add(reading.tally)
 
     def _sort(self, batch: pl.DataFrame, reading: ReadContext, sorter: Sorter) -> None:
-        kept = batch if self.pruned_before is None else batch.filter(batch["time"] >= self.pruned_before)
-        tally = reading.tally
-        tally.set_aside(tally.rows_set_aside, "their time has been pruned", batch.height - kept.height, reading.name)
-        if kept.height:
-            sorter.add(kept)
+        tally, time = reading.tally, batch["time"].to_numpy()
+        latest, line = time_ns() // 1000 + limits.CLOCK_AHEAD_US, self.pruned_before or -FOREVER
+        if reading.clock is Clock.RELATIVE:
+            tally.set_aside(tally.rows_set_aside, "they have no clock times", batch.height, reading.name)
+            return
+        if time.min(initial=line) < line or time.max(initial=latest) > latest:
+            unfit = {"their time has been pruned": time < line, "their time is over a day in the future": time > latest}
+            for reason, is_unfit in unfit.items():
+                tally.set_aside(tally.rows_set_aside, reason, int(is_unfit.sum()), reading.name)
+            batch = batch.filter((time >= line) & (time <= latest))
+        if batch.height:
+            sorter.add(batch)
 
     def for_files(self, items: list[Input]) -> "Loader":
         keys = (key for item in items for key in ledger.keys_near(item, self.options))

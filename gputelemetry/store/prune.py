@@ -5,7 +5,9 @@ from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.schema import SECOND, as_datetime
+from gputelemetry.core.schema import DAY, FOREVER, SECOND, as_datetime
+from gputelemetry.core.settings import measuring_method
+from gputelemetry.core.text import shown_time
 from gputelemetry.engine.run import Run
 from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import Allocation
@@ -14,23 +16,36 @@ from gputelemetry.samples.census import Census
 from gputelemetry.samples.hardware import REMEMBERED_US
 from gputelemetry.store.censuses import extended, pruned_census
 from gputelemetry.store.history import rows
+from gputelemetry.store.history.allocated import allocation_during, is_one_job
 from gputelemetry.store.history.carried import save_carried
-from gputelemetry.store.history.days import END, START, days_in
+from gputelemetry.store.history.days import END, START, days_in, days_of
 from gputelemetry.store.history.hours import checked_files
 from gputelemetry.store.history.lookback import save_lookback
 from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.history.pruned import open_allocation
 from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.manifest import SliceEntry
+from gputelemetry.store.prune_limit import first_doubt
+from gputelemetry.store.records import weeks_in
 from gputelemetry.store.removal import Removal
 from gputelemetry.store.slices import SliceFile, write_slice
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import pack_census
-from gputelemetry.store.transaction import transaction
+from gputelemetry.store.tables import checked, pack_census
+from gputelemetry.store.transaction import NoSpaceError, transaction
+
+_LONGEST_OUTAGE = 90 * DAY  # through which the sums of a job without an end are kept ready for more samples
 
 
-def prunable(before: int, store: Snapshot) -> Removal:
-    """The samples of the whole periods that end by then."""
+def prunable(before: int, force: bool, store: Snapshot) -> Removal:
+    """Count the samples of the whole periods that end by then; or by the first doubt, unless it is to `force` that."""
+    removal = _samples_before(before, store)
+    if force or removal.until is None or (doubt := first_doubt(store, _line_of(removal))) is None:
+        return removal
+    since = shown_time(doubt.since - doubt.since % store.manifest.slice_length)
+    why = f"the samples from {since} on were kept: {doubt.reason} To prune them as they are, add --force."
+    return replace(_samples_before(doubt.since, store), held_back=why)
+
+
+def _samples_before(before: int, store: Snapshot) -> Removal:
     length = store.manifest.slice_length
     line, samples, size, last = before - before % length, 0, 0, None
     for part in (part for part in store.slices if part.start < line):
@@ -40,7 +55,13 @@ def prunable(before: int, store: Snapshot) -> Removal:
             count, latest = len(time := time.filter(time < line)), time.to_numpy().max(initial=0).item()
         if count:
             samples, size, last = samples + count, size + part.entry.bytes * count // part.entry.rows, latest
-    return Removal(samples, size, None if last is None else as_datetime(last - last % length + length))
+    if last is None:
+        return Removal()
+    return Removal(samples, size, as_datetime(last - last % length + length), as_datetime(store.slices[0].start))
+
+
+def _line_of(removal: Removal) -> int:
+    return round(removal.until.timestamp()) * SECOND if removal.until else -FOREVER
 
 
 def _cut_at(line: int, part: SliceFile) -> list[SliceEntry]:
@@ -52,64 +73,88 @@ def _cut_at(line: int, part: SliceFile) -> list[SliceEntry]:
     return [write_slice(part.root, *side) for side in sides if side[2].height]
 
 
-def prune(root: Path, before: int, wait: float) -> Removal:
-    with transaction(root, wait) as change:
+def prune(root: Path, before: int, force: bool, wait: float) -> Removal:
+    """Drop the samples that `prunable` counts. On a full disk, the oldest slice goes first, which takes least room."""
+    try:
+        return _prune(root, before, force, wait)
+    except NoSpaceError:
+        slices = Snapshot.latest(root).manifest.slices
+        if not slices or slices[0].end >= before or not (first := _prune(root, slices[0].end, force, wait)).samples:
+            raise
+    rest = prune(root, before, force, wait)
+    return Removal(
+        first.samples + rest.samples, first.bytes + rest.bytes, rest.until or first.until, first.since, rest.held_back
+    )
+
+
+def _prune(root: Path, before: int, force: bool, wait: float) -> Removal:
+    with transaction(root, wait, uses_reserve=True) as change:
         store = Snapshot(root, change.before)
-        if (removal := prunable(before, store)).until is None:
+        if not (removal := prunable(before, force, store)).samples:
             return removal
-        line = round(removal.until.timestamp()) * SECOND
-        checked_files(store, Period(store.slices[0].start, line))  # while damaged ones can still be made again
+        line = _line_of(removal)
+        _check_history(store, Period(store.slices[0].start, line))
         slices = [entry for part in store.slices for entry in _cut_at(line, part)]
         if change.is_outdated or slices != store.manifest.slices:
             store = change.stage(replace(store.manifest, slices=slices), {})
-        manifest, history, records = store.manifest, store.history, store.records()
-        old = [entry for entry in slices if entry.end <= line]
-        census = store.census_for(records)
-        allocation = open_allocation(store, records, census)
-        jobs = allocation.jobs.with_columns(run=RUN)
-        is_over = jobs.select(_is_over(line, records, census)).to_series()
-        over, going_on = jobs.filter(is_over), jobs.filter(~is_over)
+        manifest, old = store.manifest, [entry for entry in slices if entry.end <= line]
+        allocation, going_on = _going_on(store, line)
 
-        moved = rows.read_days(root, days_in(history.jobs, Period(until=line))).join(over, on="run", how="semi")
         earliest = going_on.filter(END + REMEMBERED_US > line).select(START.min()).item()
         needed_from = min(line, line if earliest is None else earliest) - REMEMBERED_US
         history = replace(
-            history,
-            jobs=rows.replaced(root, "jobs", history.jobs, moved, moved.clear()),
-            pruned_jobs=rows.replaced(root, "pruned_jobs", history.pruned_jobs, moved.clear(), moved),
+            store.history,
             lookback=save_lookback(root, store.lookback, store.slices[: len(old)], line),
             needed_from=needed_from,
+            carried_method=measuring_method(kept_settings(store.history)),
         )
         whole = extended(root, pruned_census(root, manifest.tables.get("pruned_census")), old)
-        forgotten = over["job_id"] if records.is_empty() else over["job_id"].clear()
+        over = allocation.jobs.join(going_on, on="job", how="anti")["job_id"]
         after = replace(
             manifest,
             slices=manifest.slices[len(old) :],
             tables={name: file for name, file in manifest.tables.items() if name != "settled_census"},
             pruned_before=line,
-            name=store.name if records.is_empty() else manifest.name,
+            name=manifest.name if store.has_records else store.name,
             history=history,
         )
         crossing = allocation.only(pl.col("job").is_in(going_on.filter(START < line)["job"].implode()))
-        carried = save_carried(store, old, Snapshot(root, after), _run_of(crossing, store, line))
+        carried = save_carried(store, old, Snapshot(root, after), _run_of(crossing, store))
         after = replace(after, history=replace(history, carried=carried))
+        forgotten = over.clear() if store.has_records else over
         change.stage(after, {"pruned_census": pack_census(_trimmed(whole, needed_from, forgotten))})
         change.commit(frees_space=True)
         return removal
 
 
-def _is_over(line: int, records: pl.DataFrame, census: Census) -> pl.Expr:
-    """Whether a job lies before the line, and will not go on. One that ends with its samples may, for a while."""
-    newest = pl.lit(census.gpus["last"].max(), pl.Int64)
-    is_silent = END + REMEMBERED_US <= pl.min_horizontal(line, newest)
-    # A job of which neither an end nor a sample is known has no row worth keeping.
-    is_unknown = (END == START) & RUN.is_in(records.filter(END.is_null()).select(RUN).to_series().implode())
-    return (END <= line) & (START < line) & (is_silent | ~pl.col("is_open")) & ~is_unknown
+def _check_history(store: Snapshot, period: Period) -> None:
+    """Read what is to stand for a period's samples, while a damaged file can still be made again from those."""
+    checked_files(store, period)
+    for file in (
+        *(day.file for day in days_in(store.history.jobs, period)),
+        *(week.file for week in weeks_in(store.manifest, period)),
+    ):
+        checked(store.root / file)
 
 
-def _run_of(crossing: Allocation, store: Snapshot, line: int) -> Run:
-    """With the windows by which the history has folded these jobs."""
-    windows = rows.begun_before(store.root, store.history.jobs, line, "run", "window_us").drop_nulls()
+def _going_on(store: Snapshot, line: int) -> tuple[Allocation, pl.DataFrame]:
+    """Allocate the jobs near a line, and pick those to which samples after it can still add."""
+    if not store.has_records:
+        allocation = allocation_during(store, Period())
+        newest = store.census(labels=False).gpus.select(pl.max("last")).item()
+        # A label can come back for a while, and a store that is one job has no other.
+        may_go_on = (END + REMEMBERED_US > min(line, newest)) | (START >= line) | is_one_job(store)
+        return allocation, allocation.jobs.filter(may_go_on)
+    since = line - _LONGEST_OUTAGE
+    unended = store.unended_runs(since).filter(pl.col("reach") > since)
+    allocation = allocation_during(store, Period(unended["reach"].to_numpy().min(initial=line).item() - 1, line))
+    is_running = pl.col("is_open") & RUN.is_in(unended.select(RUN).to_series().implode())
+    return allocation, allocation.jobs.filter(START < line, (END > line) | is_running)
+
+
+def _run_of(crossing: Allocation, store: Snapshot) -> Run:
+    """Plan some jobs with the windows by which the history has folded them."""
+    windows = rows.read_columns(store.root, days_of(store.history.jobs, crossing.jobs), "run", "window_us").drop_nulls()
     windows = crossing.jobs.select("job", run=RUN).join(windows, on="run").select("job", "window_us")
     return Run(store.samples, crossing, plan_metrics(kept_settings(store.history), in_detail=True), windows)
 

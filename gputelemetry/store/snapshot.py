@@ -8,20 +8,27 @@ from typing import TypeVar
 
 import polars as pl
 
-from gputelemetry.core.schema import FOREVER, SAMPLES, SECOND
+from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.schema import DAY, FOREVER, JOB_KEY, SAMPLES, SECOND
 from gputelemetry.engine.chunk import Samples
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.lookup import needs_labels
-from gputelemetry.jobs.records import as_stored, has_id, runs_in
-from gputelemetry.jobs.running import bears_on
+from gputelemetry.jobs.records import has_id, ids_meant_by, in_stored_order, runs_in
+from gputelemetry.jobs.running import MAY_RUN_UNTIL
 from gputelemetry.jobs.sacct import STORED_RECORDS
 from gputelemetry.samples.census import Census
+from gputelemetry.store import records as stored
 from gputelemetry.store.censuses import census_of
+from gputelemetry.store.history import rows
+from gputelemetry.store.history.days import DAY_OF_ROW, END, START, days_of
 from gputelemetry.store.history.lookback import Lookback, lookback_of
+from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.manifest import History, Manifest, load_manifest
 from gputelemetry.store.slices import SliceFile
-from gputelemetry.store.tables import DamagedFileError, read_table
+from gputelemetry.store.stretches import joined_up
 
 T = TypeVar("T")
+_MOST_RUNS = 100_000  # about a month of a large machine
 
 
 @dataclass(frozen=True)
@@ -71,21 +78,78 @@ class Snapshot:
         present = {"time", "node", "gpu"}.union(*(entry.columns for entry in self.manifest.slices))
         return [name for name in SAMPLES if name in present]
 
-    def records(self) -> pl.DataFrame:
-        file = self.manifest.tables.get("jobs")
-        return runs_in(as_stored(read_table(self.root / file))).rechunk() if file else STORED_RECORDS.to_frame()
+    @property
+    def has_records(self) -> bool:
+        return stored.has_records(self.root, self.manifest)
 
-    def records_around(self, job: str) -> pl.DataFrame:
-        """At least the records with that id, and those that ran at the same time. They lie close together."""
-        if (file := self.manifest.tables.get("jobs")) is None:
+    def records(self) -> pl.DataFrame:
+        return stored.runs_during(self.root, self.manifest, Period())
+
+    def runs_during(self, period: Period) -> pl.DataFrame:
+        """Read the runs that touch a period, each with its `reach`: its end, or else the one that the history gave it.
+
+        A run without an end that the history does not know reaches `FOREVER`.
+        """
+        return self._with_reach(stored.runs_during(self.root, self.manifest, period), period.since)
+
+    def unended_runs(self, since: int) -> pl.DataFrame:
+        """Read the runs that have no end and may reach past some time, as `runs_during` does."""
+        return self._with_reach(stored.runs_during(self.root, self.manifest, Period(FOREVER, FOREVER)), since)
+
+    def _with_reach(self, runs: pl.DataFrame, since: int) -> pl.DataFrame:
+        if not runs["end"].has_nulls() or not self.history.version:
+            return runs.with_columns(reach=END.fill_null(FOREVER))
+        # Years can leave many records that never got an end, and most can be told to be over without their rows.
+        ends = {day.start: day.end for day in self.history.jobs}
+        day_end = DAY_OF_ROW.replace_strict(ends, default=FOREVER, return_dtype=pl.Int64)
+        runs = runs.filter(END.is_not_null() | (pl.max_horizontal(day_end, MAY_RUN_UNTIL) >= since))
+        known = rows.read_columns(self.root, days_of(self.history.jobs, runs.filter(END.is_null())), "run", "end")
+        known = known.select("run", known_end=END)
+        runs = runs.with_columns(run=pl.when(END.is_null()).then(RUN)).join(
+            known, on="run", how="left", maintain_order="left"
+        )
+        # A job of which no sample is known ends where it starts, until some come.
+        reach = pl.coalesce(
+            END, pl.when(pl.col("known_end") == START).then(MAY_RUN_UNTIL).otherwise("known_end"), FOREVER
+        )
+        return runs.with_columns(reach=reach).drop("run", "known_end").filter(pl.col("reach") >= since)
+
+    def records_around(self, job: str | None) -> pl.DataFrame:
+        """Read the records with that id and those that ran at the same time; or else those near the samples."""
+        if not self.manifest.records:
             return self.records()
-        keys = runs_in(read_table(self.root / file, ["job_id", "job_id_raw", "attempt", "start", "end"]))
-        if (own := keys.filter(has_id(job))).is_empty():
-            return self.records()
-        rows = keys.select(bears_on(own, keys).arg_true()).to_series()
-        around = read_table(self.root / file, rows=rows)
-        # An older store's records are mended as a whole.
-        return runs_in(around) if around.schema == STORED_RECORDS else self.records()
+        own = STORED_RECORDS.to_frame()
+        if job is not None:
+            weeks = stored.weeks_with_ids(self.root, self.manifest, ids_meant_by(job))
+            own = runs_in(stored.read_weeks(self.root, weeks)).filter(has_id(job))
+        if own.is_empty():
+            return self.latest_runs()
+        if own["end"].has_nulls():
+            known = self.unended_runs(own.select(START.min()).item()).select(*JOB_KEY, "start", "reach")
+            own = own.join(known, on=[*JOB_KEY, "start"], how="left", nulls_equal=True)
+        spans = joined_up(
+            own.select(START.alias("from"), to=pl.coalesce(END, pl.col("^reach$"), START)), across=stored.WEEK
+        )
+        around = pl.concat(self.runs_during(Period(*span)) for span in spans.iter_rows())
+        return in_stored_order(around.drop("reach").unique([*JOB_KEY, "start"], maintain_order=True))
+
+    @property
+    def latest_period(self) -> Period:
+        """The time of the samples that remain; or if that has many records, the time of the last `_MOST_RUNS`."""
+        slices = self.manifest.slices
+        period, count = Period(slices[0].start - DAY, slices[-1].end + DAY) if slices else Period(), 0
+        for week in reversed(stored.weeks_in(self.manifest, period)):
+            if count >= _MOST_RUNS and week.start != stored.UNDATED:
+                return period.within(week.start + stored.WEEK, FOREVER)
+            count += week.rows
+        return period
+
+    def latest_runs(self) -> pl.DataFrame:
+        """Read the runs of the `latest_period`; or if it has none, those of the first week and the last."""
+        if (runs := self.runs_during(self.latest_period).drop("reach")).height or not self.manifest.records:
+            return runs
+        filled = [week for week in self.manifest.records if week.rows]
+        return runs_in(stored.read_weeks(self.root, {*filled[:1], *filled[-1:]}))
 
     def census(self, *, labels: bool) -> Census:
         """Without the `labels`, it also lacks the other tables that grow with the number of jobs."""
@@ -98,7 +162,8 @@ class Snapshot:
     def census_for(self, records: pl.DataFrame) -> Census:
         """All that it takes to allocate these jobs, and to see whether they line up with the samples."""
         census = census_of(self.root, self.manifest, without=["labels"])
-        return self.census(labels=True) if needs_labels(records, census) else census
+        goes_by_labels = not self.has_records or needs_labels(records, census)
+        return self.census(labels=True) if goes_by_labels else census
 
 
 def on_whole_state(root: Path, read: Callable[[Snapshot], T]) -> T:
@@ -107,7 +172,7 @@ def on_whole_state(root: Path, read: Callable[[Snapshot], T]) -> T:
     while True:
         try:
             return read(snapshot)
-        except DamagedFileError:
+        except (TelemetryError, OSError, pl.exceptions.PolarsError):  # a lazy frame names no file that it misses
             newer = Snapshot.latest(root)
             if newer.manifest.generation == snapshot.manifest.generation:
                 raise

@@ -34,7 +34,8 @@ def run_query(snapshot: Snapshot, query: str, parameters: object, job_table: pl.
         connection.execute("set TimeZone = 'UTC'")
         with suppress(duckdb.Error):  # in Jupyter without ipywidgets there is no bar, and saying so is an error
             connection.execute("set enable_progress_bar = false")
-        connection.register("jobs", conform(snapshot.records(), JOB_RECORDS).to_arrow())
+        records = snapshot.records() if "jobs" in query.lower() else JOB_RECORDS.to_frame()
+        connection.register("jobs", conform(records, JOB_RECORDS).to_arrow())
         connection.register("job_table", job_table.to_arrow())
         try:
             _create_view(connection, "stored", no_samples, [part.path for part in snapshot.slices])

@@ -26,7 +26,7 @@ class DamagedFileError(TelemetryError):
 def damaged(path: Path, why: object) -> TelemetryError:
     if isinstance(why, PermissionError):  # the file may be whole, and the only copy of a pruned job's row
         return TelemetryError("this file of the store may not be read.", "Check the store's permissions.", path)
-    cure = "Restore it from a backup. Or run 'gputelemetry verify STORE --drop-damaged', " + (
+    cure = "Copy it back from a backup that has it. Or run 'gputelemetry verify STORE --drop-damaged', " + (
         "which rebuilds the history where samples remain."
         if path.parent.name == HISTORY
         else "and ingest the files that it came from again."

@@ -1,36 +1,48 @@
 """Change a store as its only writer, so that it goes from one whole state to the next or not at all."""
 
+import errno
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
-from filelock import FileLock, Timeout
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.executors import Progress, no_progress, workers
 from gputelemetry.core.settings import Settings
+from gputelemetry.core.tally import Tally
+from gputelemetry.files.output import give_access_of, make_private
+from gputelemetry.store import cleanup, reserve
 from gputelemetry.store.censuses import is_outdated, with_new_census
 from gputelemetry.store.history.ahead import Ahead
 from gputelemetry.store.history.method import kept_settings, version
 from gputelemetry.store.history.update import updated_history
+from gputelemetry.store.lock import LOCK, locked
 from gputelemetry.store.manifest import (
+    BACKUP_MARK,
     FOLDERS,
     KEPT_FOLDERS,
     MANIFEST,
+    SPARES,
     STAGING,
     Manifest,
+    encoded,
     load_manifest,
     save_manifest,
+    unique_suffix,
 )
+from gputelemetry.store.records_writer import RecordsWriter
 from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.tables import read_table, write_table
 
-_LOCK = "lock"
 _COMMITS_KEPT = 2  # replaced files outlive this many commits, for the readers that are still using them
+
+
+class NoSpaceError(TelemetryError):
+    """The store's disk, or its owner's quota, is full."""
 
 
 class Transaction:
@@ -39,6 +51,7 @@ class Transaction:
     def __init__(self, root: Path, before: Manifest) -> None:
         self.root, self.before = root, before
         self.staged = before
+        self._records = RecordsWriter(root)
 
     @property
     def is_outdated(self) -> bool:
@@ -49,6 +62,10 @@ class Transaction:
         file = self.before.tables.get(name)
         return read_table(self.root / file) if file else schema.to_frame()
 
+    def with_records(self, manifest: Manifest, batches: Iterable[pl.DataFrame], tally: Tally) -> Manifest:
+        """Merge job records into those of a state. The next `stage` brings the history up to them."""
+        return self._records.merged(manifest, batches, tally)
+
     def stage(
         self,
         after: Manifest,
@@ -58,15 +75,21 @@ class Transaction:
         executor: Any = None,
         show: Progress = no_progress,
         ahead: Ahead | None = None,
+        redone: pl.DataFrame | None = None,
     ) -> Snapshot:
-        """Make `after` the state to commit, with these tables written anew, and its census and history up to date."""
+        """Make `after` the state to commit, with these tables written anew, and its census and history up to date.
+
+        `redone` has stretches of time whose jobs are to be looked at again, besides those in which anything changed.
+        """
         written = {name: write_table(self.root, name, table) for name, table in tables.items()}
-        after = replace(after, tables=after.tables | written)
+        after = self.with_records(replace(after, tables=after.tables | written), [], Tally())
         if after.slices != self.staged.slices or "census" not in after.tables or is_outdated(self.root, after):
             after = with_new_census(self.root, self.staged, after)
         states = (Snapshot(self.root, self.staged), Snapshot(self.root, after))
+        settings, changed = settings or kept_settings(after.history), self._records.take_changes()
+        changed = changed if redone is None else pl.concat([changed, redone])
         with workers(executor) as pool:
-            history = updated_history(*states, settings or kept_settings(after.history), pool, show, ahead)
+            history = updated_history(*states, changed, settings, pool, show, ahead)
         self.staged = replace(after, history=history)
         return Snapshot(self.root, self.staged)
 
@@ -75,7 +98,7 @@ class Transaction:
 
         `frees_space` lets go of replaced files at once. A reader that misses them starts again on the new state.
         """
-        after = replace(self.staged, generation=self.before.generation + 1)
+        after = replace(self.staged, generation=self.before.generation + 1, id=self.before.id or unique_suffix())
         retired = [] if frees_space else [sorted(self.before.files - after.files), *self.before.retired][:_COMMITS_KEPT]
 
         # Where locks do not reach across nodes (Lustre's localflock), another writer may have been at work.
@@ -83,61 +106,77 @@ class Transaction:
         if on_disk != self.before or not all((self.root / file).exists() for file in after.files - on_disk.files):
             cause = "another ingest changed the store meanwhile, so nothing of this one was kept."
             raise TelemetryError(cause, "Run it again, and always from the same node.", self.root)
-        save_manifest(self.root, after := replace(after, retired=retired))
+        give_access_of(self.root, (self.root / file for file in after.files - on_disk.files))
+        (self.root / BACKUP_MARK).unlink(missing_ok=True)
+        save_manifest(self.root, encoded(after := replace(after, retired=retired)))
         self.before = self.staged = after
 
 
 @contextmanager
-def transaction(root: Path, wait: float, slice_length: int = 0) -> Iterator[Transaction]:
+def transaction(
+    root: Path, wait: float, slice_length: int = 0, *, uses_reserve: bool = False, may_lack_files: bool = False
+) -> Iterator[Transaction]:
     """Lock the store, making it with that `slice_length` if need be. What is not committed by the end is removed."""
-    try:
-        _check_is_ours(root)
+    with write_errors_explained(root):
         was_there = root.exists()
-        root.mkdir(parents=True, exist_ok=True)
-        # The kernel releases this lock when its holder dies, so there is never a stale one to break.
-        with FileLock(root / _LOCK, timeout=wait):
-            before = load_manifest(root) if (root / MANIFEST).exists() else Manifest(slice_length)
-            _remove_leftovers(root)
-            for folder in FOLDERS:
-                (root / folder).mkdir(exist_ok=True)
-            if not (root / MANIFEST).exists():
-                # From here on, a kill leaves an empty store and not a folder of unknown files.
-                save_manifest(root, before)
+        if not has_manifest(root):
+            check_is_unused(root)
+            make_private(root)
+        with locked(root, wait):
+            is_new = not has_manifest(root)
+            before = Manifest(slice_length) if is_new else load_manifest(root)
+            cleanup.check_is_whole(root, before, may_lack_files=may_lack_files)
+            if uses_reserve:
+                reserve.release(root)
+            make_folders(root)
+            if is_new:  # from here on, a kill leaves an empty store and not a folder of unknown files
+                save_manifest(root, encoded(before))
+            cleanup.vouch_for_manifest(root)
+            cleanup.remove_unknown_files(root, before)
             try:
-                yield Transaction(root, before)
+                yield (change := Transaction(root, before))
             finally:
-                _remove_leftovers(root)
-                if not was_there and load_manifest(root).generation == 0:
+                shutil.rmtree(root / STAGING, ignore_errors=True)
+                cleanup.remove_unknown_files(root, after := load_manifest(root))
+                if not was_there and after.generation == 0:
                     shutil.rmtree(root, ignore_errors=True)
-    except Timeout as error:
-        cure = "Try again when it has finished, or queue behind it with --wait SECONDS."
-        cause = "another ingest is writing to this store, or a prune or an erase is."
-        raise TelemetryError(cause, cure, root) from error
+                elif after.id and (uses_reserve or change.before is not before):
+                    reserve.top_up(root, after, Snapshot(root, after).census(labels=False).gpus.height)
+
+
+@contextmanager
+def write_errors_explained(root: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = f"cannot write to the store: {error.strerror or error}. It is as it was before."
-        raise TelemetryError(cause, "Free some space or check permissions, then run this again.", root) from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise NoSpaceError(cause, "Free some space, as prune can, and run this again.", root) from error
+        raise TelemetryError(cause, "Check the space and permissions, and run this again.", root) from error
 
 
-def _check_is_ours(root: Path) -> None:
-    """We delete what the manifest does not name, so we must never adopt a folder of someone's files."""
-    if not root.exists() or (root / MANIFEST).exists():
+def has_manifest(root: Path) -> bool:
+    """Tell whether a folder has a manifest, or has had one."""
+    return (root / MANIFEST).exists() or any((root / SPARES).glob("manifest-*.json"))
+
+
+def make_folders(root: Path) -> None:
+    """Make those of a store's folders that it lacks, and empty the one for drafts."""
+    shutil.rmtree(root / STAGING, ignore_errors=True)
+    for folder in (root / name for name in FOLDERS):
+        if not folder.exists():
+            folder.mkdir()
+            give_access_of(root, [folder])
+
+
+def check_is_unused(root: Path) -> None:
+    """Refuse a folder of someone's files, since we delete what the manifest does not name."""
+    if not root.exists():
         return
     names = {entry.name for entry in root.iterdir()} if root.is_dir() else {""}
     has_data = any(any((root / folder).glob("*")) for folder in KEPT_FOLDERS)
     has_foreign_staging = any(not entry.name.startswith("manifest-") for entry in (root / STAGING).glob("*"))
-    if (names - {_LOCK, *FOLDERS} or has_data or has_foreign_staging) and not (root / MANIFEST).exists():
+    # Another writer may have made it a store meanwhile.
+    if (names - {LOCK, *FOLDERS} or has_data or has_foreign_staging) and not has_manifest(root):
         cause = f"this is not a store: it is not an empty folder, and has no {MANIFEST}."
         raise TelemetryError(cause, "Give a new or empty folder for the store.", root)
-
-
-def _remove_leftovers(root: Path) -> None:
-    if not (root / MANIFEST).exists():
-        return
-    manifest = load_manifest(root)
-    kept = manifest.files.union(*manifest.retired)
-    shutil.rmtree(root / STAGING, ignore_errors=True)
-    for folder in KEPT_FOLDERS:
-        for path in (root / folder).glob("*.parquet"):
-            if f"{folder}/{path.name}" not in kept:
-                with suppress(OSError):  # as when NFS holds it open; the next ingest tries again
-                    path.unlink()

@@ -7,25 +7,35 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gputelemetry.store.manifest import MANIFEST, DayEntry, History, Manifest, load_manifest
+import polars as pl
+
+from gputelemetry.store.cleanup import check_is_whole
+from gputelemetry.store.manifest import MANIFEST, DayEntry, History, Manifest, WeekEntry, load_manifest
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.stretches import stretches_of
 from gputelemetry.store.tables import DamagedFileError, checked, read_table
 from gputelemetry.store.transaction import transaction
 
-_IRREPLACEABLE = ("jobs", "pruned_census")
+_IRREPLACEABLE = ("jobs", "pruned_census", "mig_nodes")
 _FOUND_WHOLE: set[tuple[Path, int]] = set()
+
+
+def checks_of(snapshot: Snapshot) -> dict[str, Callable[[], object]]:
+    """Give a function for each file, which reads it against its checksums and raises an error if it is damaged."""
+    manifest, root = snapshot.manifest, snapshot.root
+    return {
+        **{file: partial(checked, root / file) for file in sorted(manifest.files)},
+        **{file: partial(read_table, root / file) for file in manifest.tables.values()},
+        **{part.entry.file: partial(read_through, part) for part in snapshot.slices},
+    }
 
 
 def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
     """Read every page against its checksum."""
-    checks: dict[str, Callable[[], object]] = {
-        **{part.entry.file: partial(read_through, part) for part in snapshot.slices},
-        **{file: partial(read_table, snapshot.root / file) for file in snapshot.manifest.tables.values()},
-        **{file: partial(checked, snapshot.root / file) for file in sorted(_made_again(snapshot.manifest))},
-    }
+    check_is_whole(snapshot.root, snapshot.manifest, may_lack_files=True)
     damage = {}
-    for file, check in checks.items():
+    for file, check in checks_of(snapshot).items():
         try:
             check()
         except DamagedFileError as error:
@@ -62,7 +72,7 @@ def read_through(part: SliceFile) -> None:
 
 def drop_damage(root: Path) -> dict[str, DamagedFileError]:
     """Commit a state without the damaged files. That rebuilds the history where samples remain."""
-    with transaction(root, wait=0) as change:
+    with transaction(root, wait=0, may_lack_files=True) as change:
         after = change.before
         if damage := find_damage(Snapshot(root, after)):
             slices = [replace(entry, edges=None) if entry.edges in damage else entry for entry in after.slices]
@@ -74,9 +84,12 @@ def drop_damage(root: Path) -> dict[str, DamagedFileError]:
                     after,
                     slices=[entry for entry in after.slices if entry.file not in damage],
                     tables={name: file for name, file in tables.items() if file not in damage},
+                    records=[entry for entry in after.records if entry.file not in damage],
                     history=replace(after.history, version=""),
                 )
-            change.stage(after, {})
+            files: list[DayEntry | WeekEntry] = [*change.before.records, *change.before.history.all_jobs]
+            lost = stretches_of(entry for entry in files if entry.file in damage)
+            change.stage(after, {}, redone=lost.with_columns(pl.col("to") + 1))
             change.commit()
         return damage
 
@@ -99,5 +112,6 @@ def _without(manifest: Manifest, damage: Collection[str]) -> History:
         lookback=None if history.lookback in damage else history.lookback,
         jobs=whole(history.jobs),
         pruned_jobs=whole(history.pruned_jobs),
+        displaced_jobs=whole(history.displaced_jobs),
         gpu_hours=whole(history.gpu_hours),
     )

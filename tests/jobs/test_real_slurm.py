@@ -10,6 +10,8 @@ from helpers import T0, at, gpu, node, together, write
 from pytest import approx
 
 import gputelemetry as gt
+from gputelemetry.core.tally import Tally
+from gputelemetry.jobs.records import load_records
 
 HERE = Path(__file__).parent / "slurm-22.05"
 LOGS = HERE / "gpus-*.log"
@@ -236,14 +238,14 @@ def test_an_id_that_was_used_again_is_two_jobs(days, user, tmp_path):
 def test_a_store_that_lacks_the_newer_columns_is_read_by_todays_rules(samples, tmp_path):
     reused = write(tmp_path / "reused", HEADER, record(3, 0, 100))
     store = gt.ingest(samples, tmp_path / "store", jobs=[HERE / "sacct-noD.txt", LOGS, reused], tz="UTC")
-    table = max((store.path / "tables").glob("jobs-*"))
+    older = load_records([HERE / "sacct-noD.txt", LOGS, reused], "UTC", Tally())
     is_11 = (pl.col("job_id") == "11") & pl.col("attempt").is_not_null()
-    pl.read_parquet(table).drop("is_end_inferred", "cut_field").with_columns(
+    older.drop("is_end_inferred", "cut_field", "running_at").with_columns(
         gpu_ids=pl.when(is_11).then(["n1:0", "n1:1"]).otherwise("gpu_ids"),
         attempt=pl.col("attempt") + ((pl.col("job_id") == "3") & (pl.col("start") > at(0))).cast(pl.Int32),
-    ).write_parquet(table.with_name("jobs-old.parquet"))
+    ).write_parquet(store.path / "tables/jobs-old.parquet")
     manifest = json.loads((store.path / "manifest.json").read_text())
-    manifest["tables"]["jobs"], manifest["history"] = "tables/jobs-old.parquet", {}
+    manifest["tables"]["jobs"], manifest["records"], manifest["history"] = "tables/jobs-old.parquet", [], {}
     (store.path / "manifest.json").write_text(json.dumps(manifest))
     assert gt.classify(store, job=11).attribution == "ambiguous"
     assert store.jobs().filter(job_id="3")["attempt"].to_list() == [1, 1]

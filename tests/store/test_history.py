@@ -121,7 +121,7 @@ def test_a_job_that_goes_on_after_all_was_pruned_loses_no_step(tmp_path):
     samples = samples.with_columns(pl.col("time") + pl.duration(milliseconds=pl.Series(late) * 1000))
     records = sacct(tmp_path / "sacct.txt", (1, 0, None, "n1", 1))
     store = gt.ingest(samples.head(360), tmp_path / "store", jobs=records)
-    assert store.prune(before=at(HOUR)).samples == 360
+    assert store.prune(before=at(HOUR), force=True).samples == 360
     gt.ingest(samples.tail(360), store)
     assert_same_table(gt.characterize(store), gt.characterize(gt.ingest(samples, tmp_path / "whole", jobs=records)))
 
@@ -197,7 +197,7 @@ def test_damaged_history_is_named_and_rebuilt(store, whole_table):
 
 
 def test_pruned_jobs_whose_history_is_lost_keep_their_hours(pruned, whole_table):
-    (pruned.path / load_manifest(pruned.path).history.pruned_jobs[0].file).unlink()
+    (pruned.path / load_manifest(pruned.path).history.jobs[0].file).unlink()
     assert len(pruned.verify(drop_damaged=True)) == 1
     table = gt.characterize(pruned)
     assert table["gpu_hours"].equals(whole_table["gpu_hours"])

@@ -27,7 +27,7 @@ def copying(function):
     return wrapped
 def fatal(function):
     def wrapped(draft, manifest):
-        if b'"generation": 0' in open(draft, "rb").read():
+        if b'"generation": 0' in open(draft, "rb").read() or "spare" in str(manifest):
             return function(draft, manifest)
         if dies_after_commit:
             function(draft, manifest)
@@ -88,7 +88,12 @@ def test_a_kill_leaves_a_whole_state_and_the_change_can_be_made_again(change, tm
     assert_same_table(gt.characterize(again), gt.characterize(store))
     manifest = load_manifest(again)
     on_disk = {str(path.relative_to(again)) for path in again.rglob("*") if path.is_file()}
-    assert on_disk - {"lock", "manifest.json"} == manifest.files.union(*manifest.retired)
+    assert on_disk - {
+        "lock",
+        "manifest.json",
+        "reserve",
+        f"spare/manifest-{manifest.generation}.json",
+    } == manifest.files.union(*manifest.retired)
 
 
 def test_a_full_disk_leaves_the_store_as_it_was(change):

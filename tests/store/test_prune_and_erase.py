@@ -57,17 +57,19 @@ def test_pruned_dumps_are_not_read_in_again(three_hours, pruned, tmp_path):
 
 
 def test_records_that_come_after_their_time_was_pruned(pruned, whole_table, tmp_path):
-    """One is moved and gets a user, and one is new. Nothing can be measured for either."""
+    """One is a few seconds shorter and gets a user, and one is new."""
     records = write(
         tmp_path / "late.txt",
         "JobID|User|Start|End|NodeList|AllocTRES",
-        f"1|ada|{at(0).isoformat()}|{at(1700).isoformat()}|n1|gres/gpu=2",
+        f"1|ada|{at(0).isoformat()}|{at(1790).isoformat()}|n1|gres/gpu=2",
         f"9|ada|{at(3600).isoformat()}|{at(5400).isoformat()}|n1|gres/gpu=2",
     )
     with pytest.warns(gt.TelemetryWarning, match="2 job records, such as '1', came or changed after"):
         gt.ingest([], pruned, jobs=records)
     table = gt.characterize(pruned)
-    assert_same_table(table.filter(pl.col("job_id") != "9").drop("user"), whole_table.drop("user"))
+    assert_same_table(table.filter(pl.col("job_id").is_in(["2", "3"])), whole_table[1:])
+    assert table.select("duration_s", "activity_mean", "coverage").row(0) == pytest.approx((1790, 0.9, 1))
+    assert table.select(pl.sum_horizontal("^hours_.*$"))[0].item() == pytest.approx(2 * 1790 / 3600)
     assert table["user"].to_list() == ["ada", None, "ada", None]
     late = gt.classify(pruned, job=9)
     assert (late.gpu_hours, late.activity_mean, late.findings) == (1, None, [])
@@ -104,7 +106,6 @@ def test_labelled_jobs_outlive_their_labels_and_meet_their_records(tmp_path):
     store = gt.ingest(together(*samples), tmp_path / "store")
     table = gt.characterize(store)
     store.prune(keep="1h")
-    assert len(load_manifest(store.path).history.pruned_jobs) == 1  # the second might still have gone on
     assert_same_table(gt.characterize(store), table)
     assert_same_table(gt.classify(store, job=7).to_frame(), table[0])
 
@@ -116,7 +117,9 @@ def test_labelled_jobs_outlive_their_labels_and_meet_their_records(tmp_path):
 def test_a_running_job_stays_whole_when_all_is_pruned(tmp_path):
     samples = gpu(step=60, gpu_util=[0.2] * 60 + [0.8] * 60, power_w=100)
     store = gt.ingest(samples[:60], tmp_path / "store", jobs=sacct(tmp_path / "sacct.txt", (1, 0, None, "n1", 1)))
-    assert store.prune(before="2099-01-01").until == at(3600)
+    assert store.prune(keep="0h", force=True).until is None and store.prune(before=at(9000), force=True).until == at(
+        3600
+    )
     assert gt.characterize(store).select("duration_s", "activity_mean").row(0) == pytest.approx((3600, 0.2))
     gt.ingest(samples[60:], store)
     assert gt.characterize(store).select("duration_s", "activity_mean", "energy_j").row(0) == pytest.approx(
@@ -126,10 +129,10 @@ def test_a_running_job_stays_whole_when_all_is_pruned(tmp_path):
 
 def test_the_commands_say_what_goes_and_a_dry_run_changes_nothing(store):
     before = load_manifest(store.path)
-    said = run("prune", store.path, "--keep", "90m", "--dry-run").stdout
-    assert said.startswith("Would prune 240 samples") and "before 2026-01-01 01:00 UTC" in said
+    said = run("prune", store.path, "--keep", "90min", "--dry-run").stdout
+    assert said.startswith("Would prune 240 samples") and "from 2026-01-01 00:00 to before 2026-01-01 01:00 UTC" in said
     said = run("erase", store.path, "--since", at(0), "--until", at(600), "--node", "n[1]", "--dry-run").stdout
-    assert said.startswith("Would erase 20 samples")
+    assert said.startswith("Would erase 20 samples") and "00:00 to before 2026-01-01 00:10 UTC, on n[1]" in said
     assert store.prune(keep="30d").samples == store.erase(since=at(-600), until=at(0)).samples == 0
     assert load_manifest(store.path) == before
 
@@ -141,6 +144,13 @@ def test_the_commands_say_what_goes_and_a_dry_run_changes_nothing(store):
         (lambda store: store.prune(keep="1d", before="2026-01-01"), "one of --keep and --before"),
         (lambda store: store.prune(keep="30"), "with its unit"),
         (lambda store: store.prune(keep="-1d"), "with its unit"),
+        (lambda store: store.prune(keep="6m"), "6mo for months, or 6min for minutes"),
+        (lambda store: store.prune(keep="6 M"), "ambiguous"),
+        (lambda store: store.prune(keep=30), "with its unit"),
+        (lambda store: store.prune(before="now-6m"), "now-6mo for months"),
+        (lambda store: store.erase(since="6m", until="now"), "ambiguous"),
+        (lambda store: store.prune(before="2062-03-01"), "in the future"),
+        (lambda store: store.prune(before="2926030101"), "in the future: 2062"),
         (lambda store: store.prune(before="soon"), "--before is 'soon'"),
         (lambda store: store.erase(since=at(60), until=at(0)), "not after"),
         (lambda store: store.erase(since=at(0), until=at(60), nodes="n3"), "no node 'n3'"),
@@ -176,7 +186,7 @@ def test_erasing_part_of_a_node_gives_the_store_that_never_had_it(three_hours, s
 
 def test_a_store_that_is_one_job_stays_whole_under_another_name(tmp_path):
     samples = gpu(step=600, gpu_util=[0.2] * 12 + [0.8] * 12)
-    gt.ingest(samples[:12], tmp_path / "first").prune(before=at(3600))
+    gt.ingest(samples[:12], tmp_path / "first").prune(before=at(3600), force=True)
     store = gt.ingest(samples[12:], (tmp_path / "first").rename(tmp_path / "second"))
     assert gt.characterize(store).select("job_id", "activity_mean").rows() == [("first", pytest.approx(0.5))]
 
@@ -194,12 +204,12 @@ def test_a_file_that_may_not_be_read_is_not_dropped_as_damaged(pruned, monkeypat
     before, read_bytes = load_manifest(pruned.path), Path.read_bytes
 
     def as_another_user(path):
-        if path.name.startswith("pruned_jobs"):
+        if path.name.startswith("jobs"):
             raise PermissionError(errno.EACCES, "Permission denied")
         return read_bytes(path)
 
     monkeypatch.setattr(Path, "read_bytes", as_another_user)
-    with pytest.raises(gt.TelemetryError, match=r"(?s)pruned_jobs.*Check the store's permissions"):
+    with pytest.raises(gt.TelemetryError, match=r"(?s)history/jobs.*Check the store's permissions"):
         pruned.verify(drop_damaged=True)
     assert load_manifest(pruned.path) == before
 

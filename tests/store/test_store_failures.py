@@ -12,7 +12,7 @@ from filelock import FileLock
 from helpers import COMMAND, all_samples, assert_same_table, gpu, node, run
 
 import gputelemetry as gt
-from gputelemetry.store import snapshot, transaction
+from gputelemetry.store import lock, snapshot
 
 
 @pytest.fixture
@@ -28,7 +28,12 @@ def finish(simulated, folder):
     assert_same_table(gt.characterize(store), gt.characterize(simulated / "store"))
     manifest = snapshot.Snapshot.latest(store.path).manifest
     on_disk = {str(path.relative_to(store.path)) for path in store.path.rglob("*") if path.is_file()}
-    assert on_disk - {"lock", "manifest.json"} == manifest.files.union(*manifest.retired)
+    assert on_disk - {
+        "lock",
+        "manifest.json",
+        "reserve",
+        f"spare/manifest-{manifest.generation}.json",
+    } == manifest.files.union(*manifest.retired)
 
 
 def state(folder):
@@ -75,7 +80,7 @@ def test_a_second_writer_is_refused_or_waits(simulated, half_full):
 
 def test_a_writer_that_the_lock_did_not_stop_loses_cleanly(tmp_path, monkeypatch):
     """As on Lustre with localflock, where each node has locks of its own."""
-    monkeypatch.setattr(transaction, "FileLock", lambda path, timeout: FileLock(tmp_path / str(random.random())))
+    monkeypatch.setattr(lock, "FileLock", lambda path, timeout: FileLock(tmp_path / str(random.random())))
     store = gt.ingest(gpu(count=1, power_w=1), tmp_path / "store")
 
     def interrupted():

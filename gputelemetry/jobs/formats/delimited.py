@@ -12,6 +12,7 @@ from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.files.delimited import Header, find_header, first_line_of, header_given, split_line
 from gputelemetry.files.source import Source
+from gputelemetry.jobs.batches import ROWS_PER_BLOCK
 from gputelemetry.jobs.context import EXPORT_CURE, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import headers
 from gputelemetry.jobs.formats.unescaped import CellJoiner
@@ -51,10 +52,12 @@ class _Section:
 
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
+    """Give the table under each header. Slurm's, whose every row stands alone, comes in blocks."""
     first = _Section(*_first_header(source.head_lines(50), context))
     section, sections = first, {(first.separator, *first.names): first}
     unread = ((number, text) for number, text in source.lines() if number > first.line)
     ahead: deque[tuple[int, str]] = deque()
+    may_be_misnamed = True
     while line := (ahead.popleft() if ahead else next(unread, None)):
         number, text = line
         cells, width = _split(text, section.separator), len(section.names)
@@ -73,9 +76,14 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
         if len(cells) < width:
             context.skip_lines("too few fields", 1, number)
         else:
+            if len(section.rows) >= ROWS_PER_BLOCK and "alloctres" in section.positions:
+                yield _fields(section, context)
+                section.rows, section.crowded = {}, {}
+                may_be_misnamed = False
             (section.rows if len(cells) == width else section.crowded)[number] = cells
             context.mark_if_unfinished(number, section.last_field)
-    _check_columns_fit(first, context)
+    if may_be_misnamed:
+        _check_columns_fit(first, context)
     for section in sections.values():
         yield _fields(section, context)
 

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-import polars as pl
-
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError
+from gputelemetry.jobs.batches import Packed, in_blocks
 from gputelemetry.jobs.context import EmptyFileError, NotJobRecordsError, RecordsContext
 from gputelemetry.jobs.formats import delimited, documents, fixed_width, frames, jobcomp, pbs, prolog, scontrol
 
@@ -12,16 +11,16 @@ from gputelemetry.jobs.formats import delimited, documents, fixed_width, frames,
 _TEXT_READERS = (documents, jobcomp, scontrol, fixed_width, pbs, prolog)
 
 
-def read_fields(path: Path, context: RecordsContext) -> list[pl.DataFrame]:
+def read_fields(path: Path, context: RecordsContext) -> list[Packed]:
     """The file's tables: a column of text for each field, and the `line` that each record starts on."""
     try:
         with context.open(path) as source:
             if source.is_parquet:
-                return [frames.read(source, context)]
+                return in_blocks(frames.read(source, context))
             if source.head.strip() == b"No jobs in the system":  # scontrol's words
                 return []
             reader = next((own for own in _TEXT_READERS if own.sniff(source)), delimited)
-            return [context.with_cut_field(fields) for fields in reader.read(source, context)]
+            return [Packed(context.with_cut_field(fields)) for fields in reader.read(source, context)]
     except NoSamplesError as error:
         raise EmptyFileError(error.cause, error.cure, path) from error
     except NotTelemetryError as error:

@@ -7,28 +7,29 @@ takes the result if it finds that it would have asked the same. Otherwise it rea
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.schema import JOB_KEY, SECOND, as_datetime
+from gputelemetry.core.schema import JOB_KEY, SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.chunk import Samples, Slice
 from gputelemetry.engine.margins import Margins
 from gputelemetry.engine.run import Run
 from gputelemetry.files.period import Period
 from gputelemetry.jobs.lookup import all_jobs, needs_labels
-from gputelemetry.jobs.records import runs_in
+from gputelemetry.jobs.running import MAY_RUN_UNTIL
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.definitions import MODEL_LIMIT
 from gputelemetry.metrics.folding.partials import merge
 from gputelemetry.samples.census import Census, merge_censuses
 from gputelemetry.samples.timeline import FURTHEST
 from gputelemetry.store.history import partials
+from gputelemetry.store.history.days import END
 from gputelemetry.store.history.reduction import Reduced, Reducer, Reduction
 from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.manifest import STAGING
+from gputelemetry.store.records import runs_during
 from gputelemetry.store.slices import FreshSlice
 from gputelemetry.store.snapshot import Snapshot
 
@@ -48,11 +49,9 @@ class _Early:
 class Ahead:
     """Takes the slices of one ingest as they are written. Each waits for the next, whose first rows it needs."""
 
-    def __init__(
-        self, before: Snapshot, records: pl.DataFrame | None, settings: Settings, interval: Callable[[], int]
-    ) -> None:
-        """`records` are all the store's, if they have changed. `interval` gives the default one, once it is known."""
-        self._before, self._new_records, self._settings, self._interval = before, records, settings, interval
+    def __init__(self, before: Snapshot, settings: Settings, interval: Callable[[], int]) -> None:
+        """`before` has the new records already. `interval` gives the default one, once it is known."""
+        self._before, self._settings, self._interval = before, settings, interval
         self._slices: list[Slice] = list(before.samples.slices)
         self._census: Census | None = None
         self._waiting: FreshSlice | None = None
@@ -62,10 +61,6 @@ class Ahead:
 
     def close(self) -> None:
         self._thread.shutdown()
-
-    @cached_property
-    def _records(self) -> pl.DataFrame:
-        return self._before.records() if self._new_records is None else runs_in(self._new_records)
 
     def take(self, fresh: FreshSlice) -> None:
         """Only a slice that comes after all others is of use, since censuses merge in order of time."""
@@ -93,10 +88,12 @@ class Ahead:
         return _completed(task, early) if early else task.run()
 
     def _reduce(self, earlier: list[Slice], part: FreshSlice, following: FreshSlice) -> _Early | None:
-        census = self._census_with(part, following)
-        during = Period(part.start, following.end)
-        records = self._records.filter(pl.col("start") < as_datetime(during.until), during.overlaps.fill_null(True))
-        if records.is_empty() and self._records.height:
+        store, during = self._before, Period(part.start + 1, following.end - 1)
+        records = runs_during(store.root, store.manifest, during).filter(
+            END.is_not_null() | (MAY_RUN_UNTIL > part.start)
+        )
+        census = self._census_with(part, following, records)
+        if records.is_empty() and store.has_records:
             return None
         slices = [*earlier, part, following]
         allocation = all_jobs(self._before.name, records, census)
@@ -109,17 +106,17 @@ class Ahead:
         result.hours.write_ipc(hours := part.root / STAGING / f"hours-{part.path.stem}.arrow")
         return _Early(result.file, hours, left_out, _digest(task, left_out))
 
-    def _census_with(self, part: FreshSlice, following: FreshSlice) -> Census:
+    def _census_with(self, part: FreshSlice, following: FreshSlice, records: pl.DataFrame) -> Census:
         """That of all samples so far, with only the labels that bear on a slice."""
         if self._census is None:
-            stored = self._before.census_for(self._records)  # the slice may replace the end of this
+            stored = self._before.census_for(records)  # the slice may replace the end of this
             earlier = stored.labels.filter(pl.col("first") < part.start).with_columns(
                 pl.col("last").clip(None, part.start - 1)
             )
             self._census = merge_censuses([replace(stored, labels=earlier), part.census()])
         census = merge_censuses([self._census, following.census()])
         is_current = pl.col("job_id").is_in(following.census().job_ids["job_id"].implode())
-        labels = census.labels.filter(is_current, needs_labels(self._records, census))
+        labels = census.labels.filter(is_current, not self._before.has_records or needs_labels(records, census))
         self._census = replace(census, labels=labels, job_ids=census.job_ids.clear(), work=census.work.clear())
         return census
 

@@ -8,34 +8,60 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from gputelemetry.core.schema import SECOND
+from gputelemetry.core.settings import measuring_method
 from gputelemetry.engine.margins import Margins
 from gputelemetry.engine.run import Run
-from gputelemetry.metrics.folding.partials import Partial, empty_partial, filtered, merge, negated
+from gputelemetry.jobs.allocation import each_gpu
+from gputelemetry.jobs.gpu_log import by_label_id
+from gputelemetry.metrics.folding.partials import Partial, empty_partial, merge, negated
 from gputelemetry.samples.timeline import FURTHEST
 from gputelemetry.store.history import partials
-from gputelemetry.store.history.days import END, START
-from gputelemetry.store.history.rows import RUN
+from gputelemetry.store.history.days import START
+from gputelemetry.store.history.footprints import HARMLESS_SHARE, HARMLESS_US
+from gputelemetry.store.history.rows import JOB_ID_OF_RUN, RUN
 from gputelemetry.store.manifest import SliceEntry
 from gputelemetry.store.snapshot import Snapshot
 
-# How far a job's samples may lie outside it, as when it was known by its label and now has a record.
-_HARMLESS_US, _HARMLESS_SHARE = 60 * SECOND, 0.01
 _PARTIALS_PER_MERGE = 24
 
 
 def carried_of(store: Snapshot, run: Run) -> Partial:
-    """The sums of pruned time for a run's jobs. They cannot be cut, so a job that no longer spans them gets none."""
-    like = empty_partial(run.plan)
-    if store.history.carried is None:
+    """Give the sums of pruned time for a run's jobs, if they were measured by its method.
+
+    Sums cannot be split, so a job gets none if its record no longer covers the GPUs and the time that they are of.
+    """
+    history, like = store.history, empty_partial(run.plan)
+    if history.carried is None or history.carried_method != measuring_method(run.plan.settings):
         return like
-    jobs = run.jobs.filter(pl.col("attribution") != "ambiguous")
-    carried = partials.renumbered(partials.read(store.root / store.history.carried), _names(jobs, run), like)
-    spans = carried["pieces"].join(jobs.select("job", START, END), on="job")
-    outside = pl.max_horizontal(START - pl.col("first_sample"), pl.col("last_sample") - END)
-    moved = spans.filter(outside > _HARMLESS_US + (END - START) * _HARMLESS_SHARE)
-    carried = filtered(carried, ~pl.col("job").is_in(moved["job"].implode()))
+    stored = partials.read(store.root / history.carried)
+    stored["job names"] = _heirs(stored, run)
+    carried = partials.renumbered(stored, _names(run.jobs, run), like)
     return merge([carried, _of_lookback(store, run, carried)], run.plan)
+
+
+def _heirs(stored: Partial, run: Run) -> pl.DataFrame:
+    """Find the `run` that each stored `job` is now. Its start or attempt may have changed, or it had only a label."""
+    ids = by_label_id(run.jobs.select("job_id", "job_id_raw", heir="job", run=RUN))
+    pairs = stored["job names"].select("job", job_id=JOB_ID_OF_RUN).join(ids, on="job_id")
+    pieces = stored["pieces"].drop_nulls("first_sample").join(stored["series names"], on="series").join(pairs, on="job")
+    held = each_gpu(run.allocation.only(pl.col("job").is_in(pairs["heir"].implode())).holdings)
+    held = held.join(run.gpus, on="series").select("gpu_name", "from", "to", heir="job")
+    first, last, since, until = map(pl.col, ("first_sample", "last_sample", "from", "to"))
+    sampled = pl.col("span_s_count") - (pl.col("sampled_until") - last)
+    covered = (until.clip(first, last) - since.clip(first, last)).sum()
+    excess = pl.max_horizontal(since.min() - first.first(), last.first() - until.max(), sampled.first() - covered)
+    harmless = HARMLESS_US + HARMLESS_SHARE * (last - first).first()
+    fits = (
+        pieces.join(held, on=["heir", "gpu_name"], how="left")
+        .group_by("job", "run", "gpu_name")
+        .agg(fits=(excess <= harmless) & (since.count() > 0))
+    )
+    return (
+        fits.filter(pl.col("fits").all().over("job", "run"))
+        .select("job", "run")
+        .sort("run")
+        .unique("job", keep="first")
+    )
 
 
 def save_carried(before: Snapshot, old: Sequence[SliceEntry], after: Snapshot, run: Run) -> str | None:

@@ -3,9 +3,8 @@
 polars' hashes may change with its version. Everything then looks changed, and is made again once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import polars as pl
 
 from gputelemetry.core.schema import FOREVER, SECOND
@@ -15,12 +14,12 @@ from gputelemetry.engine.margins import Margins
 from gputelemetry.engine.run import Run
 from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.samples.edges import edge_rows
+from gputelemetry.samples.hardware import REMEMBERED_US, stretches
 from gputelemetry.samples.timeline import FURTHEST
 from gputelemetry.store.history.rows import RUN, SPANS
-from gputelemetry.store.manifest import SliceEntry
+from gputelemetry.store.stretches import stretches_of, touches
 
 _CHANGES_JUDGED = 4  # of an energy counter, on each side of a step
-_STRETCHES = pl.Schema({"from": pl.Int64, "to": pl.Int64})
 
 
 def _digest(*values: str | pl.Expr) -> pl.Expr:
@@ -110,14 +109,15 @@ def neighbours_of(
     return spans[earlier], spans[later]
 
 
-def stretches_of(entries: Iterable[SliceEntry | Slice]) -> pl.DataFrame:
-    return pl.DataFrame([(entry.start, entry.end) for entry in entries], _STRETCHES, orient="row")
+def first_new_node_size(before: pl.DataFrame, after: pl.DataFrame) -> int | None:
+    """Find when two tables of presence first differ in how many GPUs a node has, which bears on all later jobs."""
 
+    def sizes(presence: pl.DataFrame) -> pl.DataFrame:
+        stays = pl.col("last") + REMEMBERED_US >= pl.max("last")
+        by_stretch = stretches(presence, "node").group_by("node", "stretch", maintain_order=True)
+        found = by_stretch.agg(pl.min("first"), size=pl.col("gpu").filter(stays).max()).drop("stretch")
+        return found.filter(pl.struct("node", "size").ne_missing(pl.struct("node", "size").shift()))
 
-def touches(spans: pl.DataFrame, stretches: pl.DataFrame) -> pl.Series:
-    """Whether each span overlaps any of the stretches. Both have `from` and `to`."""
-    stretches = stretches.sort("from")
-    reach = np.append(-FOREVER, stretches["to"].cum_max().to_numpy())
-    return pl.Series(
-        reach[stretches["from"].to_numpy().searchsorted(spans["to"].to_numpy())] > spans["from"].to_numpy()
-    )
+    both = pl.concat([sizes(before), sizes(after)])
+    first: int | None = both.filter(both.is_unique()).select(pl.min("first")).item()
+    return first

@@ -22,6 +22,12 @@ def days_in(days: Iterable[DayEntry], period: Period) -> list[DayEntry]:
     return [day for day in days if day.end > period.since and day.start < period.until]
 
 
+def days_of(days: Iterable[DayEntry], rows: pl.DataFrame) -> list[DayEntry]:
+    """Pick the days on which any of some rows start."""
+    starts = set(rows.select(DAY_OF_ROW.unique()).to_series())
+    return [day for day in days if day.start in starts]
+
+
 def rewritten(
     root: Path,
     name: str,
@@ -46,6 +52,10 @@ def rewritten(
     due = {*starts, *(key[0] for key in new)}
     fresh = side_by_side(partial(written, start, entries.pop(start, None)) for start in due)
     return sorted([*entries.values(), *filter(None, fresh)], key=lambda day: day.start)
+
+
+def with_day_replaced(root: Path, name: str, days: list[DayEntry], day: DayEntry, rows: pl.DataFrame) -> list[DayEntry]:
+    return rewritten(root, name, days, [day.start], lambda _: rows.clear(), rows)
 
 
 def _as_parquet(rows: pl.DataFrame) -> bytes:

@@ -1,10 +1,11 @@
-"""Bring what a pruned store of format 2 carries for its running jobs into the present form. It cannot be made again."""
+"""Bring what a store of format 2 has of pruned time into the present form. It cannot be made again."""
 
 from dataclasses import replace
 
 import polars as pl
 
 from gputelemetry.core.schema import SAMPLES, SECOND
+from gputelemetry.core.settings import measuring_method
 from gputelemetry.store.history import partials, rows
 from gputelemetry.store.history.lookback import save_rows
 from gputelemetry.store.history.method import kept_settings
@@ -20,7 +21,19 @@ _RENAMED = {
 
 
 def migrated(store: Snapshot) -> Snapshot:
-    """The store with its `carried` and `lookback` written anew, if they are of format 2."""
+    """Write a store's rows and sums of pruned time anew, if they are of format 2."""
+    history, line = store.history, store.pruned_before
+    if line is None or history.carried_method is not None:
+        return store
+    method, days = measuring_method(kept_settings(history)), history.jobs
+    for start in sorted({day.start for day in history.all_jobs if day.start < line}):
+        both = rows.read_days(store.root, [day for day in history.all_jobs if day.start == start])
+        days = rows.replaced(store.root, "jobs", days, both, both.with_columns(method=pl.lit(method)))
+    history = replace(history, jobs=days, pruned_jobs=[], carried_method=method)
+    return _with_sums_migrated(Snapshot(store.root, replace(store.manifest, history=history)))
+
+
+def _with_sums_migrated(store: Snapshot) -> Snapshot:
     history = store.history
     if history.lookback is None or store.lookback is not None:
         return store

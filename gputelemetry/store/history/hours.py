@@ -14,17 +14,17 @@ from gputelemetry.engine.margins import Margins
 from gputelemetry.engine.reduce import HeldSlice
 from gputelemetry.engine.run import Run
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.lookup import all_jobs
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.gpu_hours import with_hourly_measures
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.store.history import days
-from gputelemetry.store.history.changes import touches
+from gputelemetry.store.history.allocated import allocation_during
 from gputelemetry.store.history.days import START
 from gputelemetry.store.history.method import kept_settings
 from gputelemetry.store.manifest import DayEntry
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.stretches import touches
 from gputelemetry.store.tables import checked, read_table
 
 # The samples have 32 bits themselves. Only the time is exact.
@@ -97,8 +97,8 @@ def _from_samples(snapshot: Snapshot, period: Period) -> Iterator[pl.DataFrame]:
     near = [part for part in snapshot.slices if part.end > period.since and part.start < period.until]
     if not near:
         return
-    census = snapshot.census_for(records := snapshot.records())
-    allocation = all_jobs(snapshot.name, records, census).only(Period(near[0].start, near[-1].end).overlaps)
+    sampled = Period(near[0].start, near[-1].end)
+    allocation = allocation_during(snapshot, sampled).only(sampled.overlaps)
     plan = _hour_plan(kept_settings(snapshot.history))
     run, margins = Run(snapshot.samples, allocation, plan), Margins(snapshot.samples.slices)
     hourly = hourly_for(run, plan)

@@ -4,12 +4,11 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from gputelemetry.core.settings import REPORT_SETTINGS, Settings
+from gputelemetry.core.settings import Settings, measuring_method
 from gputelemetry.store.manifest import History
 
 # Raise this with any change to what a history holds. tests/store/test_history_version.py fails until it is.
-VERSION = 2
-_APPLIED_ON_READING = ("findings", "min_share_at_roof", "busy_nvlink_gb_s", "busy_pcie_gb_s", *REPORT_SETTINGS)
+VERSION = 3
 
 
 def version() -> int:
@@ -31,11 +30,7 @@ def kept_settings(history: History) -> Settings:
 
 def measures_alike(history: History, settings: Settings) -> bool:
     """Whether the settings differ from the history's in nothing that needs samples."""
-    ours, theirs = (
-        {name: value for name, value in each.items() if name not in _APPLIED_ON_READING}
-        for each in (overrides(settings), overrides(kept_settings(history)))
-    )
-    return ours == theirs
+    return measuring_method(settings) == measuring_method(kept_settings(history))
 
 
 def is_current(history: History, settings: Settings) -> bool:

@@ -60,12 +60,3 @@ def renumbered(stored: Partial, names: Names, like: Partial) -> Partial:
         ).drop_nulls(own)
         result[name] = conform(table, pl.Schema({key: dtype for key, dtype in empty.schema.items() if key in table}))
     return result
-
-
-def with_runs_renamed(root: Path, file: str, renamed: pl.DataFrame) -> str:
-    """`renamed` has each old `run` and its `new_run`."""
-    if renamed.is_empty():
-        return file
-    stored = read(root / file)
-    stored["job names"] = stored["job names"].with_columns(pl.col("run").replace(renamed["run"], renamed["new_run"]))
-    return write(root, "carried", stored)

@@ -1,110 +1,107 @@
-"""The jobs of pruned time. Their rows cannot be made again, so they stand, whatever arrives later."""
+"""Keep what was measured of a job in pruned time for as long as its record means the same GPUs and the same time.
+
+Such a row cannot be made again. When no record fits it any more, it is *displaced*: it leaves the job table, but is
+kept, and comes back if the record is put right.
+"""
 
 from dataclasses import replace
-from pathlib import Path
 
 import polars as pl
 
-from gputelemetry.core.errors import quoted
-from gputelemetry.core.schema import DAY, conform
-from gputelemetry.core.tally import counted
-from gputelemetry.core.text import shown_time
+from gputelemetry.core.schema import HOURS, conform
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import JOBS, Allocation
-from gputelemetry.jobs.lookup import all_jobs
-from gputelemetry.jobs.records import runs_in
-from gputelemetry.samples.census import Census
-from gputelemetry.store.history import partials, rows
-from gputelemetry.store.history.days import DAY_OF_ROW, END, START
-from gputelemetry.store.history.rows import RUN
-from gputelemetry.store.manifest import DayEntry
+from gputelemetry.jobs.gpu_log import by_label_id
+from gputelemetry.metrics.busy_hours import BUSY_HOURS
+from gputelemetry.store.history import footprints, rows
+from gputelemetry.store.history.days import END, START, days_in, days_of
+from gputelemetry.store.history.rows import FOOTPRINT
+from gputelemetry.store.manifest import History
 from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.stretches import FROM_START_TO_END, hull, touches
 
-# What a record says of a job that no sample bears on.
-_DESCRIPTION = ("user", "account", "name", "partition", "qos", "state", "hbm_requested_mib")
-_TOO_LATE = "Its record came after the samples of its time had been pruned."
-
-
-def open_allocation(
-    store: Snapshot, records: pl.DataFrame, census: Census, pruned_runs: pl.Series | None = None
-) -> Allocation:
-    """Of all jobs but those among the `pruned_jobs`. Years of those are slow to read, so give their runs if known."""
-    history, line = store.history, store.pruned_before
-    if line is None:
-        return all_jobs(store.name, records, census)
-    if pruned_runs is None:
-        pruned_runs = rows.read_columns(store.root, history.pruned_jobs, "run")["run"]
-    is_pruned = RUN.is_in(pruned_runs.implode())
-    is_needed = ~is_pruned | (pl.coalesce(END, START) >= history.needed_from)
-    # Without any record, the labels would be taken for the jobs.
-    allocation = all_jobs(store.name, records.filter(is_needed | (START == START.max())), census).only(~is_pruned)
-    if records.is_empty() and census.labels.is_empty() and history.pruned_jobs:
-        allocation = allocation.only(pl.lit(False))  # its labels are forgotten, and it is not therefore one job
-    measured = rows.begun_before(store.root, history.jobs, line, "run", "sampled_gpu_us").drop_nulls()
-    is_late = END.is_between(START, line, closed="right") & ~pl.col("is_open") & ~RUN.is_in(measured["run"].implode())
-    obstacle = pl.coalesce("obstacle", pl.when(is_late).then(pl.lit(_TOO_LATE)))
-    return replace(allocation, jobs=conform(allocation.jobs.with_columns(obstacle=obstacle), JOBS))
+_TOO_LATE = "Its record came, or changed, after the samples of its time had been pruned."
+_SAMPLED = pl.col("sampled_gpu_us").fill_null(0)
+_OBSERVED_HOURS = [name for name in HOURS if name != "hours_unobserved"]
 
 
-def with_late_records(store: Snapshot, records: pl.DataFrame) -> tuple[Snapshot, pl.Series]:
-    """Tie the rows of pruned time to the records as they are now, and give them those records' descriptions.
+def with_reasons(allocation: Allocation, line: int) -> Allocation:
+    """Say of the jobs that lie in pruned time why they have no metrics, in case that no sums are found for them."""
+    is_pruned = (END <= line) & (END > START) & pl.col("sampled_node").is_not_null() & ~pl.col("is_open")
+    is_pruned &= pl.col("attribution") == "exact"
+    obstacle = pl.coalesce("obstacle", pl.when(is_pruned).then(pl.lit(_TOO_LATE)))
+    return replace(allocation, jobs=allocation.jobs.with_columns(obstacle=obstacle))
 
-    Also returns the `run` of each pruned job.
+
+def with_pruned_rows(
+    store: Snapshot, history: History, gone: pl.DataFrame, new: pl.DataFrame, resampled: pl.DataFrame
+) -> tuple[History, pl.DataFrame]:
+    """Give the `new` rows what the `gone` or the displaced ones have of pruned time, and displace the other gone ones.
+
+    `store` is as it was, and `history` has `gpu_hours` as they are now. In the `resampled` stretches, old rows are of
+    no use. Returns the history with its displaced rows, and the new rows.
     """
-    history, line, root = store.history, store.pruned_before or 0, store.root
-    over, crossing = (
-        rows.begun_before(root, days, line, "run", "job_id", *_DESCRIPTION)
-        for days in (history.pruned_jobs, history.jobs)
+    root, line = store.root, store.pruned_before or 0
+    takers = new.filter(START < line)
+    lost = _irreplaceable(store, gone, takers)
+    if takers.is_empty() and lost.is_empty():
+        return history, new
+    prints = footprints.of_runs(root, store.history.gpu_hours, lost)
+    lost = lost.drop("footprint").join(
+        prints.group_by("run").agg(footprint=pl.struct(FOOTPRINT.names())), on="run", how="left"
     )
-    records = records.filter(START < line + DAY).with_columns(run=RUN)
-    renamed = _renamed(pl.concat([over, crossing]), records)
-    history = replace(
-        history,
-        pruned_jobs=_described(root, "pruned_jobs", history.pruned_jobs, over, renamed, records),
-        jobs=_described(root, "jobs", history.jobs, crossing, renamed, records),
-        carried=history.carried and partials.with_runs_renamed(root, history.carried, renamed),
-    )
-    runs = over["run"].replace(renamed["run"], renamed["new_run"])
-    return Snapshot(root, replace(store.manifest, history=history)), runs
+    # Several versions of one run can be displaced.
+    lost = lost.with_columns(run=pl.format("{}\t{}", "run", "digest")).select(new.columns)
+    period = hull(takers.select(FROM_START_TO_END)) if takers.height else Period(0, 0)
+    displaced = rows.read_days(root, days_in(history.displaced_jobs, period)).join(lost, on="run", how="anti")
+    old = pl.concat([lost, displaced])
+
+    takers = takers.filter((END <= line) | ~touches(takers.select(FROM_START_TO_END), resampled))
+    pairs = _of_one_job(old, takers)
+    now = footprints.of_runs(root, history.gpu_hours, takers.join(pairs, on="run", how="semi"))
+    pairs = footprints.alike(pairs, footprints.of_displaced(old), now)
+    pairs = pairs.unique("run", keep="first", maintain_order=True).unique("old_run", keep="first")
+
+    is_taken = pl.col("run").is_in(pairs["old_run"].implode())
+    unwanted = pl.concat([displaced.filter(is_taken), lost.filter(~is_taken)])
+    days = rows.replaced(root, "displaced_jobs", history.displaced_jobs, unwanted, lost.filter(~is_taken))
+    kept = _under_new_records(old, pairs, takers)
+    return replace(history, displaced_jobs=days), pl.concat([new.join(kept, on="run", how="anti"), kept])
 
 
-def _renamed(kept: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
-    """The `new_run` of each `run` whose record has another start, attempt or cluster now, or that had only a label."""
-    orphans, newcomers = kept.join(records, on="run", how="anti"), records.join(kept, on="run", how="anti")
-    ids = pl.concat(newcomers.select(job_id=name, new_run="run", new_start=START) for name in ("job_id", "job_id_raw"))
-    distance = (START - pl.col("new_start")).abs()
-    pairs = orphans.join(ids, on="job_id").filter(distance <= DAY).sort(distance, "run", "new_run")
+def _irreplaceable(store: Snapshot, gone: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """Read those of the gone rows that have more of pruned time than their new ones do."""
+    line = store.pruned_before or 0
+    gone = gone.filter(START < line, _SAMPLED > 0).join(new.select("run", now=_SAMPLED), on="run", how="left")
+    gone = gone.filter((END <= line) | (pl.col("now").fill_null(0) < (1 - footprints.HARMLESS_SHARE) * _SAMPLED))
+    return rows.read_days(store.root, days_of(store.history.jobs, gone)).join(gone, on="run", how="semi")
+
+
+def _of_one_job(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """Pair each `old_run` with the runs of its id and time that have less of the samples than it has."""
+    ids = by_label_id(new.select("run", "job_id", "job_id_raw", since=START, until=END, now=_SAMPLED))
+    pairs = old.rename({"run": "old_run"}).join(ids, on="job_id", maintain_order="left")
+    is_better = pl.col("now") < (1 - footprints.HARMLESS_SHARE) * _SAMPLED
     return (
-        pairs.unique("run", keep="first", maintain_order=True).unique("new_run", keep="first").select("run", "new_run")
+        pairs.filter(START < pl.col("until"), END > pl.col("since"), is_better)
+        .select("old_run", "run", "interval")
+        .unique(maintain_order=True)
     )
 
 
-def _described(
-    root: Path, name: str, days: list[DayEntry], old: pl.DataFrame, renamed: pl.DataFrame, records: pl.DataFrame
-) -> list[DayEntry]:
-    now = old.select("run", new_run=pl.col("run").replace(renamed["run"], renamed["new_run"]))
-    now = now.join(records.select(*_DESCRIPTION, new_run="run"), on="new_run")
-    changed = now.join(old.with_columns(new_run="run"), on=now.columns, how="anti", nulls_equal=True)
-    if (gone := old.join(changed, on="run", how="semi")).is_empty():
-        return days
-    starts = set(gone.select(DAY_OF_ROW).to_series())
-    whole = rows.read_days(root, [day for day in days if day.start in starts])
-    new = whole.drop(_DESCRIPTION).join(changed, on="run").with_columns(run="new_run").select(whole.columns)
-    return rows.replaced(root, name, days, gone, new)
-
-
-def late_records_note(stored: pl.DataFrame, merged: pl.DataFrame, line: int | None) -> list[str]:
-    """Count the records that say something new about who held what in pruned time."""
-    if line is None:
-        return []
-    places, end = pl.col("hosts", "gpu_ids").list.join(","), END.fill_null(line).clip(None, line)
-    old, new = (
-        runs_in(records).filter(START < line).select("job_id", "start", "gpus", places, end=end)
-        for records in (stored, merged)
+def _under_new_records(old: pl.DataFrame, pairs: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """Give old rows the facts of their new records. Any time that a job has gained is unobserved."""
+    facts = [name for name in (*JOBS, "duration_s", "gpu_hours", "digest", "held") if name in new.columns]
+    facts = [name for name in facts if name not in ("gpu_model", "obstacle")]
+    measured = old.rename({"run": "old_run"}).drop(facts).join(pairs.select("old_run", "run"), on="old_run")
+    gpu_hours, observed = pl.col("gpu_hours"), pl.sum_horizontal(_OBSERVED_HOURS)
+    rest = gpu_hours - observed
+    kept = (
+        measured.join(new.select("run", *facts), on="run")
+        .with_columns(pl.col(*_OBSERVED_HOURS, *BUSY_HOURS) * (gpu_hours / observed).fill_nan(1).clip(None, 1))
+        .with_columns(
+            hours_unobserved=pl.when(rest > 1e-12 * gpu_hours).then(rest).when(gpu_hours.is_not_null()).then(0.0),
+            coverage=(pl.col("observed_us") / pl.col("gpu_time")).fill_nan(0).clip(None, 1).fill_null(0),
+        )
     )
-    late = pl.concat(a.join(b, on=new.columns, how="anti", nulls_equal=True) for a, b in ((new, old), (old, new)))
-    if (ids := late["job_id"].unique(maintain_order=True)).is_empty():
-        return []
-    return [
-        f"{counted(len(ids), 'job record')}, such as {quoted(ids[0])}, came or changed after the samples"
-        f" before {shown_time(line)} had been pruned. That time cannot be measured again."
-    ]
+    return conform(kept.drop("footprint"), new.schema)

@@ -1,15 +1,15 @@
 """The jobs' rows, with the working columns that findings need, and what tells whether a row is still true."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import polars as pl
 
+from gputelemetry.core.executors import side_by_side
 from gputelemetry.core.schema import JOB_KEY, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.chunk import Samples
 from gputelemetry.engine.run import Run
-from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import JOBS, as_one_job
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.samples.census import Census
@@ -20,9 +20,20 @@ from gputelemetry.store.tables import read_table
 
 # Ids are used again, so the start is part of a run's name.
 RUN = pl.concat_str(*(pl.col(name).cast(pl.String).fill_null("") for name in JOB_KEY), days.START, separator="\t")
+JOB_ID_OF_RUN = pl.col("run").str.extract(r"(?s)^[^\t]*\t(.*)\t[^\t]*\t[^\t]*$")
 SPANS = pl.Schema({"from": pl.Int64, "to": pl.Int64, "digest": pl.Int64})
+FOOTPRINT = pl.Schema({"node": pl.String, "gpu": pl.Int16, "first": pl.Int64, "end": pl.Int64, "time": pl.Float64})
 # `digest` is of the job as it was allocated, and `held` has digests of what the slices were asked for it.
-BOOKKEEPING = pl.Schema({"run": pl.String(), "digest": pl.UInt64(), "held": pl.List(pl.Struct(SPANS))})
+# Only a displaced row has a `footprint`.
+BOOKKEEPING = pl.Schema(
+    {
+        "run": pl.String(),
+        "digest": pl.UInt64(),
+        "held": pl.List(pl.Struct(SPANS)),
+        "method": pl.String(),
+        "footprint": pl.List(pl.Struct(FOOTPRINT)),
+    }
+)
 _MEASURED = pl.Schema({"window_us": pl.Int64, "interval": pl.Int64, "sampled_gpu_us": pl.Float64})
 _IN_EVERY_VERSION = pl.Schema({**JOBS, **BOOKKEEPING, **_MEASURED}).to_frame()
 _POSITIONS = ("job", "sampled_node", "spacing")  # these mean something only within one allocation
@@ -40,7 +51,7 @@ def row_schema() -> pl.Schema:
 
 
 def read_days(root: Path, entries: list[DayEntry]) -> pl.DataFrame:
-    return pl.concat([_read_day(root, day) for day in entries] or [row_schema().to_frame()])
+    return pl.concat(side_by_side(partial(_read_day, root, day) for day in entries) or [row_schema().to_frame()])
 
 
 def _read_day(root: Path, day: DayEntry) -> pl.DataFrame:
@@ -55,14 +66,9 @@ def _read_day(root: Path, day: DayEntry) -> pl.DataFrame:
 
 
 def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFrame:
-    """Of the columns that every version has."""
+    """Read columns whose meaning is the same in every version. Those that a day lacks are null."""
     days = (read_table(root / day.file, names) for day in entries)
-    return pl.concat([_IN_EVERY_VERSION.select(names), *days], how="vertical_relaxed")
-
-
-def begun_before(root: Path, entries: list[DayEntry], until: int, *names: str) -> pl.DataFrame:
-    """The `start` and other columns of the jobs that started before then."""
-    return read_columns(root, days.days_in(entries, Period(until=until)), "start", *names).filter(days.START < until)
+    return pl.concat([_IN_EVERY_VERSION.select(names), *days], how="diagonal_relaxed")
 
 
 def replaced(root: Path, name: str, entries: list[DayEntry], gone: pl.DataFrame, added: pl.DataFrame) -> list[DayEntry]:
