@@ -13,8 +13,23 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import PIPES
 
 
+class _RemembersItsKeywords:
+    """An object that knows which keywords it was made with. They are in a slot, so `vars` does not show them."""
+
+    __slots__ = ("_keywords",)
+    _keywords: tuple[str, ...]
+
+    def __new__(cls, **keywords: Any) -> Self:
+        made = super().__new__(cls)
+        object.__setattr__(made, "_keywords", tuple(keywords))
+        return made
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(_RemembersItsKeywords):
     """The thresholds behind the job table. Give one as `method=`, or the same names in a TOML file as `site=`.
 
     For a store, those that you name lie over the ones that it keeps. `Settings()`, which names none, is the defaults.
@@ -75,16 +90,6 @@ class Settings:
     currency: str | None = None
     pue: float | None = None
     co2_g_per_kwh: float | None = None
-
-    __slots__ = ("__dict__", "_named")  # so that `vars` gives only the settings
-
-    def __new__(cls, **named: Any) -> Self:
-        settings = super().__new__(cls)
-        object.__setattr__(settings, "_named", tuple(named))
-        return settings
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -176,7 +181,7 @@ class Overrides:
         """Read a method and a site's TOML file, which lies over it. A wrong name or value is an error at once."""
         check_arguments(choose_settings, locals())
         if isinstance(method, Settings):
-            named = {name: getattr(method, name) for name in object.__getattribute__(method, "_named") or vars(method)}
+            named = {name: getattr(method, name) for name in method._keywords or vars(method)}
         elif method is None or method in _METHODS:
             named = _METHODS[method] if method else {}
         else:

@@ -6,6 +6,7 @@ from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import HOUR
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
+from gputelemetry.files.period import Period
 from gputelemetry.jobs.gpu_log import by_label_id
 from gputelemetry.jobs.named_gpus import Evidence, named_gpus
 from gputelemetry.jobs.offsets import offset_from_labels, offset_from_work
@@ -58,9 +59,14 @@ def mismatch(runs: pl.DataFrame, census: Census) -> str | None:
             f"{_MISMATCH}the records name nodes such as {quoted(hosts.min())},"
             f" and the samples {quoted(census.gpus['node'].min())}."
         )
-    if offset := offset_from_labels(jobs, census.job_ids, census.gpus.select(pl.min("first")).item()):
+    sampled = Period(*census.gpus.select(pl.min("first"), pl.max("last")).row(0))
+    if offset := offset_from_labels(jobs, census.job_ids, sampled.since):
         return _shifted("the samples' job labels", offset)
-    if census.job_ids.is_empty() and _during_samples(jobs, census) and (offset := offset_from_work(jobs, census.work)):
+    if (
+        census.job_ids.is_empty()
+        and _during_samples(jobs, census)
+        and (offset := offset_from_work(jobs, census.work, sampled))
+    ):
         return _shifted("when the GPUs worked", offset)
     return None
 

@@ -4,6 +4,7 @@ import polars as pl
 
 from gputelemetry.core.schema import DAY, SECOND
 from gputelemetry.jobs.context import IS_LOG
+from gputelemetry.jobs.offsets import FURTHEST_ZONE, QUARTER_HOUR
 from gputelemetry.jobs.rivals import with_rivals_apart
 
 _JOB = ("cluster", "job_id")
@@ -15,6 +16,7 @@ _FILLED = (
 _SAME_START = 60 * SECOND
 # Ids come round again, and start anew when the controller loses its state. No job waits this long between two runs.
 _LONGEST_WAIT = 30 * DAY
+_FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY")
 
 
 def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
@@ -29,7 +31,7 @@ def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFra
     rows = rows.with_columns(end=pl.when(pl.col("is_end_inferred").is_null()).then("end"), attempt=pl.lit(1, pl.Int32))
     is_alone = ~rows["job_id"].is_duplicated() & rows["end"].is_not_null()
     if not is_alone.all():
-        others = _with_interruption(_without_rezoned(rows.filter(~is_alone)), interruptions)
+        others = _with_interruption(_without_shifted(_without_rezoned(rows.filter(~is_alone))), interruptions)
         rows = pl.concat([rows.filter(is_alone), _as_attempts(_merged_by_run(others)).select(rows.columns)])
     return rows.sort("start", *_JOB, "attempt")
 
@@ -98,6 +100,28 @@ def _without_rezoned(rows: pl.DataFrame) -> pl.DataFrame:
     spelling = (*_JOB, "start_as_written")
     is_newest = pl.col("export") == pl.col("export").max().over(spelling)
     return rows.filter(is_newest | (pl.col("start") == pl.col("start").sort_by("export").last().over(spelling)))
+
+
+def _without_shifted(rows: pl.DataFrame) -> pl.DataFrame:
+    """Drop the records that a later export corrects by a zone's offset, though it spells their times otherwise.
+
+    They are of finished jobs that keep their length, and most of the jobs that both exports have must agree.
+    """
+    start, end = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
+    ended = rows.with_row_index("row").filter(pl.len().over(*_JOB, "export") == 1, pl.col("state").is_in(_FINAL_STATES))
+    ended = ended.select("row", *_JOB, "export", "state", start, length=end - start)
+    shift = pl.col("start_right") - pl.col("start")
+    shifted = (
+        ended.join(ended, on=[*_JOB, "state"], nulls_equal=True)
+        .filter(pl.col("export") < pl.col("export_right"))
+        .filter(2 * pl.len().over("export", "export_right", shift) > pl.len().over("export", "export_right"))
+        .filter(
+            shift.abs().is_between(1, FURTHEST_ZONE),
+            shift % QUARTER_HOUR == 0,
+            pl.col("length") == pl.col("length_right"),
+        )
+    )
+    return rows.filter(~pl.row_index().is_in(shifted["row"].implode()))
 
 
 def _merged_by_run(rows: pl.DataFrame) -> pl.DataFrame:

@@ -64,10 +64,11 @@ class Census:
         return cls(**{name: schema.to_frame() for name, schema in SCHEMAS.items()})
 
     def during(self, period: Period) -> "Census":
-        """Keep only the job labels and the work that touch a period."""
+        """Keep only the job labels, the work and the GPUs' time that lie in a period."""
         touches = (pl.col("last") >= period.since) & (pl.col("first") < period.until)
-        work = self.work.filter(touches).with_columns(pl.col("first", "last").clip(period.since, period.until))
-        return replace(self, job_ids=self.job_ids.filter(touches), work=work)
+        within = pl.col("first", "last").clip(period.since, period.until)
+        gpus, work = self.gpus.with_columns(within), self.work.filter(touches).with_columns(within)
+        return replace(self, gpus=gpus, job_ids=self.job_ids.filter(touches), work=work)
 
 
 def take_census(samples: pl.DataFrame) -> Census:

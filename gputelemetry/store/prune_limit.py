@@ -64,11 +64,10 @@ def _unrecorded(store: Snapshot, period: Period) -> Iterator[Doubt]:
     work = _work(store, period)
     if (loose := _without_record(store, work, period)).is_empty():
         return
-    exported, stints = _exported(store), joined_up(loose, by=_GPU)
-    if not touches(stints, exported).all():
+    if _outside_exports(store, loose).height:
         wider = Period(period.since - WEEK, period.until + WEEK)
-        stints = joined_up(_without_record(store, _work(store, wider), wider), by=_GPU)
-        stints = stints.filter(~touches(stints, exported), pl.col("from") < period.until, pl.col("to") > period.since)
+        stints = _outside_exports(store, _without_record(store, _work(store, wider), wider))
+        stints = stints.filter(pl.col("from") < period.until, pl.col("to") > period.since)
         if stints.height:
             node, since = stints.sort("from", "node").select("node", pl.col("from").clip(period.since)).row(0)
             yield Doubt(
@@ -109,11 +108,17 @@ def _without_record(store: Snapshot, work: pl.DataFrame, period: Period) -> pl.D
     return loose.filter((pl.col("until") <= pl.col("from")).fill_null(True))
 
 
-def _exported(store: Snapshot) -> pl.DataFrame:
-    if ALL_IN_ONE not in store.manifest.tables:
-        return pl.DataFrame(store.manifest.exported, STRETCHES, orient="row")
-    runs = store.records().select(START.alias("from"), to=pl.coalesce(END, START) + 1)
-    return joined_up(runs, across=REMEMBERED_US)
+def _outside_exports(store: Snapshot, work: pl.DataFrame) -> pl.DataFrame:
+    """Join rows of work on each GPU, and keep the stretches that reach into no time for which records were given."""
+    exported = pl.DataFrame(store.manifest.exported, STRETCHES, orient="row")
+    if ALL_IN_ONE in store.manifest.tables:
+        runs = store.records().select(START.alias("from"), to=pl.coalesce(END, START))
+        exported = joined_up(runs, across=REMEMBERED_US)
+    # The work of a first or a last row may have been in any part of it.
+    busy = (pl.col("busy_hours") * HOUR).cast(pl.Int64)
+    stints = joined_up(work, by=_GPU, begun=(pl.col("to") - busy).min(), lasted=(pl.col("from") + busy).max())
+    surely = stints.select(pl.min_horizontal("begun", "lasted").alias("from"), to=pl.max_horizontal("begun", "lasted"))
+    return stints.filter(~touches(surely, exported))
 
 
 def _unended(store: Snapshot, period: Period) -> Iterator[Doubt]:

@@ -161,7 +161,7 @@ def _differences(old: pl.DataFrame, new: pl.DataFrame) -> tuple[pl.DataFrame, pl
 
 
 def _covered_by(runs: pl.DataFrame) -> pl.DataFrame:
-    return joined_up(runs.select(START.alias("from"), to=pl.coalesce(END, "running_at", START) + 1))
+    return joined_up(runs.select(START.alias("from"), to=pl.coalesce(END, "running_at", START)))
 
 
 def _without_the_future(records: pl.DataFrame, tally: Tally) -> pl.DataFrame:

@@ -42,12 +42,15 @@ def touches(spans: pl.DataFrame, stretches: pl.DataFrame) -> pl.Series:
     )
 
 
-def joined_up(stretches: pl.DataFrame, *, across: int = 0, by: tuple[str, ...] = ()) -> pl.DataFrame:
-    """Join the stretches that overlap or are at most `across` apart, and that are alike in the columns `by`."""
+def joined_up(stretches: pl.DataFrame, *, across: int = 0, by: tuple[str, ...] = (), **more: pl.Expr) -> pl.DataFrame:
+    """Join the stretches that overlap or are at most `across` apart, and that are alike in the columns `by`.
+
+    `more` are further columns, as aggregates of the stretches that were joined.
+    """
     reach = pl.col("to").cum_max().shift()
     is_first = (pl.col("from") - across > (reach.over(by) if by else reach)).fill_null(True)
     groups = stretches.sort(*by, "from").group_by(stretch=is_first.cum_sum(), maintain_order=True)
-    return groups.agg(pl.first(*by, "from"), pl.max("to")).drop("stretch")
+    return groups.agg(pl.first(*by, "from"), pl.max("to"), **more).drop("stretch")
 
 
 def hull(*stretches: pl.DataFrame) -> Period:

@@ -91,7 +91,7 @@ def test_stray_times_do_not_stretch_a_trace(tmp_path):
 
 
 def test_samples_decades_apart_cost_two_slices(tmp_path):
-    far_apart = [gpu(count=20, gpu_util=0.5), gpu(count=20, start=70 * 365 * 86_400, gpu_util=0.5)]
+    far_apart = [gpu(count=20, gpu_util=0.5), gpu(count=20, start=-25 * 365 * 86_400, gpu_util=0.5)]
     store = gt.ingest(far_apart, tmp_path / "store")
     assert len(list((store.path / "slices").iterdir())) == 2
     assert gt.characterize(store)["spatial_imbalance"][0] == gt.classify(far_apart).spatial_imbalance == 0

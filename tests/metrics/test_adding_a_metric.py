@@ -12,7 +12,8 @@ USE = """
 import polars as pl, gputelemetry as gt
 from gputelemetry.metrics.memory import hbm_full_share
 
-samples = gt.read(pl.DataFrame({"time": range(4), "gpu": 0, "hbm_used_mib": [10, 95, 95, 95], "hbm_total_mib": 100}))
+time = range(1_700_000_000, 1_700_000_004)
+samples = gt.read(pl.DataFrame({"time": time, "gpu": 0, "hbm_used_mib": [10, 95, 95, 95], "hbm_total_mib": 100}))
 tables = (gt.characterize(gt.ingest(samples, "store")), gt.metrics.summarize(samples), samples.select(hbm_full_share()))
 print(*(table["hbm_full_share"].item() for table in tables))
 """

@@ -159,6 +159,7 @@ def test_mig_instances_of_unknown_size_give_no_activity(tmp_path):
 
 def test_mig_in_an_ordinary_table_defers_to_the_cards_own_row(tmp_path):
     rows = ["0,0,,,,210", "0,0,1,3g.20gb,0.7,200", "0,0,2,4g.20gb,0,200", "0,1,,,0.5,90"]
+    rows = [f"{T0}{row[1:]}" for row in rows]
     store = gt.ingest(write(tmp_path / "t", "time,gpu,GPU_I_ID,GPU_I_PROFILE,gr_active,power_w", *rows), tmp_path / "s")
     assert store.scan().collect().select("gr_active", "power_w").rows() == [(approx(0.3), 210), (0.5, 90)]
     assert (store.summary.rows_read, store.summary.rows_kept) == (4, 2)

@@ -136,4 +136,4 @@ def test_a_page_names_its_method():
     samples = gpu(count=3, power_w=100)
     paper, own = gt.classify(samples, method="paper"), gt.classify(samples, method=gt.Settings(window_s=30))
     assert "Method: paper." in paper._repr_html_()
-    assert "Method: paper for A; default, with its own window_s for B." in gt.compare(paper, own)._repr_html_()
+    assert "Method: paper for A; default, with window_s=30 for B." in gt.compare(paper, own)._repr_html_()

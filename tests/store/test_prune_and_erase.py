@@ -146,7 +146,6 @@ def test_the_commands_say_what_goes_and_a_dry_run_changes_nothing(store):
         (lambda store: store.prune(keep="-1d"), "with its unit"),
         (lambda store: store.prune(keep="6m"), "6mo for months, or 6min for minutes"),
         (lambda store: store.prune(keep="6 M"), "ambiguous"),
-        (lambda store: store.prune(keep=30), "with its unit"),
         (lambda store: store.prune(before="now-6m"), "now-6mo for months"),
         (lambda store: store.erase(since="6m", until="now"), "ambiguous"),
         (lambda store: store.prune(before="2062-03-01"), "in the future"),

@@ -80,8 +80,8 @@ def test_a_second_writer_is_refused_or_waits(simulated, half_full):
 
 def test_a_writer_that_the_lock_did_not_stop_loses_cleanly(tmp_path, monkeypatch):
     """As on Lustre with localflock, where each node has locks of its own."""
-    monkeypatch.setattr(lock, "FileLock", lambda path, timeout: FileLock(tmp_path / str(random.random())))
     store = gt.ingest(gpu(count=1, power_w=1), tmp_path / "store")
+    monkeypatch.setattr(lock, "FileLock", lambda path, timeout: FileLock(tmp_path / str(random.random())))
 
     def interrupted():
         yield gpu(node="loser", count=1, power_w=1)

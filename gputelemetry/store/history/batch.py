@@ -45,7 +45,7 @@ class Changes:
         near_samples: Where new or erased samples may have changed who held what.
         samples: Where samples or their spans changed.
         models: Where a GPU is now taken for another model.
-        removed: Those of the slices that are gone.
+        removed: Those of the slices that are gone, while `gpu_hours` still has their rows.
         is_remeasured: Whether the settings or the measuring code changed.
     """
 
@@ -66,7 +66,7 @@ class Batch:
         self._changes_pruned_time = found.records.filter(pl.col("from") < self._line).height > 0
         unreduced = stretches_of(entry for entry in store.manifest.slices if entry.file not in store.history.partials)
         is_own = pl.col("from").is_between(starts.since, starts.until, closed="left")
-        self._unreduced, self._removed = unreduced.filter(is_own), found.removed.filter(is_own)
+        self._unreduced, self._removed = unreduced.filter(is_own), found.removed
 
         period = self._period_of(self._first_guess())
         while True:
@@ -77,7 +77,7 @@ class Batch:
             if period.since <= needed.since and needed.until <= period.until:
                 break
             period = Period(min(period.since, needed.since), max(period.until, needed.until))
-        self._allocation = pruned.with_reasons(allocation, self._line)
+        self._allocation = pruned.with_reasons(allocation, store)
         period = replace(period, since=period.since - 1)  # for a row of no length
         self._known = rows.read_columns(store.root, days_in(store.history.jobs, period), *_KNOWN)
 

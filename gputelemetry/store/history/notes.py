@@ -20,8 +20,10 @@ def notes_of(store: Snapshot) -> tuple[list[str], list[str]]:
 
 def worked_out(store: Snapshot) -> tuple[list[str], list[str]]:
     """Say what does not line up between records and samples; and, apart from that, all else."""
+    if not store.manifest.slices:
+        return [], [_ONE_JOB] if store.pruned_before is not None and is_one_job(store) else []
     census = store.census_for(runs := store.latest_runs())
-    notes = [_ONE_JOB] if census.gpus.height and is_one_job(store) else []
+    notes = [_ONE_JOB] if is_one_job(store) else []
     if fallen_silent(census.presence).height:
         allocation = recorded_jobs(runs, census) if store.has_records else allocation_during(store, Period())
         notes += lost_note(census.presence, allocation, held_only=False, has_clock=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from gputelemetry.core.schema import HOURS, conform
+from gputelemetry.core.schema import FOREVER, HOURS, conform
 from gputelemetry.files.period import Period
 from gputelemetry.jobs.allocation import JOBS, Allocation
 from gputelemetry.jobs.gpu_log import by_label_id
@@ -18,17 +18,30 @@ from gputelemetry.store.history.days import END, START, days_in, days_of
 from gputelemetry.store.history.rows import FOOTPRINT
 from gputelemetry.store.manifest import History
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import FROM_START_TO_END, hull, touches
+from gputelemetry.store.stretches import FROM_START_TO_END, hull, joined_up, touches
 
 _TOO_LATE = "Its record came, or changed, after the samples of its time had been pruned."
 _SAMPLED = pl.col("sampled_gpu_us").fill_null(0)
 _OBSERVED_HOURS = [name for name in HOURS if name != "hours_unobserved"]
 
 
-def with_reasons(allocation: Allocation, line: int) -> Allocation:
-    """Say of the jobs that lie in pruned time why they have no metrics, in case that no sums are found for them."""
-    is_pruned = (END <= line) & (END > START) & pl.col("sampled_node").is_not_null() & ~pl.col("is_open")
-    is_pruned &= pl.col("attribution") == "exact"
+def with_reasons(allocation: Allocation, store: Snapshot) -> Allocation:
+    """Say of the jobs whose samples were all pruned why they have no metrics, in case that no sums fit them."""
+    over = allocation.only((END <= (store.pruned_before or -FOREVER)) & ~pl.col("is_open"))
+    if over.jobs.is_empty():
+        return allocation
+    presence = store.census(labels=False).presence.select("node", pl.col("first").alias("from"), to="last")
+    presence = joined_up(presence, by=("node",)).select("node", first="from", last="to")
+    held = over.with_node_names(over.holdings).sort("to")
+    held = held.join_asof(
+        presence.sort("first"),
+        left_on="to",
+        right_on="first",
+        by="node",
+        allow_exact_matches=False,
+        check_sortedness=False,
+    )
+    is_pruned = pl.col("job").is_in(held.filter(pl.col("last") >= pl.col("from"))["job"].implode())
     obstacle = pl.coalesce("obstacle", pl.when(is_pruned).then(pl.lit(_TOO_LATE)))
     return replace(allocation, jobs=allocation.jobs.with_columns(obstacle=obstacle))
 

@@ -43,6 +43,7 @@ def updated_history(
     for starts in _batches(after, found):
         store = Snapshot(after.root, replace(after.manifest, history=history))
         history = Batch(store, found, starts, settings).history(pool, show, ahead)
+        found = replace(found, removed=found.removed.clear())
     history = replace(history, version=version(), settings=overrides(settings))
     store = Snapshot(after.root, replace(after.manifest, history=history))
     misaligned, notes = worked_out(store)
