@@ -5,6 +5,7 @@ A case's name starts with the public name that it covers. The first entry of eac
 """
 
 from io import BytesIO
+from tempfile import mkdtemp
 from typing import NamedTuple
 
 import duckdb
@@ -106,6 +107,7 @@ FUNCTIONS = [
         "gt.power_cap of a store": lambda store: gt.power_cap(store, [250, 300], limit_w=400),
         "gt.Store.trace": lambda store, job_id: store.trace(job_id),
         "gt.Store.verify": lambda store: store.verify(),
+        "gt.Store.backup": lambda store, out: store.backup(mkdtemp(dir=out)),
         "gt.Store.prune": lambda store_copy, midway: store_copy.prune(before=midway),
         "gt.Store.erase": lambda store_copy, start, midway: store_copy.erase(
             since=start, until=midway, nodes="nid001000"
@@ -196,6 +198,7 @@ PROGRAMS = [
             "characterize {store} --recompute -o {out}/jobs.parquet",
             "sql {store} 'select avg(power_w) from samples'",
             "verify {store}",
+            "backup {store_copy} {store_copy}-backup",
             "prune {store_copy} --before {midway}",
             "erase {store_copy} --since {start} --until {midway} --node nid001000",
         ),

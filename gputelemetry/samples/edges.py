@@ -32,6 +32,8 @@ def edge_rows(samples: pl.DataFrame, *, first: bool = True, last: bool = True) -
     some_but_not_all = int(np.bitwise_or.reduce(kinds) ^ np.bitwise_and.reduce(kinds))
     for bit in (1 << at for at in range(len(KINDS)) if some_but_not_all >> at & 1):
         mark(np.flatnonzero((kinds & bit) > 0))
+    if some_but_not_all:  # whether a row's activity counts depends on its span, and so on the row after it
+        is_edge[1:] |= is_edge[:-1].copy()
     for name in (name for name in ("power_w", "energy_j") if name in samples):
         values = nans_for_nulls(samples[name]).to_numpy()
         readings = np.flatnonzero(~np.isnan(values))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.core.schema import DAY, HOUR
+from gputelemetry.core.schema import DAY, HOUR, SECOND
 from gputelemetry.core.text import figure, shown_time
 from gputelemetry.files.period import Period
 from gputelemetry.jobs.alignment import mismatch
@@ -14,7 +14,6 @@ from gputelemetry.samples.hardware import REMEMBERED_US
 from gputelemetry.samples.span import without_strays
 from gputelemetry.store.history.allocated import allocation_during, is_one_job
 from gputelemetry.store.history.days import END, START
-from gputelemetry.store.history.footprints import HARMLESS_US
 from gputelemetry.store.history.hours import scan_hours
 from gputelemetry.store.history.rows import RUN
 from gputelemetry.store.records import ALL_IN_ONE, WEEK
@@ -24,6 +23,7 @@ from gputelemetry.store.stretches import STRETCHES, joined_up, touches
 # Clocks differ, so a job's work can spill over its record's ends; and monitoring itself keeps a GPU a little busy.
 _WORKED = (pl.col("busy_hours") > 0.05) & (pl.col("activity_mean") > 0.02)
 _MANY_NODES = 5  # more than a stray process is likely to keep at work
+_CLOCKS_DIFFER = 60 * SECOND
 _GPU = ("node", "gpu")
 
 
@@ -124,10 +124,10 @@ def _outside_exports(store: Snapshot, work: pl.DataFrame) -> pl.DataFrame:
 def _unended(store: Snapshot, period: Period) -> Iterator[Doubt]:
     """Find a job whose samples go on after it was last known to run. Its sums could not be cut at its true end."""
     unended = store.unended_runs(period.since).select(run=RUN, known=pl.coalesce("running_at", START))
-    if (unended := unended.filter(pl.col("known") + HARMLESS_US < period.until)).is_empty():
+    if (unended := unended.filter(pl.col("known") + _CLOCKS_DIFFER < period.until)).is_empty():
         return
     jobs = allocation_during(store, period).jobs.filter("is_open", END > period.since, attribution="exact")
-    jobs = jobs.with_columns(run=RUN).join(unended, on="run").filter(END > pl.col("known") + HARMLESS_US)
+    jobs = jobs.with_columns(run=RUN).join(unended, on="run").filter(END > pl.col("known") + _CLOCKS_DIFFER)
     if jobs.height:
         job, known = jobs.sort("known", "job_id").select("job_id", "known").row(0)
         yield Doubt(

@@ -97,7 +97,7 @@ class Snapshot:
         return self._with_reach(stored.runs_during(self.root, self.manifest, Period(FOREVER, FOREVER)), since)
 
     def _with_reach(self, runs: pl.DataFrame, since: int) -> pl.DataFrame:
-        if not runs["end"].has_nulls() or not self.history.version:
+        if not runs["end"].has_nulls() or not self.history.jobs:
             return runs.with_columns(reach=END.fill_null(FOREVER))
         # Years can leave many records that never got an end, and most can be told to be over without their rows.
         ends = {day.start: day.end for day in self.history.jobs}

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.schema import FOREVER
+from gputelemetry.core.schema import FOREVER, HOUR
 from gputelemetry.files.period import Period
 
 STRETCHES = pl.Schema({"from": pl.Int64, "to": pl.Int64})
@@ -51,6 +51,10 @@ def joined_up(stretches: pl.DataFrame, *, across: int = 0, by: tuple[str, ...] =
     is_first = (pl.col("from") - across > (reach.over(by) if by else reach)).fill_null(True)
     groups = stretches.sort(*by, "from").group_by(stretch=is_first.cum_sum(), maintain_order=True)
     return groups.agg(pl.first(*by, "from"), pl.max("to"), **more).drop("stretch")
+
+
+def whole_hours(stretches: pl.DataFrame) -> pl.DataFrame:
+    return stretches.select(pl.col("from") // HOUR * HOUR, pl.col("to") + -pl.col("to") % HOUR)
 
 
 def hull(*stretches: pl.DataFrame) -> Period:

@@ -25,7 +25,13 @@ class Centre:
 
     def __init__(self, home):
         self.home = home
-        swaps = {"/ldms": str(home), "Europe/Oslo": "Atlantic/Azores", "= 512": "= 16", "30d": "1h"}
+        swaps = {
+            "/ldms": str(home),
+            "/backup": str(home),
+            "Europe/Oslo": "Atlantic/Azores",
+            "= 512": "= 16",
+            "30d": "1h",
+        }
         page = PAGE
         for old, new in (swaps | {"--since 7d": "--since 2026-03-01"}).items():
             page, count = re.subn(old, new, page)
@@ -77,7 +83,7 @@ def test_a_centre_can_follow_the_page(tmp_path, monkeypatch):
     first, *later = sorted((tmp_path / "simulated/ldms").iterdir())
     centre = Centre(home := tmp_path / "centre")
     site, start, crontab, monthly, tickets, epilog, verdicts = centre.blocks
-    ingest, prune, gpus, run_monthly, run_verdicts = commands(crontab)
+    ingest, prune, backup, gpus, run_monthly, run_verdicts = commands(crontab)
     files = {"site.toml": site, "monthly.sh": monthly, "verdicts.sh": verdicts, "records": machine.sacct()}
     for name, text in files.items():
         (home / name).write_text(text)
@@ -110,6 +116,8 @@ def test_a_centre_can_follow_the_page(tmp_path, monkeypatch):
 
     centre.shell(prune)
     assert gt.Store(home / "store").scan().select(pl.min("time").dt.hour()).collect().item() >= 1
+    centre.shell(backup)
+    assert gt.characterize(home / "gpu-store").equals(gt.characterize(home / "store"))
     [(_, _, text)] = centre.shell(gpus)
     assert re.search(r"nid\d+:\d", text)[0] == machine.gpu_truth()["gpu"].item()
 

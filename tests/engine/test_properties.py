@@ -16,7 +16,7 @@ from gputelemetry.files import source
 from gputelemetry.store import slice_merge, slices, sorter
 
 
-@pytest.mark.parametrize("seed", range(max(len(SEEDS), 12)))
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *range(12), 27}))
 def test_agrees_with_the_slow_reference(seed, tmp_path):
     samples, records = messy_machine(seed, tmp_path)
     store = gt.ingest(samples, tmp_path / "store", jobs=records, slice_seconds=200)

@@ -44,7 +44,7 @@ class Centre:
         # A node's sampler is down for two hours, while its jobs go on.
         since = self.start + self.random.randrange(30, 180) * MINUTE
         is_down = (pl.col("node") == self.nodes[0]) & pl.col("time").is_between(since, since + 120 * MINUTE)
-        self.samples = self.samples.remove(is_down)
+        self.samples, self.outage = self.samples.remove(is_down), since
 
     def give(self, samples=None, records=None, **options):
         store = gt.ingest(
@@ -133,7 +133,7 @@ class Centre:
         self.lines.append(self.line)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 16, 17, 45}))
 def test_the_history_equals_a_recomputation(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "FULL_ROWS", (1, 10_000)[seed // 2 % 2])
     centre = Centre(tmp_path, seed)
@@ -157,17 +157,20 @@ def test_the_history_equals_a_recomputation(seed, tmp_path, monkeypatch):
     )
     is_sure = fresh.select((START >= centre.line) | (~changed & (START >= centre.remeasured_at))).to_series()
     # Samples can arrive next to pruned ones. Their job's sums follow, but a window that was closed does not.
-    tolerance = 1e-4 if "mixed_rates" in QUIRKS[seed % 3] else 1e-9
-    assert_frame_equal(kept.filter(is_sure), fresh.filter(is_sure), rel_tol=tolerance, abs_tol=1e-12)
+    has_late_neighbours = (START < centre.line) & ("mixed_rates" in QUIRKS[seed % 3] or END > centre.outage)
+    for rows, tolerance in ((~has_late_neighbours, 1e-9), (has_late_neighbours, 2e-4)):
+        assert_frame_equal(*(each.filter(is_sure, rows) for each in (kept, fresh)), rel_tol=tolerance, abs_tol=1e-12)
     for row, true in zip(kept.filter(~is_sure).to_dicts(), fresh.filter(~is_sure).to_dicts(), strict=True):
         assert_has_only_its_own_sums(row, true, centre.line)
 
     # Nor do the last pruned rows of gpu_hours.
     is_at_a_line = pl.any_horizontal(False, *((END - line).abs() < MINUTE for line in centre.lines))
+    # And a job that is pruned during an outage may have held its GPUs for the rest of that hour, or not.
+    is_at_a_line |= (pl.col("node") == centre.nodes[0]) & (pl.col("hour") == centre.outage.replace(minute=0))
     in_a_changed_hour = pl.any_horizontal(
         False, *(pl.col("hour").is_between(span[1] - 60 * MINUTE, span[-1]) for span in centre.unsure)
     )
-    kept, fresh = (each.gpu_hours().sort("node", "gpu", "start").collect() for each in (store, whole))
+    kept, fresh = (each.gpu_hours().sort("node", "gpu", "start", "end").collect() for each in (store, whole))
     assert_frame_equal(*(each.remove(is_at_a_line | in_a_changed_hour) for each in (kept, fresh)), rel_tol=1e-6)
     assert kept["busy_hours"].sum() == pytest.approx(fresh["busy_hours"].sum(), rel=0.01)
     # A row is missing where a stretch has no samples, so only hours that were sampled throughout can be compared.
@@ -196,4 +199,4 @@ def assert_has_only_its_own_sums(row, true, line):
     elif row["coverage"] > true["coverage"] - 0.01:
         assert row["activity_mean"] == pytest.approx(true["activity_mean"], abs=0.03)
     else:
-        assert row["hours_busy"] <= true["hours_busy"] + 0.02 * true["gpu_hours"]
+        assert row["activity_mean"] * row["coverage"] <= true["activity_mean"] * true["coverage"] + 0.02

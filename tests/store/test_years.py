@@ -150,3 +150,19 @@ def test_a_lost_index_and_a_lost_week_of_records_are_made_good(tmp_path):
     assert len(store.verify(drop_damaged=True)) == 2
     assert gt.classify(store, job=2).coverage == 1
     assert_same_table(gt.characterize(give(store.path, records=records)), table)
+
+
+def test_the_cron_lines_left_alone(tmp_path):
+    """There is a stray process, a job that loses its end, one that sacct shows running for ever, and a long one."""
+    for today in range(0, 16 * D, 2 * D):
+        now = today + 2 * D
+        records = [record(100 + start // D, start, start + D - H) for start in range(max(today - D, 0), now, D)]
+        records += [record(1, 0, None, "n2", running_at=now), record(3, 0, None, "n3", running_at=now)]
+        records += [record(2, D - H + 60, None, running_at=D - 600)] * (today == 0)
+        records += [record(4, 3 * D, 4 * D, "n3")] * (today in (2 * D, 4 * D))
+        samples = [work(today, now, name, step=1800) for name in ("n1", "n2", "n3", "stray")]
+        removal = give(tmp_path / "s", samples, records).prune(keep="3d")
+        assert removal.held_back is None
+        give(tmp_path / "f", samples, records)
+    assert removal.until == at(13 * D - H)
+    assert_same_table(gt.characterize(tmp_path / "s"), gt.characterize(tmp_path / "f", recompute=True))

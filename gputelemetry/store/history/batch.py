@@ -31,9 +31,9 @@ from gputelemetry.store.history.rekey import rekeyed
 from gputelemetry.store.manifest import History
 from gputelemetry.store.slices import SliceFile
 from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import FROM_START_TO_END, hull, stretches_of, touches
+from gputelemetry.store.stretches import FROM_START_TO_END, hull, stretches_of, touches, whole_hours
 
-_KNOWN = ("run", *JOB_KEY, "digest", "start", "end", "attribution", "window_us", "interval", "sampled_gpu_us")
+_KNOWN = ("run", *JOB_KEY, "digest", "start", "end", "attribution", "gpus", "window_us", "interval", "sampled_gpu_us")
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,7 @@ class Batch:
         spans = pl.concat([jobs, self._unreduced])
         near = spans.select(pl.col("from") - FURTHEST, pl.col("to") + FURTHEST)
         spans = pl.concat([spans, stretches_of(self._slices_in(near))])
+        spans = whole_hours(spans)  # as `gpu_hours` of pruned time is given to other jobs
         return hull(spans) if spans.height else Period(self._starts.since, self._starts.since)
 
     def _changed_jobs(self) -> tuple[pl.DataFrame, pl.DataFrame]:

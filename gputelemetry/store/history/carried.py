@@ -17,7 +17,7 @@ from gputelemetry.metrics.folding.partials import Partial, empty_partial, merge,
 from gputelemetry.samples.timeline import FURTHEST
 from gputelemetry.store.history import partials
 from gputelemetry.store.history.days import START
-from gputelemetry.store.history.footprints import HARMLESS_SHARE, HARMLESS_US
+from gputelemetry.store.history.footprints import harmless
 from gputelemetry.store.history.rows import JOB_ID_OF_RUN, RUN
 from gputelemetry.store.manifest import SliceEntry
 from gputelemetry.store.snapshot import Snapshot
@@ -50,11 +50,11 @@ def _heirs(stored: Partial, run: Run) -> pl.DataFrame:
     sampled = pl.col("span_s_count") - (pl.col("sampled_until") - last)
     covered = (until.clip(first, last) - since.clip(first, last)).sum()
     excess = pl.max_horizontal(since.min() - first.first(), last.first() - until.max(), sampled.first() - covered)
-    harmless = HARMLESS_US + HARMLESS_SHARE * (last - first).first()
+    allowed = harmless(last - first, pl.col("sampled_until") - last).first()
     fits = (
         pieces.join(held, on=["heir", "gpu_name"], how="left")
         .group_by("job", "run", "gpu_name")
-        .agg(fits=(excess <= harmless) & (since.count() > 0))
+        .agg(fits=(excess <= allowed) & (since.count() > 0))
     )
     return (
         fits.filter(pl.col("fits").all().over("job", "run"))
@@ -81,13 +81,17 @@ def save_carried(before: Snapshot, old: Sequence[SliceEntry], after: Snapshot, r
 
 
 def _of_lookback(store: Snapshot, run: Run, carried: Partial) -> Partial:
-    """For the jobs and GPUs that `carried` has. It lacks rows, so only the windows at its ends are true."""
+    """Reduce the lookback for the jobs and GPUs that `carried` has, and for the windows that are still open there."""
     if (lookback := store.lookback) is None or carried["pieces"].is_empty():
         return empty_partial(run.plan)
     ((_, pieces),) = run.pieces_in([lookback])
     pieces = pieces.join(carried["pieces"], on=["job", "series"], how="semi", maintain_order="left")
     reduced = run.held(lookback, Margins(store.samples.slices).of(lookback), pieces).reduce(run.plan)
-    return {name: table.clear() if name.startswith("windows") else table for name, table in reduced.items()}
+    for term in run.plan.window_aggregates:
+        cells, key = f"cells {term}", ["job", "series", "window_end"]
+        reduced[cells] = reduced[cells].join(carried[cells], on=key, how="semi")
+        reduced[f"windows {term}"] = reduced[f"windows {term}"].clear()
+    return reduced
 
 
 def _names(jobs: pl.DataFrame, run: Run) -> partials.Names:

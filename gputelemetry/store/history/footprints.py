@@ -18,10 +18,17 @@ from gputelemetry.store.snapshot import Snapshot
 from gputelemetry.store.stretches import FROM_START_TO_END, stretches_of, touches
 from gputelemetry.store.tables import read_table
 
-# A label and a record of one job differ by about this much: by a sample's span, a prolog, or an epilog.
-HARMLESS_US, HARMLESS_SHARE = 60 * SECOND, 0.01
+_LONGEST_LAG = 60 * SECOND
 _AMOUNTS = (pl.min("first"), pl.max("end"), pl.sum("time"))
 _ON_GPUS = pl.Schema({"run": pl.String(), **FOOTPRINT})
+
+
+def harmless(length: pl.Expr, interval: pl.Expr) -> pl.Expr:
+    """Give how far two accounts of a job of some length can differ and still be one, as its label and its record do.
+
+    That is a sample's interval, and the lag of a prolog or an epilog: a minute, but from 1% to 5% of the length.
+    """
+    return interval.fill_null(0) + pl.lit(_LONGEST_LAG, pl.Float64).clip(0.01 * length, 0.05 * length)
 
 
 def of_runs(root: Path, hours: Sequence[DayEntry], runs: pl.DataFrame) -> pl.DataFrame:
@@ -69,5 +76,5 @@ def alike(pairs: pl.DataFrame, old: pl.DataFrame, new: pl.DataFrame) -> pl.DataF
     first, end, time = (pl.col(name) - pl.col(f"{name}_new") for name in ("first", "end", "time"))
     difference = pl.coalesce(pl.max_horizontal(first.abs(), end.abs(), time.abs()), "time", "time_new")
     # A GPU that only one of the two has counts with all its time.
-    allowed = pl.max_horizontal(HARMLESS_US, "interval", "interval_new") + HARMLESS_SHARE * pl.col("time").fill_null(0)
+    allowed = harmless(pl.col("time").fill_null(0), pl.col("interval_new"))
     return pairs.join(both.filter(difference > allowed), on=["old_run", "run"], how="anti")

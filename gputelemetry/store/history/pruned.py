@@ -22,6 +22,10 @@ from gputelemetry.store.stretches import FROM_START_TO_END, hull, joined_up, tou
 
 _TOO_LATE = "Its record came, or changed, after the samples of its time had been pruned."
 _SAMPLED = pl.col("sampled_gpu_us").fill_null(0)
+# Whether an old row has more of its job's samples than the new one, which has `now`, by more than a harmless amount.
+_HAS_MORE = (pl.col("now").fill_null(0) == 0) | (
+    (_SAMPLED - pl.col("now")) / pl.col("gpus") > footprints.harmless(_SAMPLED / pl.col("gpus"), pl.col("interval"))
+)
 _OBSERVED_HOURS = [name for name in HOURS if name != "hours_unobserved"]
 
 
@@ -86,7 +90,7 @@ def _irreplaceable(store: Snapshot, gone: pl.DataFrame, new: pl.DataFrame) -> pl
     """Read those of the gone rows that have more of pruned time than their new ones do."""
     line = store.pruned_before or 0
     gone = gone.filter(START < line, _SAMPLED > 0).join(new.select("run", now=_SAMPLED), on="run", how="left")
-    gone = gone.filter((END <= line) | (pl.col("now").fill_null(0) < (1 - footprints.HARMLESS_SHARE) * _SAMPLED))
+    gone = gone.filter((END <= line) | _HAS_MORE)
     return rows.read_days(store.root, days_of(store.history.jobs, gone)).join(gone, on="run", how="semi")
 
 
@@ -94,9 +98,8 @@ def _of_one_job(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     """Pair each `old_run` with the runs of its id and time that have less of the samples than it has."""
     ids = by_label_id(new.select("run", "job_id", "job_id_raw", since=START, until=END, now=_SAMPLED))
     pairs = old.rename({"run": "old_run"}).join(ids, on="job_id", maintain_order="left")
-    is_better = pl.col("now") < (1 - footprints.HARMLESS_SHARE) * _SAMPLED
     return (
-        pairs.filter(START < pl.col("until"), END > pl.col("since"), is_better)
+        pairs.filter(START < pl.col("until"), END > pl.col("since"), _HAS_MORE)
         .select("old_run", "run", "interval")
         .unique(maintain_order=True)
     )

@@ -1,6 +1,6 @@
 """Give the rows of `gpu_hours` in pruned time to the jobs that late or corrected records say held them.
 
-What was measured cannot be cut. A row of which one holder has all but a minute goes to that holder. Any other keeps
+What was measured cannot be cut. A row of which one holder has nearly all goes to that holder. Any other keeps
 its measures, with no job and no `gpu_hours`. The rest of the time goes into rows without measures, which the next
 correction makes anew. So hours follow the records, sums are never lost, and no job gets another's.
 """
@@ -13,9 +13,9 @@ from gputelemetry.core.schema import DAY, FOREVER, HOUR, JOB_KEY, SECOND
 from gputelemetry.jobs.allocation import Allocation, each_gpu
 from gputelemetry.store.history import days
 from gputelemetry.store.history.days import END, START
-from gputelemetry.store.history.footprints import HARMLESS_US
+from gputelemetry.store.history.footprints import harmless
 from gputelemetry.store.manifest import DayEntry
-from gputelemetry.store.stretches import stretches_of, touches
+from gputelemetry.store.stretches import stretches_of, touches, whole_hours
 from gputelemetry.store.tables import read_table
 
 _IS_MEASURED = pl.col("observed_hours").is_not_null()
@@ -26,7 +26,8 @@ def rekeyed(
     root: Path, entries: list[DayEntry], stretches: pl.DataFrame, line: int, holders: Allocation, labelled: pl.DataFrame
 ) -> list[DayEntry]:
     """Go through the hours that touch some stretches. The rows of the `labelled` jobs, which have no record, stay."""
-    stretches = stretches.select(pl.col("from") // HOUR * HOUR, pl.col("to") + -pl.col("to") % HOUR)
+    stretches = whole_hours(stretches)
+    spacing = int(holders.jobs["spacing"].to_numpy().max(initial=0))
     for day in (day for day, is_due in zip(entries, touches(stretches_of(entries), stretches), strict=True) if is_due):
         old = read_table(root / day.file).with_row_index("row")
         kept = old.join(labelled.select(*JOB_KEY, since=START, until=END), on=JOB_KEY.names(), nulls_equal=True)
@@ -34,7 +35,7 @@ def rekeyed(
         is_due = touches(old.select(START.alias("from"), to=START + 1), stretches) & (START < line)
         is_due &= ~pl.col("row").is_in(kept["row"].implode())
         due = old.filter(is_due)
-        new = _laid_over(due.filter(_IS_MEASURED), _holdings(holders, day.start))
+        new = _laid_over(due.filter(_IS_MEASURED), _holdings(holders, day.start), spacing)
         before, after = (own.drop("row").sort(*_PLACE, "start", "end", "gpu_hours") for own in (due, new))
         if not before.equals(after):
             whole = pl.concat([old.filter(~is_due).drop("row"), after])
@@ -53,7 +54,7 @@ def _holdings(allocation: Allocation, day: int) -> pl.DataFrame:
     return pl.concat([held, before, after], how="diagonal")
 
 
-def _laid_over(measured: pl.DataFrame, holdings: pl.DataFrame) -> pl.DataFrame:
+def _laid_over(measured: pl.DataFrame, holdings: pl.DataFrame, spacing: int) -> pl.DataFrame:
     since, until = pl.max_horizontal(START, "from"), pl.min_horizontal(END, "to")
     length, share = END - START, pl.col("to") - pl.col("from")
     shares = (
@@ -61,7 +62,7 @@ def _laid_over(measured: pl.DataFrame, holdings: pl.DataFrame) -> pl.DataFrame:
         .join(holdings, on=["node", "gpu"], how="left")
         .with_columns(since.alias("from"), to=until)
         .filter((share >= SECOND) | ((share > 0) & (2 * share > length)))  # less than a second is jitter
-        .with_columns(is_heir=(length - share <= HARMLESS_US) & (2 * share > length))
+        .with_columns(is_heir=(length - share <= harmless(length, pl.lit(spacing))) & (2 * share > length))
     )
     rest = shares.filter(~pl.col("is_heir"))
     heirs = shares.filter("is_heir").select("row", *JOB_KEY, has_heir=True)
