@@ -88,8 +88,11 @@ def _of_lookback(store: Snapshot, run: Run, carried: Partial) -> Partial:
     pieces = pieces.join(carried["pieces"], on=["job", "series"], how="semi", maintain_order="left")
     reduced = run.held(lookback, Margins(store.samples.slices).of(lookback), pieces).reduce(run.plan)
     for term in run.plan.window_aggregates:
-        cells, key = f"cells {term}", ["job", "series", "window_end"]
-        reduced[cells] = reduced[cells].join(carried[cells], on=key, how="semi")
+        cells = reduced[f"cells {term}"].with_row_index()
+        # A job's windows move with its start, as when its record follows its label.
+        near = cells.join(carried[f"cells {term}"], on=["job", "series"]).join(run.timing, on="job")
+        near = near.filter((pl.col("window_end") - pl.col("window_end_right")).abs() < pl.col("window_us"))
+        reduced[f"cells {term}"] = cells.join(near, on="index", how="semi").drop("index")
         reduced[f"windows {term}"] = reduced[f"windows {term}"].clear()
     return reduced
 
