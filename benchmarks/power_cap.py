@@ -14,15 +14,15 @@ from pathlib import Path
 import polars as pl
 
 import gputelemetry as gt
-from gputelemetry.api.datasets import InMemory, jobs_with_samples
 from gputelemetry.api.power_cap import forecast
 from gputelemetry.core.tally import Tally
+from gputelemetry.datasets.dataset import InMemory, jobs_with_samples
 from gputelemetry.files.period import Period
-from gputelemetry.insight.power_cap import by_cap
 from gputelemetry.metrics.power_cap import Response
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import read_trace
+from gputelemetry.whatif.power_cap import by_cap
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared/real/powercap"
 CARDS = {"A100": "A100-PCIE-40GB", "H100": "H100 80GB HBM3"}

@@ -14,7 +14,7 @@ from pathlib import Path
 import polars as pl
 
 import gputelemetry as gt
-from gputelemetry.insight.gpu_health import health_table
+from gputelemetry.fleet.gpu_health import health_table
 from gputelemetry.simulate import Machine
 
 NODES, HOURS, REPEATS = 1792, 6, 120

@@ -68,7 +68,7 @@ _HOMES = {
     "power_cap": "api.power_cap",
     "scaling": "api.scaling",
     "read": "api.read",
-    "read_jobs": "jobs.records",
+    "read_jobs": "records.load",
 }
 
 if TYPE_CHECKING:
@@ -87,8 +87,8 @@ if TYPE_CHECKING:
     from gputelemetry.api.study import FleetStudy, study
     from gputelemetry.collect.collector import Collector
     from gputelemetry.core.settings import Settings
-    from gputelemetry.jobs.records import read_jobs
     from gputelemetry.readers.prometheus.server import Prometheus
+    from gputelemetry.records.load import read_jobs
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""docs/metrics.md in plain Python, a sample at a time. It shares no code with the package."""
+"""docs/reference/metrics.md in plain Python, a sample at a time. It shares no code with the package."""
 
 from collections import defaultdict
 from itertools import groupby, pairwise, product

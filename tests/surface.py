@@ -17,7 +17,7 @@ from helpers import PROJECT, SAMPLE, run
 
 import gputelemetry as gt
 from gputelemetry.cli.commands import app
-from gputelemetry.insight.rules import RULES
+from gputelemetry.diagnosis.findings import RULES
 from gputelemetry.simulate import Machine
 
 MODULES = ("", ".metrics", ".plot", ".simulate", ".training", ".training.plot")

@@ -9,10 +9,7 @@ from typing import Any, Unpack
 
 import polars as pl
 
-from gputelemetry.api.address import JobAddress
-from gputelemetry.api.datasets import Dataset, InMemory, Request, on_dataset
-from gputelemetry.api.folder import characterize_folder
-from gputelemetry.api.job_table import JobTable, job_table_of
+from gputelemetry.allocation.narrowing import Moment, Part
 from gputelemetry.api.profile import JobProfile, profile_of
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
@@ -22,19 +19,29 @@ from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import SAMPLES
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally, counted
+from gputelemetry.datasets.dataset import Dataset, InMemory, TableSpec, on_dataset
+from gputelemetry.datasets.folder import characterize_folder
+from gputelemetry.datasets.job_address import JobAddress
+from gputelemetry.datasets.job_table import JobTable, job_table_of
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.part import Moment, Part
-from gputelemetry.jobs.records import Jobs, faults, find_record, job_files, records_given, runs_in
-from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.metrics.user_terms import checked_extra
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import Trace, read_trace
+from gputelemetry.records.load import (
+    Jobs,
+    apart_from_side_files,
+    faults,
+    find_record,
+    job_files,
+    records_given,
+    runs_in,
+)
 from gputelemetry.report.export import write_parts, write_table
-from gputelemetry.store.manifest import is_store, root_of
+from gputelemetry.store.state.manifest import is_store, root_of
 
 
 @shows_read_options()
@@ -89,7 +96,7 @@ def classify(
         found = InMemory(read_trace(inputs, options, tally, may_spill=True), records)
         if records is None:
             _note_separate_runs(found.trace, found.census(labels=False).gpus)
-    profile = profile_of(JobAddress(found, job, attempt, Part(start, end, only_gpus, options.tz)), Request(settings))
+    profile = profile_of(JobAddress(found, job, attempt, Part(start, end, only_gpus, options.tz)), TableSpec(settings))
     for message in tally.notes + faults(tally):
         warn(message)
     return profile
@@ -110,7 +117,7 @@ def characterize(
     progress: bool | None = None,
     **keywords: Unpack[ReadKeywords],
 ) -> pl.DataFrame:
-    """Make the job table: a row for each run of a job, with the columns of docs/metrics.md.
+    """Make the job table: a row for each run of a job, with the columns of docs/reference/metrics.md.
 
     Args:
         source: A store; a folder with one trace for each job; or a frame of samples, in which each `job_id` is a job.
@@ -134,7 +141,7 @@ def characterize(
     check_arguments(characterize, locals())
     settings, options = settings_for(source, method, site), ReadOptions.given_to(characterize, keywords)
     period = Period.of(since, until, options.tz or settings.tz)
-    request, tally = Request(settings, findings, extra), Tally()
+    request, tally = TableSpec(settings, findings, extra), Tally()
     with workers(executor) as pool, progress_bar(progress) as show:
         every_job = partial(job_table_of, request, period, pool, show, recompute)
         if is_store(source):
@@ -171,7 +178,7 @@ def characterize_into(
     period = Period.of(since, until, ReadOptions.given_to(characterize, keywords).tz or settings.tz)
 
     def write(dataset: Dataset) -> tuple[int, list[str]]:
-        table = JobTable(Request(settings), period, dataset, recompute=recompute)
+        table = JobTable(TableSpec(settings), period, dataset, recompute=recompute)
         write_parts(table.parts(pool, show), path)
         return table.jobs, table.notes()
 

@@ -11,9 +11,9 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryWarning, warn
 from gputelemetry.core.tally import counted
 from gputelemetry.files.paths import PathLike
-from gputelemetry.insight.blur import blurred_jobs, without_own_ids
-from gputelemetry.insight.job_table import read_job_table
-from gputelemetry.insight.pseudonyms import Pseudonyms
+from gputelemetry.fleet.blur import blurred_jobs, without_own_ids
+from gputelemetry.fleet.job_table import read_job_table
+from gputelemetry.fleet.pseudonyms import Pseudonyms
 
 
 def anonymize(table: Any, *, key_file: PathLike | None = None) -> pl.DataFrame:

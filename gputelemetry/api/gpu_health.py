@@ -4,17 +4,17 @@ from datetime import datetime
 
 import polars as pl
 
-from gputelemetry.api.machine import jobs_in
 from gputelemetry.api.store import Store
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
+from gputelemetry.datasets.machine import jobs_in
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import choose_period
-from gputelemetry.insight.gpu_health import health_table
-from gputelemetry.store.history.days import END, START
+from gputelemetry.fleet.gpu_health import health_table
 from gputelemetry.store.history.hours import scan_hours
-from gputelemetry.store.manifest import root_of
-from gputelemetry.store.snapshot import Snapshot, on_whole_state
+from gputelemetry.store.state.days import END, START
+from gputelemetry.store.state.manifest import root_of
+from gputelemetry.store.state.snapshot import Snapshot, on_whole_state
 
 
 def gpu_health(
@@ -35,7 +35,7 @@ def gpu_health(
     Returns:
         A row for each `gpu`, as node:index. Those that are `suspect` come first, with a `reason`, by the
         `cost_gpu_hours` that they lost and made others wait. The rest follow by `score`: how far their clock is below,
-        and their temperature above, those of like GPUs, in standard deviations. docs/gpus.md has all the columns.
+        and their temperature above, those of like GPUs, in standard deviations. docs/reference/gpus.md has all the columns.
 
     >>> from gputelemetry.simulate import Machine
     >>> machine = Machine(nodes=2, hours=1, faults=False, sick_gpus=["gross"])

@@ -15,14 +15,13 @@ from gputelemetry.core.schema import SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import PathLike
-from gputelemetry.jobs.records import Jobs, batches_given, faults, job_files
-from gputelemetry.jobs.side_files import apart_from_side_files
 from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import no_samples
-from gputelemetry.store.ingest import Ingest, fetch
-from gputelemetry.store.manifest import is_store, load_manifest, root_of
+from gputelemetry.records.load import Jobs, apart_from_side_files, batches_given, faults, job_files
+from gputelemetry.store.ingest.landing import Ingest, fetch
+from gputelemetry.store.state.manifest import is_store, load_manifest, root_of
 
 
 @shows_read_options(before="slice_seconds")

@@ -12,14 +12,14 @@ from gputelemetry.core.hardware import find_model
 from gputelemetry.core.schema import ACTIVITY_SOURCES, COUNTERS, DIRECT_ACTIVITY, FOREVER, PIPES, SECOND, as_datetime
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.paths import Paths
-from gputelemetry.jobs.context import NotJobRecordsError
-from gputelemetry.jobs.records import load_records, runs_in
 from gputelemetry.metrics.spans import with_spans
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input, find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples
+from gputelemetry.records.context import NotJobRecordsError
+from gputelemetry.records.load import load_records, runs_in
 from gputelemetry.report.inspected import JOB_RECORDS, Inspected
 from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import consolidate

@@ -8,8 +8,8 @@ from typing import Any, Unpack
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import Allocation
 from gputelemetry.api.analysis import characterize, classify
-from gputelemetry.api.datasets import Dataset, jobs_with_samples, on_dataset, pruned_jobs_note
 from gputelemetry.api.profile import JobProfile
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
@@ -17,13 +17,13 @@ from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import Progress, no_progress, workers
 from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import JOB_KEY
-from gputelemetry.engine.run import compute
+from gputelemetry.datasets.dataset import Dataset, jobs_with_samples, on_dataset, pruned_jobs_note
+from gputelemetry.engine.job_pass import compute
 from gputelemetry.files.period import Period
-from gputelemetry.insight.power_cap import by_cap, doubts, totals, usable, with_cards
-from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.metrics.power_cap import FITTED, Response, plan_caps
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
-from gputelemetry.store.manifest import is_store, root_of
+from gputelemetry.store.state.manifest import is_store, root_of
+from gputelemetry.whatif.power_cap import by_cap, doubts, totals, usable, with_cards
 
 _MOST_CAPS, _MOST_WATTS = 50, 10_000
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import polars as pl
 
-from gputelemetry.api.address import JobAddress
-from gputelemetry.api.datasets import InMemory, Request, on_dataset
 from gputelemetry.api.marks import end_of_marks, labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.settings import Settings, measuring_method, method_name
-from gputelemetry.insight.picture import Picture
+from gputelemetry.datasets.dataset import InMemory, TableSpec, on_dataset
+from gputelemetry.datasets.job_address import JobAddress
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
+from gputelemetry.plot.picture import Picture
 from gputelemetry.report.verdict import as_text
 
 
-def profile_of(address: JobAddress, request: Request) -> "JobProfile":
+def profile_of(address: JobAddress, request: TableSpec) -> "JobProfile":
     row, silent, notes = on_dataset(address.source, partial(address.row, request))
     for note in notes:
         warn(note)

@@ -12,8 +12,8 @@ from gputelemetry.core.schema import SECOND, as_datetime
 from gputelemetry.core.text import shown_time
 from gputelemetry.files.period import Period
 from gputelemetry.files.times import duration_us, parse_instant
-from gputelemetry.samples.span import without_strays
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.samples.strays import without_strays
+from gputelemetry.store.state.snapshot import Snapshot
 
 _MINUTES_OR_MONTHS = re.compile(r"(?i)\s*(now-)?([\d.]+) ?m\s*")
 _MINUTE = 60 * SECOND

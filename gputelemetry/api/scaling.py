@@ -18,10 +18,10 @@ from gputelemetry.files.numbers import read_numbers
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.small_table import read_cells
 from gputelemetry.files.spelling import spelling
-from gputelemetry.insight.job_table import load_job_table
-from gputelemetry.insight.scaling import RUNS, scaling_table
+from gputelemetry.fleet.job_table import load_job_table
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
-from gputelemetry.store.manifest import is_store
+from gputelemetry.store.state.manifest import is_store
+from gputelemetry.whatif.scaling import RUNS, scaling_table
 
 
 @shows_read_options()

@@ -3,11 +3,11 @@
 from typing import Any
 
 from gputelemetry.core.settings import Overrides, Settings
+from gputelemetry.diagnosis.findings import check_findings
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.times import check_zone
-from gputelemetry.insight.findings import check_findings
-from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.manifest import is_store, load_manifest, root_of
+from gputelemetry.store.state.manifest import is_store, load_manifest, root_of
+from gputelemetry.store.state.method import kept_settings
 
 
 def checked_overrides(method: str | Settings | None, site: PathLike | None) -> Overrides:

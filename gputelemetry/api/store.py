@@ -7,9 +7,7 @@ from functools import partial
 import numpy.ma  # noqa: F401 - or polars imports it during the first look-up, which then takes a third longer
 import polars as pl
 
-from gputelemetry.api.address import JobAddress
-from gputelemetry.api.datasets import Request
-from gputelemetry.api.job_table import job_table_of
+from gputelemetry.allocation.narrowing import Part
 from gputelemetry.api.removal_times import line_before, line_keeping, plain_instant
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
@@ -19,21 +17,23 @@ from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.core.text import shown_time
+from gputelemetry.datasets.dataset import TableSpec
+from gputelemetry.datasets.job_address import JobAddress
+from gputelemetry.datasets.job_table import job_table_of
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.hostlist import expand
-from gputelemetry.jobs.part import Part
 from gputelemetry.metrics.columns import JOB_TABLE
+from gputelemetry.records.hostlist import expand
 from gputelemetry.store.backup import Backup, back_up
 from gputelemetry.store.erase import Selection, erasable, erase
 from gputelemetry.store.history.hours import scan_hours
-from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.manifest import load_manifest, root_of
 from gputelemetry.store.prune import prunable, prune
 from gputelemetry.store.removal import Removal
 from gputelemetry.store.scan import scan_samples
-from gputelemetry.store.snapshot import Snapshot, on_whole_state
 from gputelemetry.store.sql import run_query
+from gputelemetry.store.state.manifest import load_manifest, root_of
+from gputelemetry.store.state.method import kept_settings
+from gputelemetry.store.state.snapshot import Snapshot, on_whole_state
 from gputelemetry.store.verify import check_for_other_readers, drop_damage, find_damage
 
 
@@ -97,7 +97,7 @@ class Store:
     def gpu_hours(self, since: datetime | str | None = None, until: datetime | str | None = None) -> pl.LazyFrame:
         """A row for each GPU, clock hour and job, with a null job for time that nobody held; pruned time included.
 
-        The rows that overlap the period come whole. docs/history.md has the columns. It lasts as `scan` does.
+        The rows that overlap the period come whole. docs/reference/history.md has the columns. It lasts as `scan` does.
 
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
         >>> store.gpu_hours().select(pl.col("node").n_unique()).collect().item()
@@ -246,7 +246,7 @@ def _query(query: str, parameters: object, snapshot: Snapshot) -> pl.DataFrame:
     job_table = JOB_TABLE.to_frame()
     if "job_table" in query.lower():  # it is made only for a query that names it
         with workers(None) as pool:
-            request = Request(kept_settings(snapshot.history))
+            request = TableSpec(kept_settings(snapshot.history))
             job_table = job_table_of(request, Period(), pool, no_progress, False, snapshot)[0]
     if "samples" in query.lower():
         _note_pruning(snapshot)

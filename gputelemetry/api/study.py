@@ -20,14 +20,14 @@ from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import Period, choose_period, period_against
 from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
-from gputelemetry.insight.cutting import Source
-from gputelemetry.insight.job_table import load_job_table, load_job_tables
-from gputelemetry.insight.pseudonyms import Pseudonyms
-from gputelemetry.insight.study import MIN_DURATION_S, Study
-from gputelemetry.insight.tickets import ticket
+from gputelemetry.fleet.job_table import load_job_table, load_job_tables
+from gputelemetry.fleet.periods import JobsInPeriod
+from gputelemetry.fleet.pseudonyms import Pseudonyms
+from gputelemetry.fleet.study import MIN_DURATION_S, Study
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.report.export import check_destination, study_as_json, write_text, write_tickets
-from gputelemetry.store.manifest import is_store, root_of
+from gputelemetry.report.tickets import ticket
+from gputelemetry.store.state.manifest import is_store, root_of
 
 Names = str | Sequence[str] | None
 
@@ -137,27 +137,29 @@ def study(
     wanted = {"user": user, "account": account, "partition": partition, "qos": qos}
     selection = {column: listed_names(names) for column, names in wanted.items() if names is not None}
 
-    def made(source_of: Callable[[Period], Source]) -> FleetStudy:
+    def made(source_of: Callable[[Period], JobsInPeriod]) -> FleetStudy:
         source_of = notes_withheld()(source_of) if pseudonyms else source_of
         source, other = source_of(period), None
         if is_frame(against) or (isinstance(against, str | os.PathLike) and os.path.isfile(against)):  # noqa: PTH113
-            other = Source(load_job_table(against), Period(tz=tz))
+            other = JobsInPeriod(load_job_table(against), Period(tz=tz))
         elif against is not None:
             other = source_of(period_against(against, source.stated_period()))
         return FleetStudy(source, min_duration, pseudonyms, against=other, selection=selection, site=settings)
 
     if len(tables) == 1 and is_store(tables[0]):
-        from gputelemetry.api.machine import source_in  # pyarrow is slow to import
-        from gputelemetry.store.snapshot import on_whole_state
+        from gputelemetry.datasets.machine import source_in
+        from gputelemetry.store.state.snapshot import on_whole_state
 
         return on_whole_state(root_of(tables[0]), lambda store: made(partial(source_in, store, settings, executor)))
     if len(tables) == 1 and _is_folder(tables[0]):
         jobs_of = notes_withheld()(characterize) if pseudonyms else characterize
-        return made(partial(Source, load_job_table(jobs_of(tables[0], method=settings, executor=executor, **keywords))))
+        return made(
+            partial(JobsInPeriod, load_job_table(jobs_of(tables[0], method=settings, executor=executor, **keywords)))
+        )
     if executor is not None or (isinstance(method, str) and method != "default"):
         cure = "Give it to characterize, or report on the store."
         raise TelemetryError("a method or an executor cannot change a finished table.", cure)
-    return made(partial(Source, _finished(tables, settings)))
+    return made(partial(JobsInPeriod, _finished(tables, settings)))
 
 
 def _is_folder(given: Any) -> bool:

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from gputelemetry.core.arguments import checked_path
 from gputelemetry.core.errors import TelemetryError, quoted
 
+Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Also draw a .png, .svg or .pdf.")]
 StorePath = Annotated[Path, Argument(metavar="STORE", parser=checked_path, help="The store's folder.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a page with plots.")]
 JobFiles = Annotated[
@@ -149,3 +150,23 @@ def dask_client(address: str | None) -> Iterator[Any]:
         raise TelemetryError(cause, "Give the address that 'dask scheduler' printed.") from error
     with client:
         yield client
+
+
+def check_plot(path: Path | None) -> None:
+    from gputelemetry.report.export import check_destination
+
+    if path:
+        check_destination(path, (".png", ".svg", ".pdf"))
+
+
+def save_plot(draw: Callable[[], Any], path: Path | None) -> None:
+    """`draw` returns axes. Without a path it is not called, so that matplotlib is not imported."""
+    if path is None:
+        return
+    import matplotlib
+
+    from gputelemetry.files.output import replace_file
+
+    matplotlib.use("agg")  # a compute node has no screen
+    drawing = draw().figure
+    replace_file(path, lambda file: drawing.savefig(file, format=path.suffix[1:].lower(), dpi=150))

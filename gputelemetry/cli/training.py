@@ -9,8 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import gputelemetry as gt
-from gputelemetry.cli.options import Output, ReadFlags, with_option_groups
-from gputelemetry.cli.plots import Plot, check_plot, save_plot
+from gputelemetry.cli.options import Output, Plot, ReadFlags, check_plot, save_plot, with_option_groups
 from gputelemetry.core.errors import quoted
 
 app = Typer(

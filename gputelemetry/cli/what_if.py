@@ -10,8 +10,16 @@ from typer.core import TyperCommand
 
 import gputelemetry as gt
 from gputelemetry.cli import tell
-from gputelemetry.cli.options import JsonRows, PeriodFlags, ReadFlags, SettingsFlags, with_option_groups
-from gputelemetry.cli.plots import Plot, check_plot, save_plot
+from gputelemetry.cli.options import (
+    JsonRows,
+    PeriodFlags,
+    Plot,
+    ReadFlags,
+    SettingsFlags,
+    check_plot,
+    save_plot,
+    with_option_groups,
+)
 from gputelemetry.core.arguments import checked_path
 
 app = Typer()

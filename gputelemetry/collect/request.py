@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.hosts import short_host
+from gputelemetry.core.text import short_host
 
 _JOB_ID = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _PROFILERS = ("ncu", "nsys", "nvprof", "nv-nsight-cu-cli", "nsight-sys")

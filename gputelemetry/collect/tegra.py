@@ -7,7 +7,7 @@ from pathlib import Path
 from gputelemetry.collect.feed import Feed
 from gputelemetry.collect.probe import Note, Probe
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.readers import tegra_line
+from gputelemetry.readers.formats import tegra_line
 from gputelemetry.readers.trace_format import Values
 
 _TIMEOUT_S = 10.0

@@ -1,5 +1,7 @@
 """Small numpy tools for sorted arrays that are cut into runs."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,3 +86,18 @@ def union(*parts: Ints) -> Ints:
     """The distinct values in order; for small arrays, much quicker than `np.unique`."""
     values = np.sort(np.concatenate(parts))
     return values[changes(values)]
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed arrays of a few megabytes, where it would return them and fault them in again.
+
+    It raises its threshold for that to the size of the largest block freed so far, up to 32 MiB. The block
+    is never touched, so this costs nothing, and the kernels run a third faster.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+def return_freed_memory() -> None:
+    """Give back the holes in glibc's heaps. They grow over a long run, and polars and pyarrow cannot use them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

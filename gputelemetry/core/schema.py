@@ -10,6 +10,7 @@ import polars as pl
 
 from gputelemetry.core import counters
 
+JOULES_PER_KWH = 3.6e6
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR

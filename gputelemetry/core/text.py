@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 
+_ADDRESS = re.compile(r"\d+(\.\d+){3}")
 # Control characters, and the marks that reverse the direction of text.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -35,3 +36,13 @@ def shown_time(microseconds: int) -> str:
     '2026-03-01 00:00 UTC'
     """
     return f"{datetime.fromtimestamp(microseconds // 1_000_000, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def short_host(name: str) -> str:
+    """Drop the domain, which telemetry often has and Slurm does not.
+
+    >>> short_host("nid001234.example.org"), short_host("192.0.2.7")
+    ('nid001234', '192.0.2.7')
+    """
+    name = name.strip()
+    return name if "." not in name or _ADDRESS.fullmatch(name) else name.partition(".")[0]

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import series
 from gputelemetry.core.limits import GPUS_PER_NODE
 from gputelemetry.core.schema import GPU_HOURS, HOUR, JOB_KEY, conform
 from gputelemetry.engine.chunk import Slice
+from gputelemetry.engine.job_pass import as_pieces
 from gputelemetry.engine.reduce import HeldSlice
-from gputelemetry.engine.run import as_pieces
-from gputelemetry.jobs.allocation import series
 from gputelemetry.metrics.folding.partials import Partial, empty_partial, filtered, finish, merge
 from gputelemetry.metrics.plan import Plan
 

@@ -8,8 +8,7 @@ from itertools import starmap
 import numpy as np
 import polars as pl
 
-from gputelemetry.core.arrays import ranges, run_ends, search_within, stretches_of
-from gputelemetry.core.heap import keep_freed_memory
+from gputelemetry.core.arrays import keep_freed_memory, ranges, run_ends, search_within, stretches_of
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.chunk import Chunk, Slice
 from gputelemetry.engine.margins import Margin

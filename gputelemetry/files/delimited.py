@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import polars as pl
 
+Text = TypeVar("Text", pl.Series, pl.Expr)
+
+_FORMULA_START = r"(\s*[=+\-@]|[\t\r])"
 SEPARATORS = ",;\t| "  # a space stands for any run of blanks
 _QUOTED = r'"(?:[^"]|"")*"'
 _NUMBER = re.compile(r"[-+]?[\d.]+")
@@ -143,3 +146,11 @@ def doubtful_point(rows: Sequence[str], separator: str) -> str | None:
     return (
         pointed[0] if pointed and all(re.match(r"[-+]?[1-9]\d{0,2}\.\d{3}(?!\d)", cell) for cell in pointed) else None
     )
+
+
+def guarded(text: Text) -> Text:
+    return text.str.replace(f"^{_FORMULA_START}", "'$1")
+
+
+def unguarded(text: Text) -> Text:
+    return text.str.replace(f"^'{_FORMULA_START}", "$1")

@@ -16,10 +16,9 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core import limits
-from gputelemetry.core.arrays import Array, Ints
+from gputelemetry.core.arrays import Array, Ints, keep_freed_memory
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError
 from gputelemetry.core.executors import one_ahead
-from gputelemetry.core.heap import keep_freed_memory
 
 BLOCK_BYTES = 20 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
 _HEAD_BYTES = 256 * 2**10

@@ -12,8 +12,11 @@ import polars as pl
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import Array
 from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import HOUR
 from gputelemetry.files.context import FileContext
 
+QUARTER_HOUR = HOUR // 4  # every time zone's offset is a multiple of it
+FURTHEST_ZONE = 16 * HOUR
 Instants = TypeVar("Instants", pl.Series, Array)
 
 EPOCH_UNITS = (1e6, 1e3, 1.0, 1e-3)  # in microseconds. Between 2000 and 2100, a number's size tells its unit.

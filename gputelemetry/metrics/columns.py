@@ -10,10 +10,10 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.metrics import activity, coverage, energy, imbalance, memory, roofline, roofline_class, usage
 from gputelemetry.metrics.busy_hours import BUSY_HOURS, busy_hours
 from gputelemetry.metrics.definitions import DEFINITIONS, Value
+from gputelemetry.metrics.finding_columns import symptoms
 from gputelemetry.metrics.hours import hours
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
-from gputelemetry.metrics.symptoms import symptoms
 from gputelemetry.metrics.windows import fitting_window_us
 
 _SUBJECTS = (coverage, roofline_class, activity, usage, imbalance, memory, roofline, energy)

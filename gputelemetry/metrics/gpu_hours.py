@@ -8,11 +8,11 @@ from gputelemetry.metrics.activity import activity_mean, observed_us
 from gputelemetry.metrics.busy_hours import at_roof
 from gputelemetry.metrics.coverage import gpu_hours
 from gputelemetry.metrics.definitions import Kernel, Scope, per_sample
+from gputelemetry.metrics.finding_columns import is_capped, is_slowed
 from gputelemetry.metrics.hours import is_loaded
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.roofline import work
-from gputelemetry.metrics.symptoms import is_capped, is_slowed
 
 
 @per_sample

@@ -7,9 +7,9 @@ import polars as pl
 
 from gputelemetry.core.settings import Settings
 from gputelemetry.metrics.definitions import ratio
+from gputelemetry.metrics.finding_columns import is_capped
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
-from gputelemetry.metrics.symptoms import is_capped
 
 _AT_THE_LIMIT = 0.95
 LOWEST_CAP_SHARE = 0.25  # of its limit: about the least that a card can be held to

@@ -10,8 +10,9 @@ from matplotlib.ticker import FuncFormatter, StrMethodFormatter
 
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted
+from gputelemetry.core.schema import JOULES_PER_KWH
 from gputelemetry.core.text import figure, percent
-from gputelemetry.insight import accounting, class_energy, workload
+from gputelemetry.fleet import accounting, class_energy, workload
 from gputelemetry.plot import style
 from gputelemetry.plot.inputs import as_study, is_job, nothing_to_plot, table_of
 from gputelemetry.plot.layout import axes, colour_bar, is_narrow, legend_above, note_size, room
@@ -148,7 +149,7 @@ def energy(fleet: Any, *, ax: Axes | None = None) -> Axes:
     check_arguments(energy, locals())
     studied = as_study(fleet)
     table_of(studied, "energy_by_size")
-    jobs = class_energy.comparable(studied.kept).with_columns(kwh=pl.col("energy_j") / accounting.JOULES_PER_KWH)
+    jobs = class_energy.comparable(studied.kept).with_columns(kwh=pl.col("energy_j") / JOULES_PER_KWH)
     ax = axes(ax, "GPU-hours", "Energy (kWh)")
     style.scatter_by_class(ax, jobs, "gpu_hours", "kwh", "{bound}-bound (n = {count:,})", rasterized=True)
     return ax

@@ -6,10 +6,10 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.files.period import Period
-from gputelemetry.insight.cutting import Source
-from gputelemetry.insight.job_table import load_job_table
-from gputelemetry.insight.picture import Picture
-from gputelemetry.insight.study import Study
+from gputelemetry.fleet.job_table import load_job_table
+from gputelemetry.fleet.periods import JobsInPeriod
+from gputelemetry.fleet.study import Study
+from gputelemetry.plot.picture import Picture
 
 
 class Job(Protocol):
@@ -35,7 +35,7 @@ def is_job(data: object) -> TypeGuard[Job]:
 
 
 def as_study(fleet: Any) -> Study:
-    return fleet if isinstance(fleet, Study) else Study(Source(load_job_table(fleet), Period()))
+    return fleet if isinstance(fleet, Study) else Study(JobsInPeriod(load_job_table(fleet), Period()))
 
 
 def table_of(fleet: Any, name: str) -> pl.DataFrame:

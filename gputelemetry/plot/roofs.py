@@ -10,9 +10,10 @@ from matplotlib.ticker import NullFormatter
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.hardware import MODELS
-from gputelemetry.insight import flops, workload
-from gputelemetry.insight.job_table import load_job_table
-from gputelemetry.insight.study import Study
+from gputelemetry.fleet import workload
+from gputelemetry.fleet.job_table import load_job_table
+from gputelemetry.fleet.study import Study
+from gputelemetry.plot import flops
 from gputelemetry.plot.inputs import is_job, nothing_to_plot
 from gputelemetry.plot.layout import axes, colour_bar, legend_above, note_size
 from gputelemetry.plot.style import BLUE, GREEN, INK, ORANGE, PURPLE, log_axes, scatter_by_class

@@ -1,1 +1,1 @@
-"""A module per format, each with `sniff` and `read`, over one table of counter names, units and limits."""
+"""Samples from files, frames and servers. `dispatch` picks one of the `formats`; the rest is what those share."""

@@ -6,9 +6,9 @@ import polars as pl
 
 from gputelemetry.core.schema import SECOND
 from gputelemetry.core.tally import Tally
-from gputelemetry.samples.parts import PART_ROWS
-from gputelemetry.samples.same_gpu import card
+from gputelemetry.samples.consolidate import card
 from gputelemetry.samples.spill import WaitingRows
+from gputelemetry.samples.trace_slices import PART_ROWS
 
 # No card moves to another machine this fast. Spans are also cut to this length, since a card can go and come back.
 NEAR = 600 * SECOND

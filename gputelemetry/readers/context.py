@@ -12,7 +12,7 @@ from gputelemetry.files.context import FileContext
 from gputelemetry.files.source import Source
 from gputelemetry.readers.headers import Headers, map_key, match_headers
 from gputelemetry.readers.identity import GpuNumbers
-from gputelemetry.readers.namesakes import HostlessFile
+from gputelemetry.readers.node_names import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace_format import Remark
 

@@ -5,17 +5,27 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError, quoted
-from gputelemetry.readers import collected, dcgmi, frames, json_rows, ldms, smi_dmon, tegrastats, text_table
 from gputelemetry.readers.context import ReadContext
+from gputelemetry.readers.formats import (
+    collected,
+    dcgmi,
+    exposition,
+    frames,
+    json_rows,
+    ldms,
+    prometheus_json,
+    smi_dmon,
+    tegrastats,
+    text_table,
+)
+from gputelemetry.readers.formats.truncated import inherit_header
 from gputelemetry.readers.inputs import Input
-from gputelemetry.readers.namesakes import HostlessFile
+from gputelemetry.readers.node_names import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
-from gputelemetry.readers.series import api_json, exposition
-from gputelemetry.readers.truncated import inherit_header
 
 # Any other text may be a table, whose reader says what is missing if it is not.
-_TEXT_READERS = (collected, tegrastats, api_json, json_rows, ldms, dcgmi, smi_dmon, exposition)
+_TEXT_READERS = (collected, tegrastats, prometheus_json, json_rows, ldms, dcgmi, smi_dmon, exposition)
 
 
 def start_reading(item: Input, options: ReadOptions) -> ReadContext:

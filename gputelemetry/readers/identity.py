@@ -8,7 +8,7 @@ import polars as pl
 
 from gputelemetry.core import limits
 from gputelemetry.core.arrays import run_ends, run_starts
-from gputelemetry.core.hosts import short_host
+from gputelemetry.core.text import short_host
 from gputelemetry.files.source import visible
 
 _NO_LABEL = re.compile(r"(?i)|\[.*\]|<<<.*>>>|n/a|nan|null")

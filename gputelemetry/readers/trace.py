@@ -14,11 +14,11 @@ from gputelemetry.readers.cards import settle_by_cards
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.dispatch import pass_over, read_batches, start_reading
 from gputelemetry.readers.inputs import Input
-from gputelemetry.readers.namesakes import refuse_two_domains, shared_nodes, table_of
+from gputelemetry.readers.node_names import refuse_two_domains, shared_nodes, table_of
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace_format import Remark
-from gputelemetry.samples.parts import TracePart, parts_of
 from gputelemetry.samples.spill import WaitingRows
+from gputelemetry.samples.trace_slices import TracePart, parts_of
 
 ROWS_IN_MEMORY = 1_500_000
 

@@ -1,1 +1,1 @@
-"""Results for people: verdicts, tables and progress."""
+"""All words and pages for people: verdicts, headlines, tickets, tables and exports."""

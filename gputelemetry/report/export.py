@@ -16,11 +16,11 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import UNPRINTABLE, printable
-from gputelemetry.files.formulas import guarded
+from gputelemetry.files.delimited import guarded
 from gputelemetry.files.output import replace_file
 
 if TYPE_CHECKING:
-    from gputelemetry.insight.study import Study
+    from gputelemetry.fleet.study import Study
 
 _SUFFIXES = (".parquet", ".csv", ".json")
 _ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"

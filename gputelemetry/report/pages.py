@@ -15,14 +15,13 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from gputelemetry import plot
 from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.core.version import __version__
-from gputelemetry.insight import tickets
-from gputelemetry.insight.headlines import describe_ratio
-from gputelemetry.insight.job_table import at_stake, recoverable
-from gputelemetry.insight.study import Study
+from gputelemetry.diagnosis.rule import at_stake, recoverable
+from gputelemetry.fleet.study import Study
 from gputelemetry.plot.cascade import cascade_height
 from gputelemetry.plot.inputs import Job, NothingToPlotError
 from gputelemetry.plot.job import heatmap_height
-from gputelemetry.report import verdict
+from gputelemetry.report import tickets, verdict
+from gputelemetry.report.headlines import describe_ratio
 
 _FRACTIONS = ("share", "activity_", "peak_median", "at_most_half", "over_90_percent")
 _WORDS = {

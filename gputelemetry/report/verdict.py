@@ -6,9 +6,9 @@ from typing import Any
 from gputelemetry.core.schema import DIRECT_ACTIVITY
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent, printable
-from gputelemetry.insight.advice import NEXT_STEPS
-from gputelemetry.insight.limiter import LIMITED_BY
-from gputelemetry.insight.rules import BY_ID
+from gputelemetry.diagnosis.advice import NEXT_STEPS
+from gputelemetry.diagnosis.findings import BY_ID
+from gputelemetry.diagnosis.limiter import LIMITED_BY
 
 Row = dict[str, Any]
 

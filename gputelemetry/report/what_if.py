@@ -6,8 +6,8 @@ import polars as pl
 
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
-from gputelemetry.insight.power_cap import TESTED, Errors
 from gputelemetry.report.terminal import Shown, in_columns, spelled
+from gputelemetry.whatif.power_cap import TESTED, Errors
 
 EQUAL_WORK = "This assumes that every run did equal work. Durations include start-up."
 _WIDTH, _SHORT_RUN_S = 100, 120

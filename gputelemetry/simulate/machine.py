@@ -13,7 +13,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import HOUR, SECOND
-from gputelemetry.jobs.hostlist import compress
+from gputelemetry.records.hostlist import compress
 from gputelemetry.simulate.cards import Cards
 from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, node_name
 from gputelemetry.simulate.limiters import with_limiter

@@ -1,1 +1,1 @@
-"""The Parquet store: its manifest and slices, ingest, look-up and SQL."""
+"""The Parquet store: `state` reads it, `history` sums it up, and the other modules change it in transactions."""

@@ -13,7 +13,7 @@ from gputelemetry.core.text import figure
 from gputelemetry.files.output import give_access_of, make_private, replace_file
 from gputelemetry.store import cleanup
 from gputelemetry.store.lock import locked
-from gputelemetry.store.manifest import (
+from gputelemetry.store.state.manifest import (
     BACKUP_MARK,
     MANIFEST,
     STAGING,
@@ -23,8 +23,8 @@ from gputelemetry.store.manifest import (
     save_manifest,
     sync,
 )
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import DamagedFileError
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.tables import DamagedFileError
 from gputelemetry.store.transaction import check_is_unused, has_manifest, make_folders, write_errors_explained
 from gputelemetry.store.verify import checks_of
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.tally import counted
-from gputelemetry.store.manifest import (
+from gputelemetry.store.state.manifest import (
     KEPT_FOLDERS,
     MANIFEST,
     Manifest,
@@ -17,7 +17,7 @@ from gputelemetry.store.manifest import (
     save_spare,
     spare_path,
 )
-from gputelemetry.store.tables import damaged
+from gputelemetry.store.state.tables import damaged
 
 _UNCLAIMED = "unclaimed"
 

@@ -7,16 +7,15 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.hosts import short_host
 from gputelemetry.core.schema import as_datetime
-from gputelemetry.core.text import shown_time
-from gputelemetry.readers.namesakes import HOSTLESS_FILES
-from gputelemetry.store import ledger
-from gputelemetry.store.manifest import SliceEntry
-from gputelemetry.store.node_names import HOSTS
+from gputelemetry.core.text import short_host, shown_time
+from gputelemetry.readers.node_names import HOSTLESS_FILES
+from gputelemetry.store.ingest import ledger
+from gputelemetry.store.ingest.node_names import HOSTS
 from gputelemetry.store.removal import Removal
-from gputelemetry.store.slices import SliceFile, write_slice
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.state.manifest import SliceEntry
+from gputelemetry.store.state.slices import SliceFile, write_slice
+from gputelemetry.store.state.snapshot import Snapshot
 from gputelemetry.store.transaction import Transaction, transaction
 
 

@@ -5,31 +5,31 @@ from pathlib import Path
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import Allocation
 from gputelemetry.core.schema import DAY, FOREVER, SECOND, as_datetime
 from gputelemetry.core.settings import measuring_method
 from gputelemetry.core.text import shown_time
-from gputelemetry.engine.run import Run
+from gputelemetry.engine.job_pass import JobPass
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.samples.census import Census
 from gputelemetry.samples.hardware import REMEMBERED_US
-from gputelemetry.store.censuses import extended, pruned_census
-from gputelemetry.store.history import rows
 from gputelemetry.store.history.allocated import allocation_during, is_one_job
 from gputelemetry.store.history.carried import save_carried
-from gputelemetry.store.history.days import END, START, days_in, days_of
 from gputelemetry.store.history.hours import checked_files
-from gputelemetry.store.history.lookback import save_lookback
-from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.history.rows import RUN
-from gputelemetry.store.manifest import SliceEntry
 from gputelemetry.store.prune_limit import first_doubt
-from gputelemetry.store.records import weeks_in
 from gputelemetry.store.removal import Removal
-from gputelemetry.store.slices import SliceFile, write_slice
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import checked, pack_census
+from gputelemetry.store.state import job_rows
+from gputelemetry.store.state.censuses import extended, pruned_census
+from gputelemetry.store.state.days import END, START, days_in, days_of
+from gputelemetry.store.state.job_rows import RUN
+from gputelemetry.store.state.lookback import save_lookback
+from gputelemetry.store.state.manifest import SliceEntry
+from gputelemetry.store.state.method import kept_settings
+from gputelemetry.store.state.records import weeks_in
+from gputelemetry.store.state.slices import SliceFile, write_slice
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.tables import checked, pack_census
 from gputelemetry.store.transaction import NoSpaceError, transaction
 
 _LONGEST_OUTAGE = 90 * DAY  # through which the sums of a job without an end are kept ready for more samples
@@ -152,11 +152,13 @@ def _going_on(store: Snapshot, line: int) -> tuple[Allocation, pl.DataFrame]:
     return allocation, allocation.jobs.filter(START < line, (END > line) | is_running)
 
 
-def _run_of(crossing: Allocation, store: Snapshot) -> Run:
+def _run_of(crossing: Allocation, store: Snapshot) -> JobPass:
     """Plan some jobs with the windows by which the history has folded them."""
-    windows = rows.read_columns(store.root, days_of(store.history.jobs, crossing.jobs), "run", "window_us").drop_nulls()
+    windows = job_rows.read_columns(
+        store.root, days_of(store.history.jobs, crossing.jobs), "run", "window_us"
+    ).drop_nulls()
     windows = crossing.jobs.select("job", run=RUN).join(windows, on="run").select("job", "window_us")
-    return Run(store.samples, crossing, plan_metrics(kept_settings(store.history), in_detail=True), windows)
+    return JobPass(store.samples, crossing, plan_metrics(kept_settings(store.history), in_detail=True), windows)
 
 
 def _trimmed(census: Census, needed_from: int, forgotten: pl.Series) -> Census:

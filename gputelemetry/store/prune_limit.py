@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from gputelemetry.allocation.alignment import mismatch
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import DAY, HOUR, SECOND
 from gputelemetry.core.text import figure, shown_time
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.alignment import mismatch
 from gputelemetry.samples.hardware import REMEMBERED_US
-from gputelemetry.samples.span import without_strays
+from gputelemetry.samples.strays import without_strays
 from gputelemetry.store.history.allocated import allocation_during, is_one_job
-from gputelemetry.store.history.days import END, START
 from gputelemetry.store.history.hours import scan_hours
-from gputelemetry.store.history.rows import RUN
-from gputelemetry.store.records import ALL_IN_ONE, WEEK
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import STRETCHES, joined_up, touches
+from gputelemetry.store.state.days import END, START
+from gputelemetry.store.state.job_rows import RUN
+from gputelemetry.store.state.records import ALL_IN_ONE, WEEK
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.stretches import STRETCHES, joined_up, touches
 
 # Clocks differ, so a job's work can spill over its record's ends; and monitoring itself keeps a GPU a little busy.
 _WORKED = (pl.col("busy_hours") > 0.05) & (pl.col("activity_mean") > 0.02)

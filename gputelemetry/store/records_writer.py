@@ -15,19 +15,19 @@ from gputelemetry.core.limits import CLOCK_AHEAD_US
 from gputelemetry.core.schema import DAY, FOREVER, as_datetime
 from gputelemetry.core.tally import Tally, counted
 from gputelemetry.core.text import shown_time
-from gputelemetry.jobs.batches import IDS, ROWS_PER_BLOCK, Packed, in_batches
-from gputelemetry.jobs.clusters import refuse_shared_node_names
-from gputelemetry.jobs.context import IS_LOG
-from gputelemetry.jobs.gpu_log import nodes_with_mig
-from gputelemetry.jobs.records import doubts_about, in_stored_order, merge_records, runs_in
-from gputelemetry.jobs.sacct import STORED_RECORDS
+from gputelemetry.records.batches import IDS, ROWS_PER_BLOCK, Packed, in_batches
+from gputelemetry.records.context import IS_LOG
+from gputelemetry.records.fields import STORED_RECORDS
+from gputelemetry.records.gpu_log import nodes_with_mig
+from gputelemetry.records.load import doubts_about, in_stored_order, merge_records, runs_in
+from gputelemetry.records.merge import refuse_shared_node_names
 from gputelemetry.samples.hardware import REMEMBERED_US
-from gputelemetry.store import records as stored
-from gputelemetry.store.history.days import END, START
-from gputelemetry.store.manifest import TABLES, Manifest, WeekEntry
-from gputelemetry.store.records import INDEX, UNDATED, WEEK
-from gputelemetry.store.stretches import STRETCHES, joined_up
-from gputelemetry.store.tables import read_table, write_file, write_table
+from gputelemetry.store.state import records as stored
+from gputelemetry.store.state.days import END, START
+from gputelemetry.store.state.manifest import TABLES, Manifest, WeekEntry
+from gputelemetry.store.state.records import INDEX, UNDATED, WEEK
+from gputelemetry.store.state.stretches import STRETCHES, joined_up
+from gputelemetry.store.state.tables import read_table, write_file, write_table
 
 _MIG_NODES = "mig_nodes"
 # A log entry without a time lies with its job's run.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gputelemetry.files.output import give_access_of
-from gputelemetry.store.manifest import MANIFEST, Manifest
+from gputelemetry.store.state.manifest import MANIFEST, Manifest
 
 RESERVE = "reserve"
 _FOR_ANY_STORE = 600_000  # a few days of the history, which a small store writes again as it cuts its slice

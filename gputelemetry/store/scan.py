@@ -12,9 +12,9 @@ from gputelemetry.core.schema import SAMPLES, SPANS, conform, to_public
 from gputelemetry.engine.margins import Margin, Margins
 from gputelemetry.metrics.spans import Readings, as_columns
 from gputelemetry.samples.edges import EDGE_COLUMNS
-from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.slices import SliceFile, aligned_chunk
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.state.method import kept_settings
+from gputelemetry.store.state.slices import SliceFile, aligned_chunk
+from gputelemetry.store.state.snapshot import Snapshot
 
 
 def scan_samples(store: Snapshot, columns: Collection[str]) -> pl.LazyFrame:

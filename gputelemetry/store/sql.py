@@ -12,8 +12,8 @@ from gputelemetry.core.schema import GPU_HOURS, JOB_RECORDS, SAMPLES, SPANS, con
 from gputelemetry.files.period import Period
 from gputelemetry.store.history.hours import checked_files, scan_hours
 from gputelemetry.store.scan import scan_samples
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import checked
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.tables import checked
 from gputelemetry.store.verify import check_for_other_readers, read_through
 
 _NOT_IN_POLARS = re.compile(r"\b(INTERVAL|UNION|BIT|BIGNUM|VARIANT|GEOMETRY|TIME WITH TIME ZONE)\b|BLOB.")

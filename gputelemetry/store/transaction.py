@@ -16,12 +16,12 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.files.output import give_access_of, make_private
 from gputelemetry.store import cleanup, reserve
-from gputelemetry.store.censuses import is_outdated, with_new_census
 from gputelemetry.store.history.ahead import Ahead
-from gputelemetry.store.history.method import kept_settings, version
 from gputelemetry.store.history.update import updated_history
 from gputelemetry.store.lock import LOCK, locked
-from gputelemetry.store.manifest import (
+from gputelemetry.store.records_writer import RecordsWriter
+from gputelemetry.store.state.censuses import is_outdated, with_new_census
+from gputelemetry.store.state.manifest import (
     BACKUP_MARK,
     FOLDERS,
     KEPT_FOLDERS,
@@ -34,9 +34,9 @@ from gputelemetry.store.manifest import (
     save_manifest,
     unique_suffix,
 )
-from gputelemetry.store.records_writer import RecordsWriter
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.tables import read_table, write_table
+from gputelemetry.store.state.method import kept_settings, version
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.tables import read_table, write_table
 
 _COMMITS_KEPT = 2  # replaced files outlive this many commits, for the readers that are still using them
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.store.cleanup import check_is_whole
-from gputelemetry.store.manifest import MANIFEST, DayEntry, History, Manifest, WeekEntry, load_manifest
-from gputelemetry.store.slices import SliceFile
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import stretches_of
-from gputelemetry.store.tables import DamagedFileError, checked, read_table
+from gputelemetry.store.state.manifest import MANIFEST, DayEntry, History, Manifest, WeekEntry, load_manifest
+from gputelemetry.store.state.slices import SliceFile
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.stretches import stretches_of
+from gputelemetry.store.state.tables import DamagedFileError, checked, read_table
 from gputelemetry.store.transaction import transaction
 
 _IRREPLACEABLE = ("jobs", "pruned_census", "mig_nodes")

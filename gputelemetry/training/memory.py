@@ -10,7 +10,7 @@ from gputelemetry.training import checks
 
 RESERVE_MIB = 2048.0  # what CARMA keeps free beyond a job's need
 CONTEXT_MIB = 1024.0  # a round allowance for the CUDA context and its libraries
-# Workspaces and the allocator's cache grow with the tensors. docs/training-memory.md has the coverage.
+# Workspaces and the allocator's cache grow with the tensors. docs/reference/training-memory.md has the coverage.
 _MARGIN_SHARE = 0.5
 _PARTS = ("weights", "gradients", "optimizer", "activations", "context")
 # For each trained parameter: the values that the optimizer keeps, and those that it makes during its step.

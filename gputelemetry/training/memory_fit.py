@@ -19,7 +19,7 @@ from gputelemetry.training import checks
 from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.other_columns import Setup, check_repeats, other_columns
 from gputelemetry.training.peak_curve import NOISE, Curve, Design, held_out_ratios
-from gputelemetry.training.tables import Table, listed
+from gputelemetry.training.tables import UserTable, listed
 from gputelemetry.training.utilization import LEAST_RUNS, Neighbours
 
 _SIZES = ("parameters", "activations")
@@ -48,7 +48,7 @@ def fit_memory(runs: Any, *, coverage: float = 0.95, settings: str | Sequence[st
     """
     check_arguments(fit_memory, {"settings": settings})
     coverage = checks.number("coverage", coverage, least=0.5, most=0.9999)
-    table = Table(runs, "the table of runs", ["batch_size"], also=("peak_mib", "hbm_peak_mib", *_SIZES))
+    table = UserTable(runs, "the table of runs", ["batch_size"], also=("peak_mib", "hbm_peak_mib", *_SIZES))
     peak = "hbm_peak_mib" if "hbm_peak_mib" in table and "peak_mib" not in table else "peak_mib"
     sizes = _SIZES if any(name in table for name in _SIZES) else ()
     own = ("batch_size", *_SIZES, *_MEASURED)
@@ -111,7 +111,7 @@ def _find_settings(runs: pl.DataFrame, features: list[str], others: list[str]) -
     return found
 
 
-def _recorded(table: Table, name: str) -> pl.Series:
+def _recorded(table: UserTable, name: str) -> pl.Series:
     """A script that failed to measure a size often writes zero."""
     values = table.numbers(name, optional=True)
     return values.set(values == 0, None)
@@ -255,7 +255,7 @@ class MemoryModel:
     def _checked(self, runs: Any) -> tuple[pl.DataFrame, Bools, bool]:
         """The request's features, and what `Setup.covers` says of its other columns."""
         cure = "Give a value for each; on the command line, --batch-size, --parameters, --activations or --at NAME=N."
-        table = Table(runs, "the request", ["batch_size", *self._varied], also=self._features, if_missing=cure)
+        table = UserTable(runs, "the request", ["batch_size", *self._varied], also=self._features, if_missing=cure)
         batch_sizes = table.numbers("batch_size", positive=True, whole=True).to_frame()
         request = batch_sizes.with_columns(
             **{name: _recorded(table, name) if name in table else self.runs[name][0] for name in self._features[1:]}

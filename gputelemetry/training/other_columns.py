@@ -9,7 +9,7 @@ import polars as pl
 from gputelemetry.core.arrays import Bools
 from gputelemetry.core.errors import quoted, warn
 from gputelemetry.files.spelling import spelling
-from gputelemetry.training.tables import Table, listed
+from gputelemetry.training.tables import UserTable, listed
 
 # These name a run or say how it went. Any other column may say how it was set up.
 _RECORD = re.compile(
@@ -20,7 +20,7 @@ _RECORD = re.compile(
 _SETUP_OF_A_JOB = ("gpu_model", "gpus", "nodes")
 
 
-def other_columns(table: Table, own: Iterable[str]) -> dict[str, pl.Series]:
+def other_columns(table: UserTable, own: Iterable[str]) -> dict[str, pl.Series]:
     """Those beside the fit's `own` that may say how a run was set up, by the `spelling` of their names."""
     known = {"", *map(spelling, own)}
     headers = {spelling(header): header for header in table.columns}
@@ -39,7 +39,12 @@ def warn_of_unused(others: Mapping[str, pl.Series], what: str) -> None:
 
 
 def check_repeats(
-    table: Table, runs: pl.DataFrame, keys: Sequence[str], others: Sequence[str], most: Mapping[str, float], cure: str
+    table: UserTable,
+    runs: pl.DataFrame,
+    keys: Sequence[str],
+    others: Sequence[str],
+    most: Mapping[str, float],
+    cure: str,
 ) -> None:
     """Runs with the same `keys` are about to become one. Each measure in `most` may differ by that factor among them.
 
@@ -72,7 +77,7 @@ class Setup:
             is_tested = runs.select((pl.n_unique(name).over(keys) == pl.n_unique(name)).any()).item()
             self._seen[name] = set(_as_text(runs.select(name, *([] if is_tested else keys)))), is_tested
 
-    def covers(self, table: Table, request: pl.DataFrame) -> tuple[Bools, bool]:
+    def covers(self, table: UserTable, request: pl.DataFrame) -> tuple[Bools, bool]:
         """Which rows of a request have a setup that was run, and whether the runs had all of its columns."""
         covered, others = np.ones(request.height, bool), other_columns(table, self._ignored)
         for name in others.keys() & self._seen.keys():

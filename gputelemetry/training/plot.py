@@ -16,7 +16,7 @@ from gputelemetry.training.collocation import Collocation
 from gputelemetry.training.memory_fit import MemoryModel, capacity_of
 from gputelemetry.training.power import PowerModel
 from gputelemetry.training.sweep import WorkerSweep
-from gputelemetry.training.tables import Table
+from gputelemetry.training.tables import UserTable
 
 __all__ = ["collocation", "epochs", "memory", "power", "workers"]
 
@@ -30,7 +30,7 @@ def epochs(table: Any, *, ax: Axes | None = None) -> Axes:
     >>> gt.training.plot.epochs(table).figure.savefig("epochs.png")
     """
     check_arguments(epochs, locals())
-    rows = Table(table, "the table of epochs", ("epoch", "compute_s", "wait_s"))
+    rows = UserTable(table, "the table of epochs", ("epoch", "compute_s", "wait_s"))
     epoch, compute_s, wait_s = (rows.numbers(name) for name in ("epoch", "compute_s", "wait_s"))
     ax = axes(ax, "Epoch", "Time (s)", height=3)
     ax.bar(epoch, compute_s, color=BLUE, label="computing")

@@ -15,7 +15,7 @@ from gputelemetry.core.text import percent
 from gputelemetry.files.spelling import spelling
 from gputelemetry.training import checks
 from gputelemetry.training.other_columns import Setup, check_repeats, other_columns
-from gputelemetry.training.tables import Table
+from gputelemetry.training.tables import UserTable
 
 MEASURES = ("time_s", "power_w", "energy_j")
 # What `epochs` measures besides, so that its rows can be a profile as they are.
@@ -40,7 +40,7 @@ def fit_power(profile: Any, *, settings: str | Sequence[str] | None = None) -> "
     """
     check_arguments(fit_power, locals())
     named = [settings] if isinstance(settings, str) else list(dict.fromkeys(settings or ()))
-    table = Table(profile, "the profile", ("time_s", "power_w", *named))
+    table = UserTable(profile, "the profile", ("time_s", "power_w", *named))
     names = named or _find_settings(table)
     if not names or any(spelling(name) in MEASURES for name in names):
         cure = "Add a column of numbers for each, such as power_limit_w or gpu_clock_mhz."
@@ -60,11 +60,11 @@ def fit_power(profile: Any, *, settings: str | Sequence[str] | None = None) -> "
     return PowerModel(points.with_columns(energy_j=pl.col("time_s") * pl.col("power_w")), varied, setup)
 
 
-def _find_settings(table: Table) -> list[str]:
+def _find_settings(table: UserTable) -> list[str]:
     return [name for name in table.columns if spelling(name) not in ("", *_NOT_SETTINGS) and table.holds_numbers(name)]
 
 
-def _check_design(table: Table, points: pl.DataFrame, varied: list[str]) -> None:
+def _check_design(table: UserTable, points: pl.DataFrame, varied: list[str]) -> None:
     listed = ", ".join(map(quoted, varied))
     if len(varied) > _MOST_SETTINGS or points.height > _MOST_POINTS:
         cause = f"the profile has {counted(points.height, 'point')} that vary {listed}."
@@ -186,7 +186,7 @@ class PowerModel:
         if len(self._varied) == 1 and (is_list or isinstance(settings, Real) or getattr(settings, "ndim", 0) == 1):
             settings = {self._varied[0]: np.ravel(settings)}
         cure = "Give a value for each setting; on the command line, as in --at A=1,B=2."
-        table = Table(settings, "the table of settings", self._varied, if_missing=cure)
+        table = UserTable(settings, "the table of settings", self._varied, if_missing=cure)
         given = (table.numbers(name, positive=True) for name in self.settings if name in table)
         # A setting that is left out was the same in every row of the profile.
         wanted = self.profile.select(self.settings)[[0] * table.height].with_columns(given)

@@ -14,7 +14,7 @@ from gputelemetry.files.paths import find_files
 from gputelemetry.files.small_table import read_cells
 from gputelemetry.files.spelling import spelling
 from gputelemetry.training.other_columns import other_columns
-from gputelemetry.training.tables import Table, listed
+from gputelemetry.training.tables import UserTable, listed
 
 LOADS = ("activity", "sm_active", "sm_occupancy", "dram_active")
 _NEEDED = ("activity_mean", "hbm_peak_mib")
@@ -41,7 +41,7 @@ def _sources(given: Any) -> list[tuple[str | None, Any]]:
     return [(None, items)] if are_rows else [(None, item) for item in items]
 
 
-def _tables(source: Any, options: Mapping[str, Any]) -> list[Table]:
+def _tables(source: Any, options: Mapping[str, Any]) -> list[UserTable]:
     from gputelemetry.api.analysis import characterize
     from gputelemetry.api.profile import JobProfile
 
@@ -55,7 +55,7 @@ def _tables(source: Any, options: Mapping[str, Any]) -> list[Table]:
         source = characterize(source, **options)
     elif not _is_job_table(source):
         source = _jobs_of_trace(source, options)
-    return [Table(source, "the job table", _NEEDED)]
+    return [UserTable(source, "the job table", _NEEDED)]
 
 
 def _jobs_of_trace(trace: Any, options: Mapping[str, Any]) -> pl.DataFrame:
@@ -88,7 +88,7 @@ def _is_job_table(source: Any) -> bool:
         return False
 
 
-def _figures(table: Table, name: str | None) -> pl.DataFrame:
+def _figures(table: UserTable, name: str | None) -> pl.DataFrame:
     hours = ("gpu_hours", "hours_startup", "hours_tail", "hours_unobserved")
     # Even a column that never varies can matter here, as `num_gpus` does.
     if unused := other_columns(table, ["gpu_model", "gpus", "nodes", *LOADS]):

@@ -11,7 +11,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.training.other_columns import other_columns, warn_of_unused
-from gputelemetry.training.tables import Table
+from gputelemetry.training.tables import UserTable
 
 # The times are not last, so that a line cut short inside one of them lacks a cell and is noticed.
 STEPS = pl.Schema(
@@ -59,7 +59,7 @@ def append(path: Path, values: Sequence[float]) -> None:
 
 def read_steps(given: Any) -> pl.DataFrame:
     """Only `wait_s` and `compute_s` are needed, so that a log of the user's own making serves too."""
-    table = Table(given, "the step log", ("wait_s", "compute_s"), also=list(STEPS), is_log=True)
+    table = UserTable(given, "the step log", ("wait_s", "compute_s"), also=list(STEPS), is_log=True)
     steps = pl.DataFrame(
         [
             table.numbers("epoch", whole=True, optional="epoch" not in table).fill_null(0),

@@ -17,7 +17,7 @@ from gputelemetry.training import checks
 from gputelemetry.training.other_columns import check_repeats, other_columns
 from gputelemetry.training.recorder import StepRecorder
 from gputelemetry.training.resources import is_data_loader, is_prepared, usable_cores, wait_for_gpu
-from gputelemetry.training.tables import Table
+from gputelemetry.training.tables import UserTable
 
 TRIALS = pl.Schema({"workers": pl.Int64(), "throughput": pl.Float64(), "stall_share": pl.Float64()})
 _LEAST_STEPS = 10
@@ -61,7 +61,7 @@ def choose_workers(trials: Any, *, throughput: str = "throughput", tolerance: fl
     check_arguments(choose_workers, locals())
     tolerance = checks.number("tolerance", tolerance, most=1)
     cure = "Add or rename the column; or say which has the rates with --throughput."
-    table = Table(trials, "the sweep", ("workers", throughput), if_missing=cure)
+    table = UserTable(trials, "the sweep", ("workers", throughput), if_missing=cure)
     columns = [table.numbers("workers", whole=True), table.numbers(throughput, positive=True)]
     rows = pl.DataFrame(dict(zip(TRIALS, [*columns, table.fractions("stall_share")], strict=True)))
     others, cure = other_columns(table, [*TRIALS, throughput]), "Choose from each sweep alone, or drop that column."

@@ -8,7 +8,7 @@ import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, place, quoted, warn
 from gputelemetry.core.tally import counted
-from gputelemetry.files.formulas import unguarded
+from gputelemetry.files.delimited import unguarded
 from gputelemetry.files.numbers import NOT_AVAILABLE, read_numbers
 from gputelemetry.files.small_table import read_cells
 from gputelemetry.files.spelling import spelling
@@ -16,7 +16,7 @@ from gputelemetry.files.spelling import spelling
 _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
-class Table:
+class UserTable:
     """A table that has the `needed` columns and some rows. Names match whatever their case and punctuation.
 
     Args:

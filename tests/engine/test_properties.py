@@ -11,9 +11,10 @@ from messy import messy_machine
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
-from gputelemetry.engine import run as engine
+from gputelemetry.engine import job_pass as engine
 from gputelemetry.files import source
-from gputelemetry.store import slice_merge, slices, sorter
+from gputelemetry.store.ingest import slice_merge, sorter
+from gputelemetry.store.state import slices
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *range(12), 27}))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import gputelemetry as gt
 from gputelemetry.core import limits
-from gputelemetry.jobs import hostlist, tres
+from gputelemetry.records import hostlist, tres
 
 
 def parquet_bytes():

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from gputelemetry.metrics.folding import column
+from gputelemetry.metrics.folding import term_values as column
 from gputelemetry.metrics.folding.segments import Segments
 
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import T0, write
 
 import gputelemetry as gt
-from gputelemetry.readers.refusals import RECORD_CURE
+from gputelemetry.readers.tables.refusals import RECORD_CURE
 
 KEYWORDS = {"--map": "column_map", "--columns": "columns", "--gpus": "gpus", "--tz": "tz"}
 # Each log has a GPU at 100 W. Then the option that its error has to name, and what its owner would give.

@@ -20,7 +20,7 @@ from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.readers.prometheus import client
-from gputelemetry.store import ingest
+from gputelemetry.store.ingest import landing as ingest
 
 RANGE = {"since": "2026-03-01T00:00:00Z", "until": "2026-03-01T02:30:00Z"}
 FLAGS = ["--since", RANGE["since"], "--until", RANGE["until"]]

@@ -5,7 +5,7 @@ import pytest
 from helpers import REAL, as_recorded, at, needs_real, write
 
 import gputelemetry as gt
-from gputelemetry.readers import tegra_line
+from gputelemetry.readers.formats import tegra_line
 
 
 def line(stamp="", gpu="50%@300", rails="VDD_IN 5000mW/1mW VDD_SOC 900mW/1mW", rest="EMC_FREQ 7%@665 GPU@40.5C"):

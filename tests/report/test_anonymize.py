@@ -12,7 +12,7 @@ from helpers import T0, assert_same_table, at, node, run, sacct, together, write
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
-from gputelemetry.insight.selection import applications
+from gputelemetry.fleet.selection import applications
 from gputelemetry.simulate import Machine
 
 DAY = datetime(2026, 3, 1, tzinfo=UTC)

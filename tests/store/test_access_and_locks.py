@@ -11,8 +11,8 @@ from helpers import at, run
 from scenes import H, give, record, work
 
 import gputelemetry as gt
-from gputelemetry.api import machine
-from gputelemetry.store import blocks
+from gputelemetry.datasets import machine
+from gputelemetry.store.ingest import slice_plans
 
 
 @pytest.fixture(params=[0o022, 0o077])
@@ -87,7 +87,7 @@ def fill(disk):
 
 @pytest.mark.parametrize(("slice_rows", "step"), [(10**6, 60), (30_000, 1)])
 def test_a_prune_frees_space_on_a_full_disk(slice_rows, step, small_disk, monkeypatch):
-    monkeypatch.setattr(blocks, "FULL_ROWS", slice_rows)
+    monkeypatch.setattr(slice_plans, "FULL_ROWS", slice_rows)
     samples = work(0, 12 * H, step=step)
     samples = samples.with_columns(power_w=samples["time"].hash() % 10**6 / 3000)
     store = give(small_disk / "s", [samples], [record(1, 0, 12 * H)])

@@ -12,7 +12,7 @@ from scenes import H, give, record, work
 import gputelemetry as gt
 from gputelemetry.store import backup
 from gputelemetry.store.cleanup import files_in
-from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.state.manifest import load_manifest
 
 
 def assert_same_store(one, other):

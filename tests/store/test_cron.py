@@ -12,8 +12,8 @@ from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.files.source import Source
-from gputelemetry.store.manifest import load_manifest
-from gputelemetry.store.tables import read_table
+from gputelemetry.store.state.manifest import load_manifest
+from gputelemetry.store.state.tables import read_table
 
 # Any of these, cut short, is another value or another host.
 VALUES = ["0.5", "1.0500000000000001e-05", "0.25", "140737488355328", "0"]

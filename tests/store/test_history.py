@@ -11,10 +11,11 @@ from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.metrics import activity
-from gputelemetry.store import blocks, slices, sorter
-from gputelemetry.store.history import method, rows
-from gputelemetry.store.manifest import load_manifest
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.ingest import slice_plans, sorter
+from gputelemetry.store.state import job_rows as rows
+from gputelemetry.store.state import method, slices
+from gputelemetry.store.state.manifest import load_manifest
+from gputelemetry.store.state.snapshot import Snapshot
 from gputelemetry.store.verify import find_damage
 
 HOUR = 3600
@@ -68,7 +69,7 @@ def test_gpu_hours_has_all_the_time_held_or_not(store):
 
 def test_only_what_is_touched_is_read_again(three_hours, tmp_path, hours_read, monkeypatch):
     """With a slice for each hour. A new one is reduced from memory, and changes the last samples of the one before."""
-    monkeypatch.setattr(blocks, "FULL_ROWS", 1)
+    monkeypatch.setattr(slice_plans, "FULL_ROWS", 1)
     store = gt.ingest(three_hours / "dump.csv", tmp_path / "store", jobs=three_hours / "sacct.txt")
 
     def after(*arguments, **options):
@@ -89,7 +90,7 @@ def test_only_what_is_touched_is_read_again(three_hours, tmp_path, hours_read, m
 
 @pytest.mark.parametrize("has_records", [True, False])
 def test_an_ingest_reads_back_nothing_that_it_writes(has_records, simulated, tmp_path, hours_read, monkeypatch):
-    for module in (blocks, sorter):
+    for module in (slice_plans, sorter):
         monkeypatch.setattr(module, "FULL_ROWS", 1)
     jobs = simulated / "sacct.txt" if has_records else None
     store = gt.ingest(simulated / "ldms", tmp_path / "store", jobs=jobs)
@@ -98,7 +99,7 @@ def test_an_ingest_reads_back_nothing_that_it_writes(has_records, simulated, tmp
 
 
 def test_a_slice_is_read_back_only_for_a_node_that_returns_later(tmp_path, hours_read, monkeypatch):
-    monkeypatch.setattr(blocks, "FULL_ROWS", 1)
+    monkeypatch.setattr(slice_plans, "FULL_ROWS", 1)
     counter = {"step": 10, "gpu_util": 0.5, "energy_j": [1000.0 * tick for tick in range(1080)]}
     away = gpu(node="n2", **counter).filter(~pl.col("time").is_between(at(1800), at(2 * HOUR + 600)))
     records = sacct(tmp_path / "sacct.txt", (1, 0, 3 * HOUR, "n1", 1), (2, 0, 3 * HOUR, "n2", 1))
@@ -108,7 +109,7 @@ def test_a_slice_is_read_back_only_for_a_node_that_returns_later(tmp_path, hours
 
 
 def test_hourly_appends_leave_few_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "_CHEAP_ROWS", 0)
+    monkeypatch.setattr(slice_plans, "_CHEAP_ROWS", 0)
     for hour in range(12):
         store = gt.ingest(gpu(start=hour * HOUR, count=60, step=60, power_w=100), tmp_path / "store")
     assert len(load_manifest(store.path).slices) <= 3
@@ -278,7 +279,7 @@ def test_running_jobs_of_a_pruned_store_of_format_2_go_on_whole(tmp_path):
 
 def test_the_small_slices_of_an_older_store_are_joined(three_hours, whole_table, tmp_path, monkeypatch):
     with monkeypatch.context() as older:
-        older.setattr(blocks, "FULL_ROWS", 1)
+        older.setattr(slice_plans, "FULL_ROWS", 1)
         older.setattr(method, "VERSION", 0.5)
         store = gt.ingest(three_hours / "dump.csv", tmp_path / "store", jobs=three_hours / "sacct.txt")
     assert len(load_manifest(store.path).slices) == 3
@@ -288,7 +289,7 @@ def test_the_small_slices_of_an_older_store_are_joined(three_hours, whole_table,
 
 
 def test_slices_too_large_to_keep_in_memory_give_the_same_history(three_hours, whole_table, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "FULL_ROWS", 1)
+    monkeypatch.setattr(slice_plans, "FULL_ROWS", 1)
     monkeypatch.setattr("gputelemetry.store.history.ahead._MOST_ROWS", 1)
     store = gt.ingest(three_hours / "dump.csv", tmp_path / "store", jobs=three_hours / "sacct.txt")
     assert_same_table(gt.characterize(store), whole_table)

@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.simulate import Machine
-from gputelemetry.store import blocks
+from gputelemetry.store.ingest import slice_plans
 
 QUIRKS = [[], ["swapped_cards", "returning_label", "rate_change"], ["mixed_rates", "left_running"]]
 HOURS = 6
@@ -135,7 +135,7 @@ class Centre:
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, 16, 17, 45}))
 def test_the_history_equals_a_recomputation(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "FULL_ROWS", (1, 10_000)[seed // 2 % 2])
+    monkeypatch.setattr(slice_plans, "FULL_ROWS", (1, 10_000)[seed // 2 % 2])
     centre = Centre(tmp_path, seed)
     events = [centre.give_late_rows, centre.correct_a_record, centre.prune] * 3
     events += [centre.give_late_records, centre.give_stray_times, centre.change_a_setting]

@@ -12,9 +12,10 @@ from helpers import SAMPLE
 from messy import messy_machine
 
 import gputelemetry as gt
-from gputelemetry.store.history import partials, rows
-from gputelemetry.store.history.method import VERSION
-from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.state import job_rows as rows
+from gputelemetry.store.state import partials
+from gputelemetry.store.state.manifest import load_manifest
+from gputelemetry.store.state.method import VERSION
 
 PINNED = Path(__file__).with_name("history-version.json")
 CURE = f"Raise VERSION in store/history/method.py, then run: PYTHONPATH=tests python {Path(__file__).name}"

@@ -10,7 +10,7 @@ import pytest
 from helpers import PROJECT, all_samples, assert_same_table, at, node
 
 import gputelemetry as gt
-from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.state.manifest import load_manifest
 
 # Before each step that makes something durable or removes something, it copies the store as a kill would leave it.
 # It dies by SIGKILL when all is written but the commit, or else just after the commit.

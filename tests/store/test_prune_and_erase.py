@@ -9,8 +9,8 @@ from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
 from gputelemetry.store import prune
-from gputelemetry.store.manifest import load_manifest
-from gputelemetry.store.tables import pack_census
+from gputelemetry.store.state.manifest import load_manifest
+from gputelemetry.store.state.tables import pack_census
 
 
 def test_pruned_jobs_keep_their_rows_and_hours(three_hours, pruned, whole_table):

@@ -4,7 +4,7 @@ import pytest
 from helpers import LDMS_HEADER, all_samples, ldms_rows, write
 
 import gputelemetry as gt
-from gputelemetry.store import loader
+from gputelemetry.store.ingest import loader
 
 
 def dumps(folder):

@@ -20,7 +20,7 @@ from helpers import (
 from polars.testing import assert_frame_equal
 
 import gputelemetry as gt
-from gputelemetry.store import slice_merge, sorter
+from gputelemetry.store.ingest import slice_merge, sorter
 
 
 def contents(folder):

@@ -12,7 +12,8 @@ from filelock import FileLock
 from helpers import COMMAND, all_samples, assert_same_table, gpu, node, run
 
 import gputelemetry as gt
-from gputelemetry.store import lock, snapshot
+from gputelemetry.store import lock
+from gputelemetry.store.state import snapshot
 
 
 @pytest.fixture

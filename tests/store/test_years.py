@@ -10,11 +10,11 @@ from polars.testing import assert_frame_equal
 from scenes import HEADER, D, H, column, give, record, work
 
 import gputelemetry as gt
-from gputelemetry.jobs import batches
-from gputelemetry.jobs.formats import delimited
+from gputelemetry.records import batches
+from gputelemetry.records.formats import delimited
 from gputelemetry.store import records_writer
 from gputelemetry.store.history import read, update
-from gputelemetry.store.manifest import load_manifest
+from gputelemetry.store.state.manifest import load_manifest
 
 
 @pytest.fixture

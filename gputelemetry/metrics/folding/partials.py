@@ -10,8 +10,8 @@ import polars as pl
 from gputelemetry.core.arrays import Array, run_starts
 from gputelemetry.metrics.definitions import MERGED_BY, weight_of
 from gputelemetry.metrics.folding import windows
-from gputelemetry.metrics.folding.column import Column
 from gputelemetry.metrics.folding.segments import Segments, weights_of
+from gputelemetry.metrics.folding.term_values import TermValues
 from gputelemetry.metrics.plan import Plan, collected, each_fold
 from gputelemetry.samples.consolidate import nans_for_nulls
 from gputelemetry.samples.hardware import with_models
@@ -32,7 +32,7 @@ def reduce_segments(terms: pl.DataFrame, segments: Segments, plan: Plan) -> Redu
     time, weights = terms["time"].to_physical().to_numpy(), weights_of(terms)
     tables = {"pieces": segments.piece | segments.extents(time, weights) | segments.folds(plan.folds, terms, weights)}
     for term in plan.window_aggregates:
-        cells = windows.reduce(time, segments, Column.of(terms[term]), weights[weight_of(term)])
+        cells = windows.reduce(time, segments, TermValues.of(terms[term]), weights[weight_of(term)])
         tables[f"cells {term}"], tables[f"windows {term}"] = cells
     return tables
 

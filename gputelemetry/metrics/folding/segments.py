@@ -10,7 +10,7 @@ import polars as pl
 from gputelemetry.core.arrays import Array, Floats, Ints
 from gputelemetry.core.schema import SECOND
 from gputelemetry.metrics.definitions import Fold, weight_of
-from gputelemetry.metrics.folding.column import Column
+from gputelemetry.metrics.folding.term_values import TermValues
 from gputelemetry.metrics.plan import Folds
 
 
@@ -41,11 +41,11 @@ class Segments:
     def folds(self, folds: Folds, terms: pl.DataFrame, weights: dict[str, Floats]) -> dict[str, Array]:
         """NaN stands for null. The folds of a term that is all null are left out."""
         time, bounds = terms.get_column("time").to_physical().to_numpy(), self.bounds
-        totals = {name: Column(own, np.zeros(0, np.uint8)).sums(bounds) for name, own in weights.items()}
+        totals = {name: TermValues(own, np.zeros(0, np.uint8)).sums(bounds) for name, own in weights.items()}
         results: dict[str, Array] = {}
-        done: dict[Hashable, tuple[Column, Array]] = {}  # the columns are kept, or their memory could be used again
+        done: dict[Hashable, tuple[TermValues, Array]] = {}  # the columns are kept, or their memory could be used again
 
-        def folded(column: Column, how: Fold, weight: str) -> Array:
+        def folded(column: TermValues, how: Fold, weight: str) -> Array:
             match how:
                 case "count":
                     return column.known_weights(bounds, weights[weight], totals[weight])
@@ -56,7 +56,7 @@ class Segments:
             return column.extremes(how, bounds)
 
         for term in (term for term in map(terms.get_column, folds) if term.null_count() < terms.height):
-            column, weight = Column.of(term), weight_of(term.name)
+            column, weight = TermValues.of(term), weight_of(term.name)
             for how in folds[term.name]:
                 if (key := (column.identity, how, id(weights[weight]))) not in done:
                     done[key] = column, folded(column, how, weight)
@@ -68,7 +68,7 @@ class Segments:
         span, activity = weights["span_s"], weights["activity_span_s"]
         active = last = self.end - 1
         if not activity[last].all():
-            active = Column(activity > 0, np.zeros(0, np.uint8)).outermost("last", self.bounds)
+            active = TermValues(activity > 0, np.zeros(0, np.uint8)).outermost("last", self.bounds)
             active = np.where(active < 0, last, active)
         until = np.maximum(time[last] + span[last].astype(np.int64), time[active] + activity[active].astype(np.int64))
         return {"first_sample": time[self.first], "last_sample": time[last], "sampled_until": until}

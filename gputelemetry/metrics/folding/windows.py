@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arrays import Array, Floats, Ints, changes, run_ends, run_starts
-from gputelemetry.metrics.folding.column import Column
 from gputelemetry.metrics.folding.segments import Segments
+from gputelemetry.metrics.folding.term_values import TermValues
 
 _WINDOW = {"job": pl.UInt32, "window_end": pl.Int64, "sum": pl.Float64}
 CELLS = pl.Schema({**_WINDOW, "series": pl.Int64, "count": pl.Int64})
@@ -18,7 +18,9 @@ WINDOWS = pl.Schema({**_WINDOW, "gpus": pl.Int64, "peak": pl.Float64})
 _NO_JOB = -(2**62)  # an origin that puts a row past every bin
 
 
-def reduce(time: Ints, segments: Segments, term: Column, weights: Floats) -> tuple[dict[str, Array], dict[str, Array]]:
+def reduce(
+    time: Ints, segments: Segments, term: TermValues, weights: Floats
+) -> tuple[dict[str, Array], dict[str, Array]]:
     """Return the open cells, which another segment may add to, and the windows of all the other cells."""
     bins, length = _Bins(time, segments), segments.piece["window_us"]
     # Dividing by one number is several times faster than by an array, and nearly all jobs share it.
@@ -31,7 +33,7 @@ def reduce(time: Ints, segments: Segments, term: Column, weights: Floats) -> tup
     starts = np.flatnonzero(is_first)
     cell_bins, sums = row_bins[starts], np.add.reduceat(term.weighted(weights), starts)
     # Cells have few rows, so differences of a running sum are quicker than a sum of each. Whole numbers stay exact.
-    known = Column(weights, term.validity).filled() if len(term.missing) else weights
+    known = TermValues(weights, term.validity).filled() if len(term.missing) else weights
     counts = np.diff(np.cumsum(known, dtype=np.int64)[run_ends(starts, len(time)) - 1], prepend=0)
 
     first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1

@@ -19,8 +19,8 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.files.times import parse_instant
 from gputelemetry.readers.context import Clock, ReadContext
+from gputelemetry.readers.formats.prometheus_json import readings_in
 from gputelemetry.readers.prometheus.queries import selectors
-from gputelemetry.readers.series.api_json import readings_in
 from gputelemetry.readers.series.labels import NAME
 from gputelemetry.readers.series.points import Points
 

@@ -8,7 +8,7 @@ from gputelemetry.core.errors import quoted
 from gputelemetry.readers.cards import apart, at_one_time, together
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
-from gputelemetry.samples.same_gpu import card
+from gputelemetry.samples.consolidate import card
 
 LOOPBACK = r"localhost(\..*)?|127\.[\d.]+|0\.0\.0\.0|::1"  # every machine has these names
 _IS_WHOLE_UUID = pl.col("card").str.contains(r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")

@@ -15,8 +15,7 @@ from gputelemetry.readers.identity import gpu_indices
 from gputelemetry.readers.mig import folded
 from gputelemetry.readers.series.catalogue import UNUSED, Catalogue
 from gputelemetry.readers.series.pivot import pivot, with_minors
-from gputelemetry.readers.series.repairs import repair_series
-from gputelemetry.readers.series.scrapes import scrape_numbers
+from gputelemetry.readers.series.repairs import repair_series, scrape_numbers
 from gputelemetry.readers.times import TimeCells
 from gputelemetry.samples.spill import WaitingRows
 

@@ -1,1 +1,1 @@
-"""What a store remembers of its samples: partials, the jobs' rows and `gpu_hours`. docs/history.md has the design."""
+"""Bring what a store remembers of its samples up to date: partials, the jobs' rows and `gpu_hours`."""

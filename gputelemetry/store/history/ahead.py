@@ -11,27 +11,27 @@ from pathlib import Path
 
 import polars as pl
 
+from gputelemetry.allocation.lookup import all_jobs, needs_labels
+from gputelemetry.allocation.open_jobs import MAY_RUN_UNTIL
 from gputelemetry.core.schema import JOB_KEY, SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.chunk import Samples, Slice
+from gputelemetry.engine.job_pass import JobPass
 from gputelemetry.engine.margins import Margins
-from gputelemetry.engine.run import Run
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.lookup import all_jobs, needs_labels
-from gputelemetry.jobs.running import MAY_RUN_UNTIL
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.definitions import MODEL_LIMIT
 from gputelemetry.metrics.folding.partials import merge
 from gputelemetry.samples.census import Census, merge_censuses
 from gputelemetry.samples.timeline import FURTHEST
-from gputelemetry.store.history import partials
-from gputelemetry.store.history.days import END
 from gputelemetry.store.history.reduction import Reduced, Reducer, Reduction
-from gputelemetry.store.history.rows import RUN
-from gputelemetry.store.manifest import STAGING
-from gputelemetry.store.records import runs_during
-from gputelemetry.store.slices import FreshSlice
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.state import partials
+from gputelemetry.store.state.days import END
+from gputelemetry.store.state.job_rows import RUN
+from gputelemetry.store.state.manifest import STAGING
+from gputelemetry.store.state.records import runs_during
+from gputelemetry.store.state.slices import FreshSlice
+from gputelemetry.store.state.snapshot import Snapshot
 
 _MOST_ROWS = 2_000_000  # three slices can be in memory at once, so from the first larger one on, all are read back
 
@@ -97,7 +97,9 @@ class Ahead:
             return None
         slices = [*earlier, part, following]
         allocation = all_jobs(self._before.name, records, census)
-        run = Run(Samples(slices, self._interval() or SECOND), allocation, plan_metrics(self._settings, in_detail=True))
+        run = JobPass(
+            Samples(slices, self._interval() or SECOND), allocation, plan_metrics(self._settings, in_detail=True)
+        )
         margins, ((_, pieces),) = Margins(slices), run.pieces_in([part])
         task = Reducer(run, run.jobs.select("job", *JOB_KEY, run=RUN)).task(part, margins.of(part), pieces)
 

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import Allocation
+from gputelemetry.allocation.lookup import all_jobs, needs_labels, recorded_jobs
+from gputelemetry.allocation.open_jobs import MAY_RUN_UNTIL
 from gputelemetry.core.schema import FOREVER, conform
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.allocation import Allocation
-from gputelemetry.jobs.lookup import all_jobs, needs_labels, recorded_jobs
-from gputelemetry.jobs.running import MAY_RUN_UNTIL
-from gputelemetry.jobs.sacct import STORED_RECORDS
+from gputelemetry.records.fields import STORED_RECORDS
 from gputelemetry.samples.census import Census
 from gputelemetry.samples.labels import LABELS
-from gputelemetry.store.history import footprints, rows
-from gputelemetry.store.history.days import END, START
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.history import footprints
+from gputelemetry.store.state import job_rows
+from gputelemetry.store.state.days import END, START
+from gputelemetry.store.state.snapshot import Snapshot
 
 # Where a run ends, as far as is known before it is allocated.
 LIKELY_END = pl.when(pl.col("reach") < FOREVER).then("reach").otherwise(MAY_RUN_UNTIL)
@@ -54,7 +55,7 @@ def is_one_job(store: Snapshot) -> bool:
     if store.pruned_before is None:
         return True
     first_days = sorted(store.history.all_jobs, key=lambda day: day.start)[:1]
-    return all(rows.read_columns(store.root, first_days, "job_id")["job_id"] == store.name)
+    return all(job_rows.read_columns(store.root, first_days, "job_id")["job_id"] == store.name)
 
 
 def _with_pruned_labels(store: Snapshot, census: Census, period: Period) -> Census:

@@ -10,28 +10,29 @@ import polars as pl
 from gputelemetry.core.executors import Progress, Workers
 from gputelemetry.core.schema import FOREVER, JOB_KEY, conform
 from gputelemetry.core.settings import Settings, measuring_method
+from gputelemetry.engine.job_pass import JobPass
 from gputelemetry.engine.margins import Margins
-from gputelemetry.engine.run import Run
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.gpu_log import by_label_id
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.folding.partials import Partial, empty_partial, filtered
 from gputelemetry.metrics.windows import misfit_windows
+from gputelemetry.records.gpu_log import by_label_id
 from gputelemetry.samples.timeline import FURTHEST
-from gputelemetry.store.history import changes, partials, pruned, rows
+from gputelemetry.store.history import changes, pruned
 from gputelemetry.store.history.ahead import Ahead
 from gputelemetry.store.history.allocated import LIKELY_END, allocation_during
 from gputelemetry.store.history.carried import carried_of
 from gputelemetry.store.history.changes import differences, neighbours_of
-from gputelemetry.store.history.days import END, START, days_in, days_of
 from gputelemetry.store.history.hours import HoursWriter
-from gputelemetry.store.history.partials import Names
 from gputelemetry.store.history.reduction import Reduced, Reducer
 from gputelemetry.store.history.rekey import rekeyed
-from gputelemetry.store.manifest import History
-from gputelemetry.store.slices import SliceFile
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import FROM_START_TO_END, hull, stretches_of, touches, whole_hours
+from gputelemetry.store.state import job_rows, partials
+from gputelemetry.store.state.days import END, START, days_in, days_of
+from gputelemetry.store.state.manifest import History
+from gputelemetry.store.state.partials import Names
+from gputelemetry.store.state.slices import SliceFile
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.stretches import FROM_START_TO_END, hull, stretches_of, touches, whole_hours
 
 _KNOWN = ("run", *JOB_KEY, "digest", "start", "end", "attribution", "gpus", "window_us", "interval", "sampled_gpu_us")
 
@@ -79,7 +80,7 @@ class Batch:
             period = Period(min(period.since, needed.since), max(period.until, needed.until))
         self._allocation = pruned.with_reasons(allocation, store)
         period = replace(period, since=period.since - 1)  # for a row of no length
-        self._known = rows.read_columns(store.root, days_in(store.history.jobs, period), *_KNOWN)
+        self._known = job_rows.read_columns(store.root, days_in(store.history.jobs, period), *_KNOWN)
 
     def history(self, pool: Workers, show: Progress, ahead: Ahead | None) -> History:
         redone, gone = self._changed_jobs()
@@ -100,12 +101,12 @@ class Batch:
                 history, redone.filter(_is_among(misfits)), asked, windows, pool, show, None
             )
             table = pl.concat([table.filter(~_is_among(misfits)), again])
-        new = conform(table.with_columns(method=pl.lit(measuring_method(self._settings))), rows.row_schema())
+        new = conform(table.with_columns(method=pl.lit(measuring_method(self._settings))), job_rows.row_schema())
 
         if self._store.pruned_before is not None:
             history = self._with_hours_rekeyed(history, gone, redone)
             history, new = pruned.with_pruned_rows(self._store, history, gone, new, self._found.samples)
-        return replace(history, jobs=rows.replaced(self._store.root, "jobs", history.jobs, gone, new))
+        return replace(history, jobs=job_rows.replaced(self._store.root, "jobs", history.jobs, gone, new))
 
     def _concerned(self, jobs: pl.DataFrame) -> pl.DataFrame:
         """Keep this batch's jobs that may have changed. Samples have no bearing on one that ended in pruned time."""
@@ -123,7 +124,7 @@ class Batch:
         period = Period(since, max(self._starts.until, since + 1))
         runs = store.runs_during(period).select("start", end=LIKELY_END, is_open=END.is_null())
         days = [day for day in days_in(store.history.jobs, period) if day.start >= self._starts.since]
-        old = rows.read_columns(store.root, days, "start", "end").select("start", END, is_open=False)
+        old = job_rows.read_columns(store.root, days, "start", "end").select("start", END, is_open=False)
         return self._concerned(pl.concat([runs, old])).select(FROM_START_TO_END)
 
     def _period_of(self, jobs: pl.DataFrame) -> Period:
@@ -149,7 +150,7 @@ class Batch:
 
     def _asked_before(self, gone: pl.DataFrame) -> pl.DataFrame:
         days = days_of(self._store.history.jobs, gone)
-        old = rows.read_columns(self._store.root, days, "run", "held").join(gone, on="run", how="semi")
+        old = job_rows.read_columns(self._store.root, days, "run", "held").join(gone, on="run", how="semi")
         return old["held"].explode().drop_nulls().struct.unnest()
 
     def _measured(
@@ -193,7 +194,7 @@ class Batch:
                     yield part.end, partials.renumbered(result, names, like)
                 show("Characterizing", done, len(needed))
 
-        held = asked.group_by("job").agg(held=pl.struct(rows.SPANS.names()))
+        held = asked.group_by("job").agg(held=pl.struct(job_rows.SPANS.names()))
         table = run.table(partials_of_redone()).join(redone.select("job", "run", "digest"), on="job")
         return replace(history, partials=files, gpu_hours=hours.close()), table.join(held, on="job", how="left")
 
@@ -209,12 +210,12 @@ class Batch:
     def _slices_in(self, stretches: pl.DataFrame) -> list[SliceFile]:
         return list(compress(self._store.slices, touches(stretches_of(self._store.manifest.slices), stretches)))
 
-    def _run(self, jobs: pl.DataFrame, windows: pl.DataFrame) -> Run:
+    def _run(self, jobs: pl.DataFrame, windows: pl.DataFrame) -> JobPass:
         plan = plan_metrics(self._settings, in_detail=True)
-        return Run(self._store.samples, self._allocation.only(_is_among(jobs)), plan, windows)
+        return JobPass(self._store.samples, self._allocation.only(_is_among(jobs)), plan, windows)
 
     def _tasks(
-        self, slices: list[SliceFile], files: dict[str, str], run: Run, ahead: Ahead | None
+        self, slices: list[SliceFile], files: dict[str, str], run: JobPass, ahead: Ahead | None
     ) -> Iterator[Callable[[], Reduced | Partial]]:
         reducer, margins = Reducer(run, self._jobs.select("job", "run", *JOB_KEY)), Margins(run.samples.slices)
         stale = run.pieces_in([part for part in slices if part.entry.file not in files])

@@ -8,24 +8,24 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import each_gpu
 from gputelemetry.core.settings import measuring_method
+from gputelemetry.engine.job_pass import JobPass
 from gputelemetry.engine.margins import Margins
-from gputelemetry.engine.run import Run
-from gputelemetry.jobs.allocation import each_gpu
-from gputelemetry.jobs.gpu_log import by_label_id
 from gputelemetry.metrics.folding.partials import Partial, empty_partial, merge, negated
+from gputelemetry.records.gpu_log import by_label_id
 from gputelemetry.samples.timeline import FURTHEST
-from gputelemetry.store.history import partials
-from gputelemetry.store.history.days import START
 from gputelemetry.store.history.footprints import harmless
-from gputelemetry.store.history.rows import JOB_ID_OF_RUN, RUN
-from gputelemetry.store.manifest import SliceEntry
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.state import partials
+from gputelemetry.store.state.days import START
+from gputelemetry.store.state.job_rows import JOB_ID_OF_RUN, RUN
+from gputelemetry.store.state.manifest import SliceEntry
+from gputelemetry.store.state.snapshot import Snapshot
 
 _PARTIALS_PER_MERGE = 24
 
 
-def carried_of(store: Snapshot, run: Run) -> Partial:
+def carried_of(store: Snapshot, run: JobPass) -> Partial:
     """Give the sums of pruned time for a run's jobs, if they were measured by its method.
 
     Sums cannot be split, so a job gets none if its record no longer covers the GPUs and the time that they are of.
@@ -39,7 +39,7 @@ def carried_of(store: Snapshot, run: Run) -> Partial:
     return merge([carried, _of_lookback(store, run, carried)], run.plan)
 
 
-def _heirs(stored: Partial, run: Run) -> pl.DataFrame:
+def _heirs(stored: Partial, run: JobPass) -> pl.DataFrame:
     """Find the `run` that each stored `job` is now. Its start or attempt may have changed, or it had only a label."""
     ids = by_label_id(run.jobs.select("job_id", "job_id_raw", heir="job", run=RUN))
     pairs = stored["job names"].select("job", job_id=JOB_ID_OF_RUN).join(ids, on="job_id")
@@ -64,7 +64,7 @@ def _heirs(stored: Partial, run: Run) -> pl.DataFrame:
     )
 
 
-def save_carried(before: Snapshot, old: Sequence[SliceEntry], after: Snapshot, run: Run) -> str | None:
+def save_carried(before: Snapshot, old: Sequence[SliceEntry], after: Snapshot, run: JobPass) -> str | None:
     """Merge what was carried so far with the `old` slices' partials. `after` is without those, and has its lookback."""
     if run.jobs.is_empty():
         return None
@@ -80,7 +80,7 @@ def save_carried(before: Snapshot, old: Sequence[SliceEntry], after: Snapshot, r
     return partials.save(before.root, "carried", rest, names)
 
 
-def _of_lookback(store: Snapshot, run: Run, carried: Partial) -> Partial:
+def _of_lookback(store: Snapshot, run: JobPass, carried: Partial) -> Partial:
     """Reduce the lookback for the jobs and GPUs that `carried` has, and for the windows that are still open there."""
     if (lookback := store.lookback) is None or carried["pieces"].is_empty():
         return empty_partial(run.plan)
@@ -97,5 +97,5 @@ def _of_lookback(store: Snapshot, run: Run, carried: Partial) -> Partial:
     return reduced
 
 
-def _names(jobs: pl.DataFrame, run: Run) -> partials.Names:
+def _names(jobs: pl.DataFrame, run: JobPass) -> partials.Names:
     return partials.Names.of(jobs.with_columns(run=RUN), run.gpus)

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import Allocation
 from gputelemetry.core.schema import FOREVER, SECOND
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.chunk import Slice
+from gputelemetry.engine.job_pass import JobPass
 from gputelemetry.engine.margins import Margins
-from gputelemetry.engine.run import Run
-from gputelemetry.jobs.allocation import Allocation
 from gputelemetry.samples.edges import edge_rows
 from gputelemetry.samples.hardware import REMEMBERED_US, stretches
 from gputelemetry.samples.timeline import FURTHEST
-from gputelemetry.store.history.rows import RUN, SPANS
-from gputelemetry.store.stretches import stretches_of, touches
+from gputelemetry.store.state.job_rows import RUN, SPANS
+from gputelemetry.store.state.stretches import stretches_of, touches
 
 _CHANGES_JUDGED = 4  # of an energy counter, on each side of a step
 
@@ -46,7 +46,7 @@ def with_digests(allocation: Allocation) -> pl.DataFrame:
     return jobs.with_columns(digest=known, run=RUN).drop("held")
 
 
-def asked_of_slices(run: Run, runs: pl.DataFrame) -> pl.DataFrame:
+def asked_of_slices(run: JobPass, runs: pl.DataFrame) -> pl.DataFrame:
     """`SPANS` for each `job`, whose digests cover all that a partial depends on besides the samples and the models."""
     asked = _digest("run", "node", "from", "window_us")
     return (

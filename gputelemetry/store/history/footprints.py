@@ -10,13 +10,13 @@ import polars as pl
 
 from gputelemetry.core.schema import HOUR, JOB_KEY, SECOND
 from gputelemetry.files.period import Period
-from gputelemetry.store.history import rows
-from gputelemetry.store.history.days import END, START, days_in
-from gputelemetry.store.history.rows import FOOTPRINT
-from gputelemetry.store.manifest import DayEntry
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import FROM_START_TO_END, stretches_of, touches
-from gputelemetry.store.tables import read_table
+from gputelemetry.store.state import job_rows
+from gputelemetry.store.state.days import END, START, days_in
+from gputelemetry.store.state.job_rows import FOOTPRINT
+from gputelemetry.store.state.manifest import DayEntry
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.stretches import FROM_START_TO_END, stretches_of, touches
+from gputelemetry.store.state.tables import read_table
 
 _LONGEST_LAG = 60 * SECOND
 _AMOUNTS = (pl.min("first"), pl.max("end"), pl.sum("time"))
@@ -54,7 +54,7 @@ def of_all_jobs(store: Snapshot, period: Period) -> pl.DataFrame:
     """Give a row for each `job_id`, GPU and day of a period; and for each GPU of the displaced rows."""
     if period.until <= period.since:
         return pl.DataFrame(schema={"job_id": pl.String, **FOOTPRINT})
-    displaced = rows.read_days(store.root, days_in(store.history.displaced_jobs, period))
+    displaced = job_rows.read_days(store.root, days_in(store.history.displaced_jobs, period))
     by_day = (
         day.group_by("job_id", "node", "gpu").agg(_AMOUNTS)
         for day in _held(store.root, days_in(store.history.gpu_hours, period))

@@ -6,10 +6,10 @@ import polars as pl
 
 from gputelemetry.core.schema import SAMPLES, SECOND
 from gputelemetry.core.settings import measuring_method
-from gputelemetry.store.history import partials, rows
-from gputelemetry.store.history.lookback import save_rows
-from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.state import job_rows, partials
+from gputelemetry.store.state.lookback import save_rows
+from gputelemetry.store.state.method import kept_settings
+from gputelemetry.store.state.snapshot import Snapshot
 
 _RENAMED = {
     "time_of_activity_min": "is_active_first",
@@ -27,8 +27,8 @@ def migrated(store: Snapshot) -> Snapshot:
         return store
     method, days = measuring_method(kept_settings(history)), history.jobs
     for start in sorted({day.start for day in history.all_jobs if day.start < line}):
-        both = rows.read_days(store.root, [day for day in history.all_jobs if day.start == start])
-        days = rows.replaced(store.root, "jobs", days, both, both.with_columns(method=pl.lit(method)))
+        both = job_rows.read_days(store.root, [day for day in history.all_jobs if day.start == start])
+        days = job_rows.replaced(store.root, "jobs", days, both, both.with_columns(method=pl.lit(method)))
     history = replace(history, jobs=days, pruned_jobs=[], carried_method=method)
     return _with_sums_migrated(Snapshot(store.root, replace(store.manifest, history=history)))
 
@@ -41,7 +41,7 @@ def _with_sums_migrated(store: Snapshot) -> Snapshot:
     if history.carried:
         old = partials.read(store.root / history.carried)
         # Each job had one interval, which all its samples stood for.
-        intervals = rows.read_columns(store.root, history.jobs, "run", "interval").join(old["job names"], on="run")
+        intervals = job_rows.read_columns(store.root, history.jobs, "run", "interval").join(old["job names"], on="run")
         pieces = old["pieces"].join(intervals.select("job", "interval"), on="job", how="left")
         pieces = _with_frozen_time(pieces, old, kept_settings(history).stale_after_s * SECOND)
         tables = old | {"pieces": _with_folds(pieces, store.default_interval)}

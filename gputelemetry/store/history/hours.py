@@ -10,22 +10,22 @@ from gputelemetry.core.executors import workers
 from gputelemetry.core.schema import DAY, FOREVER, GPU_HOURS
 from gputelemetry.core.settings import Settings
 from gputelemetry.engine.hourly import Hourly, job_keys
+from gputelemetry.engine.job_pass import JobPass
 from gputelemetry.engine.margins import Margins
 from gputelemetry.engine.reduce import HeldSlice
-from gputelemetry.engine.run import Run
 from gputelemetry.files.period import Period
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.metrics.gpu_hours import with_hourly_measures
 from gputelemetry.metrics.plan import Plan
-from gputelemetry.store.history import days
 from gputelemetry.store.history.allocated import allocation_during
-from gputelemetry.store.history.days import START
-from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.manifest import DayEntry
-from gputelemetry.store.slices import SliceFile
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import touches
-from gputelemetry.store.tables import checked, read_table
+from gputelemetry.store.state import days
+from gputelemetry.store.state.days import START
+from gputelemetry.store.state.manifest import DayEntry
+from gputelemetry.store.state.method import kept_settings
+from gputelemetry.store.state.slices import SliceFile
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.stretches import touches
+from gputelemetry.store.state.tables import checked, read_table
 
 # The samples have 32 bits themselves. Only the time is exact.
 _STORED = pl.Schema(
@@ -44,7 +44,7 @@ def _hour_plan(settings: Settings) -> Plan:
     return with_hourly_measures(Plan(settings))
 
 
-def hourly_for(run: Run, plan: Plan) -> Hourly:
+def hourly_for(run: JobPass, plan: Plan) -> Hourly:
     return Hourly(plan, _hour_plan(plan.settings), run.plan, run.nodes, run.gpus, run.models)
 
 
@@ -100,7 +100,7 @@ def _from_samples(snapshot: Snapshot, period: Period) -> Iterator[pl.DataFrame]:
     sampled = Period(near[0].start, near[-1].end)
     allocation = allocation_during(snapshot, sampled).only(sampled.overlaps)
     plan = _hour_plan(kept_settings(snapshot.history))
-    run, margins = Run(snapshot.samples, allocation, plan), Margins(snapshot.samples.slices)
+    run, margins = JobPass(snapshot.samples, allocation, plan), Margins(snapshot.samples.slices)
     hourly = hourly_for(run, plan)
     tasks = (
         partial(_hours_of, hourly, part, run.held(part, margins.of(part), pieces), job_keys(allocation.jobs, pieces))

@@ -1,13 +1,13 @@
 """What there is to say with every job table of a store. Each commit works it out, for the latest records."""
 
+from gputelemetry.allocation.alignment import misalignments
+from gputelemetry.allocation.lookup import recorded_jobs
+from gputelemetry.allocation.lost_gpus import fallen_silent, lost_note
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.alignment import misalignments
-from gputelemetry.jobs.lookup import recorded_jobs
-from gputelemetry.jobs.lost_gpus import fallen_silent, lost_note
 from gputelemetry.store.history.allocated import allocation_during, is_one_job
-from gputelemetry.store.history.method import version
-from gputelemetry.store.records import read_weeks
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.state.method import version
+from gputelemetry.store.state.records import read_weeks
+from gputelemetry.store.state.snapshot import Snapshot
 
 _ONE_JOB = "the store has no job records or labels, so all of it is one job (ingest --jobs)."
 

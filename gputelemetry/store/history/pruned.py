@@ -8,17 +8,18 @@ from dataclasses import replace
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import JOBS, Allocation
 from gputelemetry.core.schema import FOREVER, HOURS, conform
 from gputelemetry.files.period import Period
-from gputelemetry.jobs.allocation import JOBS, Allocation
-from gputelemetry.jobs.gpu_log import by_label_id
 from gputelemetry.metrics.busy_hours import BUSY_HOURS
-from gputelemetry.store.history import footprints, rows
-from gputelemetry.store.history.days import END, START, days_in, days_of
-from gputelemetry.store.history.rows import FOOTPRINT
-from gputelemetry.store.manifest import History
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import FROM_START_TO_END, hull, joined_up, touches
+from gputelemetry.records.gpu_log import by_label_id
+from gputelemetry.store.history import footprints
+from gputelemetry.store.state import job_rows
+from gputelemetry.store.state.days import END, START, days_in, days_of
+from gputelemetry.store.state.job_rows import FOOTPRINT
+from gputelemetry.store.state.manifest import History
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.stretches import FROM_START_TO_END, hull, joined_up, touches
 
 _TOO_LATE = "Its record came, or changed, after the samples of its time had been pruned."
 _SAMPLED = pl.col("sampled_gpu_us").fill_null(0)
@@ -70,7 +71,7 @@ def with_pruned_rows(
     # Several versions of one run can be displaced.
     lost = lost.with_columns(run=pl.format("{}\t{}", "run", "digest")).select(new.columns)
     period = hull(takers.select(FROM_START_TO_END)) if takers.height else Period(0, 0)
-    displaced = rows.read_days(root, days_in(history.displaced_jobs, period)).join(lost, on="run", how="anti")
+    displaced = job_rows.read_days(root, days_in(history.displaced_jobs, period)).join(lost, on="run", how="anti")
     old = pl.concat([lost, displaced])
 
     takers = takers.filter((END <= line) | ~touches(takers.select(FROM_START_TO_END), resampled))
@@ -81,7 +82,7 @@ def with_pruned_rows(
 
     is_taken = pl.col("run").is_in(pairs["old_run"].implode())
     unwanted = pl.concat([displaced.filter(is_taken), lost.filter(~is_taken)])
-    days = rows.replaced(root, "displaced_jobs", history.displaced_jobs, unwanted, lost.filter(~is_taken))
+    days = job_rows.replaced(root, "displaced_jobs", history.displaced_jobs, unwanted, lost.filter(~is_taken))
     kept = _under_new_records(old, pairs, takers)
     return replace(history, displaced_jobs=days), pl.concat([new.join(kept, on="run", how="anti"), kept])
 
@@ -91,7 +92,7 @@ def _irreplaceable(store: Snapshot, gone: pl.DataFrame, new: pl.DataFrame) -> pl
     line = store.pruned_before or 0
     gone = gone.filter(START < line, _SAMPLED > 0).join(new.select("run", now=_SAMPLED), on="run", how="left")
     gone = gone.filter((END <= line) | _HAS_MORE)
-    return rows.read_days(store.root, days_of(store.history.jobs, gone)).join(gone, on="run", how="semi")
+    return job_rows.read_days(store.root, days_of(store.history.jobs, gone)).join(gone, on="run", how="semi")
 
 
 def _of_one_job(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:

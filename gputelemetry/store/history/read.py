@@ -7,11 +7,11 @@ import polars as pl
 from gputelemetry.core.schema import DAY, FOREVER
 from gputelemetry.core.settings import measuring_method
 from gputelemetry.files.period import Period
-from gputelemetry.store.history import rows
-from gputelemetry.store.history.days import START, days_in
-from gputelemetry.store.history.method import kept_settings
-from gputelemetry.store.records import UNDATED, WEEK
-from gputelemetry.store.snapshot import Snapshot
+from gputelemetry.store.state import job_rows
+from gputelemetry.store.state.days import START, days_in
+from gputelemetry.store.state.method import kept_settings
+from gputelemetry.store.state.records import UNDATED, WEEK
+from gputelemetry.store.state.snapshot import Snapshot
 
 _ROWS_PER_PART = 50_000
 _DAYS_PER_READ = 8
@@ -20,13 +20,13 @@ _DAYS_PER_READ = 8
 def rows_in(store: Snapshot, period: Period, *, until: int) -> Iterator[pl.DataFrame]:
     """Read the rows of the jobs that ran in a period and began before `until`, in one or more parts by their start."""
     days = days_in(store.history.all_jobs, period.within(period.since, until))
-    starts, waiting = sorted({day.start for day in days}), [rows.row_schema().to_frame()]
+    starts, waiting = sorted({day.start for day in days}), [job_rows.row_schema().to_frame()]
     for at in range(0, len(starts), _DAYS_PER_READ):
         if sum(part.height for part in waiting) >= _ROWS_PER_PART:
             yield _with_method(store, pl.concat(waiting, rechunk=True))
             del waiting[1:]
         some = [day for day in days if day.start in starts[at : at + _DAYS_PER_READ]]
-        waiting.append(rows.read_days(store.root, some).filter(period.overlaps, START < until))
+        waiting.append(job_rows.read_days(store.root, some).filter(period.overlaps, START < until))
     yield _with_method(store, pl.concat(waiting, rechunk=True))
 
 
@@ -38,10 +38,10 @@ def _with_method(store: Snapshot, found: pl.DataFrame) -> pl.DataFrame:
 
 def row_of_run(store: Snapshot, job: pl.DataFrame) -> pl.DataFrame:
     """Read the row of an allocation's only job, or none. Format 2 files a pruned job under its earlier start."""
-    run, start = job.select(rows.RUN.alias("run"), START).row(0)
+    run, start = job.select(job_rows.RUN.alias("run"), START).row(0)
     slack = DAY if store.history.pruned_jobs else 0
     near = [day for day in store.history.all_jobs if start - DAY - slack < day.start <= start + slack]
-    return _with_method(store, rows.read_days(store.root, near).filter(run=run))
+    return _with_method(store, job_rows.read_days(store.root, near).filter(run=run))
 
 
 def row_of_pruned_label(store: Snapshot, label: str) -> pl.DataFrame | None:
@@ -51,6 +51,6 @@ def row_of_pruned_label(store: Snapshot, label: str) -> pl.DataFrame | None:
     # Labels are of the time before the first record, and years of other days would be slow to read.
     first_record = min((week.start for week in store.manifest.records if week.start != UNDATED), default=FOREVER)
     for day in sorted((day for day in days if day.start < first_record + WEEK), key=lambda day: -day.start):
-        if rows.read_columns(store.root, [day], "job_id", "attribution").filter(is_meant).height:
-            return _with_method(store, rows.read_days(store.root, [day]).filter(is_meant).sort("start").tail(1))
+        if job_rows.read_columns(store.root, [day], "job_id", "attribution").filter(is_meant).height:
+            return _with_method(store, job_rows.read_days(store.root, [day]).filter(is_meant).sort("start").tail(1))
     return None

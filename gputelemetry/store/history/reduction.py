@@ -7,12 +7,12 @@ import polars as pl
 
 from gputelemetry.core.limits import GPUS_PER_NODE
 from gputelemetry.engine.hourly import Hourly
+from gputelemetry.engine.job_pass import JobPass
 from gputelemetry.engine.reduce import HeldSlice
-from gputelemetry.engine.run import Run
 from gputelemetry.metrics.folding.partials import Partial, empty_partial
-from gputelemetry.store.history import partials
 from gputelemetry.store.history.hours import full_plan, hourly_for
-from gputelemetry.store.slices import SliceFile
+from gputelemetry.store.state import partials
+from gputelemetry.store.state.slices import SliceFile
 
 
 class Reduced(NamedTuple):
@@ -58,7 +58,7 @@ class Reduction:
 class Reducer:
     """Makes the tasks of one run. `jobs` are as `Reduction` has them."""
 
-    def __init__(self, run: Run, jobs: pl.DataFrame) -> None:
+    def __init__(self, run: JobPass, jobs: pl.DataFrame) -> None:
         self._run, self._jobs, self._hourly = run, jobs, hourly_for(run, full_plan(run.plan.settings))
 
     def task(self, part: SliceFile, margin: pl.DataFrame, pieces: pl.DataFrame) -> Reduction:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import polars as pl
 
+from gputelemetry.allocation.holdings import Allocation, each_gpu
 from gputelemetry.core.schema import DAY, FOREVER, HOUR, JOB_KEY, SECOND
-from gputelemetry.jobs.allocation import Allocation, each_gpu
-from gputelemetry.store.history import days
-from gputelemetry.store.history.days import END, START
 from gputelemetry.store.history.footprints import harmless
-from gputelemetry.store.manifest import DayEntry
-from gputelemetry.store.stretches import stretches_of, touches, whole_hours
-from gputelemetry.store.tables import read_table
+from gputelemetry.store.state import days
+from gputelemetry.store.state.days import END, START
+from gputelemetry.store.state.manifest import DayEntry
+from gputelemetry.store.state.stretches import stretches_of, touches, whole_hours
+from gputelemetry.store.state.tables import read_table
 
 _IS_MEASURED = pl.col("observed_hours").is_not_null()
 _PLACE = ("hour", "node", "gpu", "gpu_model")

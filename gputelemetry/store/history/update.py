@@ -14,13 +14,13 @@ from gputelemetry.store.history import changes, format_2
 from gputelemetry.store.history.ahead import Ahead
 from gputelemetry.store.history.batch import Batch, Changes
 from gputelemetry.store.history.changes import differences, neighbours_of
-from gputelemetry.store.history.days import START
-from gputelemetry.store.history.method import is_current, overrides, version
 from gputelemetry.store.history.notes import worked_out
-from gputelemetry.store.manifest import History
-from gputelemetry.store.records import UNDATED, WEEK
-from gputelemetry.store.snapshot import Snapshot
-from gputelemetry.store.stretches import hull, one_stretch, stretches_of, touches
+from gputelemetry.store.state.days import START
+from gputelemetry.store.state.manifest import History
+from gputelemetry.store.state.method import is_current, overrides, version
+from gputelemetry.store.state.records import UNDATED, WEEK
+from gputelemetry.store.state.snapshot import Snapshot
+from gputelemetry.store.state.stretches import hull, one_stretch, stretches_of, touches
 
 _JOBS_PER_BATCH = 100_000  # a job's row takes some 8 kB while it is made
 

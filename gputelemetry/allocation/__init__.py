@@ -1,0 +1,1 @@
+"""Who held which GPU when, from job records or from the job labels of samples."""

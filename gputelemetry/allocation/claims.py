@@ -1,0 +1,217 @@
+"""What each job record claims: whole nodes, GPUs that are named, or nothing if we cannot tell."""
+
+import polars as pl
+
+from gputelemetry.allocation.named_gpus import Evidence, named_gpus, neighbours_of, traced_nodes
+from gputelemetry.allocation.node_sizes import with_node_sizes
+from gputelemetry.allocation.open_jobs import ended_by_others, ended_by_samples
+from gputelemetry.core import limits, mig
+from gputelemetry.core.schema import SECOND
+from gputelemetry.records import tres
+from gputelemetry.records.context import Authority
+from gputelemetry.records.gpu_log import by_either_id
+from gputelemetry.records.rivals import are_rivals
+from gputelemetry.samples.census import Census
+from gputelemetry.samples.hardware import stretches
+
+_JOB_NODE = ("job", "node_id")
+_SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
+_IS_MIG = pl.col("gpu_model").str.contains(mig.PROFILE).fill_null(False)
+_HAD_GPUS = pl.col("gpus").is_not_null() | (pl.col("authority") != int(Authority.COMPLETION_LOG))  # it lists all jobs
+_MIG = "The job held MIG slices, and the samples are of whole cards, which other jobs can use at the same time."
+_SHARDS = "The job held part of a card, through shards or MPS, and other jobs can use the card at the same time."
+_OVERBOOKED = (
+    "The jobs on its node held more GPUs than there are, and a sample has room for only one job's label."
+    " Give a prolog log or scontrol -d output from while they ran with --jobs."
+)
+_CONTESTED = (
+    "Records give this run to different users, so one of them may be forged by a line break in a job's name."
+    " Export the job without JobName, and give that file alone."
+)
+_UNCOUNTED = "The job's record gives no number of GPUs, and another job ran on its node. Give records that have it."
+
+
+def claims_of(records: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The jobs, with `is_exact` and why not; and the exact ones' `first_gpu` and `end_gpu` on each node."""
+    jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
+    if jobs["hosts"].has_nulls():
+        jobs = _placed_by_samples(jobs, census)
+    # A row for each job and each of its nodes.
+    job_nodes = jobs.select("job", node="hosts").explode("node")
+    # `nodes` is in the order of its ids, so this is a left join, in half the time.
+    node_ids = job_nodes["node"].cast(pl.Enum(nodes["node"]), strict=False).to_physical()
+    job_nodes = job_nodes.with_columns(node_id=node_ids.cast(pl.Int64))
+    presence = census.presence.join(nodes, on="node")
+    jobs = _with_mig_shares(ended_by_samples(jobs, job_nodes, presence))
+    jobs = jobs.with_columns(obstacle=pl.when(are_rivals(jobs)).then(pl.lit(_CONTESTED)).otherwise("obstacle"))
+    sized = with_node_sizes(job_nodes, jobs, presence)
+    settled, claims = _claims(jobs, sized, census)
+    if jobs["is_open"].any() and (taken := ended_by_others(settled, sized, claims)).height:
+        # What came after their ends must not count for these jobs, nor they against the jobs of that time.
+        jobs = jobs.update(taken, on="job", maintain_order="left")
+        return _claims(jobs, with_node_sizes(job_nodes, jobs, presence), census)
+    return settled, claims
+
+
+def _claims(jobs: pl.DataFrame, job_nodes: pl.DataFrame, census: Census) -> tuple[pl.DataFrame, pl.DataFrame]:
+    per_job = job_nodes.group_by("job").agg(sampled_node=pl.min("node_id"), known_gpus=_gpus_of_nodes())
+    jobs = jobs.join(per_job, on="job", how="left", maintain_order="left").with_columns(
+        is_exact=(pl.col("gpus") >= pl.col("known_gpus")).fill_null(_HAD_GPUS) & pl.col("obstacle").is_null(),
+    )
+    # Jobs on a silent node may well have shared it, so they make no claim on it.
+    claims = job_nodes.drop_nulls("node_id").select(*_JOB_NODE, first_gpu=0, end_gpu="node_gpus")
+    if jobs["gpu_ids"].count() or census.labels["per_gpu_since"].count():
+        jobs, claims = _with_named_gpus(jobs, job_nodes, claims, census)
+    if jobs["gpus"].has_nulls():
+        jobs = _with_whole_nodes(jobs, job_nodes)
+    exact = jobs.filter("is_exact").select("job", pl.col("start").alias("from"), to="end")
+    return jobs, claims.join(exact, on="job", maintain_order="left")
+
+
+def _gpus_of_nodes() -> pl.Expr:
+    """A silent node is taken to be like the job's others, or half of two nodes would pass for all of one."""
+    node_gpus = pl.col("node_gpus")
+    return node_gpus.sum() + node_gpus.null_count() * node_gpus.min()
+
+
+def _among(jobs: pl.DataFrame) -> pl.Expr:
+    return pl.col("job").is_in(jobs["job"].implode())
+
+
+def _made_ambiguous(jobs: pl.DataFrame, which: pl.Expr, obstacle: str) -> pl.DataFrame:
+    return jobs.with_columns(
+        is_exact=pl.col("is_exact") & ~which, obstacle=pl.when(which).then(pl.lit(obstacle)).otherwise("obstacle")
+    )
+
+
+def _with_mig_shares(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Add how many `cards` each of a job's GPUs is. Neither a slice's UUID nor a number of shards tells that."""
+    has_shards = pl.col("gpu_model").is_in(tres.SHARED_KINDS).fill_null(False)
+    models = jobs.select(pl.col("gpu_model").unique()).filter(_IS_MIG)["gpu_model"]
+    shares = {model: tres.share_of_a_card(model) for model in models}
+    has_slice_id = pl.lit(False)
+    if jobs["gpu_ids"].count():
+        has_slice_id = pl.col("gpu_ids").list.join(" ").str.contains(":MIG-", literal=True).fill_null(False)
+    share = (
+        pl.col("gpu_model").replace_strict(shares, default=None, return_dtype=pl.Float64) if shares else pl.lit(None)
+    )
+    return jobs.with_columns(
+        cards=pl.coalesce(share, pl.when(~has_slice_id & ~has_shards).then(1.0)),
+        obstacle=pl.when(share.is_not_null() | has_slice_id).then(pl.lit(_MIG)).when(has_shards).then(pl.lit(_SHARDS)),
+    )
+
+
+def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
+    """A record without nodes gets those that carry its label, or those of samples that cover only its time."""
+    without_hosts = jobs.filter(pl.col("hosts").is_null()).select(
+        "job", "job_id", "job_id_raw", "nodes", "start", until=pl.col("end") + pl.col("leeway").fill_null(0)
+    )
+    first, last, start, until = (pl.col(name) for name in ("first", "last", "start", "until"))
+    labelled = by_either_id(without_hosts).join(census.labels, on="job_id")
+    labelled = labelled.filter(last >= start, (first <= until).fill_null(True))
+    traces = (
+        stretches(census.presence.with_columns(machine=0), "machine")
+        .group_by("stretch")
+        .agg(first.min(), last.max(), node=pl.col("node").unique())
+        .sort("first")
+    )
+    with_labels = traces["first"].search_sorted(census.labels["first"], side="right").unique() - 1
+    covering = (
+        without_hosts.join(traces.filter(~pl.row_index().is_in(with_labels.implode())), how="cross")
+        .filter(first >= start - _SLACK, last <= until + _SLACK, pl.col("node").list.len() == pl.col("nodes"))
+        .filter(pl.len().over("stretch") == 1)
+    )
+    spans = pl.concat(found.select("job", "node", "last") for found in (labelled, covering.explode("node")))
+    found = spans.group_by("job").agg(last.max(), found=pl.col("node").unique().sort())
+    # Times to the minute leave room to move the job over its samples.
+    shift = (last + 1 - pl.col("end")).clip(0, pl.col("leeway").fill_null(0)).fill_null(0)
+    shift = (shift + SECOND - 1) // SECOND * SECOND
+    # Nodes that were not found are silent ones, which the count of GPUs must allow for.
+    silent = (pl.col("nodes") - pl.col("found").list.len().cast(pl.Int32)).clip(0, limits.HOSTS_PER_JOB).fill_null(0)
+    hosts = pl.col("found").list.concat(pl.lit("").repeat_by(silent))
+    return (
+        jobs.join(found, on="job", how="left", maintain_order="left")
+        .with_columns(pl.col("start", "end") + shift, hosts=pl.coalesce("hosts", hosts))
+        .with_columns(pl.col("nodes").fill_null(pl.col("hosts").list.len()))
+        .drop("last", "found")
+    )
+
+
+def _with_named_gpus(
+    jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame, census: Census
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Names settle a job if, with the whole of any nodes that lack them, they add up to its count."""
+    if (traced := traced_nodes(jobs, census)).height:
+        jobs = jobs.with_columns(is_exact=pl.col("is_exact") & ~_among(neighbours_of(traced, jobs, job_nodes)))
+    candidates = jobs.filter(pl.col("obstacle").is_null())
+    named = named_gpus(candidates, candidates.filter(~pl.col("is_exact") | pl.col("gpus").is_null()), census)
+    unnamed = job_nodes.filter(_among(named)).join(named, on=["job", "node"], how="anti")
+    rest, needed = pl.col("gpus") - pl.col("named"), pl.col("needed")
+    settled = (
+        named.group_by("job")
+        .agg(named=pl.len().cast(pl.Int32), by_label=(pl.col("evidence") == int(Evidence.LABEL)).any())
+        .join(unnamed.group_by("job").agg(needed=_gpus_of_nodes().fill_null(0)), on="job", how="left")
+        .join(jobs.select("job", "gpus"), on="job")
+        .with_columns(pl.col("gpus").fill_null(pl.when(needed.is_null()).then("named")))
+        .filter((rest == 0) | ((rest > 0) & (rest >= needed)))
+    )
+    named = named.filter(_among(settled)).join(job_nodes.drop_nulls("node_id"), on=["job", "node"])
+    # Most jobs name all of a node, and a claim on a whole node is far cheaper than one for each GPU.
+    is_whole = ((pl.col("gpu") < pl.col("node_gpus")).sum() == pl.col("node_gpus").first()).over(_JOB_NODE)
+    parts = named.filter(~is_whole)
+    not_whole = pl.concat(
+        [parts.select(_JOB_NODE), unnamed.filter(_among(settled.filter(rest == 0))).select(_JOB_NODE)]
+    )
+    parts = parts.drop_nulls("gpu").select(*_JOB_NODE, first_gpu="gpu", end_gpu=pl.col("gpu") + 1).unique()
+    claims = pl.concat([claims.join(not_whole, on=_JOB_NODE, how="anti"), parts.sort(*_JOB_NODE, "first_gpu")])
+
+    jobs = jobs.update(settled.select("job", "gpus", is_exact=True), on="job", maintain_order="left")
+    if (labelled := settled.filter("by_label")).height:
+        overbooked = _on_overbooked_nodes(labelled, jobs, job_nodes, claims)
+        jobs = _made_ambiguous(jobs, _among(overbooked.join(traced, on=["job", "node"], how="anti")), _OVERBOOKED)
+    return jobs, claims
+
+
+def _on_overbooked_nodes(
+    labelled: pl.DataFrame, jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame
+) -> pl.DataFrame:
+    """The labelled jobs under whose label another may hide, because its node has no room for it elsewhere."""
+    held = claims.group_by(_JOB_NODE).agg(held=(pl.col("end_gpu") - pl.col("first_gpu")).sum())
+    at_least = (pl.col("gpus") * pl.col("cards") / pl.col("nodes")).fill_null(0)
+    job_spans = (
+        job_nodes.drop_nulls("node_id")
+        .join(jobs.select("job", "start", "end", "is_exact", at_least=at_least), on="job")
+        .join(held, on=_JOB_NODE, how="left")
+        .with_columns(
+            load=pl.when("is_exact").then(pl.col("held").fill_null(0)).otherwise("at_least"),
+            unplaced=(~pl.col("is_exact")).cast(pl.Int32),
+        )
+        .filter(pl.col("end") > pl.col("start"))
+    )
+    changes = pl.concat(
+        job_spans.select("node_id", "node_gpus", pl.col("load", "unplaced") * sign, time=time, sign=sign)
+        for time, sign in (("start", 1), ("end", -1))
+    )
+    excess = (
+        changes.sort("time", "sign")
+        .with_columns(pl.col("load", "unplaced").cum_sum().over("node_id"))
+        .filter(pl.col("sign") > 0, pl.col("unplaced") > 0, pl.col("load") > pl.col("node_gpus") + 1e-6)
+        .select("node_id", "time")
+    )
+    return (
+        job_spans.filter(_among(labelled))
+        .sort("start")
+        .join_asof(excess, left_on="start", right_on="time", by="node_id", strategy="forward", check_sortedness=False)
+        .filter(pl.col("time") < pl.col("end"))
+    )
+
+
+def _with_whole_nodes(jobs: pl.DataFrame, job_nodes: pl.DataFrame) -> pl.DataFrame:
+    """A job whose record counts no GPUs has all those of its nodes, unless another job ran there too."""
+    start, end = pl.col("start"), pl.col("end")
+    is_shared = (start + _SLACK < end.cum_max().shift()) | (start.shift(-1) + _SLACK < end)
+    job_spans = job_nodes.drop_nulls("node_id").join(jobs.select("job", "start", "end"), on="job").sort("start")
+    jobs = _made_ambiguous(
+        jobs, pl.col("gpus").is_null() & _among(job_spans.filter(is_shared.over("node_id"))), _UNCOUNTED
+    )
+    return jobs.with_columns(pl.col("gpus").fill_null(pl.when("is_exact").then("known_gpus")))

@@ -1,0 +1,120 @@
+"""Which GPUs a job held where it had only part of a node: by the ids in its record, or by the samples' labels."""
+
+from enum import IntEnum
+
+import polars as pl
+
+from gputelemetry.core.schema import FOREVER, SECOND
+from gputelemetry.records.gpu_log import by_label_id, node_and_id
+from gputelemetry.samples.census import Census
+
+_JOB_NODE = ("job", "node")
+_DURING_JOB = (pl.col("first") < pl.col("end")).fill_null(True) & (pl.col("last") >= pl.col("start"))
+_WATCHED_BEFORE = pl.col("before") >= pl.col("start") - 60 * SECOND
+
+
+class Evidence(IntEnum):
+    """The lower, the surer."""
+
+    UUID = 0
+    PCI_ID = 1
+    MINOR = 2
+    LABEL = 3
+    INDEX = 4
+
+
+def named_gpus(jobs: pl.DataFrame, unsure: pl.DataFrame, census: Census) -> pl.DataFrame:
+    """A row for each GPU that is known to be a job's: `job`, `node`, `evidence`, and `gpu` unless it was silent.
+
+    On each node only the surest evidence counts. Labels are consulted for the `unsure` jobs alone.
+    """
+    by_id, by_label = _by_id(jobs.drop_nulls("gpu_ids"), census.identities), _by_label(unsure, census.labels)
+    # A label can be hidden under another job's, and then the indices tell more.
+    counts = [found.group_by(*_JOB_NODE, "evidence").len() for found in (by_label, by_id)]
+    incomplete = counts[0].join(counts[1], on=_JOB_NODE).filter(pl.col("len") != pl.col("len_right"))
+    found = pl.concat([by_id, by_label.join(incomplete, on=_JOB_NODE, how="anti")])
+    return found.filter(pl.col("evidence") == pl.col("evidence").min().over(_JOB_NODE))
+
+
+def _evidence_of(name: pl.Expr) -> pl.Expr:
+    return (
+        pl.when(name.cast(pl.Int32, strict=False).is_not_null())
+        .then(int(Evidence.INDEX))
+        .when(name.str.starts_with("nvidia"))
+        .then(int(Evidence.MINOR))
+        .when(name.str.contains(":", literal=True))
+        .then(int(Evidence.PCI_ID))
+        .otherwise(int(Evidence.UUID))
+        .alias("evidence")
+    )
+
+
+def _by_id(jobs: pl.DataFrame, identities: pl.DataFrame) -> pl.DataFrame:
+    name = pl.col("id")
+    ids = jobs.select("job", "gpu_ids").explode("gpu_ids").select("job", node_and_id("gpu_ids"))
+    ids = ids.with_columns(_evidence_of(name), index=name.cast(pl.Int32, strict=False))
+    # A card can be replaced or get another index, so only what held during the job counts.
+    seen = (
+        ids.select(_JOB_NODE)
+        .unique()
+        .join(jobs.select("job", "start", "end"), on="job")
+        .join(identities.with_columns(_evidence_of(name), last=pl.col("until") - 1), on="node")
+        .filter(_DURING_JOB)
+        .sort("first")
+        .unique([*_JOB_NODE, "id"], keep="last")
+        .select(*_JOB_NODE, "id", pl.col("gpu").cast(pl.Int32), kind="evidence")
+    )
+    # Slurm's index counts device files, so it is looked up among the minor numbers if the samples have them.
+    is_index = pl.col("evidence") == int(Evidence.INDEX)
+    ids = ids.with_columns(
+        id=pl.when(is_index).then("nvidia" + name).otherwise(name),
+        kind=pl.when(is_index).then(int(Evidence.MINOR)).otherwise("evidence"),
+    )
+    kinds, columns = (*_JOB_NODE, "kind"), (*_JOB_NODE, "evidence", "gpu")
+    looked_up = ids.join(seen, on=kinds, how="semi").join(seen, on=[*_JOB_NODE, "id"], how="left")
+    counted = ids.filter(is_index).join(seen, on=kinds, how="anti").with_columns(gpu="index")
+    return pl.concat([looked_up.select(columns), counted.select(columns)])
+
+
+def _by_label(jobs: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
+    """Only the record's own time counts, so a label that outlives its job is cut at the job's end."""
+    runs = by_label_id(jobs.select("job", "job_id", "job_id_raw", "start", "end"))
+    job_nodes = jobs.select("job", node="hosts").explode("node")
+    return (
+        (labels if labels["per_gpu_since"].count() else labels.clear())
+        .join(runs, on="job_id")
+        .filter(_DURING_JOB)
+        .join(job_nodes, on=_JOB_NODE, how="semi")
+        .filter((pl.col("per_gpu_since") < pl.col("end").fill_null(FOREVER)).any().over(_JOB_NODE))
+        .select(*_JOB_NODE, evidence=int(Evidence.LABEL), gpu=pl.col("gpu").cast(pl.Int32))
+        .unique()
+    )
+
+
+def traced_nodes(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
+    """Each `job` and `node` whose samples begin with the job and all carry its label; with its `start` and `end`.
+
+    Such a trace was taken inside the job. It shows only that job's GPUs, and so does not tell how many the node has.
+    """
+    labelled = (
+        by_label_id(jobs.select("job", "job_id", "job_id_raw", "start", "end"))
+        .join(census.labels.drop_nulls("per_gpu_since"), on="job_id")
+        .filter(_DURING_JOB)
+        .group_by(*_JOB_NODE, "start", "end")
+        .agg(labelled=pl.n_unique("gpu"), was_watched=_WATCHED_BEFORE.any())
+        .filter(~pl.col("was_watched"))
+    )
+    sampled = labelled.join(census.presence, on="node").filter(_DURING_JOB)
+    sampled = sampled.group_by(_JOB_NODE).agg(labelled=pl.n_unique("gpu"))
+    return labelled.join(sampled, on=[*_JOB_NODE, "labelled"], how="semi").select(*_JOB_NODE, "start", "end")
+
+
+def neighbours_of(traced: pl.DataFrame, jobs: pl.DataFrame, job_nodes: pl.DataFrame) -> pl.DataFrame:
+    """The other jobs on those nodes at those times. The samples are not theirs, however many GPUs they held."""
+    spans = traced.sort("start").select("node", since="start", until=pl.col("end").cum_max().over("node"))
+    others = job_nodes.join(traced, on=_JOB_NODE, how="anti").join(jobs.select("job", "start", "end"), on="job")
+    return (
+        others.sort("end")
+        .join_asof(spans, left_on="end", right_on="since", by="node", allow_exact_matches=False, check_sortedness=False)
+        .filter(pl.col("until") > pl.col("start"))
+    )

@@ -1,0 +1,85 @@
+"""Give an end to records that have none. The job may be running, or its end may never have been exported."""
+
+import polars as pl
+
+from gputelemetry.core.errors import quoted
+from gputelemetry.core.schema import DAY, HOUR
+from gputelemetry.core.tally import counted
+from gputelemetry.records.load import meanwhile
+from gputelemetry.samples.hardware import stretches
+
+_MAY_LAG = HOUR // 2  # by which one node's samples can be behind another's, while both go on
+_SOME_OF_A_GPU = 0.001
+# Samples that begin later than this after a job was last known to run are not taken for that job's.
+MAY_RUN_UNTIL = pl.coalesce("running_at", pl.col("start").cast(pl.Int64)) + 30 * DAY
+
+
+def ended_by_samples(jobs: pl.DataFrame, job_nodes: pl.DataFrame, presence: pl.DataFrame) -> pl.DataFrame:
+    """End each with its own nodes' samples. It `is_open` if there are any, and `is_stale` if other nodes' go on."""
+    start, end, last = pl.col("start"), pl.col("end"), pl.col("last")
+    if not jobs["end"].has_nulls():
+        return jobs.with_columns(is_open=False, is_stale=False)
+    spans = job_nodes.join(jobs.filter(end.is_null()).select("job", "start", until=MAY_RUN_UNTIL), on="job").join(
+        presence, on="node_id"
+    )
+    own = (
+        stretches(spans.filter(last >= start), "job")
+        .filter((pl.col("stretch") == pl.col("stretch").min()).over("job"))
+        .group_by("job")
+        .agg(last.max(), pl.min("first", "until"))
+        .filter(pl.col("first") < pl.col("until"))
+        .select("job", "last")
+    )
+    newest = pl.lit(presence["last"].max(), pl.Int64)
+    return (
+        jobs.join(own, on="job", how="left", maintain_order="left")
+        .with_columns(
+            end=pl.coalesce(end, last + 1, start),
+            is_open=last.is_not_null(),
+            is_stale=end.is_null() & (pl.coalesce(last, start) + _MAY_LAG < newest).fill_null(False),
+        )
+        .drop("last")
+    )
+
+
+def ended_by_others(jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame) -> pl.DataFrame:
+    """The new ends of the open jobs whose GPUs a later job takes: by name, or because both do not fit."""
+    held = (
+        job_nodes.filter(pl.col("node") != "")
+        .join(jobs.select("job", "start", "end", "is_open", "nodes", "gpus", "obstacle"), on="job")
+        .join(claims.select("job", "node_id", "first_gpu", "end_gpu"), on=["job", "node_id"], how="left")
+    )
+    # A later job may have ended before the node's first sample, and then only the open one knows the node's size.
+    node_gpus = pl.coalesce("node_gpus_later", "node_gpus")
+
+    def at_least(suffix: str) -> pl.Expr:
+        own = pl.col(f"gpus{suffix}") - (pl.col(f"nodes{suffix}") - 1) * pl.coalesce(f"node_gpus{suffix}", "node_gpus")
+        return pl.when(pl.col(f"obstacle{suffix}").is_null()).then(pl.max_horizontal(own, 1)).otherwise(_SOME_OF_A_GPU)
+
+    overlaps = (pl.col("first_gpu") < pl.col("end_gpu_later")) & (pl.col("first_gpu_later") < pl.col("end_gpu"))
+    is_too_many = at_least("") + at_least("_later") > node_gpus
+    return (
+        held.filter("is_open", pl.col("node_id").is_not_null())
+        .join(held.filter(pl.col("end") > pl.col("start")), on="node", suffix="_later")
+        .filter(pl.col("start_later").is_between("start", "end", closed="none"), pl.coalesce(overlaps, is_too_many))
+        .group_by("job")
+        .agg(end=pl.min("start_later"))
+        .with_columns(is_open=False, is_stale=True)
+    )
+
+
+def bears_on(own: pl.DataFrame, records: pl.DataFrame) -> pl.Expr:
+    """Whether a record ran at the same time as the `own` ones, or can have ended one that seems to."""
+    unended = records.filter(meanwhile(own), pl.col("end").is_null())
+    earliest = pl.min_horizontal(own["start"].min(), unended["start"].min())
+    return meanwhile(own.with_columns(start=earliest))
+
+
+def stale_note(jobs: pl.DataFrame) -> list[str]:
+    """A sentence about the jobs that were given an end although the samples go on."""
+    if (stale := jobs.filter("is_stale")).is_empty():
+        return []
+    return [
+        f"{counted(stale.height, 'job')}, such as {quoted(stale['job_id'][0])}, had no end on record, and got one where"
+        " another job took the GPUs or the nodes' samples end. Export those jobs again to give their true ends."
+    ]

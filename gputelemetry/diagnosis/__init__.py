@@ -1,0 +1,1 @@
+"""One job's limiter and findings, worked out from its row for all jobs at once."""

@@ -1,0 +1,404 @@
+"""The findings about a job, and about the hardware that it ran on. No two of them claim the same hour."""
+
+import polars as pl
+
+from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.diagnosis.rule import Limits, Rule
+from gputelemetry.diagnosis.time_shares import (
+    A_HANDFUL,
+    HAS_ALL_PIPES,
+    SAMPLES,
+    SPIN_TIME,
+    START,
+    USED_HOURS,
+    WORKING_HOURS,
+    counted,
+    minutes,
+    occupancy,
+    only_if,
+    percent,
+    sentences,
+    tenths,
+)
+from gputelemetry.metrics.definitions import ratio, whole
+
+col = pl.col
+
+_DURATION = col("elapsed_us")
+_HAS_NO_RECORD = col("attribution") == "label"
+# A Jetson's memory is the whole board's, and does not show what is on its GPU.
+_IS_JETSON = col("gpu_model").str.contains("(?i)jetson|tegra").fill_null(False)
+_HOLDS_DATA = (col("hbm_peak_mib") >= 2048).fill_null(False) & ~_IS_JETSON  # far more than a CUDA context takes
+_MAY_SERVE = _HOLDS_DATA & col("state").ne_missing("COMPLETED")  # a server never finishes
+_WAITING = ratio(col("imbalance_share"), col("busy_share") + col("imbalance_share"))
+_BURSTINESS = 1 - ratio(col("used_activity") * USED_HOURS, col("running_level") * WORKING_HOURS)
+_BURSTY_HOURS = pl.min_horizontal(_BURSTINESS * WORKING_HOURS, "hours_stalled")
+_HUNG_TIME = pl.when("ends_hung").then(SPIN_TIME).otherwise(ratio(col("stuck_us"), col("stuck_gpus")))
+_FP32_BUSY = ratio(col("fp32_active_mean"), col("activity_mean")) * col("busy_share")
+_LOST = percent(col("loss_share"))
+_OVER_PCIE = pl.format("{} GB/s over PCIe", tenths(col("working_pcie_gb_s")))
+_OVER_NVLINK = pl.format("{} GB/s over NVLink", tenths(col("working_nvlink_gb_s")))
+_UNLESS_IT_IS_MEANT_TO_COPY = only_if(
+    (col("busy_share") < 0.02) & (col("working_pcie_gb_s") >= 0.25),
+    "It moves data over PCIe, and runs next to no kernels. If that is its purpose, as in a test of storage or of a"
+    " network, there is nothing to mend. If not:",
+)
+
+# Only the time that was sampled counts: a gap at the start is not a slow start.
+_STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours_startup", "hours_tail"))
+_IS_RUNNING = (col("is_open") & ~_HAS_NO_RECORD) | col("state").eq_missing("RUNNING")
+# With no scheduler's word that it began or ended there, a quiet end of such a recording is one more of its pauses.
+_WAITS_FOR_REQUESTS = col("state").is_null() & _HOLDS_DATA & (col("stalled_share") >= 0.5)
+
+NEXT_STEPS = {
+    "host": "Record a minute with nsys profile --trace=cuda,nvtx,osrt, and see what the CPU does between kernels."
+    " The usual cures are more data-loading workers and CPU cores, input on fast local storage, larger batches, and"
+    " fewer calls that wait for the GPU.",
+    "imbalance": "Time each rank's step, and move work from the busy GPUs to the quiet ones.",
+    "transfer": "Find the largest copies with nsys profile --stats=true. Keep that data on the GPU; or copy it from"
+    " pinned memory on a second stream, so that kernels run meanwhile.",
+    "communication": "Record a few steps with nsys profile --trace=cuda,nvtx,mpi, and look for NCCL or MPI calls with"
+    " no computation beside them. Overlap the two, or give each GPU more work between exchanges. To see whether fewer"
+    " GPUs would do, run it on half as many and use gputelemetry scaling.",
+    "small_kernels": "List the longest kernels with nsys profile --stats=true, and check their grid and block sizes"
+    " with ncu --section LaunchStats. Use larger batches or grids, fuse kernels, or run several copies on one GPU with"
+    " MPS.",
+    "latency": "Profile the longest kernels with ncu --section Occupancy --section WarpStateStats, and see what their"
+    " warps wait for: scattered memory accesses, barriers, or too few warps to hide either.",
+}
+
+
+def _gib(mib: pl.Expr) -> pl.Expr:
+    return pl.format("{} GiB", tenths(mib / 1024))
+
+
+def _lasts(time: pl.Expr, limits: Limits) -> pl.Expr:
+    return (time >= limits["min_seconds"] * SECOND) & (time >= limits["min_share"] * _DURATION)
+
+
+def _is_idle_edge(idle: pl.Expr, unsampled: pl.Expr, limits: Limits) -> pl.Expr:
+    """Where the samples stop well short of the job's edge, the GPUs may have worked beyond them."""
+    return _lasts(idle, limits) & (unsampled <= idle / 2) & ~_WAITS_FOR_REQUESTS
+
+
+def _is_surely_unused(limits: Limits) -> pl.Expr:
+    """If its peers are seldom caught at work, a few samples can miss all of a GPU's."""
+    caught = ratio(col("used_activity"), col("running_level")).clip(upper_bound=1)
+    return (SAMPLES >= limits["min_samples"]) & (col("gpus") * (1 - caught) ** SAMPLES < 0.001)
+
+
+def _loses_to(limiter: str, limits: Limits) -> pl.Expr:
+    return (col("limiter") == limiter) & (col("loss_share") >= limits["min_share"])
+
+
+def power_cap_remark(limits: Limits) -> pl.Expr:
+    """Heavy work reaches the cap, so that is no finding. `limits` are those of `throttled`."""
+    remark = "A GPU was at its power cap for {} of the time, which is normal under heavy load."
+    is_capped = col("capped_share") >= limits["min_capped_share"]
+    return pl.when(is_capped, col("used_gpus") > 0).then(pl.format(remark, percent(col("capped_share"))))
+
+
+ADVICE = (
+    Rule(
+        id="idle",
+        summary="did next to no work on its GPUs",
+        limits={"min_samples": A_HANDFUL},
+        applies=lambda limits: (col("limiter") == "idle") & (SAMPLES >= limits["min_samples"]),
+        evidence=sentences(
+            pl.format(
+                "Mean activity was {}% on {}.", tenths(100 * col("activity_mean")), counted("unused_gpus", "GPU")
+            ),
+            pl.when(_HOLDS_DATA).then(pl.format("HBM use peaked at {}.", _gib(col("hbm_peak_mib")))),
+        ),
+        advice=pl.when(_HOLDS_DATA)
+        .then(
+            pl.lit(
+                "A model or data is loaded, and waits. If it is a server or a notebook, share a GPU, or hold one"
+                " only while there is work. If not, see where it waits with py-spy dump or gdb -p."
+            )
+        )
+        .otherwise(
+            pl.lit("Check that the program is built for GPUs and can see them. If it needs none, run it on CPU nodes.")
+        ),
+        since=START,
+        gpu_hours=col("hours_unused"),
+    ),
+    Rule(
+        id="probable_hang",
+        summary="probably hung",
+        limits={"min_seconds": 600, "min_share": 0.05},
+        applies=lambda limits: col("hung_hours").is_not_null() & _lasts(_HUNG_TIME, limits),
+        evidence=pl.format(
+            "For {} {} ran kernels nonstop, but with no memory traffic or arithmetic{}.",
+            minutes(_HUNG_TIME),
+            pl.when("ends_hung").then(pl.lit("the GPUs")).otherwise(counted("stuck_gpus", "GPU")),
+            pl.format(", at {} W", whole(col("spinning_w"))).fill_null(""),
+        ),
+        advice="Look in the logs at that time for a rank that failed or never joined; NCCL_DEBUG=INFO says more."
+        " Set a timeout on collectives, so that a hang stops the job.",
+        where="stuck_at",
+        since=pl.when("ends_hung").then("spin_from").otherwise("work_from"),
+        gpu_hours=col("hung_hours"),
+    ),
+    Rule(
+        id="unused_gpus",
+        summary="left GPUs unused",
+        limits={"min_gpus": 1, "min_samples": A_HANDFUL},
+        applies=lambda limits: (col("unused_gpus") >= max(limits["min_gpus"], 1)) & _is_surely_unused(limits),
+        evidence=pl.format("{} of the {} GPUs did no work.", col("unused_gpus"), col("gpus")),
+        advice=sentences(
+            only_if(
+                _HAS_NO_RECORD,
+                "If this is a trace of a whole shared node, they may not have been yours: name those that were with"
+                " --only-gpus. If all were yours:",
+            ),
+            only_if(col("is_probable_hang"), "The others may be waiting for a rank that should be there. If not:"),
+            "Start one rank for each GPU and bind it (srun --gpus-per-task=1), or ask for fewer GPUs.",
+        ),
+        where="unused_at",
+        since=START,
+        gpu_hours=col("hours_unused"),
+    ),
+    Rule(
+        id="imbalanced",
+        summary="loaded its GPUs unevenly",
+        limits={"min_imbalance": 0.2, "min_seconds": 120},
+        applies=lambda limits: (_WAITING >= limits["min_imbalance"]) & (_DURATION >= limits["min_seconds"] * SECOND),
+        unless=("probable_hang", "slow_gpu"),
+        evidence=sentences(
+            pl.format(
+                "The GPUs in use did on average {} less than the busiest. Their mean activities run from {} to {}.",
+                percent(_WAITING),
+                percent(col("least_activity")),
+                percent(col("most_activity")),
+            ),
+            pl.when(col("uneven_at").is_null())
+            .then(pl.lit("So they take turns."))
+            .when("names_the_busy")
+            .then(pl.format("Among the busy ones is {}.", col("uneven_at").list.first()))
+            .otherwise(pl.format("Among the quiet ones is {}.", col("uneven_at").list.first())),
+        ),
+        advice=pl.when(col("uneven_at").is_null())
+        .then(pl.lit("Let the stages overlap, as with micro-batches in a pipeline, or run them on fewer GPUs."))
+        .when(col("least_activity") < 0.25 * col("most_activity"))
+        .then(
+            pl.lit(
+                "If the quiet GPUs have a task of their own, such as inference, give that fewer GPUs."
+                " If not, time each rank's step, and move work to them."
+            )
+        )
+        .otherwise(pl.lit(NEXT_STEPS["imbalance"])),
+        where="uneven_at",
+        since=col("work_from"),
+        gpu_hours=col("hours_imbalance"),
+    ),
+    Rule(
+        id="slow_start",
+        summary="was slow to start",
+        limits={"min_seconds": 300, "min_share": 0.1},
+        applies=lambda limits: _is_idle_edge(_STARTUP, col("work_from") - START - _STARTUP, limits),
+        evidence=pl.format(
+            "The GPUs waited {} before any work, {} of the job.", minutes(_STARTUP), percent(_STARTUP / _DURATION)
+        ),
+        advice=sentences(
+            "Move downloads, compilation and preprocessing to a CPU job that this one depends on.",
+            only_if(_HAS_NO_RECORD, "If the recording began before the job did, ignore this."),
+        ),
+        since=START,
+        gpu_hours=col("hours_startup"),
+    ),
+    Rule(
+        id="idle_tail",
+        summary="held its GPUs after its work ended",
+        limits={"min_seconds": 300, "min_share": 0.1},
+        applies=lambda limits: (
+            _is_idle_edge(_TAIL, col("end").cast(pl.Int64) - col("last_sample"), limits) & ~_IS_RUNNING
+        ),
+        evidence=pl.format(
+            "The GPUs sat idle for the last {}, {} of the job.", minutes(_TAIL), percent(_TAIL / _DURATION)
+        ),
+        advice=sentences(
+            "End the job when the GPU work ends, and move post-processing to a CPU job.",
+            only_if(_HAS_NO_RECORD, "If the recording and the job did not end together, ignore this."),
+        ),
+        since=col("work_until"),
+        gpu_hours=col("hours_tail"),
+    ),
+    Rule(
+        id="bursty",
+        summary="worked in bursts",
+        limits={"min_burstiness": 0.25, "min_seconds": 300},
+        applies=lambda limits: (
+            (_BURSTINESS >= limits["min_burstiness"])
+            & (col("stalled_share") >= _BURSTINESS / 2)  # GPUs that take turns pause too, but not all at once
+            & (col("work_until") - col("work_from") >= limits["min_seconds"] * SECOND)
+        ),
+        unless=("probable_hang", "transfer_bound"),
+        evidence=pl.format(
+            "The GPUs are {} active while they run, but they pause for {} of the time.",
+            percent(col("running_level") / col("used_gpus")),
+            percent(_BURSTINESS),
+        ),
+        advice=sentences(
+            "Find the pauses in the job's timeline (gputelemetry classify --html), and look those times up in its log."
+            " If they are input, checkpoints, evaluation or CPU work, do that while the GPUs run.",
+            only_if(_MAY_SERVE, "If they are waits for requests, share the GPU."),
+        ),
+        since=col("work_from"),
+        gpu_hours=_BURSTY_HOURS,
+    ),
+    Rule(
+        id="underfed",
+        summary="kept its GPUs waiting for work",
+        limits={"min_share": 0.4},
+        applies=lambda limits: _loses_to("host", limits),
+        unless=("probable_hang",),
+        evidence=pl.format(
+            "Between its first and last work, the GPUs in use were {} active.", percent(col("busy_share"))
+        ),
+        advice=sentences(
+            _UNLESS_IT_IS_MEANT_TO_COPY,
+            NEXT_STEPS["host"],
+            only_if(_MAY_SERVE, "If it is a server, it gets too few requests: share the GPU, or use fewer."),
+        ),
+        since=col("work_from"),
+        gpu_hours=col("hours_stalled") - pl.when("has_bursty").then(_BURSTY_HOURS).otherwise(0),
+    ),
+    Rule(
+        id="transfer_bound",
+        summary="waited for copies",
+        limits={"min_share": 0.4},
+        applies=lambda limits: _loses_to("transfer", limits),
+        unless=("probable_hang",),
+        evidence=pl.format("Each GPU moved {}, and had no work for {} of its time.", _OVER_PCIE, _LOST),
+        advice=sentences(_UNLESS_IT_IS_MEANT_TO_COPY, NEXT_STEPS["transfer"]),
+        since=col("work_from"),
+        gpu_hours=pl.when(col("loss") == "stalled").then("hours_stalled").otherwise("busy_hours_sms_idle"),
+    ),
+    Rule(
+        id="communication_bound",
+        summary="spent much of its time exchanging data",
+        limits={"min_share": 0.4},
+        applies=lambda limits: _loses_to("communication", limits),
+        unless=("probable_hang", "slow_gpu"),
+        evidence=pl.format(
+            "The GPUs were {} active, but their multiprocessors only {}. Each moved {}.",
+            percent(col("busy_share")),
+            percent(col("busy_share") - col("sms_idle_share")),
+            pl.concat_str(_OVER_NVLINK, _OVER_PCIE, separator=" and ", ignore_nulls=True),
+        ),
+        advice=NEXT_STEPS["communication"],
+        since=col("work_from"),
+        gpu_hours=col("busy_hours_sms_idle"),
+    ),
+    Rule(
+        id="small_kernels",
+        summary="did not fill its GPUs",
+        limits={"min_share": 0.4},
+        applies=lambda limits: _loses_to("small_kernels", limits),
+        unless=("probable_hang", "slow_gpu"),
+        evidence=sentences(
+            pl.format(
+                "A kernel had work for {} of the multiprocessors, on average.",
+                percent(1 - col("sms_idle_share") / col("busy_share")),
+            ),
+            occupancy(),
+        ),
+        advice=NEXT_STEPS["small_kernels"],
+        since=col("work_from"),
+        gpu_hours=col("busy_hours_sms_idle"),
+    ),
+    Rule(
+        id="far_from_roofs",
+        summary="ran far below both roofs",
+        limits={"max_roof_fraction": 0.1},
+        applies=lambda limits: HAS_ALL_PIPES & (col("roof_fraction") < limits["max_roof_fraction"]),
+        unless=("probable_hang", "small_kernels", "communication_bound", "transfer_bound"),
+        evidence=pl.format(
+            "While busy, it reached {}% of the nearer roof, arithmetic or bandwidth.",
+            tenths(100 * col("roof_fraction")),
+        ),
+        advice=pl.when(col("limiter") == "latency")
+        .then(pl.lit(NEXT_STEPS["latency"]))
+        .otherwise(
+            sentences(
+                "See with nsys profile --stats=true which kernels take the time. If they are many and short, use larger"
+                " batches or fuse them.",
+                only_if(col("used_gpus") > 1, "If they are NCCL's, the GPUs wait for each other."),
+            )
+        ),
+    ),
+    Rule(
+        id="no_tensor_cores",
+        summary="might gain from tensor cores",
+        limits={"min_fp32_active": 0.3, "max_tensor_active": 0.01},
+        applies=lambda limits: (
+            (col("dominant_pipe") == "fp32")
+            & (_FP32_BUSY >= limits["min_fp32_active"])
+            & (col("tensor_active_mean") < limits["max_tensor_active"])
+        ),
+        evidence=pl.format("The FP32 pipe was {} busy, and the tensor cores were idle.", percent(_FP32_BUSY)),
+        advice="This is no fault. If the work is matrix products or convolutions and can do with less precision, allow"
+        ' TF32 or use mixed precision: in PyTorch, torch.set_float32_matmul_precision("high") or torch.autocast.',
+    ),
+    Rule(
+        id="hbm_near_full",
+        summary="nearly ran out of HBM",
+        limits={"min_peak_fraction": 0.95},
+        applies=lambda limits: (col("used_gpus") > 0) & (col("hbm_peak_fraction") >= limits["min_peak_fraction"]),
+        evidence=pl.format(
+            "HBM use peaked at {}, {} of capacity.", _gib(col("hbm_peak_mib")), percent(col("hbm_peak_fraction"))
+        ),
+        advice="Unless your framework reserves memory up front, use smaller batches or larger GPUs."
+        " Samples can miss a peak, so the true one may be higher.",
+        where="fullest_at",
+    ),
+    Rule(
+        id="hbm_oversized",
+        summary="asked for more HBM than it used",
+        limits={"smaller_hbm_mib": 40960, "max_fill": 0.9},
+        applies=lambda limits: (
+            (col("used_gpus") > 0)
+            & (col("hbm_requested_mib") > limits["smaller_hbm_mib"])
+            & (col("hbm_peak_mib") <= limits["max_fill"] * limits["smaller_hbm_mib"])
+        ),
+        evidence=pl.format(
+            "It asked for GPUs of {} and peaked at {}.", _gib(col("hbm_requested_mib")), _gib(col("hbm_peak_mib"))
+        ),
+        advice="Try it without the constraint, on the smaller GPUs. Samples can miss a peak, so test with a"
+        " short run first.",
+    ),
+    Rule(
+        id="slow_gpu",
+        about="hardware",
+        summary="was held up by a slow GPU",
+        limits={"max_clock_ratio": 0.85},
+        applies=lambda limits: col("slow_clock_mhz") <= limits["max_clock_ratio"] * col("peer_clock_mhz"),
+        unless=("probable_hang",),
+        evidence=pl.format(
+            "It ran at {} MHz{}, against the others' {} MHz, though it was at least as busy.",
+            whole(col("slow_clock_mhz")),
+            pl.format(" and {} °C", whole(col("slow_temp_c"))).fill_null(""),
+            whole(col("peer_clock_mhz")),
+        ),
+        advice="The program is not at fault. Tell the centre which GPU it was, and until it is mended, avoid its node"
+        " (sbatch --exclude).",
+        where="slow_at",
+        since=col("work_from"),
+        gpu_hours=col("hours_imbalance"),
+    ),
+    Rule(
+        id="throttled",
+        summary="was throttled",
+        limits={"min_slowed_share": 0.05, "min_capped_share": 0.5},
+        applies=lambda limits: (col("used_gpus") > 0) & (col("slowed_share") >= limits["min_slowed_share"]),
+        unless=("slow_gpu",),
+        evidence=pl.format(
+            "On the worst GPU, heat or a hardware fault held the clocks down for {} of the time.",
+            percent(col("slowed_share")),
+        ),
+        advice="The program is not at fault. Tell the centre which GPU it was, and when.",
+        where="slowed_at",
+        since=col("slowed_from"),
+    ),
+)

@@ -1,0 +1,129 @@
+"""The findings about the telemetry itself. They are never held against a user."""
+
+import polars as pl
+
+from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.diagnosis.rule import Rule
+from gputelemetry.diagnosis.time_shares import HAS_ALL_PIPES, MISSING_PIPES, SAMPLES, START, counted, minutes, percent
+from gputelemetry.metrics.definitions import whole
+
+col = pl.col
+
+# These can hold of a job without samples.
+GAPS = (
+    Rule(
+        id="ambiguous_gpus",
+        about="data",
+        summary="cannot be told from its neighbours",
+        applies=lambda limits: col("attribution") == "ambiguous",
+        evidence=pl.format(
+            "It held {} of the GPUs on its {}, and nothing tells its samples from other jobs'.",
+            col("gpus"),
+            counted("nodes", "node"),
+        ),
+        advice=(
+            "If it held whole cards, add a prolog log to the job records, or scontrol -d output from while it ran."
+            " Or classify a trace of just its GPUs."
+        ),
+        gpu_hours=col("gpu_hours"),
+    ),
+    Rule(
+        id="low_coverage",
+        about="data",
+        summary="was only partly observed",
+        limits={"max_coverage": 0.8},
+        applies=lambda limits: (col("coverage") < limits["max_coverage"]) & col("obstacle").is_null(),
+        evidence=pl.format("{} of the allocated GPU time has an activity reading.", percent(col("coverage"))),
+        advice="Check that the sampler ran on all of the job's nodes, and that it collects gpu_util.",
+        gpu_hours=col("gpu_hours") * (1 - col("coverage")),
+    ),
+)
+FAULTS = (
+    Rule(
+        id="dead_counters",
+        about="data",
+        summary="has counters that read zero while it drew power",
+        applies=lambda limits: (col("dead_gpus") > 0) | col("died_midway"),
+        evidence=pl.format(
+            "On {}, counters stayed at zero although utilization or power shows work.",
+            counted(pl.when(col("dead_gpus") > 0).then("dead_gpus").otherwise("used_gpus"), "GPU"),
+        ),
+        advice="Restart DCGM's host engine on those nodes, and check that no profiler holds the counters.",
+        where="dead_at",
+        since=pl.when(col("dead_gpus") > 0).then(START).otherwise("spin_from"),
+    ),
+    Rule(
+        id="stale_counters",
+        about="data",
+        summary="has frozen counters",
+        applies=lambda limits: col("frozen_us") > 0,
+        evidence=pl.format(
+            "For {} of GPU time, {}.",
+            minutes(col("frozen_us")),
+            pl.when(col("stale_us") > 0)
+            .then(pl.lit("the energy counter stood still under power"))
+            .otherwise(pl.lit("power read the same to the last digit")),
+        ),
+        advice="The sampler is repeating old values. Restart it, and DCGM's host engine, on those nodes.",
+        where="frozen_at",
+        since=col("frozen_from"),
+        gpu_hours=col("frozen_us") / HOUR,
+    ),
+    Rule(
+        id="partial_counters",
+        about="data",
+        summary="lacks counters that could change its class",
+        limits={"max_dram_active": 0.5},
+        applies=lambda limits: (
+            (col("doubtful_gpus") > col("dead_gpus"))
+            | (
+                ~HAS_ALL_PIPES
+                & (col("bound") != "compute")
+                & (col("used_gpus") > 0)
+                & (col("placed_samples") > 0)
+                & (col("dram_active_mean") < limits["max_dram_active"])
+            )
+        ),
+        unless=("dead_counters",),
+        evidence=pl.when(col("doubtful_gpus") > col("dead_gpus"))
+        .then(
+            pl.format("No work shows on {}, but no utilization counter confirms that.", counted("doubtful_gpus", "GPU"))
+        )
+        .otherwise(
+            pl.format(
+                "DRAM activity averaged {}, and an unwatched pipe could have been busier: {}.",
+                percent(col("dram_active_mean")),
+                MISSING_PIPES,
+            )
+        ),
+        advice="Collect DCGM fields 203 and 1004 to 1008.",
+    ),
+    Rule(
+        id="impossible_power",
+        about="data",
+        summary="has power readings that cannot be right",
+        applies=lambda limits: col("impossible_power_us") > 0,
+        evidence=pl.format(
+            "In {} s of GPU time, power read over twice the card's limit, or 0 W on a GPU that was on.",
+            whole(col("impossible_power_us") / SECOND).clip(1),
+        ),
+        advice="Those readings were left out. Check the sensor; on a card of two dies, one reports the power of both.",
+        where="impossible_power_at",
+    ),
+    Rule(
+        id="energy_mismatch",
+        about="data",
+        summary="has an energy counter that disagrees with its power",
+        limits={"min_difference": 0.25},
+        # The mean of fewer readings of a power that comes in bursts can be that far off by chance.
+        applies=lambda limits: (
+            (col("energy_misfit") >= limits["min_difference"]) & ~SAMPLES.is_between(1, 29).fill_null(False)
+        ),
+        evidence=pl.format(
+            "On the worst GPU, the counter and the power readings differ by {}.", percent(col("energy_misfit"))
+        ),
+        advice="Check the sensors, and the unit of the energy column. The counter's figure is the one reported,"
+        " unless it keeps falling or is under a quarter of the power's.",
+        where="misfit_at",
+    ),
+)

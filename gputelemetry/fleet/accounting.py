@@ -1,0 +1,128 @@
+"""Where a machine's GPU-hours and energy went, and whom to talk to. These keep every job."""
+
+import polars as pl
+
+from gputelemetry.core.schema import HOURS, JOULES_PER_KWH
+from gputelemetry.diagnosis.findings import BY_ID
+from gputelemetry.diagnosis.rule import at_stake, recoverable
+from gputelemetry.fleet.periods import JobsInPeriod
+from gputelemetry.fleet.workload import CannotTellError, by_class, having, known_sum, share_of, totals, with_shares
+from gputelemetry.metrics.definitions import ratio
+
+HOUR_MEANINGS = {
+    "busy": "GPUs at work",
+    "imbalance": "waiting for the job's busiest GPU",
+    "stalled": "even the busiest GPU was waiting",
+    "startup": "before the job's first work",
+    "tail": "after the job's last work",
+    "unused": "GPUs that the job never used",
+    "unobserved": "no samples, or none that can be trusted",
+}
+LIMITER_MEANINGS = {
+    "compute": "arithmetic, near its peak",
+    "bandwidth": "memory bandwidth, near its peak",
+    "latency": "latency: busy, but far from any peak",
+    "small_kernels": "kernels too small to fill the GPU",
+    "communication": "exchanging data between GPUs",
+    "transfer": "copying between host and GPU",
+    "imbalance": "waiting for the job's other GPUs",
+    "host": "waiting for the CPU, files or requests",
+    "idle": "little or no use of the GPUs",
+    "unknown": "not known from the counters",
+}
+# The ends after which work may have been lost.
+MISHAPS = {
+    "FAILED": "failed",
+    "TIMEOUT": "timed out",
+    "REQUEUED": "were requeued",
+    "OUT_OF_MEMORY": "ran out of host memory",
+    "NODE_FAIL": "lost a node",
+    "PREEMPTED": "were preempted",
+}
+SUMMARIES = {name: rule.summary for name, rule in BY_ID.items()}
+
+
+def kwh() -> pl.Expr:
+    return (known_sum("energy_j") / JOULES_PER_KWH).alias("kwh")
+
+
+def at_roof() -> pl.Expr:
+    """The hours at a roof. Null if most of the work was done without the counters that tell them."""
+    roof, busy = pl.col("busy_hours_at_roof"), pl.col("hours_busy")
+    return pl.when(roof.count() > 0, busy.filter(roof.is_not_null()).sum() >= busy.sum() / 2).then(roof.sum())
+
+
+def hours(jobs: pl.DataFrame) -> pl.DataFrame:
+    spent = [(part, meaning, float(jobs[f"hours_{part}"].sum())) for part, meaning in HOUR_MEANINGS.items()]
+    return pl.DataFrame(spent, ["part", "meaning", "gpu_hours"], orient="row").with_columns(share=share_of("gpu_hours"))
+
+
+def allocation(jobs: pl.DataFrame) -> pl.DataFrame:
+    table = by_class(jobs, kwh(), pl.col("energy_j").null_count().alias("jobs_without_energy"))
+    return table.with_columns(kwh_share=share_of("kwh"))
+
+
+def each_finding(jobs: pl.DataFrame) -> pl.DataFrame:
+    """A row for each finding of each job."""
+    rows = jobs.select("job_id", "attempt", "name", "user", "account", "finding_details").with_row_index("row")
+    return rows.explode("finding_details").unnest("finding_details")
+
+
+def findings(jobs: pl.DataFrame) -> pl.DataFrame:
+    table = each_finding(jobs).group_by("id", "about").agg(known_sum("gpu_hours"), jobs=pl.len())
+    table = table.select("id", "about", pl.col("id").replace(SUMMARIES).alias("meaning"), "jobs", "gpu_hours")
+    return table.sort("about", "gpu_hours", "jobs", "id", descending=True, nulls_last=True)
+
+
+def limiters(jobs: pl.DataFrame) -> pl.DataFrame:
+    having(jobs, "limiter", "a limiter, which the tables of version 0.1 lack")
+    table = jobs.group_by(pl.col("limiter").fill_null("unknown")).agg(*totals(), kwh())
+    table = table.insert_column(1, pl.col("limiter").replace(LIMITER_MEANINGS).alias("meaning"))
+    return with_shares(table.sort("gpu_hours", "limiter", descending=True))
+
+
+def states(jobs: pl.DataFrame) -> pl.DataFrame:
+    """By how the jobs ended."""
+    having(jobs, "state", "a record that says how it ended")
+    table = jobs.group_by(pl.col("state").fill_null("UNKNOWN")).agg(*totals(), kwh())
+    return with_shares(table.sort("gpu_hours", "state", descending=True))
+
+
+def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
+    """The use of each application, partition or cluster. The shares of work are of the time that was observed."""
+    having(jobs, column, "a name" if column == "application" else f"a record that names its {column}")
+    observed = pl.col("gpu_hours") - pl.col("hours_unobserved")
+    advised = jobs.with_columns(recoverable(at_stake("job")))  # a sick GPU is not held against a program
+    table = advised.group_by(column).agg(
+        *totals(),
+        kwh(),
+        known_sum("recoverable_gpu_hours"),
+        users=pl.when(pl.col("user").count() > 0).then(pl.col("user").drop_nulls().n_unique()),
+        busy_share=ratio(pl.sum("hours_busy"), observed.sum()),
+        at_roof_share=ratio(at_roof(), observed.sum()),
+    )
+    by_limiter = jobs.group_by(column, main_limiter="limiter").agg(pl.sum("gpu_hours"))
+    main = by_limiter.sort("gpu_hours", "main_limiter").unique(column, keep="last").drop("gpu_hours")
+    table = table.join(main, on=column, how="left", nulls_equal=True)
+    return with_shares(table.sort("gpu_hours", column, descending=[True, False]))
+
+
+def daily(source: JobsInPeriod) -> pl.DataFrame:
+    """By day in the period's zone."""
+    if (span := source.span()) is None:
+        raise CannotTellError("no job has clock times")
+    days = span.days()
+    pieces = source.pieces([*days.values(), span.until + (span.until < source.period.until)])  # for a job of no length
+    by_day = pieces.group_by(day=pl.lit(pl.Series(list(days))).gather(pl.col("part")))
+    amounts = pl.col("gpu_hours", *HOURS, "recoverable_gpu_hours")
+    return by_day.agg(pl.len().alias("jobs"), amounts.sum(), kwh()).sort("day")
+
+
+def coverage(jobs: pl.DataFrame) -> pl.DataFrame:
+    bands = {"95% or more": 0.95, "80 to 95%": 0.8, "50 to 80%": 0.5, "under 50%": 1e-12, "no activity readings": 0}
+    names = [*bands, "GPUs not known"]
+    band = pl.coalesce(
+        *(pl.when(pl.col("coverage") >= least).then(pl.lit(name)) for name, least in bands.items()), pl.lit(names[-1])
+    )
+    table = jobs.group_by(band.cast(pl.Enum(names)).alias("coverage")).agg(totals())
+    return with_shares(table.sort("coverage").cast({"coverage": pl.String}))

@@ -1,0 +1,100 @@
+"""What speaks against each GPU: how it stood among its jobs' other GPUs, and the findings that name it."""
+
+import math
+
+import polars as pl
+
+from gputelemetry.core.settings import Settings
+from gputelemetry.fleet.like_gpus import mean_under_load
+from gputelemetry.fleet.workload import known_sum
+from gputelemetry.metrics.definitions import ratio
+
+col = pl.col
+
+_COUNTER_FAULTS = ("dead_counters", "stale_counters", "energy_mismatch", "impossible_power")
+_WIDESPREAD_GPUS = 16
+_STRAGGLES_BY = 1.25
+
+
+def within_jobs(held: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """Add to each stint the findings that name its GPU, and how it stands among the job's other GPUs."""
+    # A fault that does not say how long it lasted did so throughout. One on very many GPUs at once is the sampler's,
+    # and which of them it has room to name is chance.
+    is_widespread = col("where").list.len() >= _WIDESPREAD_GPUS
+    faulty_hours = pl.when(is_widespread).then(0).otherwise(col("gpu_hours").fill_null(math.inf))
+    named = (
+        jobs.select("job", "finding_details")
+        .explode("finding_details")
+        .unnest("finding_details")
+        .filter(col("id").is_in(["slow_gpu", "throttled", *_COUNTER_FAULTS]))
+        .with_columns(col("gpu_hours") / col("where").list.len())
+        .with_columns(
+            waiting_hours=pl.when(id="slow_gpu").then("gpu_hours"),
+            faulty_hours=pl.when(col("id").is_in(_COUNTER_FAULTS)).then(faulty_hours),
+        )
+        .explode("where")
+        .drop_nulls("where")
+        .group_by("job", gpu=col("where").cast(pl.Categorical))
+        .agg(
+            known_sum("waiting_hours"),
+            findings="id",
+            is_named_slow=(col("id") == "slow_gpu").any(),
+            faulty_hours=col("faulty_hours").max(),
+        )
+    )
+    in_job = col("job").is_not_null()
+    activity = ratio(col("busy_hours"), col("observed_hours"))
+    used_activity = pl.when(in_job & (activity > Settings.used_above)).then(activity)
+    peers = held.group_by("job").agg(
+        used_gpus=used_activity.count(),
+        typical_activity=used_activity.quantile(0.5, "lower"),
+        most_activity=used_activity.max(),
+        clocked_gpus=col("clock_ratio").count(),
+        typical_clock=col("clock_ratio").quantile(0.5, "higher"),
+    )
+    return (
+        held.join(peers, on="job", how="left")
+        .join(named, on=["gpu", "job"], how="full", coalesce=True)
+        .join(jobs.select("job", "job_id", "user", "job_hours"), on="job", how="left")
+        .with_columns(
+            has_peers=(col("used_gpus") > 1) & used_activity.is_not_null(),
+            is_busiest=activity >= 0.98 * col("most_activity"),
+            straggles=activity >= _STRAGGLES_BY * col("typical_activity"),
+            clock_in_job=pl.when(~in_job)
+            .then("clock_ratio")
+            .when(col("clocked_gpus") > 1)
+            .then(ratio(col("clock_ratio"), col("typical_clock"))),
+            owner=pl.coalesce("user", "job_id"),
+        )
+        .with_columns(col(pl.Boolean).fill_null(False))
+        .with_columns(straggles=col("straggles") & col("is_busiest") & col("has_peers"))
+    )
+
+
+def each_gpu(held: pl.DataFrame) -> pl.DataFrame:
+    """Sum up the stints of `within_jobs`. An `owner` is a user, or a job where the records name none."""
+    in_job = col("job").is_not_null()
+    hours_in_jobs = (col("gpu_hours") * in_job).sum()
+    by_owner = (
+        held.drop_nulls(["owner", "clock_ratio"])
+        .group_by("gpu", "owner")
+        .agg(mean_under_load("clock_ratio"))
+        .group_by("gpu")
+        .agg(clock_for_most=pl.when(pl.len() > 1).then(col("clock_ratio").quantile(0.5, "higher")))
+    )
+    gpus = held.group_by("gpu").agg(
+        col("gpu_model").first(),
+        known_sum("gpu_hours"),
+        col("loaded_hours", "surely_loaded_hours").sum(),
+        *map(mean_under_load, ("power_w", "clock_mhz", "clock_ratio", "clock_in_job", "temp_c", "temp_excess_c")),
+        slowed_share=ratio(known_sum("slowed_hours"), col("gpu_hours").sum()),
+        capped_share=ratio(known_sum("capped_hours"), col("gpu_hours").sum()),
+        slowed_jobs=(col("slowed_hours") > 0).sum(),
+        faulty_share=ratio(col("faulty_hours").clip(upper_bound="gpu_hours").sum(), hours_in_jobs),
+        jobs_with_faulty_counters=col("faulty_hours").count(),
+        is_named_slow=col("is_named_slow").any(),
+        straggling_jobs=col("straggles").sum(),
+        straggling_share=ratio(col("straggles").sum(), col("has_peers").sum()),
+        straggling_owners=col("owner").filter("straggles").n_unique(),
+    )
+    return gpus.join(by_owner, on="gpu", how="left")

@@ -1,0 +1,111 @@
+"""Each GPU's clock and temperature, against those of GPUs of its model that drew as much power."""
+
+import polars as pl
+
+from gputelemetry.fleet.machine_hours import with_holder
+from gputelemetry.fleet.workload import known_sum
+from gputelemetry.metrics.definitions import ratio
+
+col = pl.col
+
+_READINGS = {"power_w": "power_w_mean", "clock_mhz": "sm_clock_mhz_mean", "temp_c": "gpu_temp_c_mean"}
+_BAND_W = 25
+_LEAST_PEERS = 3
+_INLET_C = 25
+_IDLE_BELOW_W = 100
+
+
+def stints(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """A row for each `gpu` and `job`, which is a row's number in `jobs`, or null for the time outside them.
+
+    `clock_ratio` and `temp_excess_c` compare it with like GPUs, and are null where it has too few of those.
+    """
+    bands = _with_load(_in_bands_of_power(gpu_hours, jobs))
+    latest = bands.filter(col("hour") == col("hour").max().over("gpu")).group_by("gpu").agg(col("gpu_model").max())
+    compared = _compared(bands.filter(col("loaded_hours") > 0).sort("power_w"))
+    return (
+        pl.concat([compared, bands.filter(col("loaded_hours") == 0)], how="diagonal")
+        .lazy()
+        .group_by("gpu", "job")
+        .agg(*_totals(), col("surely_loaded_hours").sum(), *map(mean_under_load, ("clock_ratio", "temp_excess_c")))
+        .join(latest.lazy(), on="gpu")
+        .collect(engine="streaming")
+    )
+
+
+def mean_under_load(name: str) -> pl.Expr:
+    hours = col("loaded_hours")
+    return ratio((col(name) * hours).sum(), (col(name).is_not_null() * hours).sum()).alias(name)
+
+
+def _compared(loaded: pl.DataFrame) -> pl.DataFrame:
+    """Compare each row with the nearest band of power that has enough GPUs."""
+    # Each GPU has one vote, so that a sick one cannot set the standard for a power that it alone draws for long.
+    votes = loaded.group_by("model", "band", "gpu").agg(*map(mean_under_load, _READINGS))
+    typical = (
+        votes.with_columns(full_clock_mhz=col("clock_mhz").quantile(0.99).over("model"))
+        .group_by("model", "band")
+        .agg(col(*_READINGS).median().name.prefix("like_"), col("full_clock_mhz").first(), peers=pl.len())
+        # A power that few GPUs draw may be one that only the sick draw.
+        .filter(col("peers") >= (col("peers").max().over("model") / 4).clip(_LEAST_PEERS))
+        .drop("band")
+        .sort("like_power_w")
+    )
+    power_ratio = ratio(col("power_w"), col("like_power_w")).fill_null(1)
+    # A GPU warms above its coolant in proportion to its power.
+    like_temp_c = _INLET_C + (col("like_temp_c") - _INLET_C) * power_ratio
+    # A healthy GPU below its full clock spends all the power that it may, which goes as the cube of the clock. So one
+    # that draws less than the others should be the faster for it.
+    affordable_mhz = pl.min_horizontal(col("like_clock_mhz") / power_ratio.cbrt(), "full_clock_mhz")
+    like_clock_mhz = col("like_clock_mhz").clip(lower_bound=affordable_mhz)
+    return loaded.join_asof(
+        typical, left_on="power_w", right_on="like_power_w", by="model", strategy="nearest", check_sortedness=False
+    ).with_columns(clock_ratio=ratio(col("clock_mhz"), like_clock_mhz), temp_excess_c=col("temp_c") - like_temp_c)
+
+
+def _totals() -> list[pl.Expr]:
+    return [
+        col("gpu_hours", "observed_hours", "busy_hours", "loaded_hours").sum(),
+        *map(known_sum, ("slowed_hours", "capped_hours")),
+        *map(mean_under_load, _READINGS),
+    ]
+
+
+def _in_bands_of_power(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """Sum up each GPU's hours by job and band of power. Without an activity counter, all of them count as loaded."""
+    has_activity = col("observed_hours").fill_null(0) > 0
+    read_hours = pl.min_horizontal(ratio(col("energy_j"), 3600 * col("power_w_mean")), "gpu_hours")
+    under_load: dict[str, str | pl.Expr] = {**_READINGS, "hours": read_hours}
+    readings = {name: pl.when(has_activity).then(f"loaded_{name}").otherwise(mean) for name, mean in under_load.items()}
+    bands = (
+        with_holder(gpu_hours, jobs)
+        .with_columns(
+            col("node", "gpu_model").cast(pl.Categorical),
+            loaded_hours=readings.pop("hours").fill_null(0),
+            has_activity=has_activity,
+            **readings,
+        )
+        .group_by("node", "gpu", "gpu_model", "job", "has_activity", band=(col("power_w") // _BAND_W).cast(pl.Int16))
+        .agg(col("hour").max(), *_totals())
+        .collect(engine="streaming")
+    )
+    # LDMS names no model, but the records of the GPU's jobs may.
+    recorded = jobs["gpu_model"].cast(pl.Categorical).gather(bands["job"])
+    return (
+        bands.with_columns(recorded=recorded, gpu=pl.format("{}:{}", "node", "gpu").cast(pl.Categorical))
+        .with_columns(gpu_model=pl.coalesce("gpu_model", col("recorded").drop_nulls().first().over("gpu")))
+        .with_columns(col("power_w").fill_null(0), model=col("gpu_model").to_physical().cast(pl.Int64).fill_null(-1))
+        .drop("node", "recorded")
+    )
+
+
+def _with_load(bands: pl.DataFrame) -> pl.DataFrame:
+    """Without an activity counter, power tells when a GPU was loaded.
+
+    An hour's mean at less than full power may be of work and rest in turns, and then even a healthy clock is low.
+    """
+    power_w, full_w = col("power_w"), col("power_w").quantile(0.95).over("model")
+    return bands.with_columns(
+        (col("loaded_hours") * (col("has_activity") | (power_w >= (share * full_w).clip(_IDLE_BELOW_W)))).alias(name)
+        for name, share in (("loaded_hours", 0.4), ("surely_loaded_hours", 0.8))
+    )

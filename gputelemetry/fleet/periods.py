@@ -1,0 +1,140 @@
+"""Cut jobs' hours and energy at the edges of periods, so that the pieces add up to the jobs.
+
+Where a store's history tells when a job worked and drew its energy, the pieces follow that. Otherwise the job is
+spread evenly over its time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from gputelemetry.core.schema import FOREVER, HOURS
+from gputelemetry.diagnosis.rule import at_stake, recoverable
+from gputelemetry.files.period import Period
+from gputelemetry.fleet.machine_hours import MachineHours, with_holder
+from gputelemetry.metrics.busy_hours import BUSY_HOURS
+
+_IDLE = [name for name in HOURS if name not in ("hours_busy", "hours_unobserved")]
+_BUSY = ["hours_busy", *BUSY_HOURS]
+_CUT = ["gpu_hours", *HOURS, *BUSY_HOURS, "energy_j", "recoverable_gpu_hours", "findings", "finding_details"]
+_LOSSES_WHILE_BUSY = ["probable_hang", "communication_bound", "small_kernels"]
+_START, _END = (pl.col(name).cast(pl.Int64) for name in ("start", "end"))
+
+
+@dataclass(frozen=True)
+class JobsInPeriod:
+    """Whole jobs, the period that is wanted of them, and their store's history if there is one.
+
+    If an open end of the period was closed because the store has times far from its samples, `left_out` spans those.
+    `doubt` says how the store's records and samples do not line up.
+    """
+
+    jobs: pl.DataFrame
+    period: Period
+    history: MachineHours | None = None
+    left_out: Period | None = None
+    doubt: str | None = None
+
+    def span(self) -> Period | None:
+        """The part of the period of which something is known. None without clock times."""
+        ends = [end for end in self.jobs.select(_START.min(), _END.max()).row(0) if end is not None]
+        ends += [self.history.first, self.history.last] if self.history else []
+        return self.period.within(min(ends), max(ends)) if ends else None
+
+    def stated_period(self) -> Period | None:
+        """The period as it was asked for, or if an end was left open, its `span`."""
+        return self.period if self.period.is_closed else self.span()
+
+    @cached_property
+    def cut(self) -> pl.DataFrame:
+        """The jobs that ran in the period, with the hours and energy that fall in it, and that part's `share`."""
+        if self.period.is_all_time:
+            return self.jobs.with_columns(share=pl.lit(1.0))
+        own = self.pieces([self.period.since, self.period.until])
+        jobs = self.jobs.drop(_CUT).with_row_index("at").join(own, on="at", maintain_order="left")
+        return jobs.select(*self.jobs.columns, "share")
+
+    def pieces(self, edges: Sequence[int]) -> pl.DataFrame:
+        """The `share` and amounts of the job `at` each row, in each `part` between two edges in which it ran."""
+        jobs = self.jobs.select("start", "end", *_CUT).with_row_index("at").drop_nulls(["start", "end"])
+        pieces = split(jobs, edges)
+        is_whole = pl.len().over("at") == 1
+        parts = [pieces.filter(is_whole), _shared_out(pieces.remove(is_whole), self._seen(edges))]
+        pieces = pl.concat(part.select("at", "part", "share", *_CUT) for part in parts)
+        return pieces.filter(pl.col("part").is_between(0, len(edges) - 2))
+
+    def _seen(self, edges: Sequence[int]) -> pl.DataFrame:
+        """What the history has of each job in each part."""
+        amounts = {
+            "seen_held": pl.col("gpu_hours"),
+            "seen_busy": pl.col("busy_hours"),
+            "seen_idle": (pl.col("observed_hours") - pl.col("busy_hours")).clip(0),
+            "seen_energy": pl.col("energy_j"),
+        }
+        if self.history is None:
+            return pl.DataFrame(schema={"at": pl.UInt32, "part": pl.Int64, **dict.fromkeys(amounts, pl.Float64)})
+        held = with_holder(self.history.stretches.lazy(), self.jobs).drop_nulls("job").collect()
+        parts = split(held, edges).group_by("part", at="job")
+        return parts.agg(**{name: (amount * pl.col("share")).sum() for name, amount in amounts.items()})
+
+
+def split(rows: pl.DataFrame, edges: Sequence[int]) -> pl.DataFrame:
+    """Repeat each row for each `part` that it reaches, with its `share` of time there. Part -1 is before the edges."""
+    bounds = pl.lit(pl.Series([-FOREVER, *edges, FOREVER]))
+    first, last = (bounds.search_sorted(at, "right") for at in (_START, pl.max_horizontal(_END - 1, _START)))
+    rows = rows.with_columns(part=pl.int_ranges(first - 1, last)).explode("part")
+    since, until = bounds.gather(pl.col("part")), bounds.gather(pl.col("part") + 1)
+    share = (pl.min_horizontal(_END, until) - pl.max_horizontal(_START, since)) / (_END - _START)
+    return rows.with_columns(share=share.fill_nan(1), part=pl.col("part") - 1)
+
+
+def _shared_out(pieces: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
+    """Give each piece its part of its job's amounts. A piece's `hours_*` still add up to its `gpu_hours`."""
+
+    def as_seen(name: str) -> pl.Expr:
+        return (pl.col(name) / pl.col(name).sum().over("at")).fill_nan(pl.col("share"))
+
+    def fitting(share: pl.Expr, amount: pl.Expr, room: pl.Expr) -> pl.Expr:
+        return pl.min_horizontal(share, (room.clip(0) / amount).fill_nan(None))
+
+    pieces = pieces.join(seen, on=["at", "part"], how="left")
+    hours, busy, idle = pl.col("gpu_hours"), pl.col("hours_busy"), pl.sum_horizontal(_IDLE)
+    # A suspended job held nothing meanwhile. The time that has no samples is spread evenly.
+    seen_share = (pl.col("seen_held").sum().over("at") / hours).fill_nan(0).clip(0, 1)
+    share = seen_share * as_seen("seen_held") + (1 - seen_share) * pl.col("share")
+    pieces = (
+        pieces.with_columns(pl.col("^seen_.*$").fill_null(0))
+        .with_columns(share=share)
+        .with_columns(hours * pl.col("share"))
+        .with_columns(busy_share=fitting(as_seen("seen_busy"), busy, hours))
+        .with_columns(pl.col(_BUSY) * pl.col("busy_share"))
+        .with_columns(idle_share=fitting(as_seen("seen_idle"), idle, hours - busy))
+        .with_columns(pl.col(_IDLE) * pl.col("idle_share"), pl.col("energy_j") * as_seen("seen_energy"))
+        .with_columns(hours_unobserved=(hours - busy - idle).clip(0))
+    )
+    return _with_own_findings(pieces)
+
+
+def _with_own_findings(pieces: pl.DataFrame) -> pl.DataFrame:
+    """A finding's hours follow the kind of time that they are. A piece with none of them does not have the finding."""
+    finding = pl.col("finding_details").struct
+    share = (
+        pl.when((finding["about"] == "data") | finding["gpu_hours"].is_null())
+        .then("share")
+        .when(finding["id"].is_in(_LOSSES_WHILE_BUSY))
+        .then("busy_share")
+        .otherwise("idle_share")
+    )
+    own = (
+        pieces.select("at", "part", "finding_details", "share", "busy_share", "idle_share")
+        .explode("finding_details")
+        .filter(share > 0)
+        .with_columns(finding.with_fields(pl.field("gpu_hours") * share))
+        .group_by("at", "part")
+        .agg("finding_details", findings=finding["id"])
+    )
+    pieces = pieces.drop("findings", "finding_details").join(own, on=["at", "part"], how="left")
+    pieces = pieces.with_columns(pl.col("findings", "finding_details").fill_null([]))
+    return pieces.with_columns(recoverable(at_stake("job", "hardware")))

@@ -1,0 +1,48 @@
+"""What to buy: which part of a GPU really held jobs back, and how much memory they needed."""
+
+import polars as pl
+
+from gputelemetry.fleet.workload import having, totals, with_shares
+
+NO_NEED, NOT_KNOWN = "none of them", "not known"
+_PIPES = {"fp64": "FP64", "fp32": "FP32", "fp16": "FP16", "tensor": "tensor", "int": "integer"}
+NEEDS = {
+    "bandwidth": "memory bandwidth",
+    **{pipe: f"{name} arithmetic" for pipe, name in _PIPES.items()},
+    "links": "links between GPUs, or to the host",
+    NO_NEED: "none of them: the GPUs waited or were underused",
+    NOT_KNOWN: "not known from the counters",
+}
+_HBM_SIZES_GB = (16, 24, 32, 40, 48, 80, 96, 141, 192, 288)
+
+
+def hardware_needs(jobs: pl.DataFrame) -> pl.DataFrame:
+    """GPU-hours by the hardware that limited them. A job's class is not enough: most are far from either roof."""
+    limiter = pl.col("limiter").fill_null("unknown")
+    of_limiter = {"bandwidth": "bandwidth", "communication": "links", "transfer": "links", "unknown": NOT_KNOWN}
+    need = (
+        pl.when(limiter == "compute")
+        .then(pl.col("dominant_pipe").fill_null(NOT_KNOWN))
+        .otherwise(limiter.replace_strict(of_limiter, default=NO_NEED))
+    )
+    having(jobs, "limiter", "a limiter, which the tables of version 0.1 lack")
+    found = jobs.group_by(limited_by=need).agg(totals())
+    table = pl.DataFrame({"limited_by": list(NEEDS), "meaning": list(NEEDS.values())})
+    return with_shares(table.join(found, on="limited_by", how="left", maintain_order="left").fill_null(0))
+
+
+def hbm_fit(jobs: pl.DataFrame) -> pl.DataFrame:
+    """For each size that cards come in, the jobs whose peak fits. The last size is the first to hold them all."""
+    known = having(
+        jobs.select("bound", "gpu_hours", "hbm_peak_mib").remove(bound="idle"), "hbm_peak_mib", "readings of HBM use"
+    )
+    rows = []
+    for size in _HBM_SIZES_GB:
+        fitting = known.filter(pl.col("hbm_peak_mib") <= size * 1024)
+        rows.append(fitting.select(pl.lit(size).alias("hbm_gib"), *totals()))
+        if fitting.height == known.height:
+            break
+    return pl.concat(rows).with_columns(
+        job_share=pl.col("jobs") / known.height,
+        gpu_hour_share=(pl.col("gpu_hours") / known["gpu_hours"].sum()).fill_nan(None),
+    )

@@ -1,1 +1,0 @@
-"""From the job table to answers: findings for a job, and studies of a fleet."""

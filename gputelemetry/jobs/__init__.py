@@ -1,1 +1,0 @@
-"""Scheduler records, host lists, and who held which GPU when."""

@@ -1,0 +1,1 @@
+"""A scheduler's output, read into job records: one for each run of a job."""

@@ -1,0 +1,1 @@
+"""Read dumps into sorted slices, and commit them with their job records."""

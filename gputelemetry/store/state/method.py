@@ -1,0 +1,37 @@
+"""How a history was made: by which code, and with which settings."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from gputelemetry.core.settings import Settings, measuring_method
+from gputelemetry.store.state.manifest import History
+
+# Raise this with any change to what a history holds. tests/store/test_history_version.py fails until it is.
+VERSION = 3
+
+
+def version() -> int:
+    """The version of the measuring code. A history of any other is made again where samples remain."""
+    return VERSION
+
+
+def overrides(settings: Settings) -> dict[str, Any]:
+    """What differs from the defaults, as it comes back from JSON. A later version's defaults then apply to the rest."""
+    own, defaults = (json.loads(json.dumps(vars(each), default=dict)) for each in (settings, Settings()))
+    return {name: value for name, value in own.items() if value != defaults[name]}
+
+
+def kept_settings(history: History) -> Settings:
+    known = {name: value for name, value in history.settings.items() if name in vars(Settings())}
+    settings = Settings(**known)
+    return replace(settings, roofline_pipes=tuple(settings.roofline_pipes))
+
+
+def measures_alike(history: History, settings: Settings) -> bool:
+    """Whether the settings differ from the history's in nothing that needs samples."""
+    return measuring_method(settings) == measuring_method(kept_settings(history))
+
+
+def is_current(history: History, settings: Settings) -> bool:
+    return history.version == version() and measures_alike(history, settings)
