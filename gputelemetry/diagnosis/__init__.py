@@ -1,1 +1,1 @@
-"""One job's limiter and findings, worked out from its row for all jobs at once."""
+"""Work out each job's limiter and findings from its row of the job table, for all jobs at once."""

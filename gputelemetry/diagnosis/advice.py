@@ -1,11 +1,11 @@
-"""The findings about a job, and about the hardware that it ran on. No two of them claim the same hour."""
+"""The rules for findings about a job and about the hardware that it ran on. No two findings claim the same hour."""
 
 import polars as pl
 
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.diagnosis.rule import Limits, Rule
 from gputelemetry.diagnosis.time_shares import (
-    A_HANDFUL,
+    FEW_SAMPLES,
     HAS_ALL_PIPES,
     SAMPLES,
     SPIN_TIME,
@@ -24,11 +24,19 @@ from gputelemetry.metrics.definitions import ratio, whole
 
 col = pl.col
 
+_DATA_FROM_MIB = 2048  # far more than a CUDA context takes, so a model or data is loaded
+_NEXT_TO_NO_KERNELS = 0.02  # of the working time: about the activity that a program which only copies still shows
+_COPYING_FROM_GB_S = 0.25  # several times the PCIe traffic that polling an idle GPU's counters causes
+_MOSTLY_STALLED = 0.5  # a server that waits for requests pauses for longer than it works
+_MOST_CHANCE_OF_MISSED_WORK = 0.001  # at most one job in a thousand is wrongly told that it left a GPU unused
+_OTHER_TASK_BELOW = 0.25  # of the busiest GPU's activity: ranks that share one task seldom differ as much
+_OFTEN_CAPPED = 0.5  # a GPU touches its power cap now and then in most jobs, which is not worth a remark
+
 _DURATION = col("elapsed_us")
 _HAS_NO_RECORD = col("attribution") == "label"
 # A Jetson's memory is the whole board's, and does not show what is on its GPU.
 _IS_JETSON = col("gpu_model").str.contains("(?i)jetson|tegra").fill_null(False)
-_HOLDS_DATA = (col("hbm_peak_mib") >= 2048).fill_null(False) & ~_IS_JETSON  # far more than a CUDA context takes
+_HOLDS_DATA = (col("hbm_peak_mib") >= _DATA_FROM_MIB).fill_null(False) & ~_IS_JETSON
 _MAY_SERVE = _HOLDS_DATA & col("state").ne_missing("COMPLETED")  # a server never finishes
 _WAITING = ratio(col("imbalance_share"), col("busy_share") + col("imbalance_share"))
 _BURSTINESS = 1 - ratio(col("used_activity") * USED_HOURS, col("running_level") * WORKING_HOURS)
@@ -39,7 +47,7 @@ _LOST = percent(col("loss_share"))
 _OVER_PCIE = pl.format("{} GB/s over PCIe", tenths(col("working_pcie_gb_s")))
 _OVER_NVLINK = pl.format("{} GB/s over NVLink", tenths(col("working_nvlink_gb_s")))
 _UNLESS_IT_IS_MEANT_TO_COPY = only_if(
-    (col("busy_share") < 0.02) & (col("working_pcie_gb_s") >= 0.25),
+    (col("busy_share") < _NEXT_TO_NO_KERNELS) & (col("working_pcie_gb_s") >= _COPYING_FROM_GB_S),
     "It moves data over PCIe, and runs next to no kernels. If that is its purpose, as in a test of storage or of a"
     " network, there is nothing to mend. If not:",
 )
@@ -47,8 +55,8 @@ _UNLESS_IT_IS_MEANT_TO_COPY = only_if(
 # Only the time that was sampled counts: a gap at the start is not a slow start.
 _STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours_startup", "hours_tail"))
 _IS_RUNNING = (col("is_open") & ~_HAS_NO_RECORD) | col("state").eq_missing("RUNNING")
-# With no scheduler's word that it began or ended there, a quiet end of such a recording is one more of its pauses.
-_WAITS_FOR_REQUESTS = col("state").is_null() & _HOLDS_DATA & (col("stalled_share") >= 0.5)
+# In a server's trace without a job record, idle time at the start or the end is just one more wait for requests.
+_WAITS_FOR_REQUESTS = col("state").is_null() & _HOLDS_DATA & (col("stalled_share") >= _MOSTLY_STALLED)
 
 NEXT_STEPS = {
     "host": "Record a minute with nsys profile --trace=cuda,nvtx,osrt, and see what the CPU does between kernels."
@@ -72,29 +80,35 @@ def _gib(mib: pl.Expr) -> pl.Expr:
     return pl.format("{} GiB", tenths(mib / 1024))
 
 
-def _lasts(time: pl.Expr, limits: Limits) -> pl.Expr:
+def _lasts_long_enough(time: pl.Expr, limits: Limits) -> pl.Expr:
     return (time >= limits["min_seconds"] * SECOND) & (time >= limits["min_share"] * _DURATION)
 
 
-def _is_idle_edge(idle: pl.Expr, unsampled: pl.Expr, limits: Limits) -> pl.Expr:
-    """Where the samples stop well short of the job's edge, the GPUs may have worked beyond them."""
-    return _lasts(idle, limits) & (unsampled <= idle / 2) & ~_WAITS_FOR_REQUESTS
+def _is_long_idle_end(idle: pl.Expr, unsampled: pl.Expr, limits: Limits) -> pl.Expr:
+    """Tell whether the `idle` time at a job's start or end is long enough to report.
+
+    It is not reported if much time beside it is `unsampled`, since the GPUs may have worked then.
+    """
+    return _lasts_long_enough(idle, limits) & (unsampled <= idle / 2) & ~_WAITS_FOR_REQUESTS
 
 
 def _is_surely_unused(limits: Limits) -> pl.Expr:
-    """If its peers are seldom caught at work, a few samples can miss all of a GPU's."""
+    """Tell whether there are enough samples to be sure that a GPU which shows no work did none.
+
+    If the job's other GPUs are seldom sampled at work, a few samples can miss all of one GPU's work by chance.
+    """
     caught = ratio(col("used_activity"), col("running_level")).clip(upper_bound=1)
-    return (SAMPLES >= limits["min_samples"]) & (col("gpus") * (1 - caught) ** SAMPLES < 0.001)
+    return (SAMPLES >= limits["min_samples"]) & (col("gpus") * (1 - caught) ** SAMPLES < _MOST_CHANCE_OF_MISSED_WORK)
 
 
 def _loses_to(limiter: str, limits: Limits) -> pl.Expr:
     return (col("limiter") == limiter) & (col("loss_share") >= limits["min_share"])
 
 
-def power_cap_remark(limits: Limits) -> pl.Expr:
-    """Heavy work reaches the cap, so that is no finding. `limits` are those of `throttled`."""
+def power_cap_remark() -> pl.Expr:
+    """Give a sentence for jobs that often ran at the power cap. Heavy work reaches the cap, so that is no finding."""
     remark = "A GPU was at its power cap for {} of the time, which is normal under heavy load."
-    is_capped = col("capped_share") >= limits["min_capped_share"]
+    is_capped = col("capped_share") >= _OFTEN_CAPPED
     return pl.when(is_capped, col("used_gpus") > 0).then(pl.format(remark, percent(col("capped_share"))))
 
 
@@ -102,7 +116,7 @@ ADVICE = (
     Rule(
         id="idle",
         summary="did next to no work on its GPUs",
-        limits={"min_samples": A_HANDFUL},
+        limits={"min_samples": FEW_SAMPLES},
         applies=lambda limits: (col("limiter") == "idle") & (SAMPLES >= limits["min_samples"]),
         evidence=sentences(
             pl.format(
@@ -127,7 +141,7 @@ ADVICE = (
         id="probable_hang",
         summary="probably hung",
         limits={"min_seconds": 600, "min_share": 0.05},
-        applies=lambda limits: col("hung_hours").is_not_null() & _lasts(_HUNG_TIME, limits),
+        applies=lambda limits: col("hung_hours").is_not_null() & _lasts_long_enough(_HUNG_TIME, limits),
         evidence=pl.format(
             "For {} {} ran kernels nonstop, but with no memory traffic or arithmetic{}.",
             minutes(_HUNG_TIME),
@@ -143,7 +157,7 @@ ADVICE = (
     Rule(
         id="unused_gpus",
         summary="left GPUs unused",
-        limits={"min_gpus": 1, "min_samples": A_HANDFUL},
+        limits={"min_gpus": 1, "min_samples": FEW_SAMPLES},
         applies=lambda limits: (col("unused_gpus") >= max(limits["min_gpus"], 1)) & _is_surely_unused(limits),
         evidence=pl.format("{} of the {} GPUs did no work.", col("unused_gpus"), col("gpus")),
         advice=sentences(
@@ -180,7 +194,7 @@ ADVICE = (
         ),
         advice=pl.when(col("uneven_at").is_null())
         .then(pl.lit("Let the stages overlap, as with micro-batches in a pipeline, or run them on fewer GPUs."))
-        .when(col("least_activity") < 0.25 * col("most_activity"))
+        .when(col("least_activity") < _OTHER_TASK_BELOW * col("most_activity"))
         .then(
             pl.lit(
                 "If the quiet GPUs have a task of their own, such as inference, give that fewer GPUs."
@@ -196,7 +210,7 @@ ADVICE = (
         id="slow_start",
         summary="was slow to start",
         limits={"min_seconds": 300, "min_share": 0.1},
-        applies=lambda limits: _is_idle_edge(_STARTUP, col("work_from") - START - _STARTUP, limits),
+        applies=lambda limits: _is_long_idle_end(_STARTUP, col("work_from") - START - _STARTUP, limits),
         evidence=pl.format(
             "The GPUs waited {} before any work, {} of the job.", minutes(_STARTUP), percent(_STARTUP / _DURATION)
         ),
@@ -212,7 +226,7 @@ ADVICE = (
         summary="held its GPUs after its work ended",
         limits={"min_seconds": 300, "min_share": 0.1},
         applies=lambda limits: (
-            _is_idle_edge(_TAIL, col("end").cast(pl.Int64) - col("last_sample"), limits) & ~_IS_RUNNING
+            _is_long_idle_end(_TAIL, col("end").cast(pl.Int64) - col("last_sample"), limits) & ~_IS_RUNNING
         ),
         evidence=pl.format(
             "The GPUs sat idle for the last {}, {} of the job.", minutes(_TAIL), percent(_TAIL / _DURATION)
@@ -390,7 +404,7 @@ ADVICE = (
     Rule(
         id="throttled",
         summary="was throttled",
-        limits={"min_slowed_share": 0.05, "min_capped_share": 0.5},
+        limits={"min_slowed_share": 0.05},
         applies=lambda limits: (col("used_gpus") > 0) & (col("slowed_share") >= limits["min_slowed_share"]),
         unless=("slow_gpu",),
         evidence=pl.format(

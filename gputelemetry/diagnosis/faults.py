@@ -1,4 +1,4 @@
-"""The findings about the telemetry itself. They are never held against a user."""
+"""The rules for findings about the telemetry itself, which are never held against a user."""
 
 import polars as pl
 
@@ -9,7 +9,10 @@ from gputelemetry.metrics.definitions import whole
 
 col = pl.col
 
-# These can hold of a job without samples.
+# The mean of fewer readings of a power that comes in bursts can differ much from the energy counter by chance.
+_LEAST_SAMPLES_FOR_MISMATCH = 30
+
+# The rules about missing samples. Unlike all others, they also apply to a job that has no samples at all.
 GAPS = (
     Rule(
         id="ambiguous_gpus",
@@ -115,9 +118,9 @@ FAULTS = (
         about="data",
         summary="has an energy counter that disagrees with its power",
         limits={"min_difference": 0.25},
-        # The mean of fewer readings of a power that comes in bursts can be that far off by chance.
         applies=lambda limits: (
-            (col("energy_misfit") >= limits["min_difference"]) & ~SAMPLES.is_between(1, 29).fill_null(False)
+            (col("energy_misfit") >= limits["min_difference"])
+            & ~SAMPLES.is_between(1, _LEAST_SAMPLES_FOR_MISMATCH - 1).fill_null(False)
         ),
         evidence=pl.format(
             "On the worst GPU, the counter and the power readings differ by {}.", percent(col("energy_misfit"))

@@ -13,20 +13,24 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.diagnosis.advice import ADVICE, power_cap_remark
 from gputelemetry.diagnosis.faults import FAULTS, GAPS
 from gputelemetry.diagnosis.limiter import with_limiter
-from gputelemetry.diagnosis.rule import Limits, Rule, recoverable
-from gputelemetry.diagnosis.time_shares import sentences, with_signs
+from gputelemetry.diagnosis.rule import Rule, recoverable
+from gputelemetry.diagnosis.time_shares import sentences, with_time_shares
 from gputelemetry.metrics.plan import collected
 
 RULES = (*ADVICE, *GAPS, *FAULTS)
 BY_ID = {rule.id: rule for rule in RULES}
+_LARGEST_LIMIT = 1e9  # no real limit is as large, and a count of seconds up to this still fits 64 bits in microseconds
 _EXEMPTIONS = {"exempt_users": "user", "exempt_accounts": "account", "exempt_qos": "qos"}
 
 
 def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    """Add the limiter, the findings and `recoverable_gpu_hours`. Advice comes first, and of that, what costs most."""
-    # Records often reach far beyond the samples, and of a job without any there is little to work out.
-    sampled = with_limiter(with_signs(jobs.lazy().drop_nulls("sampled_gpu_us")), settings)
-    found = [*_found(jobs, GAPS, settings), *_found(sampled, (*ADVICE, *FAULTS), settings)]
+    """Add the limiter, the findings and `recoverable_gpu_hours` to job rows that still have their working columns.
+
+    A job's findings are in order of the GPU-hours that they cost, with those about the data last.
+    """
+    # Job records often reach far beyond the samples, and only the rules in `GAPS` apply to a job without samples.
+    sampled = with_limiter(with_time_shares(jobs.lazy().drop_nulls("sampled_gpu_us")), settings)
+    found = [*_details_by_rule(jobs, GAPS, settings), *_details_by_rule(sampled, (*ADVICE, *FAULTS), settings)]
     details = pl.concat([pl.LazyFrame(schema={"job": pl.UInt32, **FINDING.to_schema()}), *found])
     at_stake = pl.when(pl.col("about") != "data").then("gpu_hours")
     rank = (pl.col("about") == "data", -pl.col("gpu_hours").round(9).fill_null(0))
@@ -36,8 +40,8 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
         .group_by("job")
         .agg(findings="id", finding_details="details", at_stake=pl.sum("at_stake"))
     )
-    reason = sentences(pl.col("limiter_reason"), power_cap_remark(_limits(BY_ID["throttled"], settings)))
-    # In one chunk: over several, filling in the empty lists takes 80 times as long.
+    reason = sentences(pl.col("limiter_reason"), power_cap_remark())
+    # The in-memory engine gives one contiguous frame. Otherwise, filling in the empty lists takes 80 times as long.
     for more in (sampled.select("job", "limiter", limiter_reason=reason), per_job.collect(engine="in-memory")):
         jobs = jobs.join(more, on="job", how="left", maintain_order="left")
     return jobs.with_columns(
@@ -49,8 +53,8 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     )
 
 
-def _found(jobs: pl.DataFrame, rules: Sequence[Rule], settings: Settings) -> list[pl.LazyFrame]:
-    """The details of each rule's findings. `is_<id>` says that a rule holds, and `has_<id>` that it is reported."""
+def _details_by_rule(jobs: pl.DataFrame, rules: Sequence[Rule], settings: Settings) -> list[pl.LazyFrame]:
+    """Give a frame for each rule that reports anything, with a row of details for each job that it reports."""
     holds, has = _conditions(tuple(rule.id for rule in rules), settings, repr(settings.findings))
     flagged = collected(jobs.lazy().with_columns_seq(**holds).with_columns_seq(**has))
     return [
@@ -62,21 +66,20 @@ def _found(jobs: pl.DataFrame, rules: Sequence[Rule], settings: Settings) -> lis
 
 @lru_cache(maxsize=16)
 def _conditions(ids: tuple[str, ...], settings: Settings, _: str) -> tuple[dict[str, pl.Expr], dict[str, pl.Expr]]:
-    """The findings' settings are part of the key as text too, since a caller can change that dictionary in place."""
+    """Build the columns `is_<id>`, which says that a rule applies, and `has_<id>`, that its finding is reported.
+
+    The last argument is the findings' settings as text. It keys the cache, since a caller can change them in place.
+    """
     holds, has = {}, {}
     for rule in map(BY_ID.__getitem__, ids):
         own = settings.findings.get(rule.id, {})
-        holds[f"is_{rule.id}"] = rule.applies(_limits(rule, settings)).fill_null(False)
+        holds[f"is_{rule.id}"] = rule.applies({**rule.limits, **own}).fill_null(False)
         conditions = [pl.col(f"is_{rule.id}"), pl.lit(own.get("enabled", True)), ~_is_exempt(own)]
         conditions += [~pl.col(f"is_{other}") for other in rule.unless]
         if rule.about != "data":
             conditions += [pl.col("is_trusted"), ~_is_exempt(settings.findings)]
         has[f"has_{rule.id}"] = pl.all_horizontal(conditions)
     return holds, has
-
-
-def _limits(rule: Rule, settings: Settings) -> Limits:
-    return {**rule.limits, **settings.findings.get(rule.id, {})}
 
 
 @cache
@@ -100,7 +103,7 @@ def _is_exempt(options: Mapping[str, Any]) -> pl.Expr:
 
 
 def check_findings(settings: Settings, site: Any) -> None:
-    """Refuse a misspelt name or a wrong value, which would otherwise change nothing and say nothing."""
+    """Refuse a misspelt name or a wrong value in the findings' settings, which would otherwise be silently ignored."""
 
     def check(name: str, value: Any, known: Mapping[str, Any], table: str) -> None:
         if name not in known:
@@ -113,7 +116,7 @@ def check_findings(settings: Settings, site: Any) -> None:
             fits, wanted = isinstance(value, bool), "true or false"
         else:
             fits, wanted = (
-                type(value) in (int, float) and math.isfinite(value) and 0 <= value <= 1e9,
+                type(value) in (int, float) and math.isfinite(value) and 0 <= value <= _LARGEST_LIMIT,
                 "a number, 0 or more",
             )
         if not fits:
@@ -126,7 +129,7 @@ def check_findings(settings: Settings, site: Any) -> None:
 
 
 def without_blame(jobs: pl.DataFrame, is_doubted: pl.Expr, doubt: str) -> pl.DataFrame:
-    """Take the class and the advice from jobs whose samples may well be those of other jobs."""
+    """Withhold the class, the limiter and the advice from jobs whose samples may well belong to other jobs."""
     about_data = pl.col("finding_details").list.filter(pl.element().struct["about"] == "data")
     withheld = {
         **dict.fromkeys(("bound", "limiter"), pl.lit("unknown")),

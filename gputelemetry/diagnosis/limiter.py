@@ -1,4 +1,4 @@
-"""What holds a job back: the roof that it runs at, or else the largest loss of its working time."""
+"""Find a job's limiter: the roof that it runs at, or else the largest loss of its working time."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,8 +8,9 @@ import polars as pl
 from gputelemetry.core.schema import ANY_PIPES
 from gputelemetry.core.settings import Settings
 from gputelemetry.diagnosis.time_shares import (
-    A_HANDFUL,
+    FEW_SAMPLES,
     HAS_ALL_PIPES,
+    LEAST_COVERAGE,
     MISSING_PIPES,
     SAMPLES,
     USED_HOURS,
@@ -39,8 +40,14 @@ LIMITED_BY = {
     "small_kernels": "small kernels",
     "latency": "latency",
 }
-_LEAST_SAMPLES = 3
-_STANDARD_ERRORS = 2
+_LEAST_SAMPLES = 3  # of each GPU at work: fewer give no usable standard deviation
+_ROUNDING_SAMPLES = 0.01  # the count of samples is a quotient of sums, and can fall just short of a whole number
+_STANDARD_ERRORS = 2  # about 95% confidence
+_NEGLIGIBLE_SHARE = 0.01  # of the working time: an error this small changes nobody's decision
+_SURELY_IDLE_SAMPLES = 30  # so many idle samples are unlikely to have missed work between them
+_UNSEEN_WORK_ABOVE = 1.1  # the energy counter's watts over the sampled ones: the two sensors agree to within a tenth
+_NEAR_PEAK_BANDWIDTH = 0.6  # above this DRAM activity, a pipe that was not collected is unlikely to be busier
+_HUNG_HIDES_LIMITER = 0.25  # of the working time: that much spinning can pass for the job's largest loss
 
 
 class _Case(NamedTuple):
@@ -49,11 +56,11 @@ class _Case(NamedTuple):
     reason: pl.Expr | str
 
 
-def with_limiter(signs: pl.LazyFrame, settings: Settings) -> pl.DataFrame:
-    """Add `limiter` and `limiter_reason` to jobs `with_signs`, and the largest `loss` with its `loss_share`."""
+def with_limiter(shares: pl.LazyFrame, settings: Settings) -> pl.DataFrame:
+    """Add `limiter`, `limiter_reason`, the largest `loss` and its `loss_share` to the result of `with_time_shares`."""
     for stage in _stages(settings):
-        signs = signs.with_columns_seq(stage)
-    jobs, cases = collected(signs), _cases(settings)
+        shares = shares.with_columns_seq(stage)
+    jobs, cases = collected(shares), _cases(settings)
     # Only a job's own reason is put into words: making every sentence for every job would take most of the time.
     reasons = [
         jobs.lazy()
@@ -67,7 +74,10 @@ def with_limiter(signs: pl.LazyFrame, settings: Settings) -> pl.DataFrame:
 
 @lru_cache(maxsize=8)
 def _stages(settings: Settings) -> list[list[pl.Expr]]:
-    """The columns that lead to a job's `case`. Building them takes longer than working them out for one job."""
+    """Build the stages of columns that lead to a job's `case`.
+
+    They are cached, since building takes longer than running.
+    """
     losses, cases = _losses(), _cases(settings)
     shares = {name: col(f"{name}_loss") for name in losses}
     others = (pl.when(col("loss") != name).then(share) for name, share in shares.items())
@@ -82,12 +92,15 @@ def _stages(settings: Settings) -> list[list[pl.Expr]]:
 
 @lru_cache(maxsize=8)
 def _cases(settings: Settings) -> list[_Case]:
-    """The first that applies decides."""
+    """List the cases of the limiter in order. The first that applies to a job decides."""
     return [*_without_a_verdict(), *_at_a_roof(settings), *_by_largest_loss(settings)]
 
 
 def _losses() -> dict[str, pl.Expr]:
-    """`untold` is the busy time that the counters cannot take apart. Of equal losses, the first counts."""
+    """Give each loss as a share of the working time. Of equal losses, the first counts.
+
+    `untold` is the busy time that the counters cannot take apart.
+    """
     told = {name: col(f"{name}_share") for name in ("imbalance", "stalled", "sms_idle", "below_roof")}
     parts = pl.sum_horizontal("sms_idle_share", "below_roof_share", "at_roof_share")
     return {name: share.round(6) for name, share in {"untold": col("busy_share") - parts, **told}.items()}
@@ -95,17 +108,19 @@ def _losses() -> dict[str, pl.Expr]:
 
 def _without_a_verdict() -> list[_Case]:
     in_use = col("used_gpus") + col("copying_gpus")
-    few_samples = only_if(SAMPLES < A_HANDFUL, "But a handful of samples is too little to go by.")
+    few_samples = only_if(SAMPLES < FEW_SAMPLES, "But a handful of samples is too little to go by.")
     return [
         _Case(
-            (col("bound") == "idle") & (SAMPLES < 30) & (col("energy_wh_per_gpu_hour") > 1.1 * col("power_w_mean")),
+            (col("bound") == "idle")
+            & (SAMPLES < _SURELY_IDLE_SAMPLES)
+            & (col("energy_wh_per_gpu_hour") > _UNSEEN_WORK_ABOVE * col("power_w_mean")),
             "unknown",
             "None of its few samples shows work, but the energy counter says that there was some between them."
             " Sample more often.",
         ),
         _Case(col("bound") == "idle", "idle", sentences(col("bound_reason"), few_samples)),
         _Case(
-            (col("attribution") == "label") & (col("nodes") > 1) & (SAMPLES <= 1) & (col("coverage") > 0.5),
+            (col("attribution") == "label") & (col("nodes") > 1) & (SAMPLES <= 1) & (col("coverage") > LEAST_COVERAGE),
             "unknown",
             pl.format(
                 "This is one snapshot of {} nodes, and no record says that they ran one job. To judge a cluster's jobs,"
@@ -121,7 +136,7 @@ def _without_a_verdict() -> list[_Case]:
         ),
         _Case(has_faulty_counters(), "unknown", "The counters were dead or frozen, so they do not show what it did."),
         _Case(
-            col("coverage") < 0.5,
+            col("coverage") < LEAST_COVERAGE,
             "unknown",
             pl.format("Only {} of its GPU time has an activity reading.", percent(col("coverage"))),
         ),
@@ -132,7 +147,7 @@ def _without_a_verdict() -> list[_Case]:
             "Some of its GPUs lack a utilization counter that can be believed. Collect gpu_util and power on all.",
         ),
         _Case(
-            ~(col("working_samples") >= _LEAST_SAMPLES - 0.01).fill_null(False),
+            ~(col("working_samples") >= _LEAST_SAMPLES - _ROUNDING_SAMPLES).fill_null(False),
             "unknown",
             "Too few samples show it at work to say where its time goes. Sample more often, or for longer.",
         ),
@@ -144,7 +159,7 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
     is_inferred = col("inferred_gpus") > 0
     height = pl.when(is_inferred).then(level).otherwise(share).round(6)
     is_compute = col("bound") == "compute"
-    if not (counts_all_pipes(settings) and settings.weigh_by_work):  # such a class is no guide to the nearer roof
+    if not (counts_all_pipes(settings) and settings.weigh_by_work):  # then `bound` may not name the nearer roof
         is_compute = pl.max_horizontal(f"{pipe}_mean" for pipe in ANY_PIPES) > col("dram_active_mean")
 
     def reached(unit: pl.Expr) -> pl.Expr:
@@ -156,7 +171,7 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
             )
         )
 
-    unwatched = pl.when(~HAS_ALL_PIPES, level < 0.6).then(
+    unwatched = pl.when(~HAS_ALL_PIPES, level < _NEAR_PEAK_BANDWIDTH).then(
         pl.format("What was not collected may be busier: {}.", MISSING_PIPES)
     )
     pipe = pl.format("the {} pipe", col("dominant_pipe").str.replace("fp", "FP"))
@@ -181,9 +196,9 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
 
 
 def _is_within_noise(margin: pl.Expr, deviation: pl.Expr) -> pl.Expr:
-    """Whether another sampler could have found the opposite, by more than makes a difference to anyone."""
+    """Tell whether a `margin` is so small that other samples of the same job could have shown the opposite."""
     error = _STANDARD_ERRORS * deviation / col("working_samples").sqrt()
-    return (margin.abs() < error) & (error > 0.01)
+    return (margin.abs() < error) & (error > _NEGLIGIBLE_SHARE)
 
 
 def _too_close(question: pl.Expr) -> pl.Expr:
@@ -202,12 +217,12 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
     no_roof = pl.format("For {} of its working time, the multiprocessors had work, but neither DRAM nor", share)
     # Imbalance that noise could explain counts as stalled, but may yet be real.
     rival = pl.max_horizontal("next_loss_share", pl.when(loss == "stalled").then("lead_of_busiest"))
-    # As the activity strays, waiting shrinks and the losses of the busy time grow.
+    # An error in the activity counts twice: as it rises, waiting shrinks and the losses of the busy time grow.
     slope = 1 + ratio(rival, col("busy_share")).clip(upper_bound=1)
     deviation = pl.max_horizontal(slope * col("activity_deviation"), 2 * col("work_deviation"))
     return [
         _Case(
-            col("hung_hours") >= 0.25 * WORKING_HOURS,
+            col("hung_hours") >= _HUNG_HIDES_LIMITER * WORKING_HOURS,
             "unknown",
             pl.format(
                 "For {} of its time the GPUs spun without working, which hides what limits its real work.",

@@ -1,4 +1,4 @@
-"""A finding, as data. Its conditions and its words are polars expressions over a job's row."""
+"""The form in which a finding is declared, and the GPU-hours that a job's findings put at stake."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +11,14 @@ Limits = Mapping[str, float]
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """`about` is "job" for advice to the user, "hardware" for the centre, and "data" for faults of the telemetry.
+    """A rule declares one finding. Its conditions and sentences are polars expressions over a job's row.
 
-    `applies` gets the `limits`, after a site has changed them. `summary` completes "The job ...". It gives way to the
-    rules that it names in `unless`, which say more, or claim the same hours.
+    `about` is "job" for advice to the user, "hardware" for the centre, and "data" for faults of the telemetry.
+    `summary` completes "The job ...". `applies` is given the `limits`, after a site has changed them. The finding is
+    not reported where a rule named in `unless` applies, since that one says more or claims the same hours.
+
+    `where` names a column that lists the GPUs concerned, `since` is when the trouble began, and `gpu_hours` is what it
+    cost.
     """
 
     id: str
@@ -31,13 +35,13 @@ class Rule:
 
 
 def at_stake(*about: str) -> pl.Expr:
-    """The GPU-hours in a job's findings about the "job", the "hardware" or the "data"."""
+    """Sum the GPU-hours of a job's findings about the "job", the "hardware" or the "data", up to all that it held."""
     finding = pl.element().struct
     hours = pl.col("finding_details").list.eval(finding["gpu_hours"].filter(finding["about"].is_in(about)))
     return pl.min_horizontal(hours.list.sum(), "gpu_hours")
 
 
 def recoverable(hours: pl.Expr) -> pl.Expr:
-    """The `hours` at stake in a job; or null, if there are none only because nothing of it was observed."""
+    """Make `recoverable_gpu_hours` of the `hours` at stake: null, not 0, for a job of which nothing was observed."""
     is_known = (hours > 0) | (pl.col("hours_unobserved") < pl.col("gpu_hours"))
     return pl.when(is_known).then(hours).alias("recoverable_gpu_hours")

@@ -1,4 +1,8 @@
-"""What the limiter and the findings read off a job's working columns: shares of its time, and how sure they are."""
+"""Work out the shares of a job's time and their uncertainty, which the limiter and the findings go by.
+
+The *working time* is that of the GPUs in use, between their first and last work. The helpers that put figures into
+sentences are here too.
+"""
 
 from functools import cache
 
@@ -9,15 +13,28 @@ from gputelemetry.metrics.definitions import ratio, whole
 
 col = pl.col
 
+FEW_SAMPLES = 6  # of each GPU: with fewer, seeing no work is too little evidence that there was none
+LEAST_COVERAGE = 0.5  # a verdict should rest on most of the job's GPU time
+_MOST_FROZEN = 0.1  # of the sampled time: more repeated readings than this distort the job's means
+_SPINNING_SHARE = 0.45  # of the GPU time after the last work: just under half, so one of two ranks is enough
+_LEAST_DEAD_US = 600 * SECOND  # a shorter stretch at high power without counters may be a phase of the job
+# Blom's estimate of the rank of the largest of n normal values is (n − 3/8) / (n + 1/4).
+_BLOM_NUMERATOR, _BLOM_DENOMINATOR = 0.375, 0.25
+# Tukey's approximation of the normal quantile function is 4.91 (p^0.14 − (1 − p)^0.14).
+_TUKEY_SCALE, _TUKEY_EXPONENT = 4.91, 0.14
+# Imbalance counts only beyond a multiple of what chance is expected to show: a tenth more, since that is an
+# approximation; and more again where there are few means to average, since chance then strays further.
+_CHANCE_MARGIN, _CHANCE_MARGIN_OF_ONE_MEAN = 1.1, 1.5
+
 START = col("start").cast(pl.Int64)
 SAMPLES = ratio(col("observed_us"), col("interval") * col("gpus")).round(6)  # of each GPU
-A_HANDFUL = 6
 WORKING_HOURS = col("hours_busy") + col("hours_imbalance") + col("hours_stalled")
 USED_HOURS = WORKING_HOURS + col("hours_startup") + col("hours_tail")
 HAS_ALL_PIPES = pl.all_horizontal(col(f"{pipe}_mean").is_not_null() for pipe in PIPES)
 MISSING_PIPES = pl.concat_str(
     [pl.when(col(f"{pipe}_mean").is_null()).then(pl.lit(pipe)) for pipe in PIPES], separator=", ", ignore_nulls=True
 )
+# The time from a job's last work to the end of its samples, in which its GPUs may have been spinning.
 SPIN_TIME = col("last_sample") + col("interval") - col("spin_from")
 
 
@@ -39,7 +56,7 @@ def counted(count: pl.Expr | str, noun: str) -> pl.Expr:
 
 
 def sentences(*parts: pl.Expr | str) -> pl.Expr:
-    """Join those that are not null: a sentence that quotes an unknown figure is left out."""
+    """Join sentences with spaces. A sentence that quotes an unknown figure is null, and is left out."""
     texts = (pl.lit(part) if isinstance(part, str) else part for part in parts)
     return pl.concat_str(texts, separator=" ", ignore_nulls=True)
 
@@ -49,13 +66,13 @@ def only_if(condition: pl.Expr, sentence: str) -> pl.Expr:
 
 
 def occupancy() -> pl.Expr:
-    """A sentence, where it is known. DCGM's counter is a mean over all the time, also that without a kernel."""
+    """Give a sentence on the occupancy while kernels ran, or null. DCGM's counter also averages over idle time."""
     while_busy = ratio(col("sm_occupancy_mean"), col("activity_mean")).clip(upper_bound=1)
     return pl.format("While kernels ran, occupancy was {}%.", tenths(100 * while_busy))
 
 
-def with_signs(jobs: pl.LazyFrame) -> pl.LazyFrame:
-    """The `*_share`s are of the working time: that of the GPUs in use, between their first and last work."""
+def with_time_shares(jobs: pl.LazyFrame) -> pl.LazyFrame:
+    """Add the `*_share` columns, which are shares of the working time, with their uncertainty and the hung time."""
     for stage in _stages():
         jobs = jobs.with_columns_seq(**stage)
     return jobs
@@ -63,25 +80,26 @@ def with_signs(jobs: pl.LazyFrame) -> pl.LazyFrame:
 
 @cache
 def _stages() -> list[dict[str, pl.Expr]]:
-    stretch, gpus = col("stretch"), col("used_gpus") + col("copying_gpus")
+    # A mean over the used GPUs' whole time, times this ratio, is a mean over their working time.
+    used_per_working, gpus = col("stretch"), col("used_gpus") + col("copying_gpus")
     shares = ("sms_idle", "below_roof", "at_roof")
 
     def deviation(term: str) -> pl.Expr:
-        """The standard deviation of a GPU's samples in the working time. Outside it, they are zero."""
-        variance = col(f"{term}_mean_square") * stretch - col(f"{term}_squared_mean") * stretch**2
+        """Give the standard deviation of a term over a GPU's samples in the working time, outside which it is zero."""
+        variance = col(f"{term}_mean_square") * used_per_working - col(f"{term}_squared_mean") * used_per_working**2
         return variance.round(6).clip(0).sqrt().fill_null(0)
 
     plain = {
         **{f"{part}_share": ratio(col(f"busy_hours_{part}"), WORKING_HOURS) for part in shares},
-        **{f"working_{link}": col(link) * stretch for link in ("nvlink_gb_s", "pcie_gb_s")},
+        **{f"working_{link}": col(link) * used_per_working for link in ("nvlink_gb_s", "pcie_gb_s")},
         "busy_share": ratio(col("hours_busy"), WORKING_HOURS),
         "working_samples": ratio(WORKING_HOURS * HOUR, col("interval") * gpus),
         "activity_deviation": deviation("activity"),
         "work_deviation": deviation("work"),
-        "lead_of_busiest": col("most_activity") * stretch - ratio(col("hours_busy"), WORKING_HOURS),
+        "lead_of_busiest": col("most_activity") * used_per_working - ratio(col("hours_busy"), WORKING_HOURS),
         "spin_from": pl.coalesce(col("last_work").cast(pl.Int64) + col("interval"), "work_from"),
     }
-    (spinning, hung), (noise, imbalance) = _spinning(), _imbalance_beyond_noise()
+    (spinning, hung), (noise, imbalance) = _hang_columns(), _imbalance_beyond_noise()
     last = {"stalled_share": 1 - col("busy_share") - col("imbalance_share"), "is_trusted": _is_trusted()}
     return [
         {"stretch": ratio(USED_HOURS, WORKING_HOURS)},
@@ -93,24 +111,24 @@ def _stages() -> list[dict[str, pl.Expr]]:
 
 
 def _imbalance_beyond_noise() -> tuple[dict[str, pl.Expr], pl.Expr]:
-    """The share of the time lost to imbalance, less what the samples of equal GPUs would show by chance.
+    """Give the share of the time lost to imbalance, less what the samples of equal GPUs would show by chance.
 
     Of GPUs that run in bursts, the one that a window's few samples happen to catch at work looks the busiest. So we
     take the expected largest of that many noisy means away: from the windows, which see GPUs take turns, and from the
     GPUs' means over the whole job, which are far less noisy. Returns the columns that the share needs, and the share.
     """
     gpus, samples, busy = col("used_gpus"), col("working_samples"), col("busy_share")
-    rank = (gpus - 0.375) / (gpus + 0.25)
+    rank = (gpus - _BLOM_NUMERATOR) / (gpus + _BLOM_DENOMINATOR)
     noise = {
-        "largest_normal": 4.91 * (rank**0.14 - (1 - rank) ** 0.14),  # Blom's rank in Tukey's quantile function
+        "largest_normal": _TUKEY_SCALE * (rank**_TUKEY_EXPONENT - (1 - rank) ** _TUKEY_EXPONENT),
         "skew": (col("running_level") / gpus - 2 * busy).clip(0),  # rare bursts have a long tail
     }
     largest, skew = map(col, noise)
 
     def beyond_noise(seen: pl.Expr, samples_of_a_mean: pl.Expr) -> pl.Expr:
         chance = largest * col("activity_deviation") / samples_of_a_mean.sqrt()
-        chance += (largest**2 - 1).clip(0) * skew / (6 * samples_of_a_mean)
-        margin = 1.1 + 1.5 * (samples_of_a_mean / samples).sqrt()  # the fewer the means, the further chance can stray
+        chance += (largest**2 - 1).clip(0) * skew / (6 * samples_of_a_mean)  # Cornish and Fisher's term for skewness
+        margin = _CHANCE_MARGIN + _CHANCE_MARGIN_OF_ONE_MEAN * (samples_of_a_mean / samples).sqrt()
         return (seen.clip(0) ** 2 - (margin * chance) ** 2).clip(0).sqrt()
 
     in_windows = ratio(col("hours_imbalance"), WORKING_HOURS)
@@ -119,12 +137,13 @@ def _imbalance_beyond_noise() -> tuple[dict[str, pl.Expr], pl.Expr]:
     return noise, pl.min_horizontal(pl.max_horizontal(taking_turns, lasting, 0), in_windows)
 
 
-def _spinning() -> tuple[dict[str, pl.Expr], dict[str, pl.Expr]]:
-    """A rank that waits in a collective for ever draws little power. At high power, the counters have died instead.
+def _hang_columns() -> tuple[dict[str, pl.Expr], dict[str, pl.Expr]]:
+    """Give two stages of columns that tell for how long a job hung, or whether its counters died instead.
 
-    Returns two stages of columns.
+    Both look like kernels that move and compute nothing. But a rank that waits in a collective for ever draws little
+    power, so at high power the counters have died.
     """
-    ends_spinning = col("spinning_us") >= 0.45 * SPIN_TIME * col("used_gpus")
+    ends_spinning = col("spinning_us") >= _SPINNING_SHARE * SPIN_TIME * col("used_gpus")
     is_hot, has_worked = col("spinning_w") >= col("idle_below_w"), col("last_work").is_not_null()
     # A GPU that was never seen working may work in a pipe that nobody watched, or run one tiny kernel after another.
     computes_nothing = HAS_ALL_PIPES & (pl.max_horizontal(f"{pipe}_mean" for pipe in PIPES) == 0)
@@ -137,16 +156,16 @@ def _spinning() -> tuple[dict[str, pl.Expr], dict[str, pl.Expr]]:
     return {"hung_at_the_end_us": at_the_end, "hung_beside_others_us": beside_others}, {
         "ends_hung": (col("hung_at_the_end_us") == hung_us).fill_null(False),
         "hung_hours": (hung_us / HOUR).clip(upper_bound=WORKING_HOURS),
-        "died_midway": (ends_spinning & is_hot & has_worked & (SPIN_TIME >= 600 * SECOND)).fill_null(False),
+        "died_midway": (ends_spinning & is_hot & has_worked & (SPIN_TIME >= _LEAST_DEAD_US)).fill_null(False),
     }
 
 
 def has_faulty_counters() -> pl.Expr:
-    is_frozen = col("frozen_us").fill_null(0) > 0.1 * col("sampled_gpu_us")
+    is_frozen = col("frozen_us").fill_null(0) > _MOST_FROZEN * col("sampled_gpu_us")
     return (col("dead_gpus") > 0) | is_frozen | col("died_midway")
 
 
 def _is_trusted() -> pl.Expr:
-    """The precondition of all advice: direct counters that can be believed, for most of the job."""
+    """Tell whether a job may get advice, which takes direct counters that can be believed, for most of its time."""
     is_direct = col("doubtful_gpus") + col("inferred_gpus") == 0
-    return ((col("coverage") >= 0.5) & is_direct & ~has_faulty_counters()).fill_null(False)
+    return ((col("coverage") >= LEAST_COVERAGE) & is_direct & ~has_faulty_counters()).fill_null(False)

@@ -1,1 +1,1 @@
-"""What another number of GPUs, or a power cap, would do to a job."""
+"""Estimate what another number of GPUs, or a power cap, would do to a job."""

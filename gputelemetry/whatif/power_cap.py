@@ -1,4 +1,4 @@
-"""Forecasts under a power cap: the cards' limits, the totals of many jobs, and how far to trust them."""
+"""Complete the forecasts under a power cap: find the cards' limits, add up many jobs, and say how far to trust it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,18 +12,24 @@ from gputelemetry.core.tally import counted
 from gputelemetry.metrics.definitions import ratio
 from gputelemetry.metrics.power_cap import LOWEST_CAP_SHARE
 
+_WRONG_LIMIT_ABOVE = 1.1  # mean power over the limit: a card overshoots for moments, but not by a tenth on average
+_LOWERED_BELOW = 0.97  # of the usual limit or clock: a few percent less is rounding, or a step of the clock
+_OFTEN_AT_LIMIT = 0.25  # of the time: an uncapped GPU touches its limit only in short peaks
 _LIMIT_CURE = "Give --limit W, the Default Power Limit that `nvidia-smi -q -d POWER` shows."
 
 
 class Errors(NamedTuple):
-    """Relative errors of the ratios."""
+    """The relative errors of a forecast's time ratio and energy ratio."""
 
     time: float
     energy: float
 
 
 class TestedCard(NamedTuple):
-    """The errors are those of benchmarks/power_cap.py, each program being left out of the fit that it judges."""
+    """A card on which the forecast was tested, with the errors that benchmarks/power_cap.py measured.
+
+    Each program was left out of the fit that was judged on it.
+    """
 
     limit_w: int
     deepest_cap_w: int
@@ -39,7 +45,7 @@ TESTED = {
 
 
 def _family(gpu_model: str | None, capacity_mib: float | None) -> list[str]:
-    """The models that a GPU could be, if they are all of one family."""
+    """List the models that a GPU could be, if they are all of one family such as A100; otherwise none."""
     models, words = possible_models(gpu_model, capacity_mib), model_name(gpu_model).split()
     families = {model.split()[0] for model in models}
     return models if len(families) == 1 and (not words or families <= set(words)) else []
@@ -48,7 +54,7 @@ def _family(gpu_model: str | None, capacity_mib: float | None) -> list[str]:
 def with_cards(jobs: pl.DataFrame) -> pl.DataFrame:
     """Add each job's `family` of GPU, and the limit to assume where its samples tell none.
 
-    That is the family's highest, with which no cap is wrongly said to change nothing.
+    The assumed limit is the family's highest, so that no cap is wrongly said to change nothing.
     """
     kinds = jobs.select("gpu_model", "hbm_capacity_mib").unique()
     families = [_family(*kind) for kind in kinds.rows()]
@@ -61,7 +67,7 @@ def with_cards(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def usable(jobs: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
-    """The jobs that have a forecast, and notes on those left out."""
+    """Give the jobs that have a forecast, and notes on the jobs that were left out."""
     powered = jobs.filter("has_power")
     if powered.is_empty():
         if (jobs["attribution"] == "ambiguous").all():
@@ -84,20 +90,20 @@ def usable(jobs: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
 
 
 def doubts(jobs: pl.DataFrame, caps_w: Sequence[float]) -> list[str]:
-    """Where the forecast rests on an assumption, or goes beyond what was tested."""
+    """List notes on where the forecast rests on an assumption, or goes beyond what was tested."""
     notes = []
 
     def those(some: pl.DataFrame) -> str:
         return "the run" if jobs.height == 1 else f"{some.height:,} of {jobs.height:,} jobs"
 
-    for (family, limit_w), some in _each(jobs.filter("is_limit_assumed"), "family", "limit_w"):
+    for (family, limit_w), some in _groups(jobs.filter("is_limit_assumed"), "family", "limit_w"):
         notes.append(f"the GPUs of {those(some)} are taken for {family}s with a limit of {limit_w:g} W (--limit).")
-    for (name,), some in _each(jobs.filter(~pl.col("family").is_in(list(TESTED)).fill_null(False)), "gpu_model"):
+    for (name,), some in _groups(jobs.filter(~pl.col("family").is_in(list(TESTED)).fill_null(False)), "gpu_model"):
         notes.append(
             f"the GPU model of {those(some)} is {'not known' if name is None else quoted(name)}. The forecast is"
             f" untested on any but the {' and the '.join(TESTED)}, so its error may be larger."
         )
-    for (limit_w,), some in _each(jobs, "limit_w"):
+    for (limit_w,), some in _groups(jobs, "limit_w"):
         nearest = min(TESTED.values(), key=lambda card: abs(card.limit_w - limit_w))
         deepest_w = limit_w * nearest.deepest_cap_w / nearest.limit_w
         if deep := [f"{cap:g}" for cap in caps_w if cap < deepest_w]:
@@ -107,17 +113,17 @@ def doubts(jobs: pl.DataFrame, caps_w: Sequence[float]) -> list[str]:
             )
         if min(caps_w) < (lowest_w := LOWEST_CAP_SHARE * limit_w):
             notes.append(f"a card of {limit_w:g} W can hardly be held under {lowest_w:g} W. Lower caps count as that.")
-        if (over := some.filter(pl.col("share_of_limit") > 1.1)).height:
+        if (over := some.filter(pl.col("share_of_limit") > _WRONG_LIMIT_ABOVE)).height:
             notes.append(f"{those(over)} drew more than the limit of {limit_w:g} W, which must be wrong (--limit).")
 
-    signs = {
-        "the power limit had been lowered": pl.col("in_force_w") < 0.97 * pl.col("limit_w"),
-        "a GPU was at its power limit for over a quarter of the time": pl.col("held_back_share") > 0.25,
-        "a GPU's power stayed at its peak while its clock was down": pl.col("plateau_clock_share") < 0.97,
+    cap_evidence = {
+        "the power limit had been lowered": pl.col("in_force_w") < _LOWERED_BELOW * pl.col("limit_w"),
+        "a GPU was at its power limit for over a quarter of the time": pl.col("held_back_share") > _OFTEN_AT_LIMIT,
+        "a GPU's power stayed at its peak while its clock was down": pl.col("plateau_clock_share") < _LOWERED_BELOW,
     }
-    first_sign = pl.coalesce(pl.when(holds).then(pl.lit(sign)) for sign, holds in signs.items())
-    if (capped := jobs.with_columns(sign=first_sign).drop_nulls("sign")).height:
-        seen = ", or ".join(sign for sign in signs if sign in capped["sign"])
+    first_evidence = pl.coalesce(pl.when(holds).then(pl.lit(sign)) for sign, holds in cap_evidence.items())
+    if (capped := jobs.with_columns(sign=first_evidence).drop_nulls("sign")).height:
+        seen = ", or ".join(sign for sign in cap_evidence if sign in capped["sign"])
         notes.append(
             f"{those(capped)} had been capped already, it seems: {seen}. The ratios are against the power as it was"
             " recorded, and cannot tell what a higher limit would gain."
@@ -125,15 +131,15 @@ def doubts(jobs: pl.DataFrame, caps_w: Sequence[float]) -> list[str]:
     return notes
 
 
-def _each(jobs: pl.DataFrame, *keys: str) -> list[tuple[tuple[Any, ...], pl.DataFrame]]:
+def _groups(jobs: pl.DataFrame, *keys: str) -> list[tuple[tuple[Any, ...], pl.DataFrame]]:
     return list(jobs.sort(keys).partition_by(keys, as_dict=True).items())
 
 
 def by_cap(jobs: pl.DataFrame, caps_w: Sequence[float]) -> pl.DataFrame:
-    """A row for each job and cap."""
+    """Unfold the jobs' lists of ratios into a row for each job and cap."""
     ratios = jobs.rename({"time_ratios": "time_ratio", "energy_ratios": "energy_ratio"})
     ratios = ratios.with_columns(cap_w=pl.lit(list(caps_w), pl.List(pl.Float64)))
-    # Sums leave an unchanged job a few bits from 1.
+    # Without rounding, the ratio of a job that a cap does not change would differ from 1 in its last bits.
     return ratios.explode("cap_w", "time_ratio", "energy_ratio").with_columns(pl.col("^.*_ratio$").round(9))
 
 

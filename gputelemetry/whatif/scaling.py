@@ -1,4 +1,4 @@
-"""How one program's time falls with its number of GPUs, and how many are worth asking for."""
+"""Show how one program's time falls with its number of GPUs, and how many GPUs are worth asking for."""
 
 import polars as pl
 
@@ -16,14 +16,19 @@ RUNS = pl.Schema(
     }
 )
 _COLUMNS = ("gpus", "duration_s", "speedup", "efficiency", "energy_j", "limiter", "recommended")
+_SUPERLINEAR_ABOVE = 1.15  # caches and noise can explain an efficiency a little above 1, but hardly more
+_GAPS_BELOW = 0.9  # with less coverage, the missing energy distorts a comparison of runs
 _NAME = pl.coalesce("job_id", pl.lit("run"))
 
 
 def scaling_table(runs: pl.DataFrame, min_efficiency: float) -> tuple[pl.DataFrame, list[str]]:
-    """A row for each of the `RUNS`, from the fewest GPUs; and notes on what may mislead."""
+    """Give a row for each run, from the fewest GPUs up, and notes on what may mislead.
+
+    `runs` has the columns `RUNS`.
+    """
     runs = runs.sort("gpus", maintain_order=True)
     _check(runs)
-    runs = _rated(runs, min_efficiency)
+    runs = _with_efficiency(runs, min_efficiency)
     return runs.select(_COLUMNS), _doubts(runs) + _startup_note(runs, min_efficiency)
 
 
@@ -43,7 +48,7 @@ def _check(runs: pl.DataFrame) -> None:
         raise TelemetryError(cause, f"{cure} equal GPUs, use compare.")
 
 
-def _rated(runs: pl.DataFrame, min_efficiency: float) -> pl.DataFrame:
+def _with_efficiency(runs: pl.DataFrame, min_efficiency: float) -> pl.DataFrame:
     gpus, speedup = pl.col("gpus"), pl.first("duration_s") / pl.col("duration_s")
     efficiency = speedup * gpus.first() / gpus
     is_efficient = efficiency.round(9) >= min_efficiency  # the last bits must not fail a run of exactly 70%
@@ -54,16 +59,17 @@ def _rated(runs: pl.DataFrame, min_efficiency: float) -> pl.DataFrame:
 
 def _doubts(runs: pl.DataFrame) -> list[str]:
     did_not_finish = pl.col("state").str.contains("(?i)FAIL|CANCEL|TIMEOUT|MEMORY|PREEMPT|REQUEUE|RUNNING|DEADLINE")
-    signs = {
+    doubts = {
         "did not run to the end, and so did less work": did_not_finish,
         "left some of them unused": pl.col("unused_gpus") > 0,
-        "went faster than the added GPUs explain. Was the work the same?": pl.col("efficiency") > 1.15,
-        "had gaps in the samples, which lower the energy": (pl.col("coverage") < 0.9) & (pl.col("energy_j") > 0),
+        "went faster than the added GPUs explain. Was the work the same?": pl.col("efficiency") > _SUPERLINEAR_ABOVE,
+        "had gaps in the samples, which lower the energy": (pl.col("coverage") < _GAPS_BELOW)
+        & (pl.col("energy_j") > 0),
     }
     notes = [
-        f"the run{'s' * (len(counts) > 1)} on {', '.join(map(str, counts))} GPU{'s' * (counts != [1])} {sign}"
-        + "." * (not sign.endswith("?"))
-        for sign, holds in signs.items()
+        f"the run{'s' * (len(counts) > 1)} on {', '.join(map(str, counts))} GPU{'s' * (counts != [1])} {doubt}"
+        + "." * (not doubt.endswith("?"))
+        for doubt, holds in doubts.items()
         if (counts := runs.filter(holds)["gpus"].to_list())
     ]
     if len(models := sorted({model_name(name) for name in runs["gpu_model"].drop_nulls()})) > 1:
@@ -72,14 +78,14 @@ def _doubts(runs: pl.DataFrame) -> list[str]:
 
 
 def _startup_note(runs: pl.DataFrame, min_efficiency: float) -> list[str]:
-    """More GPUs do not shorten start-up, so a short trial understates how a long run would scale."""
+    """Note if more GPUs would be recommended but for start-up, which makes a short trial understate the scaling."""
     duration = pl.col("duration_s")
     startup_s = duration * pl.col("hours_startup") / pl.col("gpu_hours")
     # A start-up that only some runs show is more likely a counter that missed their work.
     common_s = runs.select(startup_s.fill_null(0).min()).item()
     if not 0 < common_s < runs.select(duration.min()).item():
         return []
-    longer = _rated(runs.with_columns(duration - common_s), min_efficiency).row(
+    longer = _with_efficiency(runs.with_columns(duration - common_s), min_efficiency).row(
         by_predicate=pl.col("recommended"), named=True
     )
     if longer["gpus"] == runs.filter("recommended")["gpus"].item():
