@@ -35,7 +35,7 @@ def shell(slurm, tmp_path):
     driver = standins.build(tmp_path / "driver") / "new"
     uuids = 'for index in $(echo "$4" | tr , " "); do echo "GPU-$SLURMD_NODENAME-$index"; done'
     write(tmp_path / "bin/nvidia-smi", "#!/bin/sh", uuids).chmod(0o755)
-    prolog = swapped(documented("jobs.md", r"```sh\n(#!/bin/sh.*?)```"), {"PATH=": f"PATH={tmp_path}/bin:"})
+    prolog = swapped(documented("reference/jobs.md", r"```sh\n(#!/bin/sh.*?)```"), {"PATH=": f"PATH={tmp_path}/bin:"})
     write(tmp_path / "prolog", prolog).chmod(0o755)
     environment = {
         "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin",
@@ -72,7 +72,7 @@ def run_jobs(shell, folder):
         "    seen.write('{SLURM_JOB_NAME} {SLURMD_NODENAME} {CUDA_VISIBLE_DEVICES}\\n'.format_map(os.environ))",
         "time.sleep(3)",
     )
-    collect = documented("collector.md", r"^srun gputelemetry collect [^\n]*")
+    collect = documented("reference/collector.md", r"^srun gputelemetry collect [^\n]*")
     shell(f"""
         sbatch -J holder -w n1 --gpus 1 --wrap 'python train.py; until [ -e collected ]; do sleep 0.2; done'
         until [ -s seen ]; do sleep 0.2; done
@@ -125,7 +125,7 @@ def test_from_the_documented_commands_to_the_job_table(shell, tmp_path):
         assert (job.gpus, job.power_w_mean) == (len(gpus), approx(sum(watts(*held) for held in gpus) / len(gpus)))
 
     # The export, as the docs give it and as the errors about other exports do; and the log of sites without slurmdbd.
-    export = documented("jobs.md", r"^SLURM_TIME_FORMAT=.*?(?=```)")
+    export = documented("reference/jobs.md", r"^SLURM_TIME_FORMAT=.*?(?=```)")
     shell(f"({swapped(export, {'2026-03-01': 'now-1days', '2026-04-01': 'now'})}) >sacct.txt")
     records = gt.read_jobs(tmp_path / "sacct.txt").drop("gpu_ids")
     assert records.equals(gt.Store(tmp_path / "store").jobs().drop("gpu_ids"))
@@ -144,7 +144,7 @@ def test_from_the_documented_commands_to_the_job_table(shell, tmp_path):
     assert sorted(powers.rows()) == sorted((node, index, 300 + 10 * index) for node, index in seen["collected"])
 
     # The dask-jobqueue recipe, with one worker to a job.
-    recipe = documented("store.md", r"```python\n(from dask.distributed.*?)```")
+    recipe = documented("reference/store.md", r"```python\n(from dask.distributed.*?)```")
     swaps = {"cores=8, processes=8": "cores=1, processes=1", "/scratch/dumps": "csv/gpu", "/scratch/march": "march"}
     write(tmp_path / "recipe.py", "import gputelemetry as gt", swapped(recipe, swaps), "table.write_ipc('table')")
     shell("python recipe.py")
