@@ -16,7 +16,7 @@ import polars as pl
 import gputelemetry as gt
 from gputelemetry.api.power_cap import forecast
 from gputelemetry.core.tally import Tally
-from gputelemetry.datasets.dataset import InMemory, jobs_with_samples
+from gputelemetry.datasets.trace import TraceDataset
 from gputelemetry.files.period import Period
 from gputelemetry.metrics.power_cap import Response
 from gputelemetry.readers.inputs import find_inputs
@@ -76,8 +76,8 @@ def errors_of_each_response(folder: Path) -> pl.DataFrame:
     results = []
     for (card,), own in cases.partition_by("card", as_dict=True).items():
         jobs, caps = as_jobs(samples.join(own, on="run", how="semi")), own["cap_w"].unique().to_list()
-        dataset = InMemory(read_trace(find_inputs(jobs), ReadOptions(), Tally()), None)
-        allocation, table = jobs_with_samples(dataset, Period())[0], gt.characterize(jobs, findings=False)
+        dataset = TraceDataset(read_trace(find_inputs(jobs), ReadOptions(), Tally()), None)
+        allocation, table = dataset.allocation(Period()), gt.characterize(jobs, findings=False)
         for response in RESPONSES:
             ratios = by_cap(forecast(dataset, allocation, table, caps, None, response=response), caps)
             results.append(ratios.with_columns(card=pl.lit(card), response=pl.lit(repr(response))))

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import polars as pl
 
 from gputelemetry.allocation.narrowing import Moment, Part
-from gputelemetry.api.profile import JobProfile, profile_of
+from gputelemetry.api.profile import JobProfile
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, quoted, warn
@@ -19,10 +18,12 @@ from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import SAMPLES
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally, counted
-from gputelemetry.datasets.dataset import Dataset, InMemory, TableSpec, on_dataset
+from gputelemetry.datasets.dataset import Dataset, Origin
 from gputelemetry.datasets.folder import characterize_folder
-from gputelemetry.datasets.job_address import JobAddress
-from gputelemetry.datasets.job_table import JobTable, job_table_of
+from gputelemetry.datasets.job_rows import TableSpec
+from gputelemetry.datasets.job_table import JobTable
+from gputelemetry.datasets.one_job import JobChoice, OneJob
+from gputelemetry.datasets.trace import TraceDataset
 from gputelemetry.files.frames import is_frame
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import Period
@@ -31,15 +32,9 @@ from gputelemetry.readers.inputs import find_inputs
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.readers.prometheus.server import Prometheus
 from gputelemetry.readers.trace import Trace, read_trace
-from gputelemetry.records.load import (
-    Jobs,
-    apart_from_side_files,
-    faults,
-    find_record,
-    job_files,
-    records_given,
-    runs_in,
-)
+from gputelemetry.records.find import find_record
+from gputelemetry.records.load import Jobs, apart_from_side_files, faults, job_files, records_given
+from gputelemetry.records.merge import runs_in
 from gputelemetry.report.export import write_parts, write_table
 from gputelemetry.store.state.manifest import is_store, root_of
 
@@ -81,25 +76,23 @@ def classify(
     check_arguments(classify, locals())
     settings, options = settings_for(source, method, site), ReadOptions.given_to(classify, keywords)
     tally = Tally()
-    found: InMemory | Path
-    if is_store(source):
-        if jobs is not None:
-            raise TelemetryError("a store keeps its own job records.", "Add these to it with ingest --jobs.")
-        found = root_of(source)
+    origin: Origin
+    if not is_store(source):
+        origin = _read_job(source, job, attempt, jobs, job_columns, options, tally)
+    elif jobs is None:
+        origin = store_origin(source)
     else:
-        if isinstance(source, Prometheus):
-            records = records_given(jobs, [], options.tz, job_columns, tally)
-            inputs = find_inputs(source if records is None else _around_job(source, records, job, attempt))
-        else:
-            inputs, side_files = apart_from_side_files(find_inputs(source, exclude=job_files(jobs)))
-            records = records_given(jobs, side_files, options.tz, job_columns, tally)
-        found = InMemory(read_trace(inputs, options, tally, may_spill=True), records)
-        if records is None:
-            _note_separate_runs(found.trace, found.census(labels=False).gpus)
-    profile = profile_of(JobAddress(found, job, attempt, Part(start, end, only_gpus, options.tz)), TableSpec(settings))
-    for message in tally.notes + faults(tally):
+        raise TelemetryError("a store keeps its own job records.", "Add these to it with ingest --jobs.")
+    choice = JobChoice(job, attempt, Part(start, end, only_gpus, options.tz))
+
+    def row_and_notes(dataset: Dataset) -> tuple[pl.DataFrame, list[str]]:
+        found = OneJob(dataset, choice)
+        return found.row(TableSpec(settings)), found.notes()
+
+    row, notes = origin.read(row_and_notes)
+    for message in notes + tally.notes + faults(tally):
         warn(message)
-    return profile
+    return JobProfile(row, origin, choice, settings)
 
 
 @shows_read_options(before="findings")
@@ -141,16 +134,20 @@ def characterize(
     check_arguments(characterize, locals())
     settings, options = settings_for(source, method, site), ReadOptions.given_to(characterize, keywords)
     period = Period.of(since, until, options.tz or settings.tz)
-    request, tally = TableSpec(settings, findings, extra), Tally()
+    spec, tally = TableSpec(settings, findings, extra), Tally()
     with workers(executor) as pool, progress_bar(progress) as show:
-        every_job = partial(job_table_of, request, period, pool, show, recompute)
-        if is_store(source):
-            table, notes = on_dataset(root_of(source), every_job)
-        elif is_frame(source):
-            table, notes = every_job(InMemory(read_trace(find_inputs(source), options, tally), None))
+        if is_store(source) or is_frame(source):
+            origin = (
+                store_origin(source)
+                if is_store(source)
+                else TraceDataset(read_trace(find_inputs(source), options, tally), None)
+            )
+            table, notes = origin.read(
+                lambda dataset: JobTable(dataset, spec, period, recompute=recompute).whole(pool, show)
+            )
         else:
-            request = replace(request, extra=checked_extra(extra, SAMPLES))
-            table, notes = characterize_folder(source, options, request, pool, show)
+            spec = replace(spec, extra=checked_extra(extra, SAMPLES))
+            table, notes = characterize_folder(source, options, spec, pool, show)
             table = table.filter(period.overlaps)
     for message in [*tally.notes, *faults(tally), *notes, *_note_if_none(table.height, period)]:
         warn(message)
@@ -178,15 +175,43 @@ def characterize_into(
     period = Period.of(since, until, ReadOptions.given_to(characterize, keywords).tz or settings.tz)
 
     def write(dataset: Dataset) -> tuple[int, list[str]]:
-        table = JobTable(TableSpec(settings), period, dataset, recompute=recompute)
+        table = JobTable(dataset, TableSpec(settings), period, recompute=recompute)
         write_parts(table.parts(pool, show), path)
         return table.jobs, table.notes()
 
     with workers(executor) as pool, progress_bar(None) as show:
-        jobs, notes = on_dataset(root_of(source), write)
+        jobs, notes = store_origin(source).read(write)
     for message in notes + _note_if_none(jobs, period):
         warn(message)
     return jobs
+
+
+def store_origin(folder: PathLike) -> Origin:
+    from gputelemetry.datasets.store import StoreOrigin  # pyarrow is slow to import, and a trace does without
+
+    return StoreOrigin(root_of(folder))
+
+
+def _read_job(
+    source: Any,
+    job: str | int | None,
+    attempt: int | None,
+    jobs: Jobs | None,
+    job_columns: str | Sequence[str] | None,
+    options: ReadOptions,
+    tally: Tally,
+) -> TraceDataset:
+    """Read one job's files, frame or series, with any records. Of a server, only that job's part is fetched."""
+    if isinstance(source, Prometheus):
+        records = records_given(jobs, [], options.tz, job_columns, tally)
+        inputs = find_inputs(source if records is None else _around_job(source, records, job, attempt))
+    else:
+        inputs, side_files = apart_from_side_files(find_inputs(source, exclude=job_files(jobs)))
+        records = records_given(jobs, side_files, options.tz, job_columns, tally)
+    dataset = TraceDataset(trace := read_trace(inputs, options, tally, may_spill=True), records)
+    if records is None:
+        _note_separate_runs(trace, dataset.census(labels=False).gpus)
+    return dataset
 
 
 def _note_if_none(jobs: int, period: Period) -> list[str]:
@@ -207,7 +232,7 @@ def _around_job(server: Prometheus, records: pl.DataFrame, job: str | int | None
 
 
 def _note_separate_runs(trace: Trace, gpus: pl.DataFrame) -> None:
-    """The nodes of one job start and end together, and have as many GPUs each."""
+    """Add a note if files that were taken for one job's nodes differ in their time or their number of GPUs."""
     if len(trace.nodes_by_default) < 2:
         return
     files = gpus.group_by("node").agg(pl.min("first"), pl.max("last"), gpus=pl.len())

@@ -11,6 +11,7 @@ from gputelemetry.datasets.machine import jobs_in
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import choose_period
 from gputelemetry.fleet.gpu_health import health_table
+from gputelemetry.report.gpus import with_reasons
 from gputelemetry.store.history.hours import scan_hours
 from gputelemetry.store.state.days import END, START
 from gputelemetry.store.state.manifest import root_of
@@ -35,7 +36,8 @@ def gpu_health(
     Returns:
         A row for each `gpu`, as node:index. Those that are `suspect` come first, with a `reason`, by the
         `cost_gpu_hours` that they lost and made others wait. The rest follow by `score`: how far their clock is below,
-        and their temperature above, those of like GPUs, in standard deviations. docs/reference/gpus.md has all the columns.
+        and their temperature above, those of like GPUs, in standard deviations.
+        docs/reference/gpus.md has all the columns.
 
     >>> from gputelemetry.simulate import Machine
     >>> machine = Machine(nodes=2, hours=1, faults=False, sick_gpus=["gross"])
@@ -55,7 +57,7 @@ def gpu_health(
             raise TelemetryError(cause, "Check the period, or ingest the dumps of that time.", store)
         return health_table(gpu_hours, jobs_in(state, settings, None, period.within(*sampled.row(0))))
 
-    health = on_whole_state(root_of(store), judged)
+    health = with_reasons(on_whole_state(root_of(store), judged))
     if unjudged := health["score"].null_count():
         warn(
             f"{unjudged:,} of {health.height:,} GPUs were not compared with others. They were never under load, have"

@@ -19,7 +19,8 @@ from gputelemetry.readers.inputs import Input, find_inputs
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.trace import no_samples
 from gputelemetry.records.context import NotJobRecordsError
-from gputelemetry.records.load import load_records, runs_in
+from gputelemetry.records.load import load_records
+from gputelemetry.records.merge import runs_in
 from gputelemetry.report.inspected import JOB_RECORDS, Inspected
 from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import consolidate
@@ -30,7 +31,7 @@ _ROWS_FOR_THE_INTERVAL = 1_000_000
 
 @dataclass
 class Contents:
-    """`counters` says how many rows have each. `interval` is None where no GPU has two samples."""
+    """What a file holds. `counters` says how many rows have each. `interval` is None where no GPU has two samples."""
 
     context: ReadContext
     rows: int = 0
@@ -56,7 +57,7 @@ class Contents:
             self.rows_on_the_roofline += batch.select(has_both.sum()).item()
 
     def lacks(self) -> dict[str, str | None]:
-        """For each group of metrics, what it needs that is not here; None if it has all."""
+        """Say, for each group of metrics, what it needs that the file lacks; or None if it has all."""
         has = set(self.counters)
         activity = None if has & set(ACTIVITY_SOURCES) else "gpu_util (DCGM field 203, or utilization.gpu)"
         direct = None if has & set(DIRECT_ACTIVITY) else "gpu_util, gr_active or sm_active (203, 1001, 1002)"
@@ -85,7 +86,7 @@ _CLOCK_NEEDS = {Clock.ABSOLUTE: None, Clock.ZONELESS: "--tz", Clock.RELATIVE: "c
 
 
 def inspect_files(paths: Paths, options: ReadOptions, job_columns: str | None) -> list[Inspected]:
-    """Among several files, one without samples or records is listed with no rows."""
+    """Look through some files. Among several, one without samples or records is listed with no rows."""
     inputs, tally, found = list(find_inputs(paths)), Tally(), []
     for item in inputs:
         contents, records = Contents(start_reading(item, options)), None

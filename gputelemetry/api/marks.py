@@ -9,8 +9,8 @@ _GPU = ("node", "gpu")
 _MARKS = pl.Schema({"phase": pl.String(), "node": pl.String(), "start": pl.Int64(), "run_end": pl.Int64()})
 
 
-def marked_spans(trace: Trace) -> pl.DataFrame:
-    """Each `phase` with its `start` and `end`, numbered by `span`; none unless the trace is the collector's."""
+def marked_phases(trace: Trace) -> pl.DataFrame:
+    """Give each `phase` of a collector's trace, with its `phase_number`, `start` and `end`. Other traces have none."""
     marks = []
     for remarks in trace.remarks:
         run_end = max((round(each.time * SECOND) + 1 for each in remarks if each.kind == "end"), default=None)
@@ -32,37 +32,37 @@ def marked_spans(trace: Trace) -> pl.DataFrame:
         .with_columns(end=pl.max_horizontal(start, pl.min_horizontal(start.shift(-1), "run_end")))
         .filter(pl.col("phase").is_not_null() | (end - start >= trace.default_interval) | (pl.len() == 1))
         .select("phase", start, end)
-        .with_row_index("span")
+        .with_row_index("phase_number")
     )
 
 
-def span_of(samples: pl.DataFrame, spans: pl.DataFrame) -> pl.Series:
-    """The span that each sample lies in, or null."""
+def phase_number_of(samples: pl.DataFrame, marked: pl.DataFrame) -> pl.Series:
+    """Give the number of the marked stretch that each sample lies in, or null."""
     time = samples["time"].cast(pl.Int64)
-    latest = spans["start"].search_sorted(time, side="right").cast(pl.Int64) - 1
-    own = spans[latest.clip(0)]
-    return own["span"].set((latest < 0) | (time >= own["end"]), None)
+    latest = marked["start"].search_sorted(time, side="right").cast(pl.Int64) - 1
+    own = marked[latest.clip(0)]
+    return own["phase_number"].set((latest < 0) | (time >= own["end"]), None)
 
 
 def end_of_marks(trace: Trace) -> int:
-    """When the last marked phase ends, which is sooner than a last sample's span does."""
-    spans = marked_spans(trace)
-    return int(spans["end"].to_numpy().max()) if spans["phase"].count() else FOREVER
+    """Tell when the last marked phase ends, which is sooner than a last sample's span does."""
+    marked = marked_phases(trace)
+    return int(marked["end"].to_numpy().max()) if marked["phase"].count() else FOREVER
 
 
 def labelled_by_marks(samples: pl.DataFrame, trace: Trace) -> pl.DataFrame:
     """Give some of a trace's samples a `phase`, if it has marks."""
-    if not (spans := marked_spans(trace))["phase"].count():
+    if not (marked := marked_phases(trace))["phase"].count():
         return samples
-    samples = cut_at_marks(samples, spans)
-    return to_public(samples.with_columns(spans["phase"].gather(span_of(samples, spans))))
+    samples = cut_at_marks(samples, marked)
+    return to_public(samples.with_columns(marked["phase"].gather(phase_number_of(samples, marked))))
 
 
-def cut_at_marks(samples: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
+def cut_at_marks(samples: pl.DataFrame, marked: pl.DataFrame) -> pl.DataFrame:
     """Share by time each step in which a phase begins or ends. The later part gets a row that stands for no time."""
     time, steps = pl.col("time"), [name for name in SPANS if name.startswith("step_")]
     samples = samples.with_columns(step_from=time, step_until=time.shift(-1).over(_GPU))
-    marks = pl.concat([spans["start"], spans["end"]]).unique().sort().cast(TIME).to_frame("time")
+    marks = pl.concat([marked["start"], marked["end"]]).unique().sort().cast(TIME).to_frame("time")
     cuts = (
         marks.join(samples.select(_GPU).unique(), how="cross", maintain_order="left")
         .join_asof(samples.drop(*COUNTERS, strict=False), on="time", by=_GPU, check_sortedness=False)

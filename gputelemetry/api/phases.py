@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import polars as pl
 
-from gputelemetry.api.marks import cut_at_marks, marked_spans, span_of
+from gputelemetry.api.marks import cut_at_marks, marked_phases, phase_number_of
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import SECOND, conform, to_public
@@ -65,14 +65,14 @@ def _from_labels(samples: pl.DataFrame, settings: Settings) -> pl.DataFrame:
 
 
 def _from_marks(samples: pl.DataFrame, trace: Trace, settings: Settings) -> pl.DataFrame:
-    if (spans := marked_spans(trace)).is_empty():
+    if (marked := marked_phases(trace)).is_empty():
         cause = f"{trace.name} is not a collector's trace, so it has no marks, and it has no column phase."
         raise TelemetryError(cause, "Record with Collector, or name your column with --map NAME=phase.")
-    samples = cut_at_marks(samples, spans)
-    figures = summarize_groups(samples, [pl.lit(span_of(samples, spans))], settings)
-    table = spans.with_columns(duration_s=(pl.col("end") - pl.col("start")) / SECOND)
+    samples = cut_at_marks(samples, marked)
+    figures = summarize_groups(samples, [pl.lit(phase_number_of(samples, marked))], settings)
+    table = marked.with_columns(duration_s=(pl.col("end") - pl.col("start")) / SECOND)
     # Of two columns with one name, the earlier stays.
-    return table.join(figures, on="span", how="left", maintain_order="left").with_columns(
+    return table.join(figures, on="phase_number", how="left", maintain_order="left").with_columns(
         pl.col("samples").fill_null(0),
         pl.col("bound").fill_null("unknown"),
         bound_reason=pl.when(pl.col("samples") > 0)

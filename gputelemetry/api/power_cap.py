@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import polars as pl
 
 from gputelemetry.allocation.holdings import Allocation
-from gputelemetry.api.analysis import characterize, classify
+from gputelemetry.api.analysis import characterize, classify, store_origin
 from gputelemetry.api.profile import JobProfile
 from gputelemetry.api.settings import settings_for
 from gputelemetry.core.arguments import check_arguments
@@ -17,12 +17,13 @@ from gputelemetry.core.errors import TelemetryError, quoted, warn
 from gputelemetry.core.executors import Progress, no_progress, workers
 from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import JOB_KEY
-from gputelemetry.datasets.dataset import Dataset, jobs_with_samples, on_dataset, pruned_jobs_note
+from gputelemetry.datasets.dataset import Dataset
+from gputelemetry.datasets.job_table import pruned_jobs_note
 from gputelemetry.engine.job_pass import compute
 from gputelemetry.files.period import Period
 from gputelemetry.metrics.power_cap import FITTED, Response, plan_caps
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
-from gputelemetry.store.state.manifest import is_store, root_of
+from gputelemetry.store.state.manifest import is_store
 from gputelemetry.whatif.power_cap import by_cap, doubts, totals, usable, with_cards
 
 _MOST_CAPS, _MOST_WATTS = 50, 10_000
@@ -75,12 +76,12 @@ def power_cap(
             raise TelemetryError("there are no jobs to forecast for.", "Check the store, and --since and --until.")
         period = Period.of(since, until, keywords.get("tz") or settings_for(source, None, None).tz)
         with progress_bar(None) as show:
-            jobs = on_dataset(root_of(source), partial(_for_store, period, table, caps, limit_w, show))
+            jobs = store_origin(source).read(partial(_for_store, period, table, caps, limit_w, show))
     elif since is not None or until is not None:
         raise TelemetryError("--since and --until choose among the jobs of a whole store.", "Leave them out.")
     else:
         one = source if isinstance(source, JobProfile) else classify(source, job=job, attempt=attempt, **keywords)
-        jobs = one._address.read(lambda data, allocation: forecast(data, allocation, one.to_frame(), caps, limit_w))
+        jobs = one._ask(lambda found: forecast(found.dataset, found.allocation(), one.to_frame(), caps, limit_w))
     jobs, notes = usable(jobs)
     for note in notes + doubts(jobs, caps):
         warn(note)
@@ -91,7 +92,7 @@ def power_cap(
 def _for_store(
     period: Period, table: pl.DataFrame, caps_w: Sequence[float], limit_w: float | None, show: Progress, store: Dataset
 ) -> pl.DataFrame:
-    allocation = jobs_with_samples(store, period)[0]
+    allocation = store.allocation(period)
     for note in pruned_jobs_note(store, period, allocation.jobs.height, "Choose a later --since."):
         warn(note)
     table = table.join(allocation.jobs, on=[*JOB_KEY, "start"], how="semi", nulls_equal=True)

@@ -1,9 +1,9 @@
 """One job's row of the job table, as an object."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +11,14 @@ import polars as pl
 
 from gputelemetry.api.marks import end_of_marks, labelled_by_marks
 from gputelemetry.core.arguments import check_arguments
-from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.settings import Settings, measuring_method, method_name
-from gputelemetry.datasets.dataset import InMemory, TableSpec, on_dataset
-from gputelemetry.datasets.job_address import JobAddress
+from gputelemetry.datasets.dataset import Origin, T
+from gputelemetry.datasets.one_job import JobChoice, OneJob
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
 from gputelemetry.plot.picture import Picture
 from gputelemetry.report.verdict import as_text
-
-
-def profile_of(address: JobAddress, request: TableSpec) -> "JobProfile":
-    row, silent, notes = on_dataset(address.source, partial(address.row, request))
-    for note in notes:
-        warn(note)
-    if silent and not address.part.is_whole:
-        cure = "Widen --from and --to, or choose other GPUs. --by 60s shows where the job has samples."
-        raise TelemetryError("that part of the job has no samples.", cure)
-    found = replace(address, job=address.job or row["job_id"][0], attempt=row["attempt"][0])
-    return JobProfile(row, found, request.settings)
 
 
 class JobProfile:
@@ -42,8 +31,9 @@ class JobProfile:
     ('memory', 4, ['underfed', 'imbalanced'])
     """
 
-    def __init__(self, row: pl.DataFrame, address: JobAddress, settings: Settings) -> None:
-        self._row, self._address, self._settings = row, address, settings
+    def __init__(self, row: pl.DataFrame, origin: Origin, choice: JobChoice, settings: Settings) -> None:
+        self._row, self._origin, self._settings = row, origin, settings
+        self._choice = replace(choice, job=choice.job or row["job_id"][0], attempt=row["attempt"][0])
         vars(self).update(self.to_dict())
 
     def __getattr__(self, name: str) -> Any:
@@ -68,7 +58,11 @@ class JobProfile:
 
     @cached_property
     def _picture(self) -> Picture:
-        return on_dataset(self._address.source, partial(self._address.picture, self._row, self._settings))
+        return self._ask(lambda job: job.picture(self._row, self._settings))
+
+    def _ask(self, question: Callable[[OneJob], T]) -> T:
+        """Find the job again, since a store may have moved on since it was classified."""
+        return self._origin.read(lambda dataset: question(OneJob(dataset, self._choice)))
 
     @cached_property
     def samples(self) -> pl.DataFrame:
@@ -79,8 +73,8 @@ class JobProfile:
         >>> gt.classify("data/sample/one_job.csv").samples.height  # simulated
         124
         """
-        samples, source = self._address.samples(self._settings), self._address.source
-        return labelled_by_marks(samples, source.trace) if isinstance(source, InMemory) else samples
+        samples, trace = self._ask(lambda job: (job.samples(self._settings), job.dataset.trace))
+        return labelled_by_marks(samples, trace) if trace else samples
 
     def by(self, by: Grouping, *, extra: Mapping[str, pl.Expr] | None = None) -> pl.DataFrame:
         """Give a row of metrics for each part of the job, as `metrics.summarize` does. The parts' energies add up.
@@ -101,9 +95,9 @@ class JobProfile:
         names = [key for key in keys if isinstance(key, str)]
         if "gpu" in names and "node" not in names:  # an index means nothing without its node
             keys.insert(0, "node")
-        jobs, source = self._address.read(lambda _, held: held.jobs, may_be_cut=True), self._address.source
+        jobs, trace = self._ask(lambda job: (job.allocation(may_be_cut=True).jobs, job.dataset.trace))
         start = jobs["start"].cast(pl.Int64).item()
-        until = end_of_marks(source.trace) if "phase" in names and isinstance(source, InMemory) else FOREVER
+        until = end_of_marks(trace) if "phase" in names and trace else FOREVER
         table = summarize_groups(self.samples, keys, self._settings, extra, origin=start, until=until)
         if table.columns[0] != "phase":
             return table
@@ -122,7 +116,7 @@ class JobProfile:
         write_text(job_page(self, self._method), Path(path))
 
     def to_dict(self) -> dict[str, Any]:
-        """The row, by column name.
+        """Give the job's row, by column name.
 
         >>> gt.classify("data/sample/one_job.csv").to_dict()["gpus"]  # simulated
         4
@@ -130,7 +124,7 @@ class JobProfile:
         return self._row.row(0, named=True)
 
     def to_frame(self) -> pl.DataFrame:
-        """The row as a job table of one job.
+        """Give the job's row as a job table of one job.
 
         >>> gt.classify("data/sample/one_job.csv").to_frame().height
         1

@@ -75,7 +75,7 @@ def scaling(
 
 
 def _jobs_in(source: Any, is_alone: bool, ids: list[str] | None, options: dict[str, Any]) -> pl.DataFrame:
-    """Among several sources each is a run, which may have a file for each node. Alone, it holds all the runs."""
+    """Give the runs in one source. Among several, each source is one run; alone, it holds them all."""
     if isinstance(source, JobProfile):
         return source.to_frame()
     is_lone_file = is_alone and isinstance(source, str | os.PathLike) and Path(source).is_file()
@@ -96,7 +96,7 @@ def _is_wanted(name: str) -> bool:
 
 
 def _lists_runs(source: Any) -> bool:
-    """Whether it has a row for each run. A whole job table in a file has a reader of its own."""
+    """Tell whether a source has a row for each run. A whole job table in a file has a reader of its own."""
     try:
         cells = read_cells(source, _is_wanted, most_lines=100)
     except TelemetryError:  # the readers of samples know more formats, and more causes

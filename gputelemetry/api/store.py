@@ -17,9 +17,10 @@ from gputelemetry.core.schema import JOB_RECORDS, conform
 from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import Tally
 from gputelemetry.core.text import shown_time
-from gputelemetry.datasets.dataset import TableSpec
-from gputelemetry.datasets.job_address import JobAddress
-from gputelemetry.datasets.job_table import job_table_of
+from gputelemetry.datasets.job_rows import TableSpec
+from gputelemetry.datasets.job_table import JobTable
+from gputelemetry.datasets.one_job import JobChoice, OneJob
+from gputelemetry.datasets.store import StoreDataset, StoreOrigin
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import Period
 from gputelemetry.metrics.columns import JOB_TABLE
@@ -64,7 +65,7 @@ class Store:
         return f"<Store {str(self.path)!r}: {rows:,} samples, {size / 1e6:,.1f} MB>"
 
     def jobs(self) -> pl.DataFrame:
-        """The job records, as `read_jobs` gives them.
+        """Give the job records, as `read_jobs` does.
 
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
         >>> store.jobs().select("job_id", "user", "gpus").row(0)
@@ -73,20 +74,23 @@ class Store:
         return conform(on_whole_state(self.path, Snapshot.records), JOB_RECORDS)
 
     def trace(self, job_id: str | int, *, attempt: int | None = None) -> pl.DataFrame:
-        """One job's samples, as `read` gives them. An array task is found by either of its ids.
+        """Give one job's samples, as `read` does. An array task is found by either of its ids.
 
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
         >>> store.trace(40000026)["gpu"].unique().to_list()
         [0, 1, 2, 3]
         """
         check_arguments(Store.trace, locals())
-        samples = JobAddress(self.path, job_id, attempt, Part()).samples(self.settings)
+        choice, settings = JobChoice(job_id, attempt, Part()), self.settings
+        samples = StoreOrigin(self.path).read(lambda dataset: OneJob(dataset, choice).samples(settings))
         if samples.is_empty():
             warn(f"job {quoted(job_id)} has no samples. Check that the dumps cover its nodes and time.")
         return samples
 
     def scan(self) -> pl.LazyFrame:
-        """All samples with their spans, lazily. The frame lasts through the next two ingests that change the store.
+        """Scan all samples with their spans, lazily.
+
+        The frame lasts through the next two ingests that change the store.
 
         >>> store = gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt")
         >>> store.scan().select(pl.col("node").n_unique()).collect().item()
@@ -95,7 +99,7 @@ class Store:
         return on_whole_state(self.path, _scan)
 
     def gpu_hours(self, since: datetime | str | None = None, until: datetime | str | None = None) -> pl.LazyFrame:
-        """A row for each GPU, clock hour and job, with a null job for time that nobody held; pruned time included.
+        """Scan a row for each GPU, clock hour and job, pruned time included. Time that nobody held has a null job.
 
         The rows that overlap the period come whole. docs/reference/history.md has the columns. It lasts as `scan` does.
 
@@ -246,8 +250,8 @@ def _query(query: str, parameters: object, snapshot: Snapshot) -> pl.DataFrame:
     job_table = JOB_TABLE.to_frame()
     if "job_table" in query.lower():  # it is made only for a query that names it
         with workers(None) as pool:
-            request = TableSpec(kept_settings(snapshot.history))
-            job_table = job_table_of(request, Period(), pool, no_progress, False, snapshot)[0]
+            spec = TableSpec(kept_settings(snapshot.history))
+            job_table = JobTable(StoreDataset(snapshot), spec, Period()).whole(pool, no_progress)[0]
     if "samples" in query.lower():
         _note_pruning(snapshot)
     return run_query(snapshot, query, parameters, job_table)

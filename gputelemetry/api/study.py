@@ -20,19 +20,19 @@ from gputelemetry.files.paths import PathLike
 from gputelemetry.files.period import Period, choose_period, period_against
 from gputelemetry.files.spelling import listed_names
 from gputelemetry.files.times import check_zone
-from gputelemetry.fleet.job_table import load_job_table, load_job_tables
+from gputelemetry.fleet.job_table import load_job_table, load_job_tables, ready_for_study
 from gputelemetry.fleet.periods import JobsInPeriod
 from gputelemetry.fleet.pseudonyms import Pseudonyms
-from gputelemetry.fleet.study import MIN_DURATION_S, Study
+from gputelemetry.fleet.study import MIN_DURATION_S, Study, study_of
 from gputelemetry.readers.options import ReadKeywords, ReadOptions, shows_read_options
 from gputelemetry.report.export import check_destination, study_as_json, write_text, write_tickets
-from gputelemetry.report.tickets import ticket
+from gputelemetry.report.worded import in_words
 from gputelemetry.store.state.manifest import is_store, root_of
 
 Names = str | Sequence[str] | None
 
 
-class FleetStudy(Study):
+class FleetStudy:
     """What a machine's jobs did. Each of its `tables` is also an attribute; Jupyter renders the report.
 
     Attributes:
@@ -43,8 +43,18 @@ class FleetStudy(Study):
         headlines: The things most worth knowing.
     """
 
+    def __init__(self, study: Study) -> None:
+        self._study, self._worded = study, in_words(study)
+        self.jobs, self.kept, self.omitted = study.jobs, study.kept, study.omitted
+        self.tables, self.headlines = self._worded.tables, list(self._worded.answers.values())
+        vars(self).update({name: pl.DataFrame() for name in self.omitted} | self.tables)
+
+    def __getattr__(self, name: str) -> pl.DataFrame:
+        raise AttributeError(f"a study has no table {name!r}; see its `tables`")
+
     def __repr__(self) -> str:
-        return "\n".join(f"{number}. {' '.join(pair)}" for number, pair in enumerate(self._answers.items(), 1))
+        answers = enumerate(self._worded.answers.items(), 1)
+        return "\n".join(f"{number}. {question} {answer}" for number, (question, answer) in answers)
 
     def _repr_html_(self) -> str:
         return self._page(whole=False)
@@ -53,7 +63,7 @@ class FleetStudy(Study):
         """Write the report as one self-contained `.html` file, or its figures as `.json`."""
         check_arguments(FleetStudy.save, locals())
         check_destination(path := Path(path), (".html", ".json"))
-        write_text(study_as_json(self) if path.suffix.lower() == ".json" else self._page(whole=True), path)
+        write_text(study_as_json(self._worded) if path.suffix.lower() == ".json" else self._page(whole=True), path)
 
     def save_tickets(self, folder: PathLike) -> dict[str, Path]:
         """Write a text for each user into a folder, and return each user's file. Nothing is sent.
@@ -67,13 +77,12 @@ class FleetStudy(Study):
         check_arguments(FleetStudy.save_tickets, locals())
         if "users" in self.omitted:
             raise TelemetryError(f"{self.omitted['users']}.", "Tickets need job records with the field User.")
-        texts = {row["user"]: ticket(row, "user", self._when) for row in self._summaries["user"].to_dicts()}
-        return write_tickets(texts, Path(folder))
+        return write_tickets(self._worded.texts_for_users(), Path(folder))
 
     def _page(self, *, whole: bool) -> str:
         from gputelemetry.report.pages import fleet_page  # matplotlib is slow to import
 
-        return fleet_page(self, self._method, whole=whole)
+        return fleet_page(self._worded, whole=whole)
 
 
 @shows_read_options()
@@ -144,17 +153,17 @@ def study(
             other = JobsInPeriod(load_job_table(against), Period(tz=tz))
         elif against is not None:
             other = source_of(period_against(against, source.stated_period()))
-        return FleetStudy(source, min_duration, pseudonyms, against=other, selection=selection, site=settings)
+        return FleetStudy(study_of(source, min_duration, pseudonyms, against=other, selection=selection, site=settings))
 
     if len(tables) == 1 and is_store(tables[0]):
-        from gputelemetry.datasets.machine import source_in
+        from gputelemetry.datasets.machine import machine_in
         from gputelemetry.store.state.snapshot import on_whole_state
 
-        return on_whole_state(root_of(tables[0]), lambda store: made(partial(source_in, store, settings, executor)))
+        return on_whole_state(root_of(tables[0]), lambda store: made(partial(machine_in, store, settings, executor)))
     if len(tables) == 1 and _is_folder(tables[0]):
         jobs_of = notes_withheld()(characterize) if pseudonyms else characterize
         return made(
-            partial(JobsInPeriod, load_job_table(jobs_of(tables[0], method=settings, executor=executor, **keywords)))
+            partial(JobsInPeriod, ready_for_study(jobs_of(tables[0], method=settings, executor=executor, **keywords)))
         )
     if executor is not None or (isinstance(method, str) and method != "default"):
         cure = "Give it to characterize, or report on the store."

@@ -3,12 +3,12 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import polars as pl
 
 from gputelemetry.cli import tell
-from gputelemetry.cli.commands import app
 from gputelemetry.simulate import Machine
 
 # Many short jobs fill the plots at less cost than many hours would.
@@ -23,7 +23,14 @@ pue = 1.25
 """
 
 
-def run_demo(folder: Path) -> None:
+def run_demo(folder: Path, program: Callable[..., object]) -> None:
+    """Go through the demo in a folder. `program` runs a command, given its words."""
+
+    def run(*arguments: object) -> None:
+        _show("gputelemetry", *arguments)
+        program(list(map(str, arguments)), standalone_mode=False)
+        sys.stdout.flush()  # in a pipe, a result would come after the next command
+
     folder = folder.absolute() if str(folder).startswith("-") else folder  # or its files would pass for flags
     store, site, table, tickets = (folder / name for name in ("store", "site.toml", "jobs.parquet", "tickets"))
     report, job_page = folder / "report.html", folder / "job.html"
@@ -38,29 +45,23 @@ def run_demo(folder: Path) -> None:
     for earlier in filter(Path.exists, (store, tickets)):  # of an earlier demo: `write` accepts no other folder
         shutil.rmtree(earlier)
 
-    _run("ingest", folder / "ldms", "--jobs", folder / "sacct.txt", "--store", store, "--site", site)
-    _run("characterize", store, "-o", table)
+    run("ingest", folder / "ldms", "--jobs", folder / "sacct.txt", "--store", store, "--site", site)
+    run("characterize", store, "-o", table)
     jobs = pl.read_parquet(table)
     compared = jobs.join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
     agreeing = (compared["bound"] == compared["bound_planted"]).sum()
     print(f"The class is the one that the simulator planted for {agreeing} of {jobs.height} jobs.", flush=True)
 
     uneven = jobs.sort(pl.col("findings").list.contains("imbalanced"), "hours_imbalance").row(-1, named=True)
-    _run("classify", store, "--job", uneven["job_id"], "--attempt", uneven["attempt"], "--html", job_page)
+    run("classify", store, "--job", uneven["job_id"], "--attempt", uneven["attempt"], "--html", job_page)
 
-    _run("prune", store, "--keep", "1h")
+    run("prune", store, "--keep", "1h")
     tell("The rest comes from the store's history.")
-    _run("gpus", store)
-    _run("report", store, "--since", midway, "--against", "previous", "-o", report, "--tickets", tickets)
+    run("gpus", store)
+    run("report", store, "--since", midway, "--against", "previous", "-o", report, "--tickets", tickets)
     _show("cat", tickets / f"{_USER}.txt")
     print((tickets / f"{_USER}.txt").read_text(encoding="utf-8"), flush=True)
     tell(f"Open {report} and {job_page} in a browser.")
-
-
-def _run(*arguments: object) -> None:
-    _show("gputelemetry", *arguments)
-    app(list(map(str, arguments)), standalone_mode=False)
-    sys.stdout.flush()  # in a pipe, a result would come after the next command
 
 
 def _show(*words: object) -> None:

@@ -116,7 +116,7 @@ class ServerFlags:
 
 
 def source_of(paths: list[Path] | None, server: ServerFlags, tz: str | None) -> Any:
-    """What the library is to read: the paths, or the server."""
+    """Choose what the library is to read: the paths, or the server."""
     if server.prometheus is None:
         if server.since or server.until or server.selector or server.tenant:
             raise TelemetryError(
@@ -160,7 +160,7 @@ def check_plot(path: Path | None) -> None:
 
 
 def save_plot(draw: Callable[[], Any], path: Path | None) -> None:
-    """`draw` returns axes. Without a path it is not called, so that matplotlib is not imported."""
+    """Save the axes that `draw` returns. Without a path it is not called, so that matplotlib is not imported."""
     if path is None:
         return
     import matplotlib

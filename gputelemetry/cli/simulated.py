@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from gputelemetry.cli import tell
 
@@ -31,9 +31,10 @@ def simulate(
 
 @app.command()
 def demo(
+    context: Context,
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to put the files.")] = Path("gputelemetry-demo"),
 ) -> None:
     """Simulate a small machine, and go from its dumps to a report, sick GPUs and tickets."""
     from gputelemetry.cli.demo import run_demo
 
-    run_demo(folder)
+    run_demo(folder, context.find_root().command.main)

@@ -10,7 +10,8 @@ from gputelemetry.allocation.lookup import one_job
 from gputelemetry.core.errors import NoSamplesError, TelemetryError
 from gputelemetry.core.executors import Progress, Workers, workers
 from gputelemetry.core.tally import Tally
-from gputelemetry.datasets.dataset import InMemory, TableSpec, silence_note
+from gputelemetry.datasets.job_rows import TableSpec, count_silent, finished, measured, silence_note
+from gputelemetry.datasets.trace import TraceDataset
 from gputelemetry.datasets.trace_batch import kind_of, rows_of_traces
 from gputelemetry.files.paths import PathLike
 from gputelemetry.readers.inputs import Input, bundled, find_inputs
@@ -25,14 +26,14 @@ _Files = dict[int, list[Input]]  # of each job, by the number of its first file
 
 
 def characterize_folder(
-    folder: PathLike, options: ReadOptions, request: TableSpec, pool: Workers, show: Progress
+    folder: PathLike, options: ReadOptions, spec: TableSpec, pool: Workers, show: Progress
 ) -> tuple[pl.DataFrame, list[str]]:
-    """Each file is a job, except that files with the same job label or side file are one. Also returns the notes."""
+    """Make a folder's job table, and its notes. Each file is a job, but files with one label or side file are one."""
     files, tally = list(apart_from_side_files(find_inputs(folder))[0]), Tally()
 
     def rows_of(jobs: _Files, tally: Tally) -> Iterator[pl.DataFrame]:
         bundles = bundled(jobs, lambda number: sum(item.size for item in jobs[number]), _BYTES_PER_TASK, _JOBS_PER_TASK)
-        tasks = (partial(_rows_of, {number: jobs[number] for number in some}, options, request) for some in bundles)
+        tasks = (partial(_rows_of, {number: jobs[number] for number in some}, options, spec) for some in bundles)
         for some, (tables, own_tally) in zip(bundles, pool.in_order(tasks), strict=True):
             tally.add(own_tally)
             yield from tables
@@ -50,8 +51,11 @@ def characterize_folder(
     return table.drop("file", "is_silent"), notes
 
 
-def _rows_of(jobs: _Files, options: ReadOptions, request: TableSpec) -> tuple[list[pl.DataFrame], Tally]:
-    """A worker's task. The rows, in any order, also have the number of their `file`, and `is_silent`."""
+def _rows_of(jobs: _Files, options: ReadOptions, spec: TableSpec) -> tuple[list[pl.DataFrame], Tally]:
+    """Make some jobs' rows, as a worker's task.
+
+    They come in any order, with the number of their `file`, and `is_silent`.
+    """
     tables, tally = list[pl.DataFrame](), Tally()
     waiting: dict[Hashable, dict[int, Trace]] = defaultdict(dict)
     waiting_rows = 0
@@ -59,7 +63,7 @@ def _rows_of(jobs: _Files, options: ReadOptions, request: TableSpec) -> tuple[li
     def together() -> Iterator[pl.DataFrame]:
         while waiting:
             traces = waiting.popitem()[1]
-            rows = rows_of_traces(list(traces.values()), request, pool)
+            rows = rows_of_traces(list(traces.values()), spec, pool)
             yield rows.with_columns(file=pl.Series(list(traces), dtype=pl.Int32), is_silent=False)
 
     with workers(None, most_threads=1) as pool:
@@ -75,7 +79,7 @@ def _rows_of(jobs: _Files, options: ReadOptions, request: TableSpec) -> tuple[li
                     waiting[kind][number] = trace
                     waiting_rows += trace.samples.height
                 else:
-                    tables += _alone(InMemory(trace, records), records, number, request, pool)
+                    tables += _alone(TraceDataset(trace, records), records, number, spec, pool)
             tally.add(own)
             if waiting_rows > PART_ROWS:
                 tables += together()
@@ -85,10 +89,10 @@ def _rows_of(jobs: _Files, options: ReadOptions, request: TableSpec) -> tuple[li
 
 
 def _alone(
-    data: InMemory, records: pl.DataFrame | None, file: int, request: TableSpec, pool: Workers
+    data: TraceDataset, records: pl.DataFrame | None, file: int, spec: TableSpec, pool: Workers
 ) -> Iterator[pl.DataFrame]:
-    """A row for each run of the job. Only a side file can tell of more than one."""
+    """Give a row for each run of a trace's job. Only a side file can tell of more than one."""
     runs = [] if records is None else records.select("job_id", "attempt").rows()
     for run in runs or [(None, None)]:
-        rows, silent = request.job_table(data, one_job(data, *run), pool)
-        yield rows.with_columns(file=pl.lit(file, pl.Int32), is_silent=silent > 0)
+        row = measured(data, one_job(data, *run), spec, pool)
+        yield finished(row, data, spec).with_columns(file=pl.lit(file, pl.Int32), is_silent=count_silent(row) > 0)

@@ -11,10 +11,11 @@ from gputelemetry.core.executors import workers
 from gputelemetry.core.progress import progress_bar
 from gputelemetry.core.schema import DAY, FOREVER
 from gputelemetry.core.settings import Settings
-from gputelemetry.datasets.dataset import TableSpec
-from gputelemetry.datasets.job_table import job_table_of
+from gputelemetry.datasets.job_rows import TableSpec
+from gputelemetry.datasets.job_table import JobTable
+from gputelemetry.datasets.store import StoreDataset
 from gputelemetry.files.period import Period
-from gputelemetry.fleet.job_table import load_job_table
+from gputelemetry.fleet.job_table import ready_for_study
 from gputelemetry.fleet.machine_hours import LATE_US, RETIRED_US, machine_hours_of, sampled_span
 from gputelemetry.fleet.periods import JobsInPeriod
 from gputelemetry.samples.strays import without_strays
@@ -28,8 +29,8 @@ from gputelemetry.store.state.snapshot import Snapshot
 _OVERHANG = DAY  # by which jobs ordinarily begin before a store's first sample, or end after its last
 
 
-def source_in(store: Snapshot, settings: Settings, executor: Any, period: Period) -> JobsInPeriod:
-    """An end that is left open takes in all that is near the samples, but no stray sample and no far record."""
+def machine_in(store: Snapshot, settings: Settings, executor: Any, period: Period) -> JobsInPeriod:
+    """Read a period's jobs and hours. An open end takes in all near the samples, but no stray sample or far record."""
     presence = store.census(labels=False).presence
     if presence.is_empty():
         raise TelemetryError("the store has no samples.", "Ingest some first.", store.root)
@@ -56,7 +57,7 @@ def source_in(store: Snapshot, settings: Settings, executor: Any, period: Period
     near = runs_during(store.root, store.manifest, Period(closed.since - RETIRED_US, closed.until + LATE_US))
     history = machine_hours_of(own, around, whole, near)
     return JobsInPeriod(
-        load_job_table(jobs),
+        ready_for_study(jobs),
         closed,
         history,
         left_out=known if closed != period else None,
@@ -66,7 +67,7 @@ def source_in(store: Snapshot, settings: Settings, executor: Any, period: Period
 
 def jobs_in(store: Snapshot, settings: Settings, executor: Any, period: Period) -> pl.DataFrame:
     with workers(executor) as pool, progress_bar(None) as show:
-        jobs, notes = job_table_of(TableSpec(settings), period, pool, show, False, store)
+        jobs, notes = JobTable(StoreDataset(store), TableSpec(settings), period).whole(pool, show)
     for note in notes:
         warn(note)
     return jobs

@@ -13,7 +13,8 @@ import polars as pl
 from gputelemetry.allocation.holdings import Allocation, from_labels
 from gputelemetry.core.executors import Workers
 from gputelemetry.core.schema import SHARED_WITH, conform
-from gputelemetry.datasets.dataset import InMemory, TableSpec, TraceSlice
+from gputelemetry.datasets.job_rows import TableSpec, finished, measured
+from gputelemetry.datasets.trace import TraceDataset, TraceSlice
 from gputelemetry.engine.chunk import Chunk, Samples
 from gputelemetry.readers.identity import distinct_labels
 from gputelemetry.readers.trace import Trace
@@ -26,7 +27,9 @@ _NUMBER = pl.col("node").str.head(_DIGITS)
 
 
 def kind_of(trace: Trace) -> Hashable | None:
-    """Traces of one kind can go together. None is for one that must go alone: it is large, or of several jobs."""
+    """Give a key that is equal for traces which can be measured together; or None for a large one, or one of several
+    jobs.
+    """
     if not isinstance(samples := trace.parts[0].content, pl.DataFrame):
         return None
     labels = _labels(samples)
@@ -35,10 +38,10 @@ def kind_of(trace: Trace) -> Hashable | None:
     return trace.clock, trace.default_interval, *(column.name for column in samples if column.count())
 
 
-def rows_of_traces(traces: Sequence[Trace], request: TableSpec, pool: Workers) -> pl.DataFrame:
-    """A row for each of up to 10,000 traces of one kind, in their order."""
+def rows_of_traces(traces: Sequence[Trace], spec: TableSpec, pool: Workers) -> pl.DataFrame:
+    """Make a row for each of up to 10,000 traces of one kind, in their order."""
     batch = _Batch(traces)
-    return request.job_table(batch, batch.allocation(), pool)[0]
+    return finished(measured(batch, batch.each_trace(), spec, pool), batch, spec)
 
 
 def _labels(samples: pl.DataFrame) -> list[str]:
@@ -51,20 +54,19 @@ class _NumberedSlice(TraceSlice):
             yield replace(chunk, samples=chunk.samples.with_columns(pl.col("^node$").str.slice(_DIGITS)))
 
 
-class _Batch(InMemory):
+class _Batch(TraceDataset):
     def __init__(self, traces: Sequence[Trace]) -> None:
         self._traces, frames = traces, [trace.samples for trace in traces]
         samples = pl.concat(frames, how="diagonal", rechunk=True)
         numbers = pl.Series(np.repeat(np.arange(len(frames)), list(map(len, frames)))).cast(pl.String)
         samples = samples.with_columns(node=(numbers.str.zfill(_DIGITS) + pl.col("node")).cast(pl.Categorical))
         super().__init__(replace(traces[0], parts=[TracePart(*ALL_TIME, samples)], user=None), None)
+        self.samples = Samples([_NumberedSlice(*ALL_TIME, samples)], traces[0].default_interval)
 
-    @property
-    def samples(self) -> Samples:
-        return Samples([_NumberedSlice(*ALL_TIME, self.trace.samples)], self.default_interval)
-
-    def allocation(self) -> Allocation:
-        """As each trace would have it alone: its label's samples, or if it has no label, all of its time."""
+    def each_trace(self) -> Allocation:
+        """Allocate a job for each trace, as it would be alone: its label's samples, or without a label, all of its
+        time.
+        """
         census = self.census(labels=True)
         spans = census.labels
         if spans.is_empty():

@@ -3,43 +3,10 @@
 import polars as pl
 
 from gputelemetry.core.schema import HOURS, JOULES_PER_KWH
-from gputelemetry.diagnosis.findings import BY_ID
 from gputelemetry.diagnosis.rule import at_stake, recoverable
 from gputelemetry.fleet.periods import JobsInPeriod
 from gputelemetry.fleet.workload import CannotTellError, by_class, having, known_sum, share_of, totals, with_shares
 from gputelemetry.metrics.definitions import ratio
-
-HOUR_MEANINGS = {
-    "busy": "GPUs at work",
-    "imbalance": "waiting for the job's busiest GPU",
-    "stalled": "even the busiest GPU was waiting",
-    "startup": "before the job's first work",
-    "tail": "after the job's last work",
-    "unused": "GPUs that the job never used",
-    "unobserved": "no samples, or none that can be trusted",
-}
-LIMITER_MEANINGS = {
-    "compute": "arithmetic, near its peak",
-    "bandwidth": "memory bandwidth, near its peak",
-    "latency": "latency: busy, but far from any peak",
-    "small_kernels": "kernels too small to fill the GPU",
-    "communication": "exchanging data between GPUs",
-    "transfer": "copying between host and GPU",
-    "imbalance": "waiting for the job's other GPUs",
-    "host": "waiting for the CPU, files or requests",
-    "idle": "little or no use of the GPUs",
-    "unknown": "not known from the counters",
-}
-# The ends after which work may have been lost.
-MISHAPS = {
-    "FAILED": "failed",
-    "TIMEOUT": "timed out",
-    "REQUEUED": "were requeued",
-    "OUT_OF_MEMORY": "ran out of host memory",
-    "NODE_FAIL": "lost a node",
-    "PREEMPTED": "were preempted",
-}
-SUMMARIES = {name: rule.summary for name, rule in BY_ID.items()}
 
 
 def kwh() -> pl.Expr:
@@ -47,14 +14,14 @@ def kwh() -> pl.Expr:
 
 
 def at_roof() -> pl.Expr:
-    """The hours at a roof. Null if most of the work was done without the counters that tell them."""
+    """Sum the hours at a roof. The sum is null if most of the work was done without the counters that tell them."""
     roof, busy = pl.col("busy_hours_at_roof"), pl.col("hours_busy")
     return pl.when(roof.count() > 0, busy.filter(roof.is_not_null()).sum() >= busy.sum() / 2).then(roof.sum())
 
 
 def hours(jobs: pl.DataFrame) -> pl.DataFrame:
-    spent = [(part, meaning, float(jobs[f"hours_{part}"].sum())) for part, meaning in HOUR_MEANINGS.items()]
-    return pl.DataFrame(spent, ["part", "meaning", "gpu_hours"], orient="row").with_columns(share=share_of("gpu_hours"))
+    spent = [(name.removeprefix("hours_"), float(jobs[name].sum())) for name in HOURS]
+    return pl.DataFrame(spent, ["part", "gpu_hours"], orient="row").with_columns(share=share_of("gpu_hours"))
 
 
 def allocation(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -63,33 +30,35 @@ def allocation(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def each_finding(jobs: pl.DataFrame) -> pl.DataFrame:
-    """A row for each finding of each job."""
+    """Give a row for each finding of each job."""
     rows = jobs.select("job_id", "attempt", "name", "user", "account", "finding_details").with_row_index("row")
     return rows.explode("finding_details").unnest("finding_details")
 
 
 def findings(jobs: pl.DataFrame) -> pl.DataFrame:
     table = each_finding(jobs).group_by("id", "about").agg(known_sum("gpu_hours"), jobs=pl.len())
-    table = table.select("id", "about", pl.col("id").replace(SUMMARIES).alias("meaning"), "jobs", "gpu_hours")
+    table = table.select("id", "about", "jobs", "gpu_hours")
     return table.sort("about", "gpu_hours", "jobs", "id", descending=True, nulls_last=True)
 
 
 def limiters(jobs: pl.DataFrame) -> pl.DataFrame:
     having(jobs, "limiter", "a limiter, which the tables of version 0.1 lack")
     table = jobs.group_by(pl.col("limiter").fill_null("unknown")).agg(*totals(), kwh())
-    table = table.insert_column(1, pl.col("limiter").replace(LIMITER_MEANINGS).alias("meaning"))
     return with_shares(table.sort("gpu_hours", "limiter", descending=True))
 
 
 def states(jobs: pl.DataFrame) -> pl.DataFrame:
-    """By how the jobs ended."""
+    """Total the jobs by how they ended."""
     having(jobs, "state", "a record that says how it ended")
     table = jobs.group_by(pl.col("state").fill_null("UNKNOWN")).agg(*totals(), kwh())
     return with_shares(table.sort("gpu_hours", "state", descending=True))
 
 
 def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
-    """The use of each application, partition or cluster. The shares of work are of the time that was observed."""
+    """Total the jobs of each application, partition or cluster.
+
+    The shares of work are of the time that was observed.
+    """
     having(jobs, column, "a name" if column == "application" else f"a record that names its {column}")
     observed = pl.col("gpu_hours") - pl.col("hours_unobserved")
     advised = jobs.with_columns(recoverable(at_stake("job")))  # a sick GPU is not held against a program
@@ -108,7 +77,7 @@ def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
 
 
 def daily(source: JobsInPeriod) -> pl.DataFrame:
-    """By day in the period's zone."""
+    """Total the jobs' hours and energy for each day, in the period's zone."""
     if (span := source.span()) is None:
         raise CannotTellError("no job has clock times")
     days = span.days()

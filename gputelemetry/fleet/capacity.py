@@ -12,22 +12,13 @@ from gputelemetry.fleet.accounting import at_roof
 from gputelemetry.fleet.machine_hours import MachineHours
 from gputelemetry.fleet.periods import JobsInPeriod, split
 
-MEANINGS = {
-    "installed": "all the GPUs, all the time",
-    "not reporting": "no job and no samples: down, or not monitored",
-    "unallocated": "up, but held by no job",
-    "allocated": "held by jobs",
-    "busy": "of the allocated: running a kernel",
-    "at the roof": "of the busy: arithmetic or memory fully used",
-}
-
-
+_OF_THE_MACHINE, _OF_JOBS = ["installed", "not reporting", "unallocated"], ["allocated", "busy", "at the roof"]
 Parts = dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """`table` has the parts. The rest is GPU-hours of work that belongs to no job's row."""
+    """A machine's GPU-hours: a `table` of their parts, and the busy hours that belong to no job's row."""
 
     table: pl.DataFrame
     busy_on_shared_nodes: float
@@ -35,7 +26,7 @@ class Capacity:
 
 
 def capacity(source: JobsInPeriod, site: Settings, *, is_whole_machine: bool) -> Capacity:
-    """For only some of a machine's jobs, the table starts at `allocated`."""
+    """Divide a machine's GPU-hours into parts. For only some of its jobs, the table starts at `allocated`."""
     jobs, span = source.cut, source.span()
     allocated, busy = float(jobs["gpu_hours"].sum()), float(jobs["hours_busy"].sum())
     observed, roof = allocated - float(jobs["hours_unobserved"].sum()), jobs.select(at_roof()).item()
@@ -67,7 +58,7 @@ def capacity(source: JobsInPeriod, site: Settings, *, is_whole_machine: bool) ->
         if seen and (spent := joules.get("allocated")):
             busy_j = spent - seen.idle_part(spent, observed - busy, observed)
             joules |= {"busy": busy_j, "at the roof": roof and busy_j * roof / busy}
-    parts = list(MEANINGS)[0 if is_whole_machine else 3 :]
+    parts = _OF_THE_MACHINE * is_whole_machine + _OF_JOBS
     return Capacity(_with_costs(_table(parts, hours, joules), site), shared_busy, stray_busy)
 
 
@@ -85,7 +76,10 @@ class _Seen:
         return cls(*(rows.filter(which).select(total).row(0, named=True) for which in (is_held, ~is_held)))
 
     def joules(self, vacant_hours: float) -> Parts:
-        """Of the free GPUs' time, only the `vacant_hours` were really unallocated."""
+        """Divide the energy into installed, unallocated and allocated.
+
+        Of the free time, only `vacant_hours` had no job.
+        """
         vacant_j, free_hours = self.free["energy_j"], self.free["reporting_hours"]
         total = vacant_j + self.held["energy_j"]
         if vacant_hours < free_hours:
@@ -93,7 +87,7 @@ class _Seen:
         return {"installed": total, "unallocated": vacant_j, "allocated": total - vacant_j} if total else {}
 
     def idle_part(self, joules: float, idle_hours: float, hours: float) -> float:
-        """The energy of the time without work: what wholly idle GPUs drew, and at most its share by time."""
+        """Estimate the energy of time without work: what wholly idle GPUs drew, and at most its share by time."""
         known_j, known_hours = (self.held[name] + self.free[name] for name in ("idle_j", "idle_hours"))
         return max(idle_hours, 0) * min(known_j / known_hours if known_hours else math.inf, joules / hours)
 
@@ -108,15 +102,15 @@ def _installed(source: JobsInPeriod, span: Period, site: Settings) -> float | No
 
 
 def _table(parts: list[str], hours: Parts, joules: Parts) -> pl.DataFrame:
-    rows = [(part, MEANINGS[part], hours.get(part), joules.get(part)) for part in parts]
-    schema = {"part": pl.String, "meaning": pl.String, "gpu_hours": pl.Float64, "joules": pl.Float64}
+    rows = [(part, hours.get(part), joules.get(part)) for part in parts]
+    schema = {"part": pl.String, "gpu_hours": pl.Float64, "joules": pl.Float64}
     share = (pl.col("gpu_hours") / pl.col("gpu_hours").drop_nulls().first()).fill_nan(None)
     table = pl.DataFrame(rows, schema, orient="row")
     return table.select(pl.exclude("joules"), share=share, kwh=pl.col("joules") / JOULES_PER_KWH)
 
 
 def _with_costs(table: pl.DataFrame, site: Settings) -> pl.DataFrame:
-    """Only what the site file gives the figures for."""
+    """Add the facility's energy, the cost and the CO2, each only if the site's settings have its rate."""
     drawn = pl.col("kwh") * (site.pue or 1)
     grams = site.co2_g_per_kwh
     rates = {"facility_kwh": site.pue and 1, "cost": site.price_per_kwh, "co2_kg": grams and grams / 1000}

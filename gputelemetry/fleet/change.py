@@ -21,7 +21,7 @@ _LEAST_SPREAD = 0.02  # a few identical jobs do not make a share certain
 
 
 def changes(now: JobsInPeriod, before: JobsInPeriod) -> pl.DataFrame:
-    """A row for the machine and each user, account and application, with a `verdict`."""
+    """Compare two periods, in a row for the machine and for each user, account and application, with a `verdict`."""
     pairs, periods = [], [_submissions(source) for source in (now, before)]
     for level in _LEVELS:
         own, other = (_summary(jobs, level) for jobs in periods)
@@ -54,7 +54,7 @@ def changes(now: JobsInPeriod, before: JobsInPeriod) -> pl.DataFrame:
 
 
 def _submissions(source: JobsInPeriod) -> pl.DataFrame:
-    """The tasks of an array, and the attempts of a job, are one program, and count as one piece of evidence."""
+    """Merge the tasks of an array, and the attempts of a job: they are one program, and one piece of evidence."""
     hours, unobserved, observed = pl.col("gpu_hours"), pl.col("hours_unobserved"), pl.col("observed")
     # A job that began before the period was set up before it too. Time lost to a sick GPU says nothing of the user.
     is_misread = pl.col("findings").list.eval(pl.element().is_in(_FAULTS)).list.any().fill_null(False)
@@ -96,7 +96,7 @@ def _summary(submissions: pl.DataFrame, level: str) -> pl.DataFrame:
 
 
 def _welch(table: pl.DataFrame) -> pl.Series:
-    """The chance of so large a difference between the jobs' mean shares, were nothing changed."""
+    """Test, by Welch's method, how likely so large a difference of mean shares would be if nothing had changed."""
     from scipy.special import stdtr
 
     sides = [(pl.col(f"spread{end}") ** 2 / pl.col(f"judged{end}"), pl.col(f"judged{end}")) for end in ("", "_before")]
@@ -111,7 +111,7 @@ def _welch(table: pl.DataFrame) -> pl.Series:
 def capacity_change(
     now: pl.DataFrame, days: float | None, before: pl.DataFrame, days_before: float | None
 ) -> pl.DataFrame:
-    """Two tables of capacity side by side, by the day, since months differ in length."""
+    """Put two tables of capacity side by side, by the day, since months differ in length."""
 
     def rates(table: pl.DataFrame, length: float | None) -> pl.DataFrame:
         per_day = pl.col("gpu_hours", "kwh") / pl.lit(length or None, pl.Float64)

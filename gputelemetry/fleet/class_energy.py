@@ -12,7 +12,7 @@ _COLUMNS = ("bound", "user", "gpu_hours", "gpu_model", "hbm_capacity_mib", "acti
 
 
 def comparable(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The classified jobs that have an energy, with their `model` and their half decade of GPU-hours."""
+    """Keep the classified jobs that have an energy, and add their `model` and their half decade of GPU-hours."""
     jobs = jobs.select(_COLUMNS).filter(pl.col("bound").is_in(CLASSES[:2]), pl.col(_RATE) > 0, pl.col("gpu_hours") > 0)
     if jobs.is_empty():
         raise CannotTellError("no job has both a class and an energy")
@@ -38,19 +38,19 @@ def by_model(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def ratio_near_roof(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The `ratio` among the jobs that their roof really limits."""
+    """Give the `ratio` among only the jobs that their roof really limits."""
     if (near := jobs.filter(pl.col("limiter").is_in(["compute", "bandwidth"]))).is_empty():
         raise CannotTellError("no job is known to run near a roof")
     return ratio(near)
 
 
 def ratio_at_equal_activity(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The `ratio` with activity held equal too: in strata of a tenth, and within them by regression."""
+    """Give the `ratio` with activity held equal too: in strata of a tenth, and within those by regression."""
     return ratio(jobs.drop_nulls("activity_mean"), holds_activity=True)
 
 
 def ratio(jobs: pl.DataFrame, *, holds_activity: bool = False) -> pl.DataFrame:
-    """Memory-bound over compute-bound energy at equal GPU-hours, with a 95% confidence interval.
+    """Estimate memory-bound over compute-bound energy at equal GPU-hours, with a 95% confidence interval.
 
     Log energy per GPU-hour is regressed on the class and on log GPU-hours, within strata of GPU model and half a
     decade of GPU-hours. Only strata that have both classes count, so nothing is extrapolated.

@@ -13,11 +13,12 @@ col = pl.col
 
 _COUNTER_FAULTS = ("dead_counters", "stale_counters", "energy_mismatch", "impossible_power")
 _WIDESPREAD_GPUS = 16
-_STRAGGLES_BY = 1.25
+_STRAGGLES_BY = 1.25  # times the activity of the job's typical GPU; noise and rank 0's chores stay below this
+_AS_BUSY = 0.98  # of the busiest GPU's activity, since two that both set the pace differ by noise
 
 
 def within_jobs(held: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """Add to each stint the findings that name its GPU, and how it stands among the job's other GPUs."""
+    """Add to each row of a GPU and job the findings that name the GPU, and how it stands among the job's other GPUs."""
     # A fault that does not say how long it lasted did so throughout. One on very many GPUs at once is the sampler's,
     # and which of them it has room to name is chance.
     is_widespread = col("where").list.len() >= _WIDESPREAD_GPUS
@@ -58,7 +59,7 @@ def within_jobs(held: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
         .join(jobs.select("job", "job_id", "user", "job_hours"), on="job", how="left")
         .with_columns(
             has_peers=(col("used_gpus") > 1) & used_activity.is_not_null(),
-            is_busiest=activity >= 0.98 * col("most_activity"),
+            is_busiest=activity >= _AS_BUSY * col("most_activity"),
             straggles=activity >= _STRAGGLES_BY * col("typical_activity"),
             clock_in_job=pl.when(~in_job)
             .then("clock_ratio")
@@ -72,7 +73,7 @@ def within_jobs(held: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def each_gpu(held: pl.DataFrame) -> pl.DataFrame:
-    """Sum up the stints of `within_jobs`. An `owner` is a user, or a job where the records name none."""
+    """Sum up the rows of `within_jobs` for each GPU. An `owner` is a user, or a job where the records name none."""
     in_job = col("job").is_not_null()
     hours_in_jobs = (col("gpu_hours") * in_job).sum()
     by_owner = (

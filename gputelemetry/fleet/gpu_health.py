@@ -1,13 +1,15 @@
-"""Which GPUs are sick, what they cost, and whose jobs they held up. docs/reference/gpus.md gives the reasons for the limits."""
+"""Which GPUs are sick, what they cost, and whose jobs they held up.
+
+docs/reference/gpus.md gives the reasons for the limits.
+"""
 
 import polars as pl
 
 from gputelemetry.core.schema import GPU_HOURS, JOB_KEY
-from gputelemetry.diagnosis.time_shares import counted, only_if, percent, sentences
 from gputelemetry.fleet.gpu_evidence import each_gpu, within_jobs
-from gputelemetry.fleet.like_gpus import stints
+from gputelemetry.fleet.like_gpus import by_gpu_and_job
 from gputelemetry.fleet.workload import known_sum
-from gputelemetry.metrics.definitions import ratio, whole
+from gputelemetry.metrics.definitions import ratio
 
 col = pl.col
 
@@ -15,50 +17,40 @@ _SUSPECT_SCORE, _LEAST_LOADED_HOURS = 5, 5 / 60
 _LEAST_CLOCK_SPREAD, _LEAST_TEMP_SPREAD_C = 0.005, 2
 _SLOW, _VERY_SLOW, _A_LITTLE_SLOW = 0.95, 0.9, 0.99
 _HOT_C, _WARM_C = 10, 7
+_SEVERAL = 3  # jobs or users, so that no one program is the cause
+_STRAGGLING_SHARE, _STRAGGLING_JOBS = (
+    0.5,
+    5,
+)  # of its jobs on several GPUs; chance makes any GPU the busiest now and then
+# The share of its time that a fault must last: if it came in several jobs, and if it came in one.
+_THROTTLED_SHARES, _MISREAD_SHARES = (0.05, 0.5), (0.2, 0.9)
+_MAD_TO_SIGMA = 1.4826  # for a normal distribution
 
-GPU_HEALTH = pl.Schema(
-    {
-        "gpu": pl.String(),
-        "suspect": pl.Boolean(),
-        "reason": pl.String(),
-        "cost_gpu_hours": pl.Float64(),
-        "gpu_model": pl.String(),
-        **dict.fromkeys(
-            (
-                *("loaded_hours", "power_w", "clock_mhz", "clock_ratio", "temp_c", "temp_excess_c", "score"),
-                *("slowed_share", "capped_share"),
-            ),
-            pl.Float64(),
-        ),
-        **dict.fromkeys(("jobs_held_up", "users_held_up", "jobs_with_faulty_counters", "jobs"), pl.UInt32()),
-        "findings": pl.String(),
-        "example_job": pl.String(),
-    }
-)
-_OF_SUSPECTS = ("gpu", "jobs", "findings", "example_job", "reason", "cost_gpu_hours", "jobs_held_up", "users_held_up")
+# What makes a GPU suspect. `is_named` is for a table without a history, in which a finding is all there is to go by.
+_SIGNS = ("is_slow", "is_hot", "is_throttled", "is_straggler", "has_held_up", "is_misread", "is_named")
 
 
 def health_table(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """A row for each GPU: the suspects by what they cost, then the others by their `score`."""
+    """Give a row for each GPU, with what speaks against it: the suspects by their cost, then the rest by `score`."""
     return _examine(gpu_hours, jobs)[0]
 
 
 def blame_gpus(jobs: pl.DataFrame, gpu_hours: pl.LazyFrame | None) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The jobs, with the imbalance that a sick GPU caused put down to the hardware; and the study's `suspect_gpus`.
+    """Put the imbalance that a sick GPU caused down to the hardware. Returns the jobs, and the suspect GPUs.
 
     Without `gpu_hours`, a fault that recurs cannot be told from one that passed, so each GPU that is named is listed.
     """
     health, excused = _examine(pl.LazyFrame(schema=GPU_HOURS) if gpu_hours is None else gpu_hours, jobs)
-    return _put_down_to_hardware(jobs, excused), health.filter("suspect").select(_OF_SUSPECTS)
+    return _put_down_to_hardware(jobs, excused), health.filter("suspect")
 
 
 def _examine(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The table of GPUs; and the rows of `jobs` whose imbalance is explained, each with the GPUs that explain it."""
+    """Make the table of GPUs, and list the jobs whose imbalance is explained, each with the GPUs that explain it."""
     jobs = jobs.select(
         *JOB_KEY, "start", "end", "user", "gpu_model", "finding_details", job_hours=ratio(col("gpu_hours"), col("gpus"))
     ).with_row_index("job")
-    held = within_jobs(stints(gpu_hours, jobs), jobs)
-    gpus = _with_symptoms(each_gpu(held))
+    held = within_jobs(by_gpu_and_job(gpu_hours, jobs), jobs)
+    gpus = _with_signs_of_faults(each_gpu(held))
     held = _with_harm(held.join(gpus.select("gpu", "is_slow", "is_straggler", usual_clock="clock_ratio"), on="gpu"))
     is_held_up, is_concerned = col("is_held_up"), col("is_held_up") | col("findings").is_not_null()
     harm = held.group_by("gpu").agg(
@@ -71,15 +63,15 @@ def _examine(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> tuple[pl.DataFrame,
     )
     health = (
         gpus.join(harm, on="gpu")
-        .with_columns(reason=_reason().replace("", None))
-        .with_columns(suspect=col("reason").is_not_null())
-        .select(col(name).cast(dtype) for name, dtype in GPU_HEALTH.items())
+        .with_columns(col("gpu").cast(pl.String), has_held_up=col("jobs_held_up") > 0)
+        .with_columns(is_named=col("gpu_hours").is_null() & (col("jobs") > col("jobs_held_up")))
+        .with_columns(suspect=pl.any_horizontal(_SIGNS).fill_null(False))
         .sort("suspect", "cost_gpu_hours", "score", "jobs", "gpu", descending=[True] * 4 + [False], nulls_last=True)
     )
     return health, held.filter("explains_imbalance").group_by("job").agg(slow_at=col("gpu").cast(pl.String).sort())
 
 
-def _with_symptoms(gpus: pl.DataFrame) -> pl.DataFrame:
+def _with_signs_of_faults(gpus: pl.DataFrame) -> pl.DataFrame:
     # A job may lower its own clocks, by locking them or by heavy work. It is the GPU's doing if the job's other
     # GPUs were faster, or if it was so for most users.
     own_clock = pl.min_horizontal("clock_in_job", "clock_for_most")
@@ -95,32 +87,34 @@ def _with_symptoms(gpus: pl.DataFrame) -> pl.DataFrame:
     # Many programs give rank 0 more to do, so a GPU is compared with those at its index in other nodes.
     index = col("gpu").cast(pl.String).str.extract(r":(\d+)$")
     straggling = col("straggling_share") - col("straggling_share").median().over(index)
+    is_straggler = (straggling >= _STRAGGLING_SHARE) & (col("straggling_jobs") >= _STRAGGLING_JOBS)
+    is_straggler &= col("straggling_owners") >= _SEVERAL
     return (
         gpus.with_columns(score=pl.when(clock.is_not_null() | excess_c.is_not_null()).then(score))
         .with_columns(
             is_slow=stands_out & (is_slow_alone | is_slow_with_heat),
             is_hot=stands_out & ((excess_c >= _HOT_C) | is_slow_with_heat),
-            is_straggler=(straggling >= 0.5) & (col("straggling_jobs") >= 5) & (col("straggling_owners") >= 3),
-            is_throttled=_recurs("slowed_share", "slowed_jobs", 0.05, alone=0.5),
-            is_misread=_recurs("faulty_share", "jobs_with_faulty_counters", 0.2, alone=0.9),
+            is_straggler=is_straggler,
+            is_throttled=_recurs("slowed_share", "slowed_jobs", *_THROTTLED_SHARES),
+            is_misread=_recurs("faulty_share", "jobs_with_faulty_counters", *_MISREAD_SHARES),
         )
         .with_columns(col(pl.Boolean).fill_null(False))
     )
 
 
 def _spreads_above(value: pl.Expr, least_spread: float) -> pl.Expr:
-    """By how many standard deviations of its model's GPUs. Those come from the median, which the sick do not move."""
+    """Count by how many standard deviations a value lies above its model's median, which sick GPUs do not move."""
     deviation = value - value.median()
-    return (deviation / (1.4826 * deviation.abs().median()).clip(least_spread)).over("gpu_model")
+    return (deviation / (_MAD_TO_SIGMA * deviation.abs().median()).clip(least_spread)).over("gpu_model")
 
 
-def _recurs(share: str, jobs: str, least_share: float, *, alone: float) -> pl.Expr:
-    """Whether a fault came in several jobs, or else lasted for the share of time that suffices `alone`."""
-    return (col(share) >= alone) | ((col(share) >= least_share) & (col(jobs) >= 3))
+def _recurs(share: str, jobs: str, least_share: float, alone: float) -> pl.Expr:
+    """Tell whether a fault came in several jobs, or else lasted for the share of time that suffices `alone`."""
+    return (col(share) >= alone) | ((col(share) >= least_share) & (col(jobs) >= _SEVERAL))
 
 
 def _with_harm(held: pl.DataFrame) -> pl.DataFrame:
-    """GPUs in step move at the pace of the slowest, so each loses the time that it does."""
+    """Add what each GPU cost each job. GPUs in step move at the pace of the slowest, so each loses what that does."""
     lost_share = pl.when("is_slow").then((1 - col("clock_ratio")).clip(0))
     is_slowest = (lost_share > 0) & (pl.coalesce("clock_in_job", "clock_ratio") <= _A_LITTLE_SLOW)
     sets_pace = col("has_peers") & col("is_busiest") & is_slowest.fill_null(False)
@@ -139,47 +133,6 @@ def _with_harm(held: pl.DataFrame) -> pl.DataFrame:
         explains_imbalance=straggles | (sets_pace & is_very_slow),
         cost_gpu_hours=pl.coalesce(own_hours + waiting_hours, own_hours, waiting_hours),
     )
-
-
-def _reason() -> pl.Expr:
-    """Empty for a GPU that is not suspect."""
-    users = pl.when(col("users_held_up") > 0).then(pl.format(" of {}", counted("users_held_up", "user")))
-    texts = {
-        "Under load its clock was {} MHz, {} below that of like GPUs.": (
-            col("is_slow"),
-            whole(col("clock_mhz")),
-            percent(1 - col("clock_ratio")),
-        ),
-        "It ran at {} °C, {} °C above like GPUs at the same power.": (
-            col("is_hot"),
-            whole(col("temp_c")),
-            whole(col("temp_excess_c")),
-        ),
-        "Heat or a hardware fault held its clocks down {} of the time.": (
-            col("is_throttled"),
-            percent(col("slowed_share")),
-        ),
-        "The others waited for it in {} of its jobs on several GPUs.": (
-            col("is_straggler") & ~col("is_slow"),
-            percent(col("straggling_share")),
-        ),
-        "It held up {}{}{}.": (
-            col("jobs_held_up") > 0,
-            counted("jobs_held_up", "job"),
-            users.fill_null(""),
-            only_if(col("is_named_slow") & ~col("is_slow"), ", at a lower clock than their other GPUs").fill_null(""),
-        ),
-        "Its counters were faulty in {}, for {} of its time in jobs.": (
-            col("is_misread"),
-            counted("jobs_with_faulty_counters", "job"),
-            percent(col("faulty_share")),
-        ),
-        "Findings name it in {}.": (
-            col("gpu_hours").is_null() & (col("jobs") > col("jobs_held_up")),
-            counted("jobs", "job"),
-        ),
-    }
-    return sentences(*(pl.when(applies).then(pl.format(text, *figures)) for text, (applies, *figures) in texts.items()))
 
 
 def _put_down_to_hardware(jobs: pl.DataFrame, excused: pl.DataFrame) -> pl.DataFrame:

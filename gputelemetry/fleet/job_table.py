@@ -1,16 +1,16 @@
 """Take a job table back in, from a frame or from a file that `characterize` wrote."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from gputelemetry.core.errors import TelemetryError
+from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import FINDING, HOURS, SECOND, TIME, conform
 from gputelemetry.diagnosis.rule import at_stake, recoverable
 from gputelemetry.files.delimited import unguarded
+from gputelemetry.files.numbers import read_numbers
+from gputelemetry.files.small_table import Cells, read_cells
 from gputelemetry.metrics.columns import JOB_TABLE
 from gputelemetry.metrics.definitions import ratio
 
@@ -21,7 +21,7 @@ _AS_JSON = {"finding_details": pl.List(pl.Struct({**FINDING.to_schema(), "since"
 
 
 def load_job_tables(tables: Sequence[Any]) -> pl.DataFrame:
-    """A job that several tables have counts once, as it is in the one that saw most of it."""
+    """Read several job tables as one. A job that is in several counts once, as the one that saw most of it has it."""
     if not tables:
         raise TelemetryError("the list of job tables is empty.", _CURE)
     if len(tables) == 1:
@@ -40,25 +40,31 @@ def load_job_tables(tables: Sequence[Any]) -> pl.DataFrame:
 
 def read_job_table(table: Any) -> pl.DataFrame:
     """Read a job table as it is. Columns that are missing are null, and the user's own come last."""
-    path = Path(table) if isinstance(table, str | os.PathLike) else None
+    cells = read_cells(table, lambda name: name.lower() in JOB_TABLE)
+    if cells.ragged:
+        cause = "this line does not have the header's columns."
+        raise TelemetryError(cause, "Correct or delete it, or write the table again.", cells.path, cells.ragged[0])
     try:
-        jobs = _read(path) if path else table.collect() if isinstance(table, pl.LazyFrame) else pl.DataFrame(table)
+        jobs = _with_lists(cells.frame if cells.lines is None else _from_delimited(cells))
         if missing := [name for name in _NEEDED if name not in jobs.columns]:
-            raise TelemetryError(f"this is not a job table: it has no {', '.join(missing)}.", _CURE, path)
+            raise TelemetryError(f"this is not a job table: it has no {', '.join(missing)}.", _CURE, cells.path)
         own = [column for column in jobs if column.name not in JOB_TABLE]
         return conform(_from_text(jobs), JOB_TABLE).hstack(own)
-    except (OSError, pl.exceptions.PolarsError, ValueError, TypeError) as error:
+    except (pl.exceptions.PolarsError, ValueError, TypeError) as error:
         cause = f"this cannot be read as a job table: {str(error).partition(chr(10))[0]}"
-        raise TelemetryError(cause, _CURE, path) from error
+        raise TelemetryError(cause, _CURE, cells.path) from error
 
 
 def load_job_table(table: Any) -> pl.DataFrame:
-    """Read a job table, and fill in what a study needs.
+    return ready_for_study(read_job_table(table))
+
+
+def ready_for_study(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Fill in what a study needs of a job table.
 
     Without the `hours_*` columns, all hours count as unobserved. A table of version 0.1 has no `duration_s` or
     `recoverable_gpu_hours`, which are then worked out.
     """
-    jobs = read_job_table(table)
     if jobs.is_empty():
         raise TelemetryError("the job table is empty.", "Check the store, and --since and --until.")
     elapsed_s = (pl.col("end") - pl.col("start")).dt.total_microseconds() / SECOND
@@ -72,23 +78,35 @@ def load_job_table(table: Any) -> pl.DataFrame:
     return jobs.with_columns(recoverable(hours))
 
 
-def _read(path: Path) -> pl.DataFrame:
-    if path.suffix.lower() == ".parquet":
-        return pl.read_parquet(path, glob=False)
-    table = pl.read_json(path, infer_schema_length=None) if path.suffix.lower() == ".json" else _read_csv(path)
-    # Text cannot tell the type of an empty column. Of the user's own, that is most often a mean that no job has.
-    empty = [column for column in table if column.name not in JOB_TABLE and not column.count()]
-    return table.with_columns(column.cast(pl.Float64) for column in empty)
+def _from_delimited(cells: Cells) -> pl.DataFrame:
+    """Give a text file's cells their types. Only the user's own columns are guessed, so job id 007 stays text."""
+
+    def typed(column: pl.Series) -> pl.Series:
+        name, text = unguarded(pl.Series([column.name])).item(), unguarded(column).replace("", None)
+        name = name.lower() if name.lower() in JOB_TABLE else name
+        if name in JOB_TABLE and not JOB_TABLE[name].is_numeric():
+            return text.alias(name)
+        numbers = read_numbers(text, {}, decimal_comma=cells.decimal_comma)[0].alias(name)
+        if name in JOB_TABLE and (unread := (numbers.is_null() & text.is_not_null()).arg_true()).len():
+            cause, line = (
+                f"{name} is {quoted(text[unread[0]])}, not a number.",
+                cells.lines is not None and cells.lines[unread[0]],
+            )
+            raise TelemetryError(cause, "Correct that cell, or write the table again.", cells.path, line)
+        if name not in JOB_TABLE and text.count():
+            if text.str.to_lowercase().drop_nulls().is_in(["true", "false"]).all():
+                return (text.str.to_lowercase() == "true").alias(name)
+            if (whole := text.cast(pl.Int64, strict=False)).count() == text.count():
+                return whole.alias(name)
+        return numbers if numbers.count() == text.count() else text.alias(name)
+
+    return pl.DataFrame([typed(column) for column in cells.frame])
 
 
-def _read_csv(path: Path) -> pl.DataFrame:
-    """Our columns are read as text, so that a job id such as 007 stays one. The types of the others are inferred."""
-    ours = [name for name in pl.read_csv(path, n_rows=0, infer_schema=False, glob=False).columns if name in JOB_TABLE]
-    cells = pl.read_csv(path, schema_overrides=dict.fromkeys(ours, pl.String), infer_schema_length=None, glob=False)
-    cells = cells.with_columns(unguarded(pl.col(pl.String)))
-    cells.columns = unguarded(pl.Series(cells.columns)).to_list()
-    lists = (name for name in ours if JOB_TABLE[name] == pl.List)
-    return cells.with_columns(pl.col(name).str.json_decode(_AS_JSON.get(name, JOB_TABLE[name])) for name in lists)
+def _with_lists(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Read the lists that a text file has as JSON."""
+    as_text = (name for name, dtype in JOB_TABLE.items() if dtype == pl.List and jobs.schema.get(name) == pl.String)
+    return jobs.with_columns(pl.col(name).str.json_decode(_AS_JSON.get(name, JOB_TABLE[name])) for name in as_text)
 
 
 def _from_text(jobs: pl.DataFrame) -> pl.DataFrame:

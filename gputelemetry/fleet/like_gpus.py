@@ -13,10 +13,13 @@ _BAND_W = 25
 _LEAST_PEERS = 3
 _INLET_C = 25
 _IDLE_BELOW_W = 100
+_FULL_CLOCK_QUANTILE, _FULL_POWER_QUANTILE = 0.99, 0.95  # near the top, but not set by one odd GPU or hour
+# The shares of full power from which an hour counts as loaded, and from which it cannot have had much rest.
+_LOADED_FROM = {"loaded_hours": 0.4, "surely_loaded_hours": 0.8}
 
 
-def stints(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """A row for each `gpu` and `job`, which is a row's number in `jobs`, or null for the time outside them.
+def by_gpu_and_job(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """Give a row for each `gpu` and `job`, which is a row's number in `jobs`, or null for the time outside them.
 
     `clock_ratio` and `temp_excess_c` compare it with like GPUs, and are null where it has too few of those.
     """
@@ -43,7 +46,7 @@ def _compared(loaded: pl.DataFrame) -> pl.DataFrame:
     # Each GPU has one vote, so that a sick one cannot set the standard for a power that it alone draws for long.
     votes = loaded.group_by("model", "band", "gpu").agg(*map(mean_under_load, _READINGS))
     typical = (
-        votes.with_columns(full_clock_mhz=col("clock_mhz").quantile(0.99).over("model"))
+        votes.with_columns(full_clock_mhz=col("clock_mhz").quantile(_FULL_CLOCK_QUANTILE).over("model"))
         .group_by("model", "band")
         .agg(col(*_READINGS).median().name.prefix("like_"), col("full_clock_mhz").first(), peers=pl.len())
         # A power that few GPUs draw may be one that only the sick draw.
@@ -100,12 +103,12 @@ def _in_bands_of_power(gpu_hours: pl.LazyFrame, jobs: pl.DataFrame) -> pl.DataFr
 
 
 def _with_load(bands: pl.DataFrame) -> pl.DataFrame:
-    """Without an activity counter, power tells when a GPU was loaded.
+    """Correct `loaded_hours` where there is no activity counter, going by power.
 
     An hour's mean at less than full power may be of work and rest in turns, and then even a healthy clock is low.
     """
-    power_w, full_w = col("power_w"), col("power_w").quantile(0.95).over("model")
+    power_w, full_w = col("power_w"), col("power_w").quantile(_FULL_POWER_QUANTILE).over("model")
     return bands.with_columns(
         (col("loaded_hours") * (col("has_activity") | (power_w >= (share * full_w).clip(_IDLE_BELOW_W)))).alias(name)
-        for name, share in (("loaded_hours", 0.4), ("surely_loaded_hours", 0.8))
+        for name, share in _LOADED_FROM.items()
     )

@@ -15,7 +15,7 @@ LATE_US, RETIRED_US = 7 * DAY, 30 * DAY
 
 @dataclass(frozen=True)
 class MachineHours:
-    """Times are microseconds.
+    """What a store's history says of its GPUs around a report's period. Times are in microseconds.
 
     Attributes:
         gpu_hours: The store's rows in the report's period.
@@ -36,7 +36,7 @@ class MachineHours:
 def machine_hours_of(
     gpu_hours: pl.LazyFrame, around: pl.LazyFrame, presence: pl.DataFrame, records: pl.DataFrame
 ) -> MachineHours:
-    """`around` has the period's rows too, and all others of its jobs: how a job is cut depends on all that it did."""
+    """Sum up a period's `gpu_hours`. `around` also has its jobs' rows outside it, by which those jobs are cut."""
     (first, last), seen = sampled_span(presence), presence.group_by("node", "gpu").agg(pl.min("first"), pl.max("last"))
     observed = pl.col("observed_hours")
     is_idle = (pl.col("activity_mean") < Settings.used_above) & (pl.col("energy_j") > 0)
@@ -71,7 +71,7 @@ def with_holder(rows: pl.LazyFrame, jobs: pl.DataFrame) -> pl.LazyFrame:
 
 
 def sampled_span(presence: pl.DataFrame) -> tuple[int, int]:
-    """In whole minutes. The last sample stands for the time up to when the next was due."""
+    """Give when samples begin and end, in whole minutes. The last one stands for the time until the next was due."""
     first, last = pl.col("first"), pl.col("last")
     interval = ((last - first) // (pl.col("rows") - 1)).min().fill_null(0)
     end = pl.max_horizontal(last.max() + _MINUTE, last.max() + interval + _MINUTE // 2)
@@ -79,7 +79,7 @@ def sampled_span(presence: pl.DataFrame) -> tuple[int, int]:
 
 
 def _never_seen(records: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
-    """Nodes that only the job records know of, each with as many GPUs as a job ever had there."""
+    """List the nodes that only job records know of, each with as many GPUs as a job ever had there."""
     held = records.filter(pl.col("gpus") > 0).select(
         pl.col("start", "end").cast(pl.Int64), node="hosts", gpus=pl.col("gpus") // pl.col("hosts").list.len()
     )

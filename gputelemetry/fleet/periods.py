@@ -38,13 +38,13 @@ class JobsInPeriod:
     doubt: str | None = None
 
     def span(self) -> Period | None:
-        """The part of the period of which something is known. None without clock times."""
+        """Give the part of the period of which anything is known; or None without clock times."""
         ends = [end for end in self.jobs.select(_START.min(), _END.max()).row(0) if end is not None]
         ends += [self.history.first, self.history.last] if self.history else []
         return self.period.within(min(ends), max(ends)) if ends else None
 
     def stated_period(self) -> Period | None:
-        """The period as it was asked for, or if an end was left open, its `span`."""
+        """Give the period as it was asked for, or if an end was left open, its `span`."""
         return self.period if self.period.is_closed else self.span()
 
     @cached_property
@@ -57,7 +57,7 @@ class JobsInPeriod:
         return jobs.select(*self.jobs.columns, "share")
 
     def pieces(self, edges: Sequence[int]) -> pl.DataFrame:
-        """The `share` and amounts of the job `at` each row, in each `part` between two edges in which it ran."""
+        """Cut the jobs at edges of time: a row for the job `at` each row number and each `part` in which it ran."""
         jobs = self.jobs.select("start", "end", *_CUT).with_row_index("at").drop_nulls(["start", "end"])
         pieces = split(jobs, edges)
         is_whole = pl.len().over("at") == 1
@@ -66,7 +66,7 @@ class JobsInPeriod:
         return pieces.filter(pl.col("part").is_between(0, len(edges) - 2))
 
     def _seen(self, edges: Sequence[int]) -> pl.DataFrame:
-        """What the history has of each job in each part."""
+        """Sum up what the history has of each job between each two edges."""
         amounts = {
             "seen_held": pl.col("gpu_hours"),
             "seen_busy": pl.col("busy_hours"),
@@ -118,7 +118,7 @@ def _shared_out(pieces: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_own_findings(pieces: pl.DataFrame) -> pl.DataFrame:
-    """A finding's hours follow the kind of time that they are. A piece with none of them does not have the finding."""
+    """Give each piece of a job its part of the findings' hours, by the kind of time that those are."""
     finding = pl.col("finding_details").struct
     share = (
         pl.when((finding["about"] == "data") | finding["gpu_hours"].is_null())

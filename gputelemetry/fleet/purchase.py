@@ -5,19 +5,12 @@ import polars as pl
 from gputelemetry.fleet.workload import having, totals, with_shares
 
 NO_NEED, NOT_KNOWN = "none of them", "not known"
-_PIPES = {"fp64": "FP64", "fp32": "FP32", "fp16": "FP16", "tensor": "tensor", "int": "integer"}
-NEEDS = {
-    "bandwidth": "memory bandwidth",
-    **{pipe: f"{name} arithmetic" for pipe, name in _PIPES.items()},
-    "links": "links between GPUs, or to the host",
-    NO_NEED: "none of them: the GPUs waited or were underused",
-    NOT_KNOWN: "not known from the counters",
-}
+_NEEDS = ["bandwidth", "fp64", "fp32", "fp16", "tensor", "int", "links", NO_NEED, NOT_KNOWN]
 _HBM_SIZES_GB = (16, 24, 32, 40, 48, 80, 96, 141, 192, 288)
 
 
 def hardware_needs(jobs: pl.DataFrame) -> pl.DataFrame:
-    """GPU-hours by the hardware that limited them. A job's class is not enough: most are far from either roof."""
+    """Total the GPU-hours by the hardware that limited them. Classes would mislead: most jobs are far from a roof."""
     limiter = pl.col("limiter").fill_null("unknown")
     of_limiter = {"bandwidth": "bandwidth", "communication": "links", "transfer": "links", "unknown": NOT_KNOWN}
     need = (
@@ -27,12 +20,15 @@ def hardware_needs(jobs: pl.DataFrame) -> pl.DataFrame:
     )
     having(jobs, "limiter", "a limiter, which the tables of version 0.1 lack")
     found = jobs.group_by(limited_by=need).agg(totals())
-    table = pl.DataFrame({"limited_by": list(NEEDS), "meaning": list(NEEDS.values())})
+    table = pl.DataFrame({"limited_by": _NEEDS})
     return with_shares(table.join(found, on="limited_by", how="left", maintain_order="left").fill_null(0))
 
 
 def hbm_fit(jobs: pl.DataFrame) -> pl.DataFrame:
-    """For each size that cards come in, the jobs whose peak fits. The last size is the first to hold them all."""
+    """Total, for each size that cards come in, the jobs whose peak fits.
+
+    The last size is the first to hold them all.
+    """
     known = having(
         jobs.select("bound", "gpu_hours", "hbm_peak_mib").remove(bound="idle"), "hbm_peak_mib", "readings of HBM use"
     )

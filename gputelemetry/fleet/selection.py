@@ -40,7 +40,7 @@ def check_selection(jobs: pl.DataFrame, selection: Selection, when: str) -> None
 
 
 def applications(names: pl.Series) -> pl.Series:
-    """Job names without their run numbers. Digits at the end of a word are one only if at least three differ.
+    """Strip job names of their run numbers. Digits at the end of a word are one only if at least three differ.
 
     >>> applications(pl.Series(["md_run_17", "md-2026-03-01.sh", "gpt2", "sim1", "sim2", "sim3", "42"])).to_list()
     ['md', 'md.sh', 'gpt2', 'sim', 'sim', 'sim', 'unnamed']

@@ -1,8 +1,8 @@
 """The study of a fleet: every analysis of a job table, or the reason why it cannot be made."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import polars as pl
@@ -11,9 +11,8 @@ from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.schema import DAY
 from gputelemetry.core.settings import Settings, measuring_method
 from gputelemetry.core.tally import counted
-from gputelemetry.core.text import figure, percent
 from gputelemetry.files.period import Period
-from gputelemetry.fleet import accounting, change, class_energy, purchase, workload
+from gputelemetry.fleet import accounting, change, class_energy, purchase, users, workload
 from gputelemetry.fleet.blur import blurred_jobs, blurred_period, blurred_rows, without_own_ids
 from gputelemetry.fleet.capacity import Capacity, capacity
 from gputelemetry.fleet.gpu_health import blame_gpus
@@ -21,8 +20,6 @@ from gputelemetry.fleet.periods import JobsInPeriod
 from gputelemetry.fleet.pseudonyms import Pseudonyms
 from gputelemetry.fleet.selection import Selection, applications, check_selection, is_selected
 from gputelemetry.metrics.columns import JOB_TABLE
-from gputelemetry.report import tickets
-from gputelemetry.report.headlines import headlines, headlines_for_user
 
 Analysis = Callable[[pl.DataFrame], pl.DataFrame]
 MIN_DURATION_S = 180
@@ -57,102 +54,165 @@ _OF_KEPT_JOBS: dict[str, Analysis] = {
 }
 
 
+@dataclass(frozen=True)
+class Doubts:
+    """What qualifies a study's figures.
+
+    Attributes:
+        mismatch: How the store's records and samples do not line up, if they do not.
+        left_out: From a store's first time to its last, if stray ones were kept from setting the period.
+        sampled: The part of the period that a store has samples for.
+        inferred_jobs: How many jobs had no utilization counter.
+        other_methods: The `method` of each job that was not measured by the study's own.
+        busy_on_shared_nodes, busy_without_a_job: GPU-hours of work that belong to no job's row.
+        allocated, unobserved, roofless: The jobs' GPU-hours: all, those without readings, and the busy ones that
+            lack the counters which tell the time at a roof.
+    """
+
+    mismatch: str | None
+    left_out: Period | None
+    sampled: Period | None
+    inferred_jobs: int
+    other_methods: pl.Series
+    busy_on_shared_nodes: float
+    busy_without_a_job: float
+    allocated: float
+    unobserved: float
+    roofless: float
+
+
+@dataclass(eq=False, repr=False)
 class Study:
-    """The tables of a fleet. `FleetStudy` describes the attributes, and adds the report."""
+    """Every table of a fleet that could be made, as plain data. `report` puts it in words.
 
-    def __init__(
-        self,
-        source: JobsInPeriod,
-        min_duration: float = MIN_DURATION_S,
-        pseudonyms: Pseudonyms | None = None,
-        *,
-        against: JobsInPeriod | None = None,
-        selection: Selection | None = None,
-        site: Settings | None = None,
-    ) -> None:
-        if not (math.isfinite(min_duration) and min_duration >= 0):
-            raise TelemetryError(f"--min-duration is {min_duration}.", "Give seconds, 0 or more.")
-        selection, site, given = selection or {}, site or Settings(), source.jobs
-        (source, *others), suspects = _prepared([source, *filter(None, [against])], selection, pseudonyms)
-        self._source, self._against, self._site = source, next(iter(others), None), site
-        jobs = source.cut
-        if pseudonyms:  # not before, since the history is cut by the true ids
-            given, jobs = without_own_ids(given), pseudonyms.with_ids_replaced(jobs)
-            new_ids = dict(zip(source.cut["job_id"], jobs["job_id"], strict=True))
-            suspects = suspects.with_columns(
-                gpu=pseudonyms.of_gpus(suspects["gpu"]),
-                example_job=pl.col("example_job").replace_strict(new_ids, default=None, return_dtype=pl.String),
-            )
-        self._method = _main_method(jobs, measuring_method(site))
-        is_other = ((pl.col("method") != pl.lit(self._method, pl.String)) & (pl.col("coverage") > 0)).fill_null(False)
-        kept, filters = _filtered(jobs, min_duration, is_other)
-        own = given.drop(JOB_TABLE.names())  # set aside, since their names may be those of our working columns
-        self.jobs, self.kept = (
-            rows.select(JOB_TABLE.names()).hstack([column[rows["given_row"]] for column in own])
-            for rows in (jobs, kept)
+    Attributes:
+        jobs, kept, tables, omitted: As `FleetStudy` describes them.
+        summaries: For "user" and for "account", a row for each one, if the jobs name any.
+        asked: The period as it was asked for.
+        stated: That period, with an end that was left open closed by the data; or None without clock times.
+        period: The same to show to a reader: in whole days, if the study `is_anonymous`.
+        against: Whether there is a comparison; and `period_against`, with what.
+        selection: The names that the jobs were chosen by, for each column that was given any.
+        site: The settings, for the prices and the zone.
+        method: The method that measured the jobs, if the table says.
+    """
+
+    jobs: pl.DataFrame
+    kept: pl.DataFrame
+    tables: dict[str, pl.DataFrame]
+    omitted: dict[str, str]
+    summaries: dict[str, pl.DataFrame]
+    asked: Period
+    stated: Period | None
+    period: Period | None
+    against: bool
+    period_against: Period | None
+    selection: dict[str, list[str]]
+    site: Settings
+    method: str | None
+    is_anonymous: bool
+    doubts: Doubts
+
+
+def study_of(
+    source: JobsInPeriod,
+    min_duration: float = MIN_DURATION_S,
+    pseudonyms: Pseudonyms | None = None,
+    *,
+    against: JobsInPeriod | None = None,
+    selection: Selection | None = None,
+    site: Settings | None = None,
+) -> Study:
+    """Make every table of a period's jobs, or note why one cannot be made."""
+    if not (math.isfinite(min_duration) and min_duration >= 0):
+        raise TelemetryError(f"--min-duration is {min_duration}.", "Give seconds, 0 or more.")
+    selection, site, given = selection or {}, site or Settings(), source.jobs
+    (source, *others), suspects = _prepared([source, *filter(None, [against])], selection, pseudonyms)
+    against, jobs = next(iter(others), None), source.cut
+    if pseudonyms:  # not before, since the history is cut by the true ids
+        given, jobs = without_own_ids(given), pseudonyms.with_ids_replaced(jobs)
+        new_ids = dict(zip(source.cut["job_id"], jobs["job_id"], strict=True))
+        suspects = suspects.with_columns(
+            gpu=pseudonyms.of_gpus(suspects["gpu"]),
+            example_job=pl.col("example_job").replace_strict(new_ids, default=None, return_dtype=pl.String),
         )
-        other_methods = jobs.filter(is_other)
-        jobs = jobs.with_columns(
-            pl.when(is_other).then(pl.lit("unknown")).otherwise(name).alias(name) for name in ("bound", "limiter")
-        )
-        if pseudonyms:
-            self.jobs, self.kept = blurred_jobs(self.jobs), blurred_jobs(self.kept)
-        shown_period = blurred_period if pseudonyms else JobsInPeriod.stated_period
-        self._period, self._period_against = shown_period(source), self._against and shown_period(self._against)
-        self._selection = {column: jobs[column].unique().sort().to_list() for column in selection}
-        self._when = "" if source.period.is_all_time else (self._period or source.period).when()
+    method = _main_method(jobs, measuring_method(site))
+    is_other = ((pl.col("method") != pl.lit(method, pl.String)) & (pl.col("coverage") > 0)).fill_null(False)
+    kept, filters = _filtered(jobs, min_duration, is_other)
+    unknown = (pl.when(is_other).then(pl.lit("unknown")).otherwise(name).alias(name) for name in ("bound", "limiter"))
 
-        machine = capacity(source, site, is_whole_machine=not selection)
-        self.tables: dict[str, pl.DataFrame] = {"capacity": machine.table, "filters": filters, "suspect_gpus": suspects}
-        self.omitted: dict[str, str] = {}
-        if self._against:
-            self._compare(self._against)
-        self._summaries: dict[str, pl.DataFrame] = {}
-        for who in ("user", "account"):
-            self._add(f"{who}s", partial(self._ranking, jobs, who))
-        self._add("daily", partial(accounting.daily, source))
-        for name, analysis in _OF_ALL_JOBS.items():
-            self._add(name, partial(analysis, jobs))
-        for name, analysis in _OF_KEPT_JOBS.items():
-            self._add(name, partial(analysis, kept), None if kept.height else _NONE_KEPT)
-        if pseudonyms:
-            self.tables = {name: blurred_rows(table) for name, table in self.tables.items()}
+    machine = capacity(source, site, is_whole_machine=not selection)
+    tables = {"capacity": machine.table, "filters": filters, "suspect_gpus": suspects}
+    if against:
+        earlier = capacity(against, site, is_whole_machine=not selection).table
+        tables["changes"] = change.changes(source, against)
+        tables["capacity_change"] = change.capacity_change(machine.table, _days(source), earlier, _days(against))
+    analyses, omitted, summaries = _analyses(source, jobs.with_columns(unknown), kept, tables.get("changes"))
+    tables |= analyses
 
-        inferred = jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height
-        self._caveats = list(_caveats(source, machine, inferred, with_times=not pseudonyms))
-        if other_methods.height:
-            self._caveats.append(
-                f"{counted(other_methods.height, 'job')} had been measured by another method than {self._method!r}:"
-                f" {', '.join(map(repr, other_methods['method'].unique().sort()))}. Their hours and energy count, but"
-                " their classes and limiters are taken for unknown, and the analyses of the workload leave them out."
-            )
-        self._user = self._summaries["user"].row(0, named=True) if len(selection.get("user", ())) == 1 else None
-        if self._user:
-            self._answers = headlines_for_user(self.tables, self._user, site, self._when)
-        else:
-            self._answers = headlines(self.tables, jobs, site, is_lower_bound=inferred > 0)
-        self.headlines = list(self._answers.values())
-        vars(self).update({name: pl.DataFrame() for name in self.omitted} | self.tables)
+    own = given.drop(JOB_TABLE.names())  # set aside, since their names may be those of our working columns
+    shown = [rows.select(JOB_TABLE.names()).hstack([each[rows["given_row"]] for each in own]) for rows in (jobs, kept)]
+    if pseudonyms:
+        shown, tables = list(map(blurred_jobs, shown)), {name: blurred_rows(table) for name, table in tables.items()}
+    shown_period = blurred_period if pseudonyms else JobsInPeriod.stated_period
+    return Study(
+        jobs=shown[0],
+        kept=shown[1],
+        tables=tables,
+        omitted=omitted,
+        summaries=summaries,
+        asked=source.period,
+        stated=source.stated_period(),
+        period=shown_period(source),
+        against=against is not None,
+        period_against=shown_period(against) if against else None,
+        selection={column: jobs[column].unique().sort().to_list() for column in selection},
+        site=site,
+        method=method,
+        is_anonymous=pseudonyms is not None,
+        doubts=_doubts(source, machine, jobs.filter(is_other)["method"]),
+    )
 
-    def _add(self, name: str, analysis: Callable[[], pl.DataFrame], reason: str | None = None) -> None:
+
+def _analyses(
+    source: JobsInPeriod, jobs: pl.DataFrame, kept: pl.DataFrame, changes: pl.DataFrame | None
+) -> tuple[dict[str, pl.DataFrame], dict[str, str], dict[str, pl.DataFrame]]:
+    """Give the tables that can be made, the reason for each that cannot, and the summaries of users and accounts."""
+    tables, omitted, summaries = dict[str, pl.DataFrame](), dict[str, str](), dict[str, pl.DataFrame]()
+
+    def ranking(who: str) -> pl.DataFrame:
+        summaries[who] = users.summaries(jobs, who, changes)
+        return users.ranking(summaries[who], who)
+
+    analyses: dict[str, Callable[[], pl.DataFrame]] = {
+        **{f"{who}s": partial(ranking, who) for who in ("user", "account")},
+        "daily": partial(accounting.daily, source),
+        **{name: partial(analysis, jobs) for name, analysis in _OF_ALL_JOBS.items()},
+        **{name: partial(analysis, kept) for name, analysis in _OF_KEPT_JOBS.items()},
+    }
+    for name, analysis in analyses.items():
         try:
-            self.tables[name] = analysis()
+            tables[name] = analysis()
         except workload.CannotTellError as error:
-            self.omitted[name] = reason or str(error)
+            omitted[name] = _NONE_KEPT if name in _OF_KEPT_JOBS and kept.is_empty() else str(error)
+    return tables, omitted, summaries
 
-    def _ranking(self, jobs: pl.DataFrame, who: str) -> pl.DataFrame:
-        self._summaries[who] = tickets.summaries(jobs, who, self.tables.get("changes"))
-        return tickets.ranking(self._summaries[who], who, self._when)
 
-    def _compare(self, against: JobsInPeriod) -> None:
-        machine = capacity(against, self._site, is_whole_machine=not self._selection)
-        self.tables["changes"] = change.changes(self._source, against)
-        self.tables["capacity_change"] = change.capacity_change(
-            self.tables["capacity"], _days(self._source), machine.table, _days(against)
-        )
-
-    def __getattr__(self, name: str) -> pl.DataFrame:
-        raise AttributeError(f"a study has no table {name!r}; see its `tables`")
+def _doubts(source: JobsInPeriod, machine: Capacity, other_methods: pl.Series) -> Doubts:
+    jobs, period, history = source.cut, source.stated_period(), source.history
+    roofless = jobs.filter(pl.col("busy_hours_at_roof").is_null())["hours_busy"].sum()
+    return Doubts(
+        mismatch=source.doubt,
+        left_out=source.left_out,
+        sampled=period.within(history.first, history.last) if history and period else None,
+        inferred_jobs=jobs.filter(~workload.is_direct(), pl.col("activity_mean").is_not_null()).height,
+        other_methods=other_methods,
+        busy_on_shared_nodes=machine.busy_on_shared_nodes,
+        busy_without_a_job=machine.busy_without_a_job,
+        allocated=float(jobs["gpu_hours"].sum()),
+        unobserved=float(jobs["hours_unobserved"].sum()),
+        roofless=float(roofless) if jobs.select(accounting.at_roof()).item() else 0,
+    )
 
 
 def _main_method(jobs: pl.DataFrame, asked_for: str) -> str | None:
@@ -217,46 +277,3 @@ def _in_period(source: JobsInPeriod) -> pl.DataFrame:
 
 def _days(source: JobsInPeriod) -> float | None:
     return (span.until - span.since) / DAY if (span := source.span()) else None
-
-
-def _caveats(source: JobsInPeriod, machine: Capacity, inferred_jobs: int, *, with_times: bool) -> Iterator[str]:
-    """What a reader of the first page has to know."""
-    allocated = float(source.cut["gpu_hours"].sum())
-    if source.history and (period := source.stated_period()):
-        sampled = period.within(source.history.first, source.history.last)
-        if (share := max(sampled.until - sampled.since, 0) / (period.until - period.since)) < 0.98:
-            when = f", {sampled}" if with_times and share > 0 else ""
-            yield (
-                f"The store has samples for only {percent(share)} of this period{when}."
-                " Time before its first sample or job, and after its last, is not counted."
-            )
-    if source.doubt:
-        cause = source.doubt if with_times else source.doubt.partition(":")[0] + "."
-        yield f"The store's {cause} Until then, no job gets a class or advice."
-    if source.left_out:
-        ends = f", which reach from {replace(source.left_out, tz=source.period.tz)}," if with_times else ""
-        yield (
-            f"The store's job records or stray samples{ends} go far beyond the time that was sampled, and only that"
-            " time is counted. --since and --until choose another."
-        )
-    if (unobserved := float(source.cut["hours_unobserved"].sum())) > 0.1 * allocated:
-        yield f"{percent(unobserved / allocated)} of the jobs' GPU-hours have no readings that tell what the job did."
-    roofless = float(source.cut.filter(pl.col("busy_hours_at_roof").is_null())["hours_busy"].sum())
-    if roofless > 0.02 * allocated and source.cut.select(accounting.at_roof()).item():
-        yield f"{figure(roofless)} busy GPU-hours lack the counters that show a roof, and count as below it."
-    if inferred_jobs:
-        yield (
-            f"{counted(inferred_jobs, 'job')} had no utilization counter. Their activity comes from the pipes and DRAM"
-            " and is only a lower bound, so their busy hours are too few, and they get no advice."
-        )
-    if machine.busy_on_shared_nodes > 0.01 * allocated:
-        yield (
-            f"{figure(machine.busy_on_shared_nodes)} of the busy GPU-hours were on shared nodes, or were pruned before"
-            " their records came, so nothing says which job did the work. They count for the machine, but for the jobs"
-            " they are unobserved."
-        )
-    if machine.busy_without_a_job > 0.01 * allocated:
-        yield (
-            f"Unallocated GPUs were busy for {figure(machine.busy_without_a_job)} GPU-hours. Job records are probably"
-            " missing, or work ran outside the scheduler."
-        )

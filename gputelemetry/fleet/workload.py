@@ -41,7 +41,7 @@ def share_of(column: str) -> pl.Expr:
 
 
 def known_sum(column: str) -> pl.Expr:
-    """Null, not zero, if no row has a value."""
+    """Sum a column, to null and not to zero if no row has a value."""
     return pl.when(pl.col(column).count() > 0).then(pl.sum(column))
 
 
@@ -71,7 +71,7 @@ def classes(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def roofline_points(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Each classified job's intensity relative to the ridge, and its rate as a fraction of the pipe's peak.
+    """Give each classified job's intensity relative to the ridge, and its rate as a fraction of the pipe's peak.
 
     The other columns are those from which `flops` makes its estimate.
     """
@@ -84,7 +84,7 @@ def roofline_points(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def roofline(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The density of `roofline_points`, in cells of a quarter of a decade named by their lower edges."""
+    """Count the `roofline_points` in cells of a quarter of a decade, which are named by their lower edges."""
     points = having(roofline_points(jobs), "intensity", "pipe and DRAM counters")
     edges = (10 ** ((4 * pl.col("intensity", "rate").log10()).floor() / 4)).name.keep()
     return points.group_by(edges).agg(totals()).sort("intensity", "rate")
@@ -97,7 +97,7 @@ def band() -> pl.Expr:
 
 
 def imbalance(jobs: pl.DataFrame) -> pl.DataFrame:
-    """One GPU is always in balance with itself, so spatial imbalance is over the jobs that have several."""
+    """Sum up the jobs' imbalance. Spatial imbalance is of those with several GPUs, since one alone has none."""
     measures = {
         "spatial": pl.col("spatial_imbalance").filter(pl.col("gpus") > 1),
         "temporal": pl.col("temporal_imbalance"),
@@ -112,7 +112,7 @@ def imbalance(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def unused(jobs: pl.DataFrame) -> pl.DataFrame:
-    """For each size of job, how many GPUs its jobs left unused. Sizes above 8 are put together."""
+    """Count, for each size of job, how many GPUs its jobs left unused. Sizes above 8 are put together."""
     known = jobs.with_columns(pl.when(is_direct() & (pl.col("gpus") > 1)).then("unused_gpus"))
     known = having(known, "unused_gpus", "several GPUs and a utilization counter")
     is_small, count = pl.col("gpus") <= 8, pl.col("unused_gpus")
@@ -138,7 +138,7 @@ def capacity_gib() -> pl.Expr:
 
 
 def memory_requests(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Of the jobs that asked for a size, such as 80 GB, those whose peak would fit in half of it."""
+    """Count, of the jobs that asked for a size such as 80 GB, those whose peak would fit in half of it."""
     asked = having(
         jobs.with_columns(pl.when(pl.col("hbm_peak_mib") >= 0).then("hbm_requested_mib")),
         "hbm_requested_mib",
@@ -156,7 +156,7 @@ def memory_requests(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def correlations(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Spearman's rho between jobs' means, for each pair of counters that vary."""
+    """Give Spearman's rho between jobs' means, for each pair of counters that vary."""
     means = {name: jobs[f"{name}_mean"] for name in CORRELATED}
     ranks = {name: values.drop_nulls().rank().to_numpy() for name, values in means.items()}
     rows = []

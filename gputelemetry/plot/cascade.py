@@ -34,7 +34,10 @@ class _Step(NamedTuple):
 
 
 def _steps(job: Mapping[str, Any]) -> list[_Step]:
-    """Losses too small to show are left out. It ends at `busy` where the counters cannot tell what became of that."""
+    """List a cascade's bars, without losses too small to show.
+
+    Without the counters for the roofs, it ends at `busy`.
+    """
 
     def losses(named: Mapping[str, float | None]) -> list[_Step]:
         return [_Step(name, hours) for name, hours in named.items() if hours and hours >= 0.0005 * job["gpu_hours"]]
@@ -52,7 +55,7 @@ def _steps(job: Mapping[str, Any]) -> list[_Step]:
 
 
 def cascade(job: Job, *, ax: Axes | None = None) -> Axes:
-    """The job's allocated GPU-hours, each loss in turn, and what is left: the busy hours, and those at a roof.
+    """Plot a job's allocated GPU-hours, each loss in turn, and what is left: the busy hours, and those at a roof.
 
     >>> gt.plot.cascade(gt.classify("data/sample/one_job.csv")).figure.savefig("cascade.png")
     """

@@ -22,7 +22,7 @@ _LINES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, "-."), (VERMILION, ":"))
 
 
 def hours(data: Any, *, ax: Axes | None = None) -> Axes:
-    """Where the GPU-hours of a job or a fleet went.
+    """Plot where the GPU-hours of a job or a fleet went.
 
     >>> gt.plot.hours(gt.classify("data/sample/one_job.csv")).figure.savefig("hours.png")
     """
@@ -39,7 +39,7 @@ def hours(data: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def sizes(fleet: Any, *, ax: Axes | None = None) -> Axes:
-    """The share of jobs and of GPU-hours, and the mean activity, by size of job.
+    """Plot the share of jobs and of GPU-hours, and the mean activity, by size of job.
 
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.sizes(jobs).figure.savefig("sizes.png")
@@ -56,7 +56,7 @@ def sizes(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def pipes(fleet: Any, *, ax: Axes | None = None) -> Axes:
-    """The commonest combinations of arithmetic pipes.
+    """Plot the commonest combinations of arithmetic pipes.
 
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.pipes(jobs).figure.savefig("pipes.png")
@@ -69,7 +69,7 @@ def pipes(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def _distributions(ax: Axes, groups: dict[str, pl.Series]) -> Axes:
-    """Cumulative distributions over 0 to 1 or 100, thinned to what a line can show."""
+    """Draw cumulative distributions over 0 to 1 or 100, thinned to what a line can show."""
     for number, (name, values) in enumerate(groups.items()):
         colour, dashes = _LINES[number % len(_LINES)]
         grid = np.linspace(*ax.get_xlim(), 401)
@@ -82,7 +82,7 @@ def _distributions(ax: Axes, groups: dict[str, pl.Series]) -> Axes:
 
 
 def imbalance(fleet: Any, kind: str = "spatial", *, ax: Axes | None = None) -> Axes:
-    """The distribution of "spatial" or "temporal" imbalance, by band of mean activity.
+    """Plot the distribution of "spatial" or "temporal" imbalance, by band of mean activity.
 
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.imbalance(jobs, "temporal").figure.savefig("imbalance.png")
@@ -100,7 +100,7 @@ def imbalance(fleet: Any, kind: str = "spatial", *, ax: Axes | None = None) -> A
 
 
 def memory(fleet: Any, *, ax: Axes | None = None) -> Axes:
-    """The distribution of peak HBM use, for the commonest capacities.
+    """Plot the distribution of peak HBM use, for the commonest capacities.
 
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.memory(jobs).figure.savefig("memory.png")
@@ -141,7 +141,7 @@ def correlations(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def energy(fleet: Any, *, ax: Axes | None = None) -> Axes:
-    """Each job's energy against its GPU-hours, by class.
+    """Plot each job's energy against its GPU-hours, by class.
 
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.energy(jobs).figure.savefig("energy.png")
@@ -156,7 +156,7 @@ def energy(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def energy_rates(fleet: Any, *, ax: Axes | None = None) -> Axes:
-    """Energy per GPU-hour by class, in bins of GPU-hours: the median, the quartiles, and the number of jobs.
+    """Plot energy per GPU-hour by class, in bins of GPU-hours: the median, the quartiles, and the number of jobs.
 
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.energy_rates(jobs).figure.savefig("energy_rates.png")
@@ -182,14 +182,14 @@ def energy_rates(fleet: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def daily(fleet: Any, *, ax: Axes | None = None) -> Axes:
-    """Where each day's GPU-hours went.
+    """Plot where each day's GPU-hours went.
 
     >>> jobs = gt.characterize(gt.ingest("data/sample/ldms", "store", jobs="data/sample/sacct.txt"))
     >>> gt.plot.daily(jobs).figure.savefig("daily.png")
     """
     check_arguments(daily, locals())
     table = table_of(studied := as_study(fleet), "daily")
-    ax = axes(ax, f"Day ({studied._source.period.tz})", "GPU-hours")
+    ax = axes(ax, f"Day ({studied.asked.tz})", "GPU-hours")
     days, below = table["day"].to_numpy(), np.zeros(table.height)
     for part, colour in style.HOUR_COLOURS.items():
         ax.bar(days, table[f"hours_{part}"], 0.85, bottom=below, color=colour, label=part)

@@ -21,7 +21,7 @@ _MOST_OF_A_SLICE = 0.6
 
 
 class Estimate(NamedTuple):
-    """`points` has `intensity` in FLOP/byte, `rate` in TFLOP/s, and the `pipe` that gives most of that rate."""
+    """Estimated `points` of a roofline: `intensity` in FLOP/byte, `rate` in TFLOP/s, and the `pipe` that gives most."""
 
     points: pl.DataFrame
     model: str
@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(rows: pl.DataFrame, noun: str, model: str | None, tensor: str | None) -> Estimate:
-    """`rows`, each a sample or a job, have `dram_active`, the pipes, `gpu_model` and `hbm_capacity_mib`."""
+    """Estimate FLOP/s and FLOP/byte of samples or jobs, from their pipes, `dram_active`, model and HBM capacity."""
     model, own = _on_one_model(rows, noun, model)
     others = rows.height - own.height
     notes = [f"left out {counted(others, noun)} of other GPUs than the {model}."] if others else []
@@ -69,7 +69,7 @@ def _peaks(model: str, tensor: str) -> dict[str, float | None]:
 
 
 def _on_one_model(rows: pl.DataFrame, noun: str, model: str | None) -> tuple[str, pl.DataFrame]:
-    """The model that the data or the user names, and the rows that can be of it."""
+    """Find the model that the data or the user names, and the rows that can be of it."""
     gpus = rows.select(_GPU).unique().sort(_GPU)
     candidates = [
         [name for name in possible_models(gpu, mib) if not mib or mib > _MOST_OF_A_SLICE * MODELS[name].hbm_mib]

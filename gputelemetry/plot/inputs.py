@@ -8,7 +8,7 @@ from gputelemetry.core.errors import TelemetryError
 from gputelemetry.files.period import Period
 from gputelemetry.fleet.job_table import load_job_table
 from gputelemetry.fleet.periods import JobsInPeriod
-from gputelemetry.fleet.study import Study
+from gputelemetry.fleet.study import Study, study_of
 from gputelemetry.plot.picture import Picture
 
 
@@ -34,8 +34,14 @@ def is_job(data: object) -> TypeGuard[Job]:
     return "_picture" in dir(data)  # hasattr would read the job's samples
 
 
+def study_in(fleet: Any) -> Study | None:
+    """Give the data of a `Study` or a `FleetStudy`; or None for a job table."""
+    study = getattr(fleet, "_study", fleet)
+    return study if isinstance(study, Study) else None
+
+
 def as_study(fleet: Any) -> Study:
-    return fleet if isinstance(fleet, Study) else Study(JobsInPeriod(load_job_table(fleet), Period()))
+    return study_in(fleet) or study_of(JobsInPeriod(load_job_table(fleet), Period()))
 
 
 def table_of(fleet: Any, name: str) -> pl.DataFrame:

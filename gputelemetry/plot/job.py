@@ -46,7 +46,7 @@ class _Measure(NamedTuple):
 
 
 def heatmap(job: Job, what: str = "activity", *, ax: Axes | None = None) -> Axes:
-    """Each GPU's activity, or any counter that `timeline` takes, over time. Grey is unknown.
+    """Plot each GPU's activity, or any counter that `timeline` takes, over time. Grey is unknown.
 
     Over 16 GPUs are ranked by their mean, the highest on top.
 
@@ -95,7 +95,7 @@ def heatmap_height(gpus: int) -> float:
 
 
 def timeline(job: Job, what: str = "activity", *, ax: Axes | None = None) -> Axes:
-    """A counter over time: the mean over the job's GPUs, in a band from the lowest to the highest.
+    """Plot a counter over time: the mean over the job's GPUs, in a band from the lowest to the highest.
 
     Args:
         job: What `classify` returned.
@@ -153,7 +153,7 @@ def _measured(job: Job, what: str) -> tuple[Picture, _Measure]:
 
 
 def _time_axis(picture: Picture) -> tuple[str, float]:
-    """The label, and the width of a bin in its unit."""
+    """Give the label of a picture's time axis, and the width of a bin in that axis's unit."""
     seconds = picture.bins * picture.bin_s
     unit, size = ("h", 3600) if seconds > 3 * 3600 else ("min", 60) if seconds > 180 else ("s", 1)
     return f"Time since the job's start ({unit})", picture.bin_s / size

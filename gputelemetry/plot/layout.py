@@ -17,7 +17,7 @@ _LETTER_EMS = 0.55
 
 
 def axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = 3.6) -> Axes:
-    """The user's axes or new ones, labelled."""
+    """Label the user's axes, or new ones."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -36,14 +36,14 @@ def axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = 3.6) -> Axes
 
 
 def _has_no_layout(ax: Axes) -> bool:
-    """Whether the axes are alone in their figure, and the user has not arranged it."""
+    """Tell whether some axes are alone in their figure, and the user has not arranged it."""
     has_margins = vars(ax.figure.subplotpars) != vars(SubplotParams())
     is_alone = ax.figure.axes == [ax] and ax.get_subplotspec() is not None
     return is_alone and not has_margins and isinstance(ax.figure, Figure) and ax.figure.get_layout_engine() is None
 
 
 def room(ax: Axes) -> tuple[float, float]:
-    """About how many inches the plot has, with its labels. A colour bar that has been added does not count."""
+    """Estimate how many inches a plot has, with its labels. A colour bar that has been added does not count."""
     box, figure = ax.bbox, cast(Figure, ax.figure)
     if spec := ax.get_subplotspec():
         box = spec.get_topmost_subplotspec().get_position(figure).transformed(figure.transSubfigure)
@@ -55,24 +55,24 @@ def is_narrow(ax: Axes) -> bool:
 
 
 def font_size(ax: Axes) -> float:
-    """Points for axis labels."""
+    """Choose the size, in points, of axis labels."""
     return float(min(rcParams["font.size"], 8) if is_narrow(ax) else rcParams["font.size"])
 
 
 def note_size(ax: Axes) -> float:
-    """Points for legends, names and figures inside the plot."""
+    """Choose the size, in points, of legends, names and figures inside a plot."""
     return 0.875 * font_size(ax)
 
 
 def wrapped(text: str, inches: float, points: float) -> str:
-    """Each line broken to fit, before its unit in brackets if it has one."""
+    """Break each line of a text to fit a width, before its unit in brackets if it has one."""
     letters = max(int(72 * inches / (_LETTER_EMS * points)), 12)
     lines = (text.replace(" (", "\n(") if len(text) > letters else text).split("\n")
     return "\n".join(textwrap.fill(line, letters, break_long_words=False) for line in lines)
 
 
 def legend_above(ax: Axes, *, title: str = "", from_right: bool = False, **options: Any) -> None:
-    """A legend in as few rows as the width allows. `from_right` lets it reach over long names on the y axis."""
+    """Put a legend above a plot, in as few rows as fit. `from_right` lets it reach over long names on the y axis."""
     y_axis = None if from_right else ax.yaxis.get_tightbbox()
     # Text is a few percent wider at some resolutions than at others.
     inches, size = 0.93 * (room(ax)[0] - (y_axis.width / ax.figure.dpi if y_axis else 0) - 0.1), note_size(ax)

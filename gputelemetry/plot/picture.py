@@ -27,7 +27,7 @@ _MEASURES = (*COUNTERS, "activity", "pipe", "is_capped", "is_slowed")
 
 @dataclass(frozen=True)
 class Picture:
-    """`points` is a random choice of the samples that have a place on the roofline.
+    """What a job's plots show. `points` is a random choice of the samples that have a place on the roofline.
 
     `cells` has a row for each `node`, `gpu` and `bin` of time, with the mean of each counter that the job has, of
     `activity` and of the busiest `pipe`. Two counters have no mean: `energy_j` is what was used since the job's start,
@@ -44,7 +44,7 @@ class Picture:
 def picture_of(
     frames: Iterable[pl.DataFrame], start: int, end: int, interval: int, samples: float, settings: Settings
 ) -> Picture:
-    """The frames have samples with their spans. `samples` is about how many the frames hold."""
+    """Boil frames of samples, with their spans, down to a picture. `samples` is about how many there are."""
     # Narrower bins would come out empty wherever jitter moves a sample across their edge.
     width = max(-(-(end - start) // _MOST_BINS), 2 * interval if end - start > 4 * interval else interval)
     bins = max((end - start - interval) // width + 1, 1)  # a sliver at the end joins the bin before it
@@ -64,7 +64,7 @@ def picture_of(
 
 
 def _batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """A job has few rows in each of a store's many row groups."""
+    """Join small frames into larger ones, since a job has few rows in each of a store's many row groups."""
     waiting: list[pl.DataFrame] = []
     for frame in chain(frames, [None]):
         waiting += [] if frame is None or frame.is_empty() else [frame]
@@ -120,7 +120,7 @@ def _means(sums: pl.DataFrame) -> pl.DataFrame:
 
 
 def coarse_picture(hours: pl.DataFrame, start: int, end: int) -> Picture:
-    """Each bin has the means of the hour in which its middle lies."""
+    """Make a pruned job's picture from its `gpu_hours`. Each bin has the means of the hour in which its middle lies."""
     width = max((end - start) / _BINS, 1)
     first, after = (
         ((pl.col(edge).cast(pl.Int64) - start) / width - 0.5).ceil().clip(0, _BINS) for edge in ("start", "end")

@@ -12,9 +12,8 @@ from gputelemetry.core.errors import TelemetryError, warn
 from gputelemetry.core.hardware import MODELS
 from gputelemetry.fleet import workload
 from gputelemetry.fleet.job_table import load_job_table
-from gputelemetry.fleet.study import Study
 from gputelemetry.plot import flops
-from gputelemetry.plot.inputs import is_job, nothing_to_plot
+from gputelemetry.plot.inputs import is_job, nothing_to_plot, study_in
 from gputelemetry.plot.layout import axes, colour_bar, legend_above, note_size
 from gputelemetry.plot.style import BLUE, GREEN, INK, ORANGE, PURPLE, log_axes, scatter_by_class
 
@@ -31,7 +30,7 @@ _PIPE_STYLES = {
 def roofline(
     data: Any, *, absolute: bool = False, model: str | None = None, tensor: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """A job's samples, or a fleet's jobs, under the roofs. Points beyond the axes are drawn at their edge.
+    """Plot a job's samples, or a fleet's jobs, under the roofs. Points beyond the axes are drawn at their edge.
 
     Args:
         data: What `classify` or `study` returned, or a job table.
@@ -67,7 +66,7 @@ def roofline(
 
 
 def _job_points(fleet: Any) -> pl.DataFrame:
-    return workload.roofline_points(fleet.kept if isinstance(fleet, Study) else load_job_table(fleet))
+    return workload.roofline_points(study.kept if (study := study_in(fleet)) else load_job_table(fleet))
 
 
 def _relative(points: pl.DataFrame, noun: str, ax: Axes | None) -> Axes:

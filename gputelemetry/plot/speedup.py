@@ -13,7 +13,7 @@ from gputelemetry.plot.style import BLUE, GREY, INK, VERMILION, log_axes
 
 
 def scaling(table: Any, *, ax: Axes | None = None) -> Axes:
-    """Each run's speed-up against the ideal, labelled with its efficiency, from the table of `gt.scaling`.
+    """Plot each run's speed-up against the ideal, labelled with its efficiency, from the table of `gt.scaling`.
 
     >>> runs = pl.DataFrame({"gpus": [1, 2, 4], "duration_s": [600, 400, 300]})
     >>> gt.plot.scaling(gt.scaling(runs)).figure.savefig("scaling.png")
@@ -43,7 +43,7 @@ def scaling(table: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def _spaced_out(runs: pl.DataFrame, gap: float) -> pl.DataFrame:
-    """The recommended run, and others that are a share of the axis's length from each other."""
+    """Pick the runs to label: the recommended one, and others that are a share of the axis's length apart."""
     logs = runs["gpus"].log().to_list()
     kept: list[int] = []
     for at in runs["recommended"].not_().arg_sort():

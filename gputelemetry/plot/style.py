@@ -24,7 +24,7 @@ HOUR_COLOURS = {
 
 
 def log_axes(ax: Axes, which: str) -> None:
-    """Log scales labelled in plain numbers."""
+    """Give axes log scales that are labelled in plain numbers."""
     for name in which:
         ax.set(**{f"{name}scale": "log"})
         axis = ax.xaxis if name == "x" else ax.yaxis
@@ -33,7 +33,7 @@ def log_axes(ax: Axes, which: str) -> None:
 
 
 def scatter_by_class(ax: Axes, points: pl.DataFrame, x: str, y: str, label: str, **style: Any) -> None:
-    """Dots on log axes. `label` may hold `{bound}` and `{count}`."""
+    """Draw jobs as dots on log axes, in a colour for each class. `label` may hold `{bound}` and `{count}`."""
     size = 14 if points.height < 2000 else 5
     for name, (colour, marker) in CLASS_STYLES.items():
         own = points.filter(bound=name)
@@ -44,13 +44,13 @@ def scatter_by_class(ax: Axes, points: pl.DataFrame, x: str, y: str, label: str,
 
 
 def labelled_bars(ax: Axes, names: pl.Series, values: pl.Series, labels: list[str], colour: str | list[str]) -> None:
-    """Horizontal bars, the first on top."""
+    """Draw horizontal bars with labels, the first on top."""
     ax.bar_label(ax.barh(names, values, color=colour), labels, padding=3, fontsize=note_size(ax))
     ax.invert_yaxis()
     ax.margins(x=(0.05 if is_narrow(ax) else 0.025) * max(map(len, labels)))  # for the longest bar's label
 
 
 def as_label(text: str, longest: int = 26) -> str:
-    """Users' text, kept from being typeset as mathematics or from crowding out the plot."""
+    """Make a label of users' text, which is neither typeset as mathematics nor long enough to crowd out the plot."""
     text = printable(text)
     return (text if len(text) <= longest else "..." + text[3 - longest :]).replace("$", r"\$")

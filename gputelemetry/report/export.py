@@ -20,7 +20,7 @@ from gputelemetry.files.delimited import guarded
 from gputelemetry.files.output import replace_file
 
 if TYPE_CHECKING:
-    from gputelemetry.fleet.study import Study
+    from gputelemetry.report.worded import WordedStudy
 
 _SUFFIXES = (".parquet", ".csv", ".json")
 _ISO_8601 = "%Y-%m-%dT%H:%M:%S%.f%:z"
@@ -91,7 +91,7 @@ def write_tickets(texts: Mapping[str, str], folder: Path) -> dict[str, Path]:
 
 
 def _file_name(user: str) -> str:
-    """A name that stays in its folder, is no one else's, and that no shell or command takes for anything else.
+    """Make a user's name a file name that stays in its folder, is no one else's, and is plain to any shell.
 
     >>> _file_name("ada.l@example.org"), _file_name("../x; y"), _file_name("-rf")
     ('ada.l@example.org', '%2E.%2Fx%3B%20y', '%2Drf')
@@ -109,12 +109,12 @@ def row_as_json(row: pl.DataFrame) -> str:
     return json.dumps(json.loads(as_json(row))[0], indent=2)
 
 
-def study_as_json(study: "Study") -> str:
-    rows = {name: json.loads(as_json(table)) for name, table in study.tables.items()}
-    period = study._period
+def study_as_json(worded: "WordedStudy") -> str:
+    rows = {name: json.loads(as_json(table)) for name, table in worded.tables.items()}
+    period = worded.study.period
     ends = period and {name: end.isoformat() for name, end in period.as_keywords().items()}
-    words = {"period": ends, "headlines": study.headlines, "caveats": study._caveats}
-    return json.dumps({**words, **rows, "omitted": study.omitted}, indent=1) + "\n"
+    words = {"period": ends, "headlines": list(worded.answers.values()), "caveats": worded.caveats}
+    return json.dumps({**words, **rows, "omitted": worded.study.omitted}, indent=1) + "\n"
 
 
 def as_csv(table: pl.DataFrame) -> str:
@@ -141,7 +141,7 @@ def _csv_cells(column: pl.Series) -> pl.Series:
 
 
 def _times_as_text(table: pl.DataFrame) -> pl.DataFrame:
-    """Bytes too, which become hexadecimal."""
+    """Spell a table's times in ISO 8601, and its bytes in hexadecimal."""
     return table.with_columns(pl.col(pl.Binary).bin.encode("hex")).with_columns(
         column.dt.to_string(_ISO_8601 if getattr(column.dtype, "time_zone", None) else "iso:strict")
         for column in table

@@ -9,8 +9,8 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.fleet import change, purchase
-from gputelemetry.fleet.accounting import MISHAPS
 from gputelemetry.report import tickets
+from gputelemetry.report.meanings import MISHAPS
 
 Tables = Mapping[str, pl.DataFrame]
 Answers = Iterator[tuple[str, str]]
@@ -19,7 +19,7 @@ _MOST_HOURS = 0.8
 
 
 def headlines(tables: Tables, jobs: pl.DataFrame, site: Settings, *, is_lower_bound: bool) -> dict[str, str]:
-    """The first five questions that the data can answer; then sick GPUs and the change, where there are such."""
+    """Answer the first five questions that the data can; then those on sick GPUs and on change, where there are any."""
     answers = [*_use(tables, jobs, is_lower_bound), *_cost(tables, site), *_recoverable(tables, jobs)]
     for ask in (_mishaps, _purchase, _classes, _class_energy, _coverage):
         answers += ask(tables)
@@ -27,7 +27,7 @@ def headlines(tables: Tables, jobs: pl.DataFrame, site: Settings, *, is_lower_bo
 
 
 def headlines_for_user(tables: Tables, row: tickets.Row, site: Settings, when: str) -> dict[str, str]:
-    """`row` is the user's summary."""
+    """Answer one user's questions. `row` is that user's summary."""
     answers = [("How much did you use?", tickets.use(row, when)), *_cost(tables, site)]
     answers += [("Could your jobs do more?", sentence) for sentence in tickets.outlook(row)]
     if "limiters" in tables and (known := tables["limiters"].remove(limiter="unknown")).height:

@@ -13,7 +13,7 @@ _WIDTH = 110
 
 
 class Inspected(NamedTuple):
-    """One file. `facts` is what --json prints; only the text shows the rest."""
+    """What `inspect` found in one file. `facts` is what --json prints; only the text shows the rest."""
 
     facts: dict[str, Any]
     losses: list[str]

@@ -16,12 +16,12 @@ from gputelemetry import plot
 from gputelemetry.core.text import figure, percent, printable
 from gputelemetry.core.version import __version__
 from gputelemetry.diagnosis.rule import at_stake, recoverable
-from gputelemetry.fleet.study import Study
 from gputelemetry.plot.cascade import cascade_height
 from gputelemetry.plot.inputs import Job, NothingToPlotError
 from gputelemetry.plot.job import heatmap_height
 from gputelemetry.report import tickets, verdict
 from gputelemetry.report.headlines import describe_ratio
+from gputelemetry.report.worded import WordedStudy
 
 _FRACTIONS = ("share", "activity_", "peak_median", "at_most_half", "over_90_percent")
 _WORDS = {
@@ -39,10 +39,11 @@ _WORDS = {
 _HEADINGS = {"job_id": "job", "cost_gpu_hours": "GPU-hours lost", "activity_mean": "mean activity"}
 
 
-def fleet_page(study: Study, method: str | None, *, whole: bool) -> str:
-    """The centre's report, or a user's."""
-    jobs, period, user = study.jobs, study._period, study._user
-    about = [f"{column} {', '.join(names)}".removeprefix("user ") for column, names in study._selection.items()]
+def fleet_page(worded: WordedStudy, *, whole: bool) -> str:
+    """Make the centre's report, or a user's."""
+    study, user = worded.study, worded.user
+    jobs, period = study.jobs, study.period
+    about = [f"{column} {', '.join(names)}".removeprefix("user ") for column, names in study.selection.items()]
     about = about or jobs["cluster"].drop_nulls().unique().sort().head(3).to_list()
     return _render(
         "user.html" if user else "fleet.html",
@@ -50,13 +51,14 @@ def fleet_page(study: Study, method: str | None, *, whole: bool) -> str:
         jobs,
         title=("Your GPU jobs" if user else "GPU report") + (f": {', '.join(about)}" if about else ""),
         period=period and (str(period) if str(period)[-1].isalpha() else f"{period} ({period.tz})"),
-        against=study._against and (study._period_against or "another table"),
+        against=study.against and (study.period_against or "another table"),
         study=study,
-        site=study._site,
-        answers=study._answers,
-        caveats=list(tickets.caveats(user)) if user else study._caveats,
+        tables=worded.tables,
+        site=study.site,
+        answers=worded.answers,
+        caveats=list(tickets.caveats(user)) if user else worded.caveats,
         causes=user and user["causes"],
-        method=method,
+        method=study.method,
         describe_ratio=describe_ratio,
         recoverable=recoverable(at_stake("job")),
     )
@@ -73,7 +75,7 @@ def comparison_page(summary: str, rows: list[tuple[str, ...]], a: Job, b: Job, m
 
 
 def _render(template: str, whole: bool, jobs: pl.DataFrame, **values: Any) -> str:
-    """Without `whole`, give only the part that a notebook puts in a cell."""
+    """Fill in a template. Without `whole`, give only the part that a notebook puts in a cell."""
     is_simulated = "simulated" in jobs["cluster"]
     return _templates().get_template(template).render(whole=whole, is_simulated=is_simulated, **values)
 
@@ -95,7 +97,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _draw(function: Callable[..., Any], *arguments: Any, size: tuple[float, float]) -> dict[str, str]:
-    """A plot as the `source` of an image, or the `reason` why there is none."""
+    """Draw a plot as the `source` of an image, or give the `reason` why there is none."""
     canvas, image = Figure(size, dpi=160, layout="constrained"), io.BytesIO()
     try:
         function(*arguments, ax=canvas.subplots())
@@ -111,7 +113,7 @@ def _draw(function: Callable[..., Any], *arguments: Any, size: tuple[float, floa
 
 
 def _known(table: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
-    """Those of the columns that have any value."""
+    """Keep those of some columns that have any value."""
     return table.select(name for name in columns if name and table[name].count())
 
 

@@ -29,7 +29,7 @@ _OF_PARTS: Shown = {
 
 
 def spelled(table: pl.DataFrame, shown: Shown) -> list[list[str]]:
-    """The headings, and then the cells of each row."""
+    """Spell a table as text: a row of headings, and then the cells of each row."""
     rows = [
         ["-" if row[name] is None else spell(row[name]) for name, (_, spell) in shown.items()]
         for row in table.iter_rows(named=True)
@@ -38,7 +38,7 @@ def spelled(table: pl.DataFrame, shown: Shown) -> list[list[str]]:
 
 
 def in_columns(rows: Iterable[Sequence[str]], *, indent: int = 0, width: int = _NO_FOLDING) -> str:
-    """Plain text in aligned columns, which wrap at `width`."""
+    """Lay rows out as plain text in aligned columns, which wrap at `width`."""
     grid, text = Table.grid(padding=(0, 2)), io.StringIO()
     for row in rows:
         grid.add_row(*(Text(printable(cell), overflow="fold") for cell in row))
@@ -58,14 +58,14 @@ def print_table(table: pl.DataFrame) -> None:
 
 
 def print_parts(parts: pl.DataFrame) -> None:
-    """A job's parts: their keys, which come before `duration_s`, and their main metrics."""
+    """Print a job's parts: their keys, which come before `duration_s`, and their main metrics."""
     keys = parts[:, : parts.get_column_index("duration_s")]
     headings, *rows = spelled(parts, _OF_PARTS)
     print_table(keys.hstack(pl.DataFrame(rows, headings, orient="row")))
 
 
 def print_overview(jobs: pl.DataFrame) -> None:
-    """The job table in brief: its classes, and its largest jobs."""
+    """Print a job table in brief: its classes, and its largest jobs."""
     if jobs.is_empty():
         return
     print(f"{counted(jobs.height, 'job')}, {jobs['gpu_hours'].sum():,.1f} GPU-hours\n")

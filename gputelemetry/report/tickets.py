@@ -1,4 +1,4 @@
-"""Whom to talk to, and what to write to them."""
+"""What to write to a user or to an account."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,55 +7,24 @@ import polars as pl
 
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent, printable
-from gputelemetry.diagnosis.rule import at_stake
 from gputelemetry.fleet import change
-from gputelemetry.fleet.accounting import SUMMARIES, each_finding
-from gputelemetry.fleet.workload import having, totals
+from gputelemetry.report.meanings import FINDINGS
 
-_MOST_CAUSES = 3
 _NOTABLE_SHARE = 0.05
 Row = dict[str, Any]
 
 
-def summaries(jobs: pl.DataFrame, who: str, changes: pl.DataFrame | None) -> pl.DataFrame:
-    """Each user or account: its totals, its largest `causes` with an example, and its row of `changes`."""
-    jobs = having(jobs, who, f"a record that names its {who}")
-    jobs = jobs.with_columns(recoverable_gpu_hours=at_stake("job"), hours_held_up=at_stake("hardware"))
-    table = jobs.group_by(who).agg(
-        *totals(),
-        pl.col("recoverable_gpu_hours", "hours_held_up", "hours_busy", "hours_unobserved").sum(),
-        cut_jobs=(pl.col("share") < 1).sum(),
-    )
-    advice = each_finding(jobs).filter(pl.col("about") == "job").with_columns(pl.col("gpu_hours").fill_null(0))
-    causes = (
-        advice.sort("gpu_hours", "job_id", descending=True)
-        .group_by(who, "id")
-        .agg(pl.col("gpu_hours").sum(), pl.col("job_id", "name", "evidence", "advice").first(), jobs=pl.len())
-        .sort("gpu_hours", "jobs", "id", descending=True)
-        .group_by(who)
-        .agg(causes=pl.struct(pl.exclude(who)).head(_MOST_CAUSES))
-    )
-    table = table.join(causes, on=who, how="left")
-    if changes is not None:
-        own = changes.filter(level=who).select(pl.col("name").alias(who), change=pl.struct(pl.all()))
-        table = table.join(own, on=who, how="left")
-    return table.sort("recoverable_gpu_hours", who, descending=[True, False])
-
-
-def ranking(summaries: pl.DataFrame, who: str, when: str) -> pl.DataFrame:
-    """Those with recoverable GPU-hours, each with a message that can be pasted into a ticket."""
-    table = summaries.filter(pl.col("recoverable_gpu_hours") > 0)
-    rows = table.to_dicts()
-    return table.select(who, "jobs", "gpu_hours", "recoverable_gpu_hours").with_columns(
-        recoverable_share=pl.col("recoverable_gpu_hours") / pl.col("gpu_hours"),
-        main_finding=pl.Series([row["causes"][0]["id"] for row in rows], dtype=pl.String),
+def with_tickets(ranking: pl.DataFrame, summaries: pl.DataFrame, who: str, when: str) -> pl.DataFrame:
+    """Add to a ranking of users or accounts each one's `evidence`, and a text that can be pasted into a `ticket`."""
+    rows = summaries.join(ranking, on=who, how="semi", maintain_order="left").to_dicts()
+    return ranking.with_columns(
         evidence=pl.Series([example(row["causes"][0]) for row in rows], dtype=pl.String),
         ticket=pl.Series([ticket(row, who, when) for row in rows], dtype=pl.String),
     )
 
 
 def ticket(row: Row, who: str, when: str) -> str:
-    """`row` is one of the `summaries`, and `when` is as in " in March 2026", or empty."""
+    """Write the text for one row of a study's `summaries`. `when` is as in " in March 2026", or empty."""
     name = printable(row[who])
     whose = "Your GPU jobs" if who == "user" else f"The GPU jobs of {name}"
     paragraphs = [f"Subject: {whose}{when}", f"Hello {name}," if who == "user" else "Hello,"]
@@ -90,7 +59,7 @@ def outlook(row: Row) -> Iterator[str]:
 
 
 def progress(row: Row) -> str:
-    """`row` is one of the table of changes."""
+    """Word one row of a study's table of changes."""
     if row["verdict"] == change.TOO_FEW:
         return f"There are too few jobs to tell: it takes {change.FEWEST_JOBS} well-observed ones in each period."
     openings = {change.IMPROVED: "That is better than", change.WORSE: "That is worse than"}
@@ -113,7 +82,7 @@ def what_jobs_did(finding: str, count: int) -> str:
     ('loaded their GPUs unevenly', 'were slow to start')
     """
     plural = {"its": "their", "it": "they", "was": "were", "has": "have"} if count != 1 else {}
-    return " ".join(plural.get(word, word) for word in SUMMARIES.get(finding, finding).split())
+    return " ".join(plural.get(word, word) for word in FINDINGS.get(finding, finding).split())
 
 
 def example(cause: Row) -> str:

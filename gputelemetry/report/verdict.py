@@ -34,7 +34,7 @@ def as_text(job: Row) -> str:
 
 
 def as_brief(job: Row) -> str:
-    """For an epilog or a mail: the costliest findings, and only the names of the rest."""
+    """Word a verdict for an epilog or a mail: the costliest findings, and only the names of the rest."""
     described = findings(job)
     shown = [finding for finding in described if finding["about"] != "data"][:_MOST_IN_BRIEF] or described[:1]
     rest = ", ".join(finding["id"] for finding in described[len(shown) :])
@@ -53,7 +53,7 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 
 def headline(job: Row) -> str:
-    """The limiter, and the costliest finding."""
+    """Word a job's limiter and its costliest finding."""
     name = f" ({job['name']})" if job["name"] else ""
     attempt = f", attempt {job['attempt']}," if job["attempt"] > 1 else ""
     states = {"idle": "is idle", "unknown": "has an unknown limiter"}
@@ -68,24 +68,24 @@ def headline(job: Row) -> str:
 
 
 def _may_be_anothers(finding: Row, job: Row) -> bool:
-    """A trace of one node shows all of its GPUs, and without a record nothing says which of them the job held."""
+    """Tell whether a finding may be of GPUs that were not the job's, as in one node's trace without a record."""
     return bool(finding["id"] == "unused_gpus" and job["attribution"] == "label" and job["nodes"] == 1)
 
 
 def _in_order(job: Row) -> list[Row]:
-    """The costliest first, but what is sure before what is not."""
+    """Sort a job's findings: what is sure before what is not, and then the costliest first."""
     return sorted(job["finding_details"], key=lambda each: (each["about"] == "data", _may_be_anothers(each, job)))
 
 
 def _seems_well(job: Row) -> bool:
-    """Whether the counters show that it runs at a roof, and loses less than half of its time."""
+    """Tell whether the counters show that a job runs at a roof, and loses less than half of its time."""
     if not _has_direct_counter(job) or not job["gpu_hours"] or job["limiter"] not in _ROOFS:
         return False
     return bool(job["hours_busy"] - (job["busy_hours_sms_idle"] or 0) > job["gpu_hours"] / 2)
 
 
 def explanation(job: Row) -> list[str]:
-    """Why that is the limiter; what to try, if no finding says so; and the class."""
+    """Say why a job has its limiter; what to try, if no finding says so; and its class."""
     lines = [job["limiter_reason"]]
     if job["limiter"] in NEXT_STEPS and not _SAYS_WHAT_TO_TRY[job["limiter"]] & set(job["findings"]):
         lines.append(f"To go further: {NEXT_STEPS[job['limiter']]}")
@@ -106,7 +106,7 @@ def _class(job: Row) -> str:
 
 
 def findings(job: Row) -> list[Row]:
-    """The details of each finding, with its `title` and its `lines`."""
+    """Give the details of each of a job's findings, with a `title` and `lines` of text."""
     described = []
     for finding in _in_order(job):
         about, hours = finding["about"], round(finding["gpu_hours"] or 0, 6)

@@ -10,6 +10,7 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import as_datetime
 from gputelemetry.core.text import short_host, shown_time
 from gputelemetry.readers.node_names import HOSTLESS_FILES
+from gputelemetry.store.draft import Draft
 from gputelemetry.store.ingest import ledger
 from gputelemetry.store.ingest.node_names import HOSTS
 from gputelemetry.store.removal import Removal
@@ -48,7 +49,7 @@ class Selection:
             raise TelemetryError(f"the store has no node {quoted(unknown[0])}.", cure)
 
     def left_of(self, part: SliceFile) -> tuple[int, pl.DataFrame | None]:
-        """How many of a slice's samples stay; and if that is neither none nor all, those."""
+        """Count the samples of a slice that stay; and unless that is none or all of them, also give those samples."""
         if part.end <= self.since or part.start >= self.until:
             return part.entry.rows, None
         if self.nodes is None and self.since <= part.start and part.end <= self.until:
@@ -85,13 +86,13 @@ def erase(root: Path, selection: Selection, wait: float) -> Removal:
             is_new = not slices and change.before.pruned_before is None
             interval = None if is_new else change.before.default_interval
             after = replace(change.before, slices=slices, default_interval=interval)
-            change.stage(after, _forgetting(change, selection, store))
-            change.commit(frees_space=True)
+            erased = Draft(root, change.before).update(after, _forgetting(change, selection, store))
+            change.commit(erased.manifest, frees_space=True)
         return removal
 
 
 def _forgetting(change: Transaction, selection: Selection, store: Snapshot) -> dict[str, pl.DataFrame]:
-    """The tables by which an ingest would skip or refuse the samples, without them."""
+    """Give the tables by which an ingest would skip or refuse the erased samples, without their entries."""
     first, last = pl.col("first"), pl.col("last")
     nodes = store.census(labels=False).gpus.group_by("node").agg(first.min(), last.max())
     gone = set(nodes.filter(selection.is_on_nodes, first >= selection.since, last < selection.until)["node"])

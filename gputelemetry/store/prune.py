@@ -14,6 +14,7 @@ from gputelemetry.files.period import Period
 from gputelemetry.metrics.columns import plan_metrics
 from gputelemetry.samples.census import Census
 from gputelemetry.samples.hardware import REMEMBERED_US
+from gputelemetry.store.draft import Draft, needs_upgrade
 from gputelemetry.store.history.allocated import allocation_during, is_one_job
 from gputelemetry.store.history.carried import save_carried
 from gputelemetry.store.history.hours import checked_files
@@ -65,7 +66,7 @@ def _line_of(removal: Removal) -> int:
 
 
 def _cut_at(line: int, part: SliceFile) -> list[SliceEntry]:
-    """A slice as it is; or if the line goes through it, those of its two parts that have samples."""
+    """Write a slice that the line goes through as two, and give those that have samples. Give any other as it is."""
     if not part.start < line < part.end:
         return [part.entry]
     samples, is_old = pl.concat(part.frames(), rechunk=True), pl.col("time") < line
@@ -89,14 +90,14 @@ def prune(root: Path, before: int, force: bool, wait: float) -> Removal:
 
 def _prune(root: Path, before: int, force: bool, wait: float) -> Removal:
     with transaction(root, wait, uses_reserve=True) as change:
-        store = Snapshot(root, change.before)
+        store, draft = Snapshot(root, change.before), Draft(root, change.before)
         if not (removal := prunable(before, force, store)).samples:
             return removal
         line = _line_of(removal)
         _check_history(store, Period(store.slices[0].start, line))
         slices = [entry for part in store.slices for entry in _cut_at(line, part)]
-        if change.is_outdated or slices != store.manifest.slices:
-            store = change.stage(replace(store.manifest, slices=slices), {})
+        if needs_upgrade(root, store.manifest) or slices != store.manifest.slices:
+            store = draft.update(replace(store.manifest, slices=slices), {})
         manifest, old = store.manifest, [entry for entry in slices if entry.end <= line]
         allocation, going_on = _going_on(store, line)
 
@@ -119,11 +120,11 @@ def _prune(root: Path, before: int, force: bool, wait: float) -> Removal:
             history=history,
         )
         crossing = allocation.only(pl.col("job").is_in(going_on.filter(START < line)["job"].implode()))
-        carried = save_carried(store, old, Snapshot(root, after), _run_of(crossing, store))
+        carried = save_carried(store, old, Snapshot(root, after), _pass_over(crossing, store))
         after = replace(after, history=replace(history, carried=carried))
         forgotten = over.clear() if store.has_records else over
-        change.stage(after, {"pruned_census": pack_census(_trimmed(whole, needed_from, forgotten))})
-        change.commit(frees_space=True)
+        draft.update(after, {"pruned_census": pack_census(_trimmed(whole, needed_from, forgotten))})
+        change.commit(draft.state, frees_space=True)
         return removal
 
 
@@ -152,7 +153,7 @@ def _going_on(store: Snapshot, line: int) -> tuple[Allocation, pl.DataFrame]:
     return allocation, allocation.jobs.filter(START < line, (END > line) | is_running)
 
 
-def _run_of(crossing: Allocation, store: Snapshot) -> JobPass:
+def _pass_over(crossing: Allocation, store: Snapshot) -> JobPass:
     """Plan some jobs with the windows by which the history has folded them."""
     windows = job_rows.read_columns(
         store.root, days_of(store.history.jobs, crossing.jobs), "run", "window_us"
@@ -162,7 +163,7 @@ def _run_of(crossing: Allocation, store: Snapshot) -> JobPass:
 
 
 def _trimmed(census: Census, needed_from: int, forgotten: pl.Series) -> Census:
-    """Without what grows with every job. A label that is `forgotten` is a new job if it comes back."""
+    """Drop from a census what grows with every job. A label that is `forgotten` is a new job if it comes back."""
     is_needed = pl.col("last") >= needed_from
     return replace(
         census,

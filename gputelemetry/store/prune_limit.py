@@ -51,7 +51,7 @@ def first_doubt(store: Snapshot, line: int) -> Doubt | None:
 
 
 def _misaligned(store: Snapshot, period: Period) -> Iterator[Doubt]:
-    """A day alone may have too few jobs to tell, so the days after it count too."""
+    """Find records that do not line up with the samples. A day may have too few jobs to tell, so a week is judged."""
     runs = store.runs_during(Period(period.since - DAY, period.since + WEEK + DAY)).drop("reach")
     if runs.height and (
         cause := mismatch(runs, store.census_for(runs).during(Period(period.since, period.since + WEEK)))
@@ -66,10 +66,10 @@ def _unrecorded(store: Snapshot, period: Period) -> Iterator[Doubt]:
         return
     if _outside_exports(store, loose).height:
         wider = Period(period.since - WEEK, period.until + WEEK)
-        stints = _outside_exports(store, _without_record(store, _work(store, wider), wider))
-        stints = stints.filter(pl.col("from") < period.until, pl.col("to") > period.since)
-        if stints.height:
-            node, since = stints.sort("from", "node").select("node", pl.col("from").clip(period.since)).row(0)
+        stretches = _outside_exports(store, _without_record(store, _work(store, wider), wider))
+        stretches = stretches.filter(pl.col("from") < period.until, pl.col("to") > period.since)
+        if stretches.height:
+            node, since = stretches.sort("from", "node").select("node", pl.col("from").clip(period.since)).row(0)
             yield Doubt(
                 since,
                 f"GPUs worked from {shown_time(since)}, as on {quoted(node)}, and no job records were given for that"
@@ -94,7 +94,7 @@ def _work(store: Snapshot, period: Period) -> pl.DataFrame:
 
 
 def _without_record(store: Snapshot, work: pl.DataFrame, period: Period) -> pl.DataFrame:
-    """On a shared node, work can be a recorded job's although nothing tells which GPUs were that job's."""
+    """Keep the work that no record accounts for. On a shared node, a job whose GPUs are unknown does account for it."""
     loose = work.filter(~pl.col("is_held"))
     if loose.is_empty() or not store.has_records:
         return loose
@@ -116,9 +116,11 @@ def _outside_exports(store: Snapshot, work: pl.DataFrame) -> pl.DataFrame:
         exported = joined_up(runs, across=REMEMBERED_US)
     # The work of a first or a last row may have been in any part of it.
     busy = (pl.col("busy_hours") * HOUR).cast(pl.Int64)
-    stints = joined_up(work, by=_GPU, begun=(pl.col("to") - busy).min(), lasted=(pl.col("from") + busy).max())
-    surely = stints.select(pl.min_horizontal("begun", "lasted").alias("from"), to=pl.max_horizontal("begun", "lasted"))
-    return stints.filter(~touches(surely, exported))
+    stretches = joined_up(work, by=_GPU, begun=(pl.col("to") - busy).min(), lasted=(pl.col("from") + busy).max())
+    surely = stretches.select(
+        pl.min_horizontal("begun", "lasted").alias("from"), to=pl.max_horizontal("begun", "lasted")
+    )
+    return stretches.filter(~touches(surely, exported))
 
 
 def _unended(store: Snapshot, period: Period) -> Iterator[Doubt]:

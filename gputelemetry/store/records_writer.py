@@ -19,8 +19,8 @@ from gputelemetry.records.batches import IDS, ROWS_PER_BLOCK, Packed, in_batches
 from gputelemetry.records.context import IS_LOG
 from gputelemetry.records.fields import STORED_RECORDS
 from gputelemetry.records.gpu_log import nodes_with_mig
-from gputelemetry.records.load import doubts_about, in_stored_order, merge_records, runs_in
-from gputelemetry.records.merge import refuse_shared_node_names
+from gputelemetry.records.load import doubts_about
+from gputelemetry.records.merge import in_stored_order, merge_records, refuse_shared_node_names, runs_in
 from gputelemetry.samples.hardware import REMEMBERED_US
 from gputelemetry.store.state import records as stored
 from gputelemetry.store.state.days import END, START

@@ -18,7 +18,7 @@ from gputelemetry.store.state.snapshot import Snapshot
 
 
 def scan_samples(store: Snapshot, columns: Collection[str]) -> pl.LazyFrame:
-    """The rows as they were stored, with the given columns and the `SPANS`."""
+    """Scan a store's rows as they were stored, with the given columns and with the `SPANS`."""
     stored = to_public(SAMPLES.to_frame()).select(list(columns)).schema
     schema = pl.Schema({**stored, **SPANS})
 
@@ -47,7 +47,7 @@ def _as_stored(slices: list[SliceFile], schema: pl.Schema) -> pl.LazyFrame:
 
 
 def _with_spans(store: Snapshot, columns: list[str], stored: pl.Schema, near: pl.Expr | None) -> Iterator[pl.DataFrame]:
-    """At least the rows of the nodes that have any row `near`."""
+    """Give rows with their spans, slice by slice: at least those of the nodes with a row for which `near` holds."""
     margins, settings = Margins(store.samples.slices), kept_settings(store.history)
     for part in store.slices:
         nodes = None
@@ -67,7 +67,7 @@ def _with_spans(store: Snapshot, columns: list[str], stored: pl.Schema, near: pl
 
 
 def _for_each_row(spans: list[Floats], first_rows: pl.Series, rows: int) -> list[Floats]:
-    """Where a sample came as several rows, each has its span, and the first has its step."""
+    """Spread spans over the rows of a sample that came as several. Each row gets the span, and the first the step."""
     counts = np.diff(first_rows.to_numpy(), append=rows)
     repeated, is_later = [np.repeat(values, counts) for values in spans], np.ones(rows, bool)
     is_later[first_rows] = False

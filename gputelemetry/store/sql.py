@@ -72,7 +72,7 @@ def _create_view(connection: Any, name: str, rows: pl.DataFrame, files: list[Pat
 
 
 def _as_frame(result: Any) -> pl.DataFrame:
-    """Intervals become durations, and what else polars has no type for becomes text."""
+    """Turn DuckDB's result into a frame. Intervals become durations, and other types that polars lacks become text."""
     if result is None:  # of a statement that gives no rows
         return pl.DataFrame()
     types = [str(kind) for kind in result.types]
@@ -93,5 +93,5 @@ def _as_frame(result: Any) -> pl.DataFrame:
 
 
 def _escaped(path: str) -> str:
-    """DuckDB takes every path for a pattern."""
+    """Escape the wildcards in a path, since DuckDB takes every path for a pattern."""
     return "".join(f"[{character}]" if character in "*?[" else character for character in path)

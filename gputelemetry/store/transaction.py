@@ -2,25 +2,17 @@
 
 import errno
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.core.executors import Progress, no_progress, workers
-from gputelemetry.core.settings import Settings
-from gputelemetry.core.tally import Tally
 from gputelemetry.files.output import give_access_of, make_private
 from gputelemetry.store import cleanup, reserve
-from gputelemetry.store.history.ahead import Ahead
-from gputelemetry.store.history.update import updated_history
 from gputelemetry.store.lock import LOCK, locked
-from gputelemetry.store.records_writer import RecordsWriter
-from gputelemetry.store.state.censuses import is_outdated, with_new_census
 from gputelemetry.store.state.manifest import (
     BACKUP_MARK,
     FOLDERS,
@@ -34,9 +26,8 @@ from gputelemetry.store.state.manifest import (
     save_manifest,
     unique_suffix,
 )
-from gputelemetry.store.state.method import kept_settings, version
 from gputelemetry.store.state.snapshot import Snapshot
-from gputelemetry.store.state.tables import read_table, write_table
+from gputelemetry.store.state.tables import read_table
 
 _COMMITS_KEPT = 2  # replaced files outlive this many commits, for the readers that are still using them
 
@@ -50,55 +41,17 @@ class Transaction:
 
     def __init__(self, root: Path, before: Manifest) -> None:
         self.root, self.before = root, before
-        self.staged = before
-        self._records = RecordsWriter(root)
-
-    @property
-    def is_outdated(self) -> bool:
-        """Whether a commit is worth making even if nothing is new, because another version wrote the store."""
-        return self.before.history.version != version() or is_outdated(self.root, self.before)
 
     def table(self, name: str, schema: pl.Schema) -> pl.DataFrame:
         file = self.before.tables.get(name)
         return read_table(self.root / file) if file else schema.to_frame()
 
-    def with_records(self, manifest: Manifest, batches: Iterable[pl.DataFrame], tally: Tally) -> Manifest:
-        """Merge job records into those of a state. The next `stage` brings the history up to them."""
-        return self._records.merged(manifest, batches, tally)
-
-    def stage(
-        self,
-        after: Manifest,
-        tables: dict[str, pl.DataFrame],
-        *,
-        settings: Settings | None = None,
-        executor: Any = None,
-        show: Progress = no_progress,
-        ahead: Ahead | None = None,
-        redone: pl.DataFrame | None = None,
-    ) -> Snapshot:
-        """Make `after` the state to commit, with these tables written anew, and its census and history up to date.
-
-        `redone` has stretches of time whose jobs are to be looked at again, besides those in which anything changed.
-        """
-        written = {name: write_table(self.root, name, table) for name, table in tables.items()}
-        after = self.with_records(replace(after, tables=after.tables | written), [], Tally())
-        if after.slices != self.staged.slices or "census" not in after.tables or is_outdated(self.root, after):
-            after = with_new_census(self.root, self.staged, after)
-        states = (Snapshot(self.root, self.staged), Snapshot(self.root, after))
-        settings, changed = settings or kept_settings(after.history), self._records.take_changes()
-        changed = changed if redone is None else pl.concat([changed, redone])
-        with workers(executor) as pool:
-            history = updated_history(*states, changed, settings, pool, show, ahead)
-        self.staged = replace(after, history=history)
-        return Snapshot(self.root, self.staged)
-
-    def commit(self, *, frees_space: bool = False) -> None:
-        """Make the staged state the store's.
+    def commit(self, state: Manifest, *, frees_space: bool = False) -> None:
+        """Make a state the store's. All the files that it names must have been written.
 
         `frees_space` lets go of replaced files at once. A reader that misses them starts again on the new state.
         """
-        after = replace(self.staged, generation=self.before.generation + 1, id=self.before.id or unique_suffix())
+        after = replace(state, generation=self.before.generation + 1, id=self.before.id or unique_suffix())
         retired = [] if frees_space else [sorted(self.before.files - after.files), *self.before.retired][:_COMMITS_KEPT]
 
         # Where locks do not reach across nodes (Lustre's localflock), another writer may have been at work.
@@ -109,7 +62,7 @@ class Transaction:
         give_access_of(self.root, (self.root / file for file in after.files - on_disk.files))
         (self.root / BACKUP_MARK).unlink(missing_ok=True)
         save_manifest(self.root, encoded(after := replace(after, retired=retired)))
-        self.before = self.staged = after
+        self.before = after
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from gputelemetry.store.cleanup import check_is_whole
+from gputelemetry.store.draft import Draft
 from gputelemetry.store.state.manifest import MANIFEST, DayEntry, History, Manifest, WeekEntry, load_manifest
 from gputelemetry.store.state.slices import SliceFile
 from gputelemetry.store.state.snapshot import Snapshot
@@ -50,12 +51,15 @@ def find_damage(snapshot: Snapshot) -> dict[str, DamagedFileError]:
 
 
 def _made_again(manifest: Manifest) -> set[str]:
-    """The files whose loss costs no samples."""
+    """List the files whose loss costs no samples."""
     return {*manifest.history.files, *manifest.edges}
 
 
 def check_for_other_readers(snapshot: Snapshot) -> None:
-    """DuckDB and polars ignore checksums. Reading everything for them would be slow, so read what is suspect."""
+    """Check slices before DuckDB or polars read them, since those ignore checksums.
+
+    Only suspect ones are read through.
+    """
     committed_ns = (snapshot.root / MANIFEST).stat().st_mtime_ns
     for part in snapshot.slices:
         modified_ns = part.check_size().st_mtime_ns
@@ -89,13 +93,13 @@ def drop_damage(root: Path) -> dict[str, DamagedFileError]:
                 )
             files: list[DayEntry | WeekEntry] = [*change.before.records, *change.before.history.all_jobs]
             lost = stretches_of(entry for entry in files if entry.file in damage)
-            change.stage(after, {}, redone=lost.with_columns(pl.col("to") + 1))
-            change.commit()
+            mended = Draft(root, change.before).update(after, {}, redone=lost.with_columns(pl.col("to") + 1))
+            change.commit(mended.manifest)
         return damage
 
 
 def _without(manifest: Manifest, damage: Collection[str]) -> History:
-    """A day of `gpu_hours` is made again by reducing its slices, and one of jobs where a row is missing."""
+    """Drop damaged files from a history, and the partials of lost days of `gpu_hours`, so that those are made again."""
 
     def whole(days: list[DayEntry]) -> list[DayEntry]:
         return [day for day in days if day.file not in damage]

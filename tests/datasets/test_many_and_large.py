@@ -119,7 +119,7 @@ def test_a_trace_too_large_for_memory_gives_the_same_job(tmp_path, little_memory
     scratch = little_memory()
     job, notes_in_parts = with_notes(gt.classify, path)
 
-    assert len(job._address.source.trace.parts) > 2
+    assert len(job._origin.trace.parts) > 2
     assert job.to_dict() == close_to(whole.to_dict(), rel=1e-9)
     assert notes_in_parts == notes
     assert job.samples.equals(whole.samples)

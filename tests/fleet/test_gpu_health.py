@@ -7,8 +7,9 @@ from helpers import at
 from pytest import approx
 
 from gputelemetry.core.schema import GPU_HOURS, conform
-from gputelemetry.fleet.gpu_health import GPU_HEALTH, blame_gpus, health_table
+from gputelemetry.fleet.gpu_health import blame_gpus, health_table
 from gputelemetry.metrics.columns import JOB_TABLE
+from gputelemetry.report.gpus import GPU_HEALTH, with_reasons
 
 col = pl.col
 NODES, HOURS = 16, 10
@@ -78,7 +79,7 @@ def sick():
         (on(7) & (col("turn") > 1), {"loaded_clock_mhz": 1000}),
     )
     jobs = job_table(dead_counters=(jobs_on(6, 3), "n6:0"), imbalanced=(jobs_on(1) + jobs_on(2) + jobs_on(4), "n0:0"))
-    return hours, jobs, health_table(hours, jobs)
+    return hours, jobs, with_reasons(health_table(hours, jobs))
 
 
 def test_suspects_come_first_by_what_they_cost(sick):

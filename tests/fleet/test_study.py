@@ -1,5 +1,9 @@
 """The fleet study."""
 
+import csv
+import gzip
+import io
+import re
 from datetime import date
 
 import numpy as np
@@ -11,7 +15,7 @@ from pytest import approx
 
 import gputelemetry as gt
 from gputelemetry.fleet import class_energy
-from gputelemetry.fleet.job_table import load_job_table
+from gputelemetry.fleet.job_table import load_job_table, read_job_table
 from gputelemetry.report.export import write_table
 
 
@@ -176,7 +180,7 @@ def test_what_is_not_a_job_table(table, simulated):
     for given, message in (
         (SAMPLE / "one_job.csv", "not a job table"),
         (table.clear(), "empty"),
-        (simulated / "none.csv", "cannot be read"),
+        (simulated / "none.csv", "No such file"),
     ):
         with pytest.raises(gt.TelemetryError, match=message):
             gt.study(given)
@@ -208,3 +212,30 @@ def test_a_table_without_durations_gets_them(suffix, table, tmp_path):
     write_table(table.drop("duration_s"), tmp_path / f"jobs.{suffix}")
     assert_frame_equal(gt.study(tmp_path / f"jobs.{suffix}").jobs, table)
     assert gt.study(jobs(gpus=4, gpu_hours=2.0)).jobs["duration_s"].to_list() == [1800]
+
+
+@pytest.mark.parametrize("saved", ["as written", "semicolons", "title and capitals", "utf-16", "gzip", "json"])
+def test_a_job_table_is_read_as_people_save_it(saved, tmp_path):
+    table = gt.characterize(gt.ingest(SAMPLE / "ldms", tmp_path / "store", jobs=SAMPLE / "sacct.txt"))
+    table = table.with_columns(
+        job_id="00" + pl.col("job_id"),
+        name='=a,"b"\n' + pl.col("name"),
+        is_large=pl.col("gpus") > 4,
+        twice=pl.col("gpus") * 2,
+    ).cast({"twice": pl.Int64})
+    write_table(table, path := tmp_path / ("jobs.json" if saved == "json" else "jobs.csv"))
+    text = path.read_text()
+    if saved == "semicolons":
+        rows = [
+            [re.sub(r"^(-?\d+)\.(\d+(e-?\d+)?)$", r"\1,\2", cell) for cell in row]
+            for row in csv.reader(io.StringIO(text))
+        ]
+        csv.writer(content := io.StringIO(), delimiter=";").writerows(rows)
+        text = content.getvalue().replace("\r\n", "\n")
+    elif saved == "title and capitals":
+        text = (
+            "Jobs of March\n\n" + text.replace("job_id", "JOB_ID", 1).replace("gpu_hours", "GPU_Hours", 1) + "\n,,,\n"
+        )
+    content = text.encode("utf-16" if saved == "utf-16" else "utf-8")
+    path.write_bytes(gzip.compress(content) if saved == "gzip" else content)
+    assert_frame_equal(read_job_table(path), table)

@@ -10,10 +10,11 @@ from polars.testing import assert_frame_equal
 from scenes import HEADER, D, H, column, give, record, work
 
 import gputelemetry as gt
+from gputelemetry.datasets import store as stored
 from gputelemetry.records import batches
 from gputelemetry.records.formats import delimited
 from gputelemetry.store import records_writer
-from gputelemetry.store.history import read, update
+from gputelemetry.store.history import update
 from gputelemetry.store.state.manifest import load_manifest
 
 
@@ -24,7 +25,7 @@ def tiny_batches(monkeypatch):
             monkeypatch.setattr(module, "ROWS_PER_BLOCK", 12)
         monkeypatch.setattr(batches, "_ROWS_WORTH_PACKING", 5)
         monkeypatch.setattr(update, "_JOBS_PER_BATCH", 12)
-        monkeypatch.setattr(read, "_ROWS_PER_PART", 12)
+        monkeypatch.setattr(stored, "_ROWS_PER_PART", 12)
 
     return shrink
 

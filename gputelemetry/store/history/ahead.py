@@ -47,10 +47,10 @@ class _Early:
 
 
 class Ahead:
-    """Takes the slices of one ingest as they are written. Each waits for the next, whose first rows it needs."""
+    """Reduces the slices of one ingest as they are written. Each waits for the next, whose first rows it needs."""
 
     def __init__(self, before: Snapshot, settings: Settings, interval: Callable[[], int]) -> None:
-        """`before` has the new records already. `interval` gives the default one, once it is known."""
+        """Start from `before`, which has the new records already. `interval` gives the default interval, once known."""
         self._before, self._settings, self._interval = before, settings, interval
         self._slices: list[Slice] = list(before.samples.slices)
         self._census: Census | None = None
@@ -63,7 +63,10 @@ class Ahead:
         self._thread.shutdown()
 
     def take(self, fresh: FreshSlice) -> None:
-        """Only a slice that comes after all others is of use, since censuses merge in order of time."""
+        """Accept a slice that is being written.
+
+        Only one that lies after all others helps, since censuses merge in order.
+        """
         waiting, self._waiting = self._waiting, None
         if self._slices and fresh.start < self._slices[-1].start:
             return
@@ -97,11 +100,11 @@ class Ahead:
             return None
         slices = [*earlier, part, following]
         allocation = all_jobs(self._before.name, records, census)
-        run = JobPass(
+        job_pass = JobPass(
             Samples(slices, self._interval() or SECOND), allocation, plan_metrics(self._settings, in_detail=True)
         )
-        margins, ((_, pieces),) = Margins(slices), run.pieces_in([part])
-        task = Reducer(run, run.jobs.select("job", *JOB_KEY, run=RUN)).task(part, margins.of(part), pieces)
+        margins, ((_, pieces),) = Margins(slices), job_pass.pieces_in([part])
+        task = Reducer(job_pass, job_pass.jobs.select("job", *JOB_KEY, run=RUN)).task(part, margins.of(part), pieces)
 
         left_out = margins.nodes_short_of_later_rows(part)
         result = task.saved(*task.of_nodes(~_is_among(left_out)))
@@ -109,7 +112,7 @@ class Ahead:
         return _Early(result.file, hours, left_out, _digest(task, left_out))
 
     def _census_with(self, part: FreshSlice, following: FreshSlice, records: pl.DataFrame) -> Census:
-        """That of all samples so far, with only the labels that bear on a slice."""
+        """Give the census of all samples so far, with only the labels that bear on a slice."""
         if self._census is None:
             stored = self._before.census_for(records)  # the slice may replace the end of this
             earlier = stored.labels.filter(pl.col("first") < part.start).with_columns(
@@ -141,7 +144,7 @@ def _is_among(nodes: list[str]) -> pl.Expr:
 
 
 def _digest(task: Reduction, left_out: list[str]) -> tuple[int, ...]:
-    """Of all that a slice's reduction depends on besides its own samples, in names that every allocation shares."""
+    """Hash all that a slice's reduction depends on besides its own samples, by names that every allocation shares."""
     held, gpus = task.held, task.hourly.gpus
     own = task.part.census().gpus.filter(~_is_among(left_out)).select(gpu_name=pl.format("{}:{}", "node", "gpu"))
     margin = held.margin.group_by("node", "gpu").agg(pl.len(), pl.min("time").alias("first"), last=pl.max("time"))

@@ -59,7 +59,7 @@ class Changes:
 
 
 class Batch:
-    """The jobs that begin within `starts`, and the slices that begin there and have no partial."""
+    """One round of an update: the jobs that begin within `starts`, and the slices there that have no partial."""
 
     def __init__(self, store: Snapshot, found: Changes, starts: Period, settings: Settings) -> None:
         self._store, self._found, self._starts, self._settings = store, found, starts, settings
@@ -111,11 +111,11 @@ class Batch:
     def _concerned(self, jobs: pl.DataFrame) -> pl.DataFrame:
         """Keep this batch's jobs that may have changed. Samples have no bearing on one that ended in pruned time."""
         jobs = jobs.filter(START.is_between(self._starts.since, self._starts.until, closed="left"))
-        spans = jobs.select(FROM_START_TO_END)
+        times = jobs.select(FROM_START_TO_END)
         # A job without an end that has no samples yet is stale as soon as any come after its start.
-        is_near = touches(spans, self._found.near_samples) | (END == START)
+        is_near = touches(times, self._found.near_samples) | (END == START)
         may_go_on = (END > self._line) | pl.col("is_open") | (END == START)
-        return jobs.filter(touches(spans, self._found.records) | (may_go_on & is_near))
+        return jobs.filter(touches(times, self._found.records) | (may_go_on & is_near))
 
     def _first_guess(self) -> pl.DataFrame:
         """Give the stretches of this batch's jobs, going by their records and by their old rows."""
@@ -129,11 +129,11 @@ class Batch:
 
     def _period_of(self, jobs: pl.DataFrame) -> Period:
         """Give the time of some jobs and of the slices near them, since a slice is reduced for everyone in it."""
-        spans = pl.concat([jobs, self._unreduced])
-        near = spans.select(pl.col("from") - FURTHEST, pl.col("to") + FURTHEST)
-        spans = pl.concat([spans, stretches_of(self._slices_in(near))])
-        spans = whole_hours(spans)  # as `gpu_hours` of pruned time is given to other jobs
-        return hull(spans) if spans.height else Period(self._starts.since, self._starts.since)
+        times = pl.concat([jobs, self._unreduced])
+        near = times.select(pl.col("from") - FURTHEST, pl.col("to") + FURTHEST)
+        times = pl.concat([times, stretches_of(self._slices_in(near))])
+        times = whole_hours(times)  # as `gpu_hours` of pruned time is given to other jobs
+        return hull(times) if times.height else Period(self._starts.since, self._starts.since)
 
     def _changed_jobs(self) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Find the jobs that need a new row, and the old rows that are no longer true."""
@@ -164,11 +164,11 @@ class Batch:
         ahead: Ahead | None,
     ) -> tuple[History, pl.DataFrame]:
         """Give the history with new partials and `gpu_hours`, and the engine's table of the `redone` jobs."""
-        store, run = self._store, self._run(redone, windows)
-        asked = changes.asked_of_slices(run, redone)
-        new_holdings, spans = differences(asked_before, asked), redone.select(FROM_START_TO_END)
+        store, job_pass = self._store, self._pass_over(redone, windows)
+        asked = changes.asked_of_slices(job_pass, redone)
+        new_holdings, times = differences(asked_before, asked), redone.select(FROM_START_TO_END)
         # A job goes by the model that its GPUs had at its end.
-        remodelled = spans.filter(touches(spans, self._found.models))
+        remodelled = times.filter(touches(times, self._found.models))
         stale = pl.concat([new_holdings, remodelled, *neighbours_of(new_holdings, store.slices, self._settings)])
         needed = self._slices_in(pl.concat([stale, self._unreduced, asked.select("from", "to")]))
         outdated = {part.entry.file for part in self._slices_in(stale)}
@@ -179,12 +179,12 @@ class Batch:
 
         everyone = self._jobs.filter(_is_among(redone) | touches(self._jobs.select(FROM_START_TO_END), replaced))
         tasks = self._tasks(
-            needed, files, self._run(everyone, windows) if everyone.height > redone.height else run, ahead
+            needed, files, self._pass_over(everyone, windows) if everyone.height > redone.height else job_pass, ahead
         )
 
         def partials_of_redone() -> Iterator[tuple[int, Partial]]:
-            yield self._line, carried_of(store, run)
-            names, like = Names.of(redone, run.gpus), empty_partial(run.plan)
+            yield self._line, carried_of(store, job_pass)
+            names, like = Names.of(redone, job_pass.gpus), empty_partial(job_pass.plan)
             for done, (part, result) in enumerate(zip(needed, pool.in_order(tasks), strict=True), 1):
                 if isinstance(result, Reduced):
                     files[part.entry.file] = result.file
@@ -194,31 +194,34 @@ class Batch:
                     yield part.end, partials.renumbered(result, names, like)
                 show("Characterizing", done, len(needed))
 
-        held = asked.group_by("job").agg(held=pl.struct(job_rows.SPANS.names()))
-        table = run.table(partials_of_redone()).join(redone.select("job", "run", "digest"), on="job")
+        held = asked.group_by("job").agg(held=pl.struct(job_rows.DIGESTED_STRETCHES.names()))
+        table = job_pass.table(partials_of_redone()).join(redone.select("job", "run", "digest"), on="job")
         return replace(history, partials=files, gpu_hours=hours.close()), table.join(held, on="job", how="left")
 
     def _with_hours_rekeyed(self, history: History, gone: pl.DataFrame, redone: pl.DataFrame) -> History:
         if not self._changes_pruned_time or not self._store.has_records:
             return history
-        spans = pl.concat(jobs.filter(START < self._line).select(FROM_START_TO_END) for jobs in (gone, redone))
+        times = pl.concat(jobs.filter(START < self._line).select(FROM_START_TO_END) for jobs in (gone, redone))
         labelled = self._known.filter(attribution="label").join(gone, on="run", how="anti")
         holders = self._allocation.closed(self._store.default_interval)
-        hours = rekeyed(self._store.root, history.gpu_hours, spans, self._line, holders, labelled)
+        hours = rekeyed(self._store.root, history.gpu_hours, times, self._line, holders, labelled)
         return replace(history, gpu_hours=hours)
 
     def _slices_in(self, stretches: pl.DataFrame) -> list[SliceFile]:
         return list(compress(self._store.slices, touches(stretches_of(self._store.manifest.slices), stretches)))
 
-    def _run(self, jobs: pl.DataFrame, windows: pl.DataFrame) -> JobPass:
+    def _pass_over(self, jobs: pl.DataFrame, windows: pl.DataFrame) -> JobPass:
         plan = plan_metrics(self._settings, in_detail=True)
         return JobPass(self._store.samples, self._allocation.only(_is_among(jobs)), plan, windows)
 
     def _tasks(
-        self, slices: list[SliceFile], files: dict[str, str], run: JobPass, ahead: Ahead | None
+        self, slices: list[SliceFile], files: dict[str, str], job_pass: JobPass, ahead: Ahead | None
     ) -> Iterator[Callable[[], Reduced | Partial]]:
-        reducer, margins = Reducer(run, self._jobs.select("job", "run", *JOB_KEY)), Margins(run.samples.slices)
-        stale = run.pieces_in([part for part in slices if part.entry.file not in files])
+        reducer, margins = (
+            Reducer(job_pass, self._jobs.select("job", "run", *JOB_KEY)),
+            Margins(job_pass.samples.slices),
+        )
+        stale = job_pass.pieces_in([part for part in slices if part.entry.file not in files])
         for part in slices:
             if file := files.get(part.entry.file):
                 yield partial(partials.read, self._store.root / file)

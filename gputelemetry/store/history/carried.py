@@ -25,27 +25,27 @@ from gputelemetry.store.state.snapshot import Snapshot
 _PARTIALS_PER_MERGE = 24
 
 
-def carried_of(store: Snapshot, run: JobPass) -> Partial:
+def carried_of(store: Snapshot, job_pass: JobPass) -> Partial:
     """Give the sums of pruned time for a run's jobs, if they were measured by its method.
 
     Sums cannot be split, so a job gets none if its record no longer covers the GPUs and the time that they are of.
     """
-    history, like = store.history, empty_partial(run.plan)
-    if history.carried is None or history.carried_method != measuring_method(run.plan.settings):
+    history, like = store.history, empty_partial(job_pass.plan)
+    if history.carried is None or history.carried_method != measuring_method(job_pass.plan.settings):
         return like
     stored = partials.read(store.root / history.carried)
-    stored["job names"] = _heirs(stored, run)
-    carried = partials.renumbered(stored, _names(run.jobs, run), like)
-    return merge([carried, _of_lookback(store, run, carried)], run.plan)
+    stored["job names"] = _heirs(stored, job_pass)
+    carried = partials.renumbered(stored, _names(job_pass.jobs, job_pass), like)
+    return merge([carried, _of_lookback(store, job_pass, carried)], job_pass.plan)
 
 
-def _heirs(stored: Partial, run: JobPass) -> pl.DataFrame:
+def _heirs(stored: Partial, job_pass: JobPass) -> pl.DataFrame:
     """Find the `run` that each stored `job` is now. Its start or attempt may have changed, or it had only a label."""
-    ids = by_label_id(run.jobs.select("job_id", "job_id_raw", heir="job", run=RUN))
+    ids = by_label_id(job_pass.jobs.select("job_id", "job_id_raw", heir="job", run=RUN))
     pairs = stored["job names"].select("job", job_id=JOB_ID_OF_RUN).join(ids, on="job_id")
     pieces = stored["pieces"].drop_nulls("first_sample").join(stored["series names"], on="series").join(pairs, on="job")
-    held = each_gpu(run.allocation.only(pl.col("job").is_in(pairs["heir"].implode())).holdings)
-    held = held.join(run.gpus, on="series").select("gpu_name", "from", "to", heir="job")
+    held = each_gpu(job_pass.allocation.only(pl.col("job").is_in(pairs["heir"].implode())).holdings)
+    held = held.join(job_pass.gpus, on="series").select("gpu_name", "from", "to", heir="job")
     first, last, since, until = map(pl.col, ("first_sample", "last_sample", "from", "to"))
     sampled = pl.col("span_s_count") - (pl.col("sampled_until") - last)
     covered = (until.clip(first, last) - since.clip(first, last)).sum()
@@ -64,38 +64,38 @@ def _heirs(stored: Partial, run: JobPass) -> pl.DataFrame:
     )
 
 
-def save_carried(before: Snapshot, old: Sequence[SliceEntry], after: Snapshot, run: JobPass) -> str | None:
+def save_carried(before: Snapshot, old: Sequence[SliceEntry], after: Snapshot, job_pass: JobPass) -> str | None:
     """Merge what was carried so far with the `old` slices' partials. `after` is without those, and has its lookback."""
-    if run.jobs.is_empty():
+    if job_pass.jobs.is_empty():
         return None
-    plan, names, since = run.plan, _names(run.jobs, run), run.jobs.select(START.min()).item()
-    merged, like = [carried_of(before, run)], empty_partial(run.plan)
+    plan, names, since = job_pass.plan, _names(job_pass.jobs, job_pass), job_pass.jobs.select(START.min()).item()
+    merged, like = [carried_of(before, job_pass)], empty_partial(job_pass.plan)
     for entry in (entry for entry in old if entry.end > since):
         stored = partials.read(before.root / before.history.partials[entry.file])
         merged.append(partials.renumbered(stored, names, like))
         if len(merged) > _PARTIALS_PER_MERGE:
             merged = [merge(merged, plan, is_whole=pl.col("window_end") <= entry.end - FURTHEST)]
     whole = merge(merged, plan, is_whole=pl.col("window_end") <= old[-1].end - FURTHEST)
-    rest = merge([whole, negated(_of_lookback(after, run, whole), plan)], plan)
+    rest = merge([whole, negated(_of_lookback(after, job_pass, whole), plan)], plan)
     return partials.save(before.root, "carried", rest, names)
 
 
-def _of_lookback(store: Snapshot, run: JobPass, carried: Partial) -> Partial:
+def _of_lookback(store: Snapshot, job_pass: JobPass, carried: Partial) -> Partial:
     """Reduce the lookback for the jobs and GPUs that `carried` has, and for the windows that are still open there."""
     if (lookback := store.lookback) is None or carried["pieces"].is_empty():
-        return empty_partial(run.plan)
-    ((_, pieces),) = run.pieces_in([lookback])
+        return empty_partial(job_pass.plan)
+    ((_, pieces),) = job_pass.pieces_in([lookback])
     pieces = pieces.join(carried["pieces"], on=["job", "series"], how="semi", maintain_order="left")
-    reduced = run.held(lookback, Margins(store.samples.slices).of(lookback), pieces).reduce(run.plan)
-    for term in run.plan.window_aggregates:
+    reduced = job_pass.held(lookback, Margins(store.samples.slices).of(lookback), pieces).reduce(job_pass.plan)
+    for term in job_pass.plan.window_aggregates:
         cells = reduced[f"cells {term}"].with_row_index()
         # A job's windows move with its start, as when its record follows its label.
-        near = cells.join(carried[f"cells {term}"], on=["job", "series"]).join(run.timing, on="job")
+        near = cells.join(carried[f"cells {term}"], on=["job", "series"]).join(job_pass.timing, on="job")
         near = near.filter((pl.col("window_end") - pl.col("window_end_right")).abs() < pl.col("window_us"))
         reduced[f"cells {term}"] = cells.join(near, on="index", how="semi").drop("index")
         reduced[f"windows {term}"] = reduced[f"windows {term}"].clear()
     return reduced
 
 
-def _names(jobs: pl.DataFrame, run: JobPass) -> partials.Names:
-    return partials.Names.of(jobs.with_columns(run=RUN), run.gpus)
+def _names(jobs: pl.DataFrame, job_pass: JobPass) -> partials.Names:
+    return partials.Names.of(jobs.with_columns(run=RUN), job_pass.gpus)

@@ -16,25 +16,25 @@ from gputelemetry.engine.margins import Margins
 from gputelemetry.samples.edges import edge_rows
 from gputelemetry.samples.hardware import REMEMBERED_US, stretches
 from gputelemetry.samples.timeline import FURTHEST
-from gputelemetry.store.state.job_rows import RUN, SPANS
+from gputelemetry.store.state.job_rows import DIGESTED_STRETCHES, RUN
 from gputelemetry.store.state.stretches import stretches_of, touches
 
 _CHANGES_JUDGED = 4  # of an energy counter, on each side of a step
 
 
 def _digest(*values: str | pl.Expr) -> pl.Expr:
-    """Of 32 bits, so that many can be summed."""
+    """Hash some values to 32 bits, so that many digests can be summed without overflow."""
     return (pl.struct(*values).hash() // 2**32).cast(pl.Int64)
 
 
 def _on_gpus(digest: pl.Expr) -> pl.Expr:
-    """A holding of several GPUs gets the sum of what one of each would."""
+    """Weigh a holding's digest so that a holding of several GPUs counts as one holding of each would."""
     first, end = (pl.col(name).cast(pl.Int64) for name in ("first_gpu", "end_gpu"))
     return digest * (end * end - first * first)
 
 
 def with_digests(allocation: Allocation) -> pl.DataFrame:
-    """The jobs, with their `run` and a `digest` of all that is known of them before samples are read."""
+    """Give an allocation's jobs, each with its `run` and a `digest` of all that is known without samples."""
     nodes = allocation.gpus.select("node_id", node=pl.col("node").hash()).unique()
     held = (
         allocation.holdings.join(nodes, on="node_id")
@@ -46,13 +46,13 @@ def with_digests(allocation: Allocation) -> pl.DataFrame:
     return jobs.with_columns(digest=known, run=RUN).drop("held")
 
 
-def asked_of_slices(run: JobPass, runs: pl.DataFrame) -> pl.DataFrame:
-    """`SPANS` for each `job`, whose digests cover all that a partial depends on besides the samples and the models."""
+def asked_of_slices(job_pass: JobPass, runs: pl.DataFrame) -> pl.DataFrame:
+    """Give each `job`'s stretches, with digests of all that a partial depends on besides samples and models."""
     asked = _digest("run", "node", "from", "window_us")
     return (
-        run.allocation.holdings.lazy()
-        .join(run.nodes.lazy(), on="node_id")
-        .join(run.timing.lazy(), on="job")
+        job_pass.allocation.holdings.lazy()
+        .join(job_pass.nodes.lazy(), on="node_id")
+        .join(job_pass.timing.lazy(), on="job")
         .join(runs.lazy().select("job", run=pl.col("run").hash()), on="job")
         .group_by("job", "from", "to")
         .agg(digest=_on_gpus(asked).sum())
@@ -61,19 +61,19 @@ def asked_of_slices(run: JobPass, runs: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def model_spans(models: pl.DataFrame) -> pl.DataFrame:
-    """`SPANS` of what the census says of each GPU's model, which holds until it says something else."""
+def model_stretches(models: pl.DataFrame) -> pl.DataFrame:
+    """Give the stretches, with digests, in which each GPU is taken for one model: until the census names another."""
     until = pl.col("first").shift(-1).over("node", "gpu").fill_null(FOREVER)
     digest = _digest("node", "gpu", "gpu_model")
     return models.sort("first").select(pl.col("first").alias("from"), to=until, digest=digest)
 
 
 def differences(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
-    """The stretches in which the digests of two sets of `SPANS` do not add up to the same."""
+    """Find the stretches in which the digests of two sets of stretches do not add up to the same."""
     digest = pl.col("digest")
     steps = pl.concat(
-        spans.select(SPANS.names()).select(time=edge, step=digest * sign * direction)
-        for spans, sign in ((old, -1), (new, 1))
+        times.select(DIGESTED_STRETCHES.names()).select(time=edge, step=digest * sign * direction)
+        for times, sign in ((old, -1), (new, 1))
         for edge, direction in (("from", 1), ("to", -1))
     )
     return (
@@ -89,12 +89,12 @@ def differences(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
 def neighbours_of(
     changed: pl.DataFrame, slices: Sequence[Slice], settings: Settings
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The stretches of the earlier and of the later slices whose margins reach into some `changed` stretches."""
-    spans, margins = stretches_of(slices), Margins(slices)
-    is_touched = touches(spans, changed)
-    within_reach = spans.filter(~is_touched).select(pl.col("from") - FURTHEST, pl.col("to") + FURTHEST)
+    """Find the stretches of the earlier slices, and of the later ones, whose margins reach into `changed` time."""
+    times, margins = stretches_of(slices), Margins(slices)
+    is_touched = touches(times, changed)
+    within_reach = times.filter(~is_touched).select(pl.col("from") - FURTHEST, pl.col("to") + FURTHEST)
     earlier, later, stale_us = list[int](), list[int](), round(_CHANGES_JUDGED * settings.stale_after_s * SECOND)
-    for at in (is_touched & touches(spans, within_reach)).arg_true():
+    for at in (is_touched & touches(times, within_reach)).arg_true():
         # Other slices look at the outermost rows of each kind, and at changes of value for as long as one can be stale.
         edges = margins.edges(at)
         edges = edges.with_columns((pl.col("^(power_w|energy_j)$") * 0 + pl.row_index()).name.keep())
@@ -106,7 +106,7 @@ def neighbours_of(
             earlier += margins.beside(slices[at], earlier=True)
         if own["to"].to_numpy().max() >= tail.min(initial=slices[at].end - stale_us):
             later += margins.beside(slices[at], earlier=False)
-    return spans[earlier], spans[later]
+    return times[earlier], times[later]
 
 
 def first_new_node_size(before: pl.DataFrame, after: pl.DataFrame) -> int | None:

@@ -92,7 +92,7 @@ def _with_folds(pieces: pl.DataFrame, default_interval: int) -> pl.DataFrame:
 
 
 def _last_readings(pieces: pl.DataFrame) -> pl.DataFrame:
-    """Each GPU's, from which the step across the line leads on."""
+    """Give each GPU's last readings before the line, from which the step across the line leads on."""
     place = pl.col("gpu_name").str.extract_groups(r"^(?<node>.*):(?<gpu>\d+)$").struct.unnest()
     last = pieces.select(place, time="last_time", power_w="last_believed_power_w", energy_j="last_energy_j")
     last = last.drop_nulls("time").cast({"gpu": pl.Int16}).sort("node", "gpu", "time")

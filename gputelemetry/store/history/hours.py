@@ -35,7 +35,7 @@ _STORED = pl.Schema(
 
 @lru_cache(maxsize=8)
 def full_plan(settings: Settings) -> Plan:
-    """The one by which slices are reduced: it has the folds of the job table and of `gpu_hours`."""
+    """Give the plan by which slices are reduced, which has the folds of both the job table and `gpu_hours`."""
     return with_hourly_measures(plan_metrics(settings, in_detail=True))
 
 
@@ -44,12 +44,12 @@ def _hour_plan(settings: Settings) -> Plan:
     return with_hourly_measures(Plan(settings))
 
 
-def hourly_for(run: JobPass, plan: Plan) -> Hourly:
-    return Hourly(plan, _hour_plan(plan.settings), run.plan, run.nodes, run.gpus, run.models)
+def hourly_for(job_pass: JobPass, plan: Plan) -> Hourly:
+    return Hourly(plan, _hour_plan(plan.settings), job_pass.plan, job_pass.nodes, job_pass.gpus, job_pass.models)
 
 
 class HoursWriter:
-    """Replaces the rows in some stretches of time. It is given the new ones in order, and holds a day of them."""
+    """Replaces the rows of `gpu_hours` in some stretches. It takes the new rows in order, and holds a day of them."""
 
     def __init__(self, root: Path, entries: list[DayEntry], stretches: pl.DataFrame) -> None:
         self._root, self._entries, self._stretches = root, entries, stretches
@@ -75,13 +75,13 @@ class HoursWriter:
 
 
 def checked_files(snapshot: Snapshot, period: Period) -> list[Path]:
-    """Those of a period. Neither polars nor DuckDB, which are to read them lazily, would check them."""
+    """Check the files of a period's `gpu_hours`, which polars and DuckDB would not do, and give their paths."""
     paths = [snapshot.root / day.file for day in days.days_in(snapshot.history.gpu_hours, period)]
     return [path for path in paths if checked(path)]
 
 
 def scan_hours(snapshot: Snapshot, period: Period) -> pl.LazyFrame:
-    """The rows that overlap a period. A store without a history has them made from its samples."""
+    """Scan the rows of `gpu_hours` that overlap a period. For a store without a history, make them from samples."""
     if not snapshot.history.version:
         rows = pl.concat([_STORED.to_frame(), *_from_samples(snapshot, period)]).lazy()
     elif files := checked_files(snapshot, period):
@@ -100,11 +100,13 @@ def _from_samples(snapshot: Snapshot, period: Period) -> Iterator[pl.DataFrame]:
     sampled = Period(near[0].start, near[-1].end)
     allocation = allocation_during(snapshot, sampled).only(sampled.overlaps)
     plan = _hour_plan(kept_settings(snapshot.history))
-    run, margins = JobPass(snapshot.samples, allocation, plan), Margins(snapshot.samples.slices)
-    hourly = hourly_for(run, plan)
+    job_pass, margins = JobPass(snapshot.samples, allocation, plan), Margins(snapshot.samples.slices)
+    hourly = hourly_for(job_pass, plan)
     tasks = (
-        partial(_hours_of, hourly, part, run.held(part, margins.of(part), pieces), job_keys(allocation.jobs, pieces))
-        for part, pieces in run.pieces_in(near)
+        partial(
+            _hours_of, hourly, part, job_pass.held(part, margins.of(part), pieces), job_keys(allocation.jobs, pieces)
+        )
+        for part, pieces in job_pass.pieces_in(near)
     )
     with workers(None) as pool:
         yield from pool.in_order(tasks)

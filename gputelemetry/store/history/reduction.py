@@ -23,7 +23,7 @@ class Reduced(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduction:
-    """`jobs` has the `run` and the `JOB_KEY` of each `job` in the slice."""
+    """The task that reduces one slice. `jobs` has the `run` and the `JOB_KEY` of each `job` in that slice."""
 
     part: SliceFile
     held: HeldSlice
@@ -42,7 +42,7 @@ class Reduction:
         return self.saved(*self.of_nodes(pl.lit(True)))
 
     def of_nodes(self, is_wanted: pl.Expr) -> tuple[Partial, pl.DataFrame]:
-        """The partial and the hours of the nodes whose name meets a condition."""
+        """Reduce only the nodes whose name meets a condition, to a partial and to rows of `gpu_hours`."""
         held = replace(self.held, part=self.part, pieces=self.pieces_of(is_wanted).drop("node"))
         return self.hourly.reduce(held, self.part.census().gpus.filter(is_wanted), self.jobs)
 
@@ -56,11 +56,15 @@ class Reduction:
 
 
 class Reducer:
-    """Makes the tasks of one run. `jobs` are as `Reduction` has them."""
+    """Makes the `Reduction` of each slice for one pass over some jobs."""
 
-    def __init__(self, run: JobPass, jobs: pl.DataFrame) -> None:
-        self._run, self._jobs, self._hourly = run, jobs, hourly_for(run, full_plan(run.plan.settings))
+    def __init__(self, job_pass: JobPass, jobs: pl.DataFrame) -> None:
+        self._job_pass, self._jobs, self._hourly = (
+            job_pass,
+            jobs,
+            hourly_for(job_pass, full_plan(job_pass.plan.settings)),
+        )
 
     def task(self, part: SliceFile, margin: pl.DataFrame, pieces: pl.DataFrame) -> Reduction:
         jobs = self._jobs.join(pieces, on="job", how="semi")
-        return Reduction(part, self._run.held(part, margin, pieces), self._hourly, jobs)
+        return Reduction(part, self._job_pass.held(part, margin, pieces), self._hourly, jobs)

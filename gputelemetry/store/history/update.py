@@ -63,7 +63,7 @@ def _changes(
     is_remeasured, models, sizes = not is_current(history, settings), none, none
     if old != new and not is_remeasured:
         censuses = [state.census(labels=False) for state in (before, after)]
-        models = differences(*(changes.model_spans(census.models) for census in censuses))
+        models = differences(*(changes.model_stretches(census.models) for census in censuses))
         if (first := changes.first_new_node_size(*(census.presence for census in censuses))) is not None:
             sizes = one_stretch(first, FOREVER)
 

@@ -15,6 +15,7 @@ from gputelemetry.core.text import shown_time
 from gputelemetry.readers.inputs import Input
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.records.batches import Packed
+from gputelemetry.store.draft import Draft, needs_upgrade
 from gputelemetry.store.history.ahead import Ahead
 from gputelemetry.store.ingest import ledger
 from gputelemetry.store.ingest.loader import Loader, load
@@ -46,10 +47,11 @@ class Ingest:
             before, known, names = change.before, change.table("ledger", ledger.SCHEMA), NodeNames(change)
             entries, headers = ledger.entries_for(known, expected, self.options), ledger.headers_by_opening(known)
             settings, has_new_records = self._settings(before), bool(records)
-            recorded = change.with_records(before, (batch.table() for batch in records), self.tally)
+            draft = Draft(self.root, before)
+            recorded = draft.with_records(before, (batch.table() for batch in records), self.tally)
 
             def default_interval() -> int:
-                """The first one stays, since finished jobs may have gone by it."""
+                """Give the span of a sample without neighbours. The store's stays, since finished jobs went by it."""
                 return before.default_interval or round(loader.default_interval * SECOND)
 
             while True:
@@ -65,14 +67,14 @@ class Ingest:
             tables = names.tables(loader.hosts, loader.hostless)
             if loader.entries:
                 tables["ledger"] = ledger.updated(known, loader.entries)
-            is_new = tables or slices != before.slices or recorded != before or change.is_outdated
+            is_new = tables or slices != before.slices or recorded != before or needs_upgrade(self.root, before)
             has_content = slices or has_new_records or before.generation
             if (overrides(settings) != before.history.settings or is_new) and has_content:
                 after = replace(recorded, slices=slices, default_interval=default_interval() or None)
-                change.stage(
+                draft.update(
                     after, tables, settings=settings, executor=self.executor, show=show, ahead=on_ready and ahead
                 )
-                change.commit()
+                change.commit(draft.state)
         records.clear()  # they have landed, and a fetch goes on without them
         if loader.failure:
             raise loader.failure
@@ -93,7 +95,7 @@ class Ingest:
 
 
 def fetch(stretches: list[Input], land: Callable[[Iterable[Input], list[Input]], None], show: Progress) -> None:
-    """Fetching can take hours, so commit as it goes, and when it fails: the next run then goes on from there."""
+    """Land a server's stretches in several commits, so that after a failure the next ingest goes on from there."""
     done = 0
 
     def for_a_while() -> Iterator[Input]:

@@ -32,7 +32,7 @@ _FINGERPRINT_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Entry:
-    """A file as it was when read.
+    """The ledger's note of one file, as that was when it was read.
 
     `fingerprint` is a digest of both ends of its first `size` bytes; and then, after colons, the places at which it
     had holes. An entry of size 0 with a `header` is for the file that opens with certain lines, whatever its name.
@@ -56,7 +56,7 @@ class Entry:
 
 
 def key_of(item: Input, options: ReadOptions) -> str | None:
-    """What an input is remembered by. Under another --map it gives other columns, so then it is read again."""
+    """Give the key by which an input is remembered. It includes --map, under which a file gives other columns."""
     if item.path:
         name = os.fsencode(os.path.realpath(item.path))
     elif isinstance(item.content, Stretch):
@@ -87,7 +87,7 @@ def is_unchanged(item: Input, now: Entry, before: Entry) -> bool:
 
 
 def bookmark(path: Path, now: Entry, before: Entry) -> Bookmark | None:
-    """Where to go on, if the file has only grown."""
+    """Tell where to go on reading a file, if it has only grown since its ledger entry was made."""
     if before.offset is None or before.line is None or now.size <= before.size or now.size < before.offset:
         return None
     is_same_file = _fingerprint(path, before.size) == before.digest and _are_zeros(path, before.holes)
@@ -95,7 +95,7 @@ def bookmark(path: Path, now: Entry, before: Entry) -> Bookmark | None:
 
 
 def entries_after(now: Entry, reading: ReadContext) -> list[Entry]:
-    """What there is to remember of an input that has been read."""
+    """Make the ledger entries of an input that has been read."""
     fingerprint = ":".join([now.digest, *map(str, sorted(set(reading.holes)))])
     entry = replace(now, fingerprint=fingerprint, header=reading.last_header or None)
     entries = [replace(entry, **vars(reading.bookmark)) if reading.bookmark else entry]
@@ -109,7 +109,7 @@ def entries_for(ledger: pl.DataFrame, items: list[Input], options: ReadOptions) 
 
 
 def keys_near(item: Input, options: ReadOptions) -> list[str]:
-    """The keys of an input, and of the log that it was rotated from."""
+    """List the keys of an input, and of the log that it was rotated from."""
     log = [replace(item, content=unrotated(item.path))] if item.path and unrotated(item.path) != item.path else []
     return [key for near in (item, *log) if (key := key_of(near, options))]
 
@@ -124,7 +124,7 @@ def updated(ledger: pl.DataFrame, entries: list[Entry]) -> pl.DataFrame:
 
 
 def _are_zeros(path: Path, places: list[int]) -> bool:
-    """A hole can fill without a change of size or time, as when a client of NFS or Lustre flushes late."""
+    """Tell whether a file still has its holes. On NFS or Lustre one can fill without a change of size or time."""
     if not places:
         return True
     with path.open("rb") as file:

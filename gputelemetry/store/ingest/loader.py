@@ -23,6 +23,7 @@ from gputelemetry.readers.node_names import HostlessFile
 from gputelemetry.readers.options import ReadOptions
 from gputelemetry.readers.prometheus.server import Stretch
 from gputelemetry.samples.spill import Spill
+from gputelemetry.store.draft import needs_upgrade
 from gputelemetry.store.ingest import ledger
 from gputelemetry.store.ingest.sorter import Sorter
 from gputelemetry.store.state.manifest import SliceEntry
@@ -51,7 +52,7 @@ class Loader:
     failure: TelemetryError | None = None  # of a server; what came before it is still to be committed
 
     def load_all(self, inputs: Iterable[Input], sorter: Sorter, on_progress: Callable[[int], None]) -> None:
-        """`on_progress` gets the bytes that have been read."""
+        """Read the inputs into a sorter, and tell `on_progress` how many bytes have been read."""
         done = 0
         are_files = isinstance(inputs, list) and all(item.path for item in inputs)
         for items in bundled(inputs, lambda item: item.size, _JOINED_BYTES) if are_files else ([i] for i in inputs):
@@ -65,7 +66,7 @@ class Loader:
             on_progress(done)
 
     def _load_joined(self, items: list[Input], sorter: Sorter) -> bool:
-        """Whether these were small, new and plain enough to be read as one."""
+        """Read some files as one block if they are small, new and plain enough, and tell whether they were."""
         if any(item.size > SMALL_BYTES or ledger.key_of(item, self.options) in self.known for item in items):
             return False
         entries = [now for item in items if (now := ledger.look_at(item, self.options))]
@@ -188,7 +189,7 @@ def load(
 
         if loader.refusals and not (loader.tally.files_read or loader.tally.files_unchanged):
             raise loader.refusals[0]
-        merges = sorter.unwritten(joins_all=change.is_outdated)
+        merges = sorter.unwritten(joins_all=needs_upgrade(change.root, before))
         tasks = (partial(merge.write, on_ready) for merge in merges)
         for count, (merge, written) in enumerate(zip(merges, pool.in_order(tasks), strict=True), 1):
             sorter.record(merge, *written)
@@ -198,7 +199,7 @@ def load(
 
 
 def _spill(items: list[Input], loader: Loader, root: Path, length: int) -> tuple[Loader, dict[int, list[Spill]]]:
-    """A worker's task. It leaves only files of its own, so running it again after a crash does no harm."""
+    """Read some files into spills, as a worker's task. It leaves only files of its own, so it can run twice."""
     loader = loader.for_files(items)
     with Sorter(root, length, [], may_write=False) as sorter:
         loader.load_all(items, sorter, lambda done: None)

@@ -17,7 +17,7 @@ HOSTS = pl.Schema({"host": pl.String()})
 
 
 class NodeNames:
-    """A file without a host is the node that it is named after. Where machines use one name, its folder's is added."""
+    """Names the node of a file that names no host: after the file, and where machines share that name, its folder."""
 
     def __init__(self, change: Transaction) -> None:
         self._change = change
@@ -41,7 +41,7 @@ class NodeNames:
         return replace(item, node=node)
 
     def must_be_longer(self, files: list[HostlessFile]) -> bool:
-        """Whether the files have to be read again under longer names. It is an error if that cannot help."""
+        """Tell whether files must be read again under longer node names. Raise an error if that cannot help."""
         if not files:
             return False
         shared = shared_nodes(new := table_of(files), pl.concat([self._files, new]))
@@ -57,7 +57,7 @@ class NodeNames:
         return bool(shared)
 
     def tables(self, hosts: set[str], files: list[HostlessFile]) -> dict[str, pl.DataFrame]:
-        """What later ingests must know of these hosts and files."""
+        """Give the tables that tell later ingests of these hosts, and of these files without one."""
         tables = {}
         if hosts and not hosts <= (stored := set(self._change.table("hosts", HOSTS)["host"])):
             refuse_two_domains(stored | hosts)

@@ -18,7 +18,7 @@ SLICE_ROWS = 3_200_000  # more rows are cut into several slices
 
 @dataclass
 class SliceMerge:
-    """One or more whole periods, each of a `length`: the slices that they have, and the rows that are to join them."""
+    """The task that writes one or more whole periods of a `length` anew, from their slices and their new rows."""
 
     root: Path
     start: int
@@ -56,7 +56,10 @@ class SliceMerge:
                 yield from SliceFile(self.root, entry).frames()
 
     def _arrivals(self, start: int, end: int, *, keep: bool) -> Iterator[pl.DataFrame]:
-        """The new rows. Without `keep` we let go of them, so that sorting can free each column in turn."""
+        """Give the new rows of a stretch.
+
+        Without `keep`, let go of them, so that sorting can free each column in turn.
+        """
         yield from read_spills(self.spills, start, end)
         yield from self.batches
         if not keep:

@@ -13,7 +13,7 @@ _LONGEST_GAP, _LONGEST_SLICE = DAY, 32 * DAY  # so that a stray time does not st
 
 @dataclass(frozen=True)
 class SlicePlan:
-    """Whole periods, with the rows that they have in all. It `is_due` if it is to be written."""
+    """Whole periods that are to share a slice, with their number of rows. A plan `is_due` if it is to be written."""
 
     start: int
     end: int
@@ -24,28 +24,28 @@ class SlicePlan:
         return SlicePlan(self.start, max(self.end, later.end), self.rows + later.rows, self.is_due or later.is_due)
 
 
-def due_blocks(
+def due_plans(
     slices: Sequence[SliceEntry], new_rows: Mapping[int, int], length: int, *, joins_all: bool
 ) -> list[SlicePlan]:
-    """The stretches to write, given how many rows have come for the period that begins at each time.
+    """Plan the slices to write, given how many rows have come for the period that begins at each time.
 
-    A stored slice joins a later block of at least half its size. So hourly appends leave few slices, and write each row
+    A stored slice joins a later plan of at least half its size. So hourly appends leave few slices, and write each row
     only a few times. With `joins_all`, small stored slices join one another too. Periods under an hour stay apart.
     """
     stored = (
         SlicePlan(each.start - each.start % length, each.end + -each.end % length, each.rows, False) for each in slices
     )
     new = (SlicePlan(start, start + length, rows, True) for start, rows in new_rows.items())
-    blocks: list[SlicePlan] = []
-    for block in sorted([*stored, *new], key=lambda block: block.start):
-        blocks.append(blocks.pop() + block if blocks and block.start < blocks[-1].end else block)
+    plans: list[SlicePlan] = []
+    for plan in sorted([*stored, *new], key=lambda plan: plan.start):
+        plans.append(plans.pop() + plan if plans and plan.start < plans[-1].end else plan)
 
     joined: list[SlicePlan] = []
-    for block in blocks:
-        while joined and length >= HOUR and _may_join(joined[-1], block, joins_all):
-            block = joined.pop() + SlicePlan(block.start, block.end, block.rows, True)
-        joined.append(block)
-    return [block for block in joined if block.is_due]
+    for plan in plans:
+        while joined and length >= HOUR and _may_join(joined[-1], plan, joins_all):
+            plan = joined.pop() + SlicePlan(plan.start, plan.end, plan.rows, True)
+        joined.append(plan)
+    return [plan for plan in joined if plan.is_due]
 
 
 def _may_join(earlier: SlicePlan, later: SlicePlan, joins_all: bool) -> bool:

@@ -17,7 +17,7 @@ from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.tally import Tally
 from gputelemetry.samples.spill import Spill, write_spills
 from gputelemetry.store.ingest.slice_merge import SliceMerge
-from gputelemetry.store.ingest.slice_plans import FULL_ROWS, SlicePlan, due_blocks
+from gputelemetry.store.ingest.slice_plans import FULL_ROWS, SlicePlan, due_plans
 from gputelemetry.store.state.manifest import STAGING, SliceEntry
 from gputelemetry.store.state.slices import OnReady
 
@@ -29,7 +29,10 @@ _SPILL_OVERHEAD_ROWS = 100  # what a frame costs in memory besides its rows
 
 
 class Sorter:
-    """Takes batches of rows. With `may_write` off, as on a worker that sees only some files, it only spills."""
+    """Sorts batches of rows into slices.
+
+    Without `may_write`, as on a worker that sees only some files, it only spills.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,10 @@ class Sorter:
         return_freed_memory()
 
     def add(self, batch: pl.DataFrame) -> None:
-        """Small batches, as from a file for each node, are sorted into periods together."""
+        """Take a batch of rows.
+
+        Small batches, as from a file for each node, wait to be sorted into periods together.
+        """
         self._arrivals.append(batch)
         self._arrived_rows += batch.height + _SPILL_OVERHEAD_ROWS
         if self._arrived_rows >= BUFFER_ROWS // 64:
@@ -82,10 +88,10 @@ class Sorter:
         behind = {start: rows for start, rows in behind.items() if start not in self.spills}
         if self._may_write and behind and (is_full or sum(behind.values()) >= FULL_ROWS):
             self._finish_writing()
-            blocks = due_blocks(self.slices, behind, self._length, joins_all=False)
-            # A last block that is not full waits for the periods after it.
-            for block in blocks if is_full or blocks[-1].rows >= FULL_ROWS else blocks[:-1]:
-                merge, self._written_until = self._merge(block), block.end
+            plans = due_plans(self.slices, behind, self._length, joins_all=False)
+            # A last plan that is not full waits for the periods after it.
+            for plan in plans if is_full or plans[-1].rows >= FULL_ROWS else plans[:-1]:
+                merge, self._written_until = self._merge(plan), plan.end
                 self._writing.append((merge, self._writer.submit(merge.write, self._on_ready)))
         if sum(self._rows.values()) > BUFFER_ROWS:
             self.spill()
@@ -98,13 +104,13 @@ class Sorter:
             self.spills[start].append(spill)
 
     def unwritten(self, *, joins_all: bool) -> list[SliceMerge]:
-        """The merges of the rows that still wait. Give what their `write` returns to `record`."""
+        """Give the merges of the rows that still wait. Pass what each one's `write` returns to `record`."""
         self._sort_arrivals()
         self._finish_writing()
         if self.spills and self._waiting:
             self.spill()  # makes room for merging
         rows = self._rows | {start: sum(spill.rows for spill in spills) for start, spills in self.spills.items()}
-        return [self._merge(block) for block in due_blocks(self.slices, rows, self._length, joins_all=joins_all)]
+        return [self._merge(plan) for plan in due_plans(self.slices, rows, self._length, joins_all=joins_all)]
 
     def record(self, merge: SliceMerge, slices: list[SliceEntry], tally: Tally) -> None:
         others = (entry for entry in self.slices if not merge.start <= entry.start < merge.end)
@@ -123,14 +129,14 @@ class Sorter:
         self._rows.pop(start, None)
         return self._waiting.pop(start, [])
 
-    def _merge(self, block: SlicePlan) -> SliceMerge:
+    def _merge(self, plan: SlicePlan) -> SliceMerge:
         def within(starts: Iterable[int]) -> list[int]:
-            return sorted(start for start in starts if block.start <= start < block.end)
+            return sorted(start for start in starts if plan.start <= start < plan.end)
 
-        slices = [entry for entry in self.slices if block.start <= entry.start < block.end]
+        slices = [entry for entry in self.slices if plan.start <= entry.start < plan.end]
         spills = [spill for start in within(self.spills) for spill in self.spills.pop(start)]
         batches = [batch for start in within(self._waiting) for batch in self._take(start)]
-        return SliceMerge(self._root, block.start, block.end, self._length, slices, spills, batches)
+        return SliceMerge(self._root, plan.start, plan.end, self._length, slices, spills, batches)
 
 
 def _by_period(batch: pl.DataFrame, length: int) -> dict[int, pl.DataFrame]:

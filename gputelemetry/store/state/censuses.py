@@ -28,7 +28,7 @@ _LABELS_PER_FILE = 50_000  # a file with fewer is added to
 
 
 def census_of(root: Path, manifest: Manifest, *, without: Collection[str]) -> Census:
-    """It may lack the tables that it is asked to do `without`."""
+    """Read a store's census. It may lack the tables named in `without`, which saves reading them."""
     census = _stored(root, manifest, "census", [name for name in SCHEMAS if name not in without])
     if census is None:
         return _taken_again(root, manifest.tables.get("pruned_census"), tuple(manifest.slices))
@@ -39,7 +39,7 @@ def census_of(root: Path, manifest: Manifest, *, without: Collection[str]) -> Ce
 
 
 def is_outdated(root: Path, manifest: Manifest) -> bool:
-    """Whether the store has a census that lacks something."""
+    """Tell whether a store's census lacks a table or a column, as one that an older version wrote does."""
     file, no_rows = manifest.tables.get("census"), pl.Series(dtype=pl.Int64)
     return file is not None and not is_whole_census(read_table(root / file, rows=no_rows).schema)
 
@@ -67,7 +67,7 @@ def with_new_census(root: Path, before: Manifest, after: Manifest) -> Manifest:
 
 
 def pruned_census(root: Path, file: str | None) -> Census:
-    """What is still needed of the census of the slices that were pruned. It must do, whatever it lacks."""
+    """Read what is kept of the census of pruned slices. It cannot be taken again, so whatever it lacks stays empty."""
     return unpack_census(read_table(root / file)) if file else Census.empty()
 
 
@@ -92,7 +92,7 @@ def _stored(root: Path, manifest: Manifest, table: str, names: list[str]) -> Cen
 
 @lru_cache(maxsize=1)
 def _taken_again(root: Path, pruned_file: str | None, slices: tuple[SliceEntry, ...]) -> Census:
-    """A reader cannot write it down, so it keeps it for its next question. Slices' names are never reused."""
+    """Take a census from the samples, and keep it in memory, since a reader cannot write it into the store."""
     if len(slices) >= _SLOW_TO_READ_SLICES:
         warn(
             "an older version wrote this store, so all its samples are read first. Its owner can spare readers"

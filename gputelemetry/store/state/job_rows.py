@@ -21,7 +21,7 @@ from gputelemetry.store.state.tables import read_table
 # Ids are used again, so the start is part of a run's name.
 RUN = pl.concat_str(*(pl.col(name).cast(pl.String).fill_null("") for name in JOB_KEY), days.START, separator="\t")
 JOB_ID_OF_RUN = pl.col("run").str.extract(r"(?s)^[^\t]*\t(.*)\t[^\t]*\t[^\t]*$")
-SPANS = pl.Schema({"from": pl.Int64, "to": pl.Int64, "digest": pl.Int64})
+DIGESTED_STRETCHES = pl.Schema({"from": pl.Int64, "to": pl.Int64, "digest": pl.Int64})
 FOOTPRINT = pl.Schema({"node": pl.String, "gpu": pl.Int16, "first": pl.Int64, "end": pl.Int64, "time": pl.Float64})
 # `digest` is of the job as it was allocated, and `held` has digests of what the slices were asked for it.
 # Only a displaced row has a `footprint`.
@@ -29,7 +29,7 @@ BOOKKEEPING = pl.Schema(
     {
         "run": pl.String(),
         "digest": pl.UInt64(),
-        "held": pl.List(pl.Struct(SPANS)),
+        "held": pl.List(pl.Struct(DIGESTED_STRETCHES)),
         "method": pl.String(),
         "footprint": pl.List(pl.Struct(FOOTPRINT)),
     }
@@ -40,7 +40,7 @@ _POSITIONS = ("job", "sampled_node", "spacing")  # these mean something only wit
 
 
 def as_rows(table: pl.DataFrame) -> pl.DataFrame:
-    """Of what the engine gives, with the `BOOKKEEPING`."""
+    """Put the engine's table, with the `BOOKKEEPING` columns, into the form in which rows are stored."""
     return table.select(sorted(set(table.columns) - set(_POSITIONS)))
 
 
@@ -55,7 +55,7 @@ def read_days(root: Path, entries: list[DayEntry]) -> pl.DataFrame:
 
 
 def _read_day(root: Path, day: DayEntry) -> pl.DataFrame:
-    """A column that another version lacked is null. So is one that had another type, unless both are numbers."""
+    """Read one day's rows. A column that its version lacked is null, and so is one whose type was of another kind."""
     rows = read_table(root / day.file)
     if day.version == version():
         return rows
@@ -72,7 +72,7 @@ def read_columns(root: Path, entries: list[DayEntry], *names: str) -> pl.DataFra
 
 
 def replaced(root: Path, name: str, entries: list[DayEntry], gone: pl.DataFrame, added: pl.DataFrame) -> list[DayEntry]:
-    """`gone` has the `run` and `start` of the rows to remove."""
+    """Write anew the days of a table that lose the `gone` rows, given by `run` and `start`, or gain `added` ones."""
     is_gone = pl.col("run").is_in(gone["run"].implode())
     starts = gone.select(days.DAY_OF_ROW.unique()).to_series()
     return days.rewritten(root, name, entries, starts, lambda day: _read_day(root, day).filter(~is_gone), added)

@@ -19,7 +19,7 @@ _STEM = f"{HISTORY}/last_samples"
 
 @dataclass(frozen=True)
 class Lookback:
-    """Those samples as a slice. Only the jobs that cross the line are reduced in it: see `carried.py`."""
+    """The last samples before the line, as a slice. Only the jobs that cross the line are reduced in it."""
 
     path: Path
     start: int
@@ -33,7 +33,7 @@ class Lookback:
 
 
 def lookback_of(root: Path, manifest: Manifest) -> Lookback | None:
-    """That of format 2 has no readings, and is of no use."""
+    """Give a store's lookback, or None. Format 2's has no readings, and counts as none."""
     file, line = manifest.history.lookback, manifest.pruned_before
     return (
         Lookback(root / file, line - FURTHEST, line) if file and file.startswith(_STEM) and line is not None else None

@@ -120,7 +120,7 @@ class Manifest:
 
 
 def root_of(path: str | os.PathLike[str]) -> Path:
-    """Absolute, since workers and later calls may be in another folder."""
+    """Make a store's path absolute, since workers and later calls may be in another folder."""
     return Path(path).expanduser().absolute()
 
 

@@ -12,12 +12,15 @@ VERSION = 3
 
 
 def version() -> int:
-    """The version of the measuring code. A history of any other is made again where samples remain."""
+    """Give the version of the measuring code. A history of any other version is made again where samples remain."""
     return VERSION
 
 
 def overrides(settings: Settings) -> dict[str, Any]:
-    """What differs from the defaults, as it comes back from JSON. A later version's defaults then apply to the rest."""
+    """Give the settings that differ from the defaults, as JSON has them.
+
+    A later version's defaults fill in the rest.
+    """
     own, defaults = (json.loads(json.dumps(vars(each), default=dict)) for each in (settings, Settings()))
     return {name: value for name, value in own.items() if value != defaults[name]}
 
@@ -29,7 +32,7 @@ def kept_settings(history: History) -> Settings:
 
 
 def measures_alike(history: History, settings: Settings) -> bool:
-    """Whether the settings differ from the history's in nothing that needs samples."""
+    """Tell whether some settings differ from a history's only in what is applied on reading."""
     return measuring_method(settings) == measuring_method(kept_settings(history))
 
 

@@ -16,7 +16,7 @@ _IDS = {"job": "run", "series": "gpu_name"}
 
 @dataclass(frozen=True)
 class Names:
-    """The `run` of each `job`, and the `gpu_name` of each `series`."""
+    """What the numbers in a partial stand for: the `run` of each `job`, and the `gpu_name` of each `series`."""
 
     runs: pl.DataFrame
     gpus: pl.DataFrame
@@ -45,7 +45,7 @@ def read(path: Path) -> Partial:
 
 
 def renumbered(stored: Partial, names: Names, like: Partial) -> Partial:
-    """Of the named jobs only, and with no tables or columns but those of `like`, since it may be of another version."""
+    """Give a stored partial today's numbers of jobs and GPUs, and the tables and columns of `like`. Other jobs go."""
     numbers = {
         number: stored[f"{number} names"].join(known, on=_IDS[number], suffix="_now")
         for number, known in zip(_IDS, (names.runs, names.gpus), strict=True)

@@ -14,7 +14,7 @@ import polars as pl
 from gputelemetry.core.schema import DAY, conform
 from gputelemetry.files.period import Period
 from gputelemetry.records.fields import STORED_RECORDS
-from gputelemetry.records.load import as_stored, in_stored_order, runs_in
+from gputelemetry.records.merge import as_stored, in_stored_order, runs_in
 from gputelemetry.store.state.manifest import Manifest, WeekEntry
 from gputelemetry.store.state.tables import checked, read_table
 

@@ -99,7 +99,7 @@ def _write_samples(path: Path, samples: pl.DataFrame, census: Callable[[], Censu
 
 
 def rows_to_bytes(rows: pl.DataFrame) -> bytes:
-    """A few samples, for a file that `read_rows` reads."""
+    """Encode a few samples as the content of a file that `read_rows` reads."""
     text = [name for name in _TEXT if name in rows]
     numbers = [name for name in rows.columns if name not in text]
     options = {"use_dictionary": text, "use_byte_stream_split": numbers, "write_statistics": False}
@@ -165,7 +165,7 @@ class SliceFile:
             return unpack_census(packed) if is_whole_census(packed.schema) else None
 
     def census(self) -> Census:
-        """The one in the footer; or if that is an older version's, one taken from the samples."""
+        """Give the census in the slice's footer; or if an older version wrote that, take one from the samples."""
         if census := self.stored_census():
             return census
         return take_census(self.samples(CENSUS_COLUMNS))
@@ -176,14 +176,14 @@ class SliceFile:
         return edges_of(self.samples(EDGE_COLUMNS, nodes))
 
     def samples(self, columns: Collection[str], nodes: Sequence[str] | None = None) -> pl.DataFrame:
-        """Aligned, with those of the columns that it has; of the row groups that hold any of the `nodes`, or of all."""
+        """Read the aligned samples, with those `columns` that the slice has: at least of the `nodes`, or of all."""
         names = [name for name in self.entry.columns if name in columns]
         with self._open() as file:
             rows = pl.DataFrame(file.read_row_groups(list(_row_groups(file, nodes)), names, use_threads=False))
         return aligned(_typed(rows).rechunk())
 
     def frames(self, nodes: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        """Every column of the row groups that hold any of the sorted `nodes`, or of all."""
+        """Read every column, a row group at a time: of the groups that hold any of the sorted `nodes`, or of all."""
         with self._open() as file:
             for group in _row_groups(file, nodes):
                 yield _typed(pl.DataFrame(file.read_row_group(group, use_threads=False)))
@@ -192,7 +192,7 @@ class SliceFile:
         return map(aligned_chunk, self.chunks_as_stored(nodes, columns))
 
     def chunks_as_stored(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterator[Chunk]:
-        """Not aligned yet."""
+        """Read chunks as `chunks` does, but without making one sample of rows that were stamped a little apart."""
         names = [name for name in self.entry.columns if name in columns or name in KEYS]
         with self._open() as file:
             groups = list(_row_groups(file, nodes))
@@ -254,7 +254,7 @@ def _row_groups(file: Any, nodes: Sequence[str] | None) -> Iterator[int]:
 
 
 def _chunk(table: Any, columns: Collection[str]) -> Chunk:
-    """Text is slow to convert, so the series are found by the codes of `node`."""
+    """Make a chunk of an Arrow table. Text is slow to convert, so the series are found by the codes of `node`."""
     names = table["node"].combine_chunks()
     node = np.frombuffer(names.buffers()[1], np.int32, len(names))
     samples = pl.DataFrame(table if "node" in columns else table.drop_columns("node"))

@@ -15,7 +15,8 @@ from gputelemetry.core.schema import DAY, FOREVER, JOB_KEY, SAMPLES, SECOND
 from gputelemetry.engine.chunk import Samples
 from gputelemetry.files.period import Period
 from gputelemetry.records.fields import STORED_RECORDS
-from gputelemetry.records.load import has_id, ids_meant_by, in_stored_order, runs_in
+from gputelemetry.records.find import has_id, ids_meant_by
+from gputelemetry.records.merge import in_stored_order, runs_in
 from gputelemetry.samples.census import Census
 from gputelemetry.store.state import job_rows
 from gputelemetry.store.state import records as stored
@@ -33,7 +34,7 @@ _MOST_RUNS = 100_000  # about a month of a large machine
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The files that one manifest names, as a `Dataset`."""
+    """The files that one manifest names, and the ways to read them."""
 
     root: Path
     manifest: Manifest
@@ -68,7 +69,7 @@ class Snapshot:
 
     @property
     def samples(self) -> Samples:
-        """The slices, after what is kept of pruned time for their sake."""
+        """The slices, preceded by the lookback, on which the spans of their first samples depend."""
         return Samples(
             [*filter(None, [self.lookback]), *self.slices], self.default_interval, self.pruned_before or -FOREVER
         )
@@ -152,7 +153,7 @@ class Snapshot:
         return runs_in(stored.read_weeks(self.root, {*filled[:1], *filled[-1:]}))
 
     def census(self, *, labels: bool) -> Census:
-        """Without the `labels`, it also lacks the other tables that grow with the number of jobs."""
+        """Read the census. Without `labels`, it also lacks the other tables that grow with the number of jobs."""
         return census_of(self.root, self.manifest, without=()) if labels else self._brief_census
 
     @cached_property
@@ -160,7 +161,7 @@ class Snapshot:
         return census_of(self.root, self.manifest, without=("labels", "job_ids", "work"))
 
     def census_for(self, records: pl.DataFrame) -> Census:
-        """All that it takes to allocate these jobs, and to see whether they line up with the samples."""
+        """Read as much of the census as it takes to allocate some records, and to hold them against the samples."""
         census = census_of(self.root, self.manifest, without=["labels"])
         goes_by_labels = not self.has_records or needs_labels(records, census)
         return self.census(labels=True) if goes_by_labels else census

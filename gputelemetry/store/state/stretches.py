@@ -33,13 +33,11 @@ def one_stretch(since: int, until: int) -> pl.DataFrame:
     return pl.DataFrame([(since, until)], STRETCHES, orient="row")
 
 
-def touches(spans: pl.DataFrame, stretches: pl.DataFrame) -> pl.Series:
-    """Tell whether each of the `spans` overlaps any of the `stretches`."""
+def touches(own: pl.DataFrame, stretches: pl.DataFrame) -> pl.Series:
+    """Tell whether each of one table's `own` stretches overlaps any of the other `stretches`."""
     stretches = stretches.sort("from")
     reach = np.append(-FOREVER, stretches["to"].cum_max().to_numpy())
-    return pl.Series(
-        reach[stretches["from"].to_numpy().searchsorted(spans["to"].to_numpy())] > spans["from"].to_numpy()
-    )
+    return pl.Series(reach[stretches["from"].to_numpy().searchsorted(own["to"].to_numpy())] > own["from"].to_numpy())
 
 
 def joined_up(stretches: pl.DataFrame, *, across: int = 0, by: tuple[str, ...] = (), **more: pl.Expr) -> pl.DataFrame:

@@ -40,7 +40,7 @@ def write_table(root: Path, name: str, table: pl.DataFrame) -> str:
 
 
 def write_file(root: Path, stem: str, content: bytes) -> str:
-    """The name has the checksum of the whole file: Parquet's own cover only pages, and only pyarrow checks them."""
+    """Write a file under a new name that holds its checksum. Parquet's own cover only pages, and few check them."""
     file = f"{stem}-{unique_suffix()}{_CHECKSUM}{zlib.crc32(content):08x}.parquet"
     (root / file).write_bytes(content)
     sync(root / file)
@@ -48,7 +48,7 @@ def write_file(root: Path, stem: str, content: bytes) -> str:
 
 
 def checked(path: Path) -> bytes:
-    """The content of a file from `write_file`. Those of format 1 have no checksum in their names."""
+    """Read a file that `write_file` wrote, against the checksum in its name. Files of format 1 have none."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -83,7 +83,7 @@ def to_bytes(table: pl.DataFrame, **options: object) -> bytes:
 
 
 def pack(tables: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
-    """The tables as one row of lists, so that they share a file and can be read apart."""
+    """Put tables into one row of lists, so that they share a file and can still be read apart."""
     return pl.DataFrame([table.to_struct(name).implode() for name, table in tables.items()])
 
 
@@ -96,13 +96,13 @@ def pack_census(census: Census) -> pl.DataFrame:
 
 
 def is_whole_census(packed: pl.Schema, names: Iterable[str] = SCHEMAS) -> bool:
-    """Whether it has these tables, with every column. One that an older version wrote does not."""
+    """Tell whether a packed census has these tables with every column, as one of an older version does not."""
     lists = {name: dtype.inner for name, dtype in packed.items() if isinstance(dtype, pl.List)}
     columns = {name: set(inner.to_schema()) for name, inner in lists.items() if isinstance(inner, pl.Struct)}
     return all(set(SCHEMAS[name]) - {"spacing"} <= columns.get(name, set()) for name in names)
 
 
 def unpack_census(packed: pl.DataFrame) -> Census:
-    """The tables that it lacks are empty, and the columns null."""
+    """Turn a packed census back into a `Census`. Tables that it lacks are empty, and columns null."""
     tables = {name: conform(table, SCHEMAS[name]) for name, table in unpack(packed).items() if name in SCHEMAS}
     return replace(Census.empty(), **tables)

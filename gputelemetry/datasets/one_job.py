@@ -1,0 +1,118 @@
+"""Find one job in a dataset, and get its row, its samples or its picture. A store may have pruned the samples."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from gputelemetry.allocation.holdings import Allocation
+from gputelemetry.allocation.lookup import one_job
+from gputelemetry.allocation.lost_gpus import lost_note
+from gputelemetry.allocation.narrowing import Part
+from gputelemetry.allocation.open_jobs import stale_note
+from gputelemetry.core.errors import TelemetryError, quoted, warn
+from gputelemetry.core.executors import workers
+from gputelemetry.core.schema import FOREVER, JOB_KEY, SAMPLES, SPANS, as_datetime, to_public
+from gputelemetry.core.settings import Settings
+from gputelemetry.core.text import shown_time
+from gputelemetry.datasets.dataset import Dataset, has_clock
+from gputelemetry.datasets.job_rows import TableSpec, count_silent, finished, measured
+from gputelemetry.engine.job_pass import held_samples
+from gputelemetry.files.period import Period
+from gputelemetry.plot.picture import Picture, coarse_picture, picture_of
+
+_WHAT_IS_LEFT = (
+    "Its verdict and a coarse page are kept: classify it by its own id, without --from, --to, --only-gpus, --by,"
+    " --method and --site."
+)
+
+
+@dataclass(frozen=True)
+class JobChoice:
+    """Which job a user means, and which part of it. Without an id, it is a dataset's only job."""
+
+    job: str | int | None
+    attempt: int | None
+    part: Part
+
+
+class OneJob:
+    """A chosen job, found in one dataset."""
+
+    def __init__(self, dataset: Dataset, choice: JobChoice) -> None:
+        self.dataset, self._part, self._line = dataset, choice.part, dataset.pruned_before or -FOREVER
+        self._whole: Allocation | None = None  # a pruned job without a record has only its row
+        try:
+            self._whole = one_job(dataset, choice.job, choice.attempt)
+            self._facts = self._whole.jobs
+        except TelemetryError:
+            may_be_label = choice.job is not None and choice.attempt in (None, 1)
+            if not may_be_label or (row := dataset.row_of_pruned_label(str(choice.job).strip())) is None:
+                raise
+            self._facts = row
+        self._start, self._end = _start_and_end(self._facts)
+
+    def row(self, spec: TableSpec) -> pl.DataFrame:
+        """Give the job's row of the job table."""
+        dataset, row = self.dataset, None
+        if (
+            self._part.is_whole
+            and dataset.is_measured_by(spec.settings)
+            and self._start < dataset.history_until(spec.settings)
+        ):
+            # The history has no row for the parts of a heterogeneous job taken together.
+            row = self._facts if self._whole is None else dataset.kept_row(self._facts)
+        if row is None:
+            with workers(None) as pool:
+                row = measured(dataset, self.allocation(), spec, pool)
+        if count_silent(row) and not self._part.is_whole:
+            cure = "Widen --from and --to, or choose other GPUs. --by 60s shows where the job has samples."
+            raise TelemetryError("that part of the job has no samples.", cure)
+        return finished(row, dataset, spec)
+
+    def notes(self) -> list[str]:
+        """Say so if the job's record has no end, or if it lost GPUs."""
+        if self._whole is None or self._start < self._line:
+            return []
+        presence = self.dataset.census(labels=False).presence
+        lost = lost_note(presence, self._whole, held_only=True, has_clock=has_clock(self.dataset))
+        return stale_note(self._facts) + lost
+
+    def allocation(self, *, may_be_cut: bool = False) -> Allocation:
+        """Give what the chosen part held. If any of its samples were pruned, raise; or if it `may_be_cut`, warn."""
+        its_samples = f"the samples of job {quoted(self._facts['job_id'][0])}"
+        if self._whole is None or self._end <= self._line:
+            raise TelemetryError(f"{its_samples} were pruned.", _WHAT_IS_LEFT)
+        allocation = self._part.of(self._whole, self.dataset.samples.default_interval)
+        if _start_and_end(allocation.jobs)[0] < self._line:
+            cause = f"{its_samples} from before {shown_time(self._line)} were pruned."
+            if not may_be_cut:
+                rest = f"Or look at the rest: --from {as_datetime(self._line).isoformat()}"
+                raise TelemetryError(cause, f"{_WHAT_IS_LEFT} {rest}")
+            warn(cause)
+        return allocation
+
+    def samples(self, settings: Settings) -> pl.DataFrame:
+        """Give what is left of the job's samples, as `read` does."""
+        allocation, dataset = self.allocation(may_be_cut=True), self.dataset
+        job_id, attribution = allocation.jobs.select("job_id", "attribution").row(0)
+        if attribution == "ambiguous":
+            cause = f"job {quoted(job_id)} shared its nodes, and its record does not say which GPU time it had."
+            raise TelemetryError(cause, "Look at the whole nodes with read, Store.scan or Store.sql.")
+        no_rows = to_public(SAMPLES.to_frame().select(dataset.columns)).hstack(SPANS.to_frame())
+        frames = [no_rows, *held_samples(dataset.samples, allocation, dataset.columns, settings)]
+        return pl.concat(frames, how="diagonal").sort("node", "gpu", "time")
+
+    def picture(self, row: pl.DataFrame, settings: Settings) -> Picture:
+        """Give what the job's plots show: from its samples, or from `gpu_hours` if its `row` began in pruned time."""
+        dataset = self.dataset
+        if dataset.pruned_before is not None and (ends := _start_and_end(row))[0] < self._line:
+            own = dataset.gpu_hours(Period(*ends)).join(row.lazy(), on=JOB_KEY.names(), how="semi", nulls_equal=True)
+            return coarse_picture(own.collect(), *ends)
+        allocation = self.allocation().closed(dataset.samples.default_interval)
+        interval, gpu_time = allocation.jobs.select("spacing", "gpu_time").row(0)
+        frames = held_samples(dataset.samples, allocation, dataset.columns, settings)
+        return picture_of(frames, *_start_and_end(allocation.jobs), interval, gpu_time / interval, settings)
+
+
+def _start_and_end(job: pl.DataFrame) -> tuple[int, int]:
+    return job.select(pl.col("start", "end").cast(pl.Int64)).row(0)
