@@ -10,28 +10,28 @@ from gputelemetry.core.tally import counted
 from gputelemetry.core.text import shown_time
 from gputelemetry.files.period import Period
 from gputelemetry.records.gpu_log import by_label_id
-from gputelemetry.records.load import runs_in
+from gputelemetry.records.merge import runs_in
 from gputelemetry.samples.census import Census
 
 _MISMATCH = "jobs and samples do not line up: "
 
 
 def mismatch_among(notes: list[str]) -> str | None:
-    """Pick the one of the `misalignments` that says that jobs were given other jobs' samples, if there is one."""
+    """Pick the note among the `misalignments` which says that jobs were given other jobs' samples, if there is one."""
     return next((note for note in notes if note.startswith(_MISMATCH)), None)
 
 
 def misalignments(records: pl.DataFrame, census: Census) -> list[str]:
-    """Sentences about what does not line up; none if all does."""
+    """Give a sentence for each way in which the records and the samples do not line up."""
     if records.is_empty() or census.gpus.is_empty():
         return []
     jobs = runs_in(records).with_columns(pl.col("start", "end").cast(pl.Int64))
     if jobs.is_empty():
         return ["a prolog log only says which GPUs jobs had, and was not used. Give their records too, with --jobs."]
-    return _in_place_and_time(jobs, census) + _in_numbering(jobs, census)
+    return _place_and_time_notes(jobs, census) + _numbering_notes(jobs, census)
 
 
-def _in_numbering(jobs: pl.DataFrame, census: Census) -> list[str]:
+def _numbering_notes(jobs: pl.DataFrame, census: Census) -> list[str]:
     odd = census.identities.filter(
         pl.col("id").str.starts_with("nvidia"), pl.col("id") != "nvidia" + pl.col("gpu").cast(pl.String)
     )
@@ -51,7 +51,7 @@ def _in_numbering(jobs: pl.DataFrame, census: Census) -> list[str]:
 
 
 def mismatch(runs: pl.DataFrame, census: Census) -> str | None:
-    """Say so if records name none of the samples' nodes, or are shifted against their labels or their work."""
+    """Give a sentence if the records name none of the samples' nodes, or are shifted against their labels or work."""
     jobs = runs.with_columns(pl.col("start", "end").cast(pl.Int64))
     hosts = jobs["hosts"].list.first().drop_nulls().unique()
     if len(hosts) and not hosts.is_in(census.gpus["node"].unique().implode()).any():
@@ -61,13 +61,13 @@ def mismatch(runs: pl.DataFrame, census: Census) -> str | None:
         )
     sampled = Period(*census.gpus.select(pl.min("first"), pl.max("last")).row(0))
     if offset := offset_from_labels(jobs, census.job_ids, sampled.since):
-        return _shifted("the samples' job labels", offset)
+        return _shift_note("the samples' job labels", offset)
     if (
         census.job_ids.is_empty()
         and _during_samples(jobs, census)
         and (offset := offset_from_work(jobs, census.work, sampled))
     ):
-        return _shifted("when the GPUs worked", offset)
+        return _shift_note("when the GPUs worked", offset)
     return None
 
 
@@ -76,7 +76,7 @@ def _during_samples(jobs: pl.DataFrame, census: Census) -> bool:
     return not jobs.filter(pl.col("start") <= last, pl.col("end").fill_null(last + 1) > first).is_empty()
 
 
-def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
+def _place_and_time_notes(jobs: pl.DataFrame, census: Census) -> list[str]:
     if sentence := mismatch(jobs, census):
         return [sentence]
     if not _during_samples(jobs, census):
@@ -97,7 +97,7 @@ def _in_place_and_time(jobs: pl.DataFrame, census: Census) -> list[str]:
     return []
 
 
-def _shifted(evidence: str, offset: int) -> str:
+def _shift_note(evidence: str, offset: int) -> str:
     return (
         f"{_MISMATCH}going by {evidence}, the records are"
         f" {abs(offset) / HOUR:g} h too {'late' if offset > 0 else 'early'}. Check --tz, and give them again."

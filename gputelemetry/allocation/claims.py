@@ -1,9 +1,8 @@
-"""What each job record claims: whole nodes, GPUs that are named, or nothing if we cannot tell."""
+"""Work out what each job record claims: whole nodes, GPUs that are named, or nothing if we cannot tell."""
 
 import polars as pl
 
 from gputelemetry.allocation.named_gpus import Evidence, named_gpus, neighbours_of, traced_nodes
-from gputelemetry.allocation.node_sizes import with_node_sizes
 from gputelemetry.allocation.open_jobs import ended_by_others, ended_by_samples
 from gputelemetry.core import limits, mig
 from gputelemetry.core.schema import SECOND
@@ -12,12 +11,14 @@ from gputelemetry.records.context import Authority
 from gputelemetry.records.gpu_log import by_either_id
 from gputelemetry.records.rivals import are_rivals
 from gputelemetry.samples.census import Census
-from gputelemetry.samples.hardware import stretches
+from gputelemetry.samples.hardware import REMEMBERED_US, stretches
 
 _JOB_NODE = ("job", "node_id")
 _SLACK = 60 * SECOND  # for clocks that differ, and for times to the minute
 _IS_MIG = pl.col("gpu_model").str.contains(mig.PROFILE).fill_null(False)
-_HAD_GPUS = pl.col("gpus").is_not_null() | (pl.col("authority") != int(Authority.COMPLETION_LOG))  # it lists all jobs
+_HAD_GPUS = pl.col("gpus").is_not_null() | (
+    pl.col("authority") != int(Authority.COMPLETION_LOG)
+)  # jobcomp has CPU jobs
 _MIG = "The job held MIG slices, and the samples are of whole cards, which other jobs can use at the same time."
 _SHARDS = "The job held part of a card, through shards or MPS, and other jobs can use the card at the same time."
 _OVERBOOKED = (
@@ -29,10 +30,19 @@ _CONTESTED = (
     " Export the job without JobName, and give that file alone."
 )
 _UNCOUNTED = "The job's record gives no number of GPUs, and another job ran on its node. Give records that have it."
+_ROUNDING = 1e-6  # GPUs; shares of cards need not add up exactly
+_START, _END, _LAST = pl.col("start"), pl.col("end"), pl.col("last")
+# A lone row may be a stray one, so it counts only for the job that it falls in.
+_IS_KNOWN = pl.col("first").is_between(_START, _END, closed="left") | (pl.col("second") < _END).fill_null(False)
+_IS_RECENT = _LAST + REMEMBERED_US >= _START
 
 
 def claims_of(records: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The jobs, with `is_exact` and why not; and the exact ones' `first_gpu` and `end_gpu` on each node."""
+    """Give the jobs and their claims.
+
+    A job `is_exact` if its GPUs can be told, and may otherwise have an `obstacle` that says why not. Only exact jobs
+    have claims: the GPUs from `first_gpu` up to `end_gpu` of a node, `from` one time `to` another.
+    """
     jobs = records.with_row_index("job").with_columns(pl.col("start", "end").cast(pl.Int64))
     if jobs["hosts"].has_nulls():
         jobs = _placed_by_samples(jobs, census)
@@ -44,12 +54,12 @@ def claims_of(records: pl.DataFrame, nodes: pl.DataFrame, census: Census) -> tup
     presence = census.presence.join(nodes, on="node")
     jobs = _with_mig_shares(ended_by_samples(jobs, job_nodes, presence))
     jobs = jobs.with_columns(obstacle=pl.when(are_rivals(jobs)).then(pl.lit(_CONTESTED)).otherwise("obstacle"))
-    sized = with_node_sizes(job_nodes, jobs, presence)
+    sized = _with_node_sizes(job_nodes, jobs, presence)
     settled, claims = _claims(jobs, sized, census)
     if jobs["is_open"].any() and (taken := ended_by_others(settled, sized, claims)).height:
         # What came after their ends must not count for these jobs, nor they against the jobs of that time.
         jobs = jobs.update(taken, on="job", maintain_order="left")
-        return _claims(jobs, with_node_sizes(job_nodes, jobs, presence), census)
+        return _claims(jobs, _with_node_sizes(job_nodes, jobs, presence), census)
     return settled, claims
 
 
@@ -69,7 +79,10 @@ def _claims(jobs: pl.DataFrame, job_nodes: pl.DataFrame, census: Census) -> tupl
 
 
 def _gpus_of_nodes() -> pl.Expr:
-    """A silent node is taken to be like the job's others, or half of two nodes would pass for all of one."""
+    """Count the GPUs on a job's nodes.
+
+    A silent node counts like the others, or half of two would pass for all of one.
+    """
     node_gpus = pl.col("node_gpus")
     return node_gpus.sum() + node_gpus.null_count() * node_gpus.min()
 
@@ -85,24 +98,24 @@ def _made_ambiguous(jobs: pl.DataFrame, which: pl.Expr, obstacle: str) -> pl.Dat
 
 
 def _with_mig_shares(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Add how many `cards` each of a job's GPUs is. Neither a slice's UUID nor a number of shards tells that."""
+    """Add `cards`, the share of a card that each of a job's GPUs is. It is null for shards, and a MIG UUID alone."""
     has_shards = pl.col("gpu_model").is_in(tres.SHARED_KINDS).fill_null(False)
     models = jobs.select(pl.col("gpu_model").unique()).filter(_IS_MIG)["gpu_model"]
     shares = {model: tres.share_of_a_card(model) for model in models}
-    has_slice_id = pl.lit(False)
+    has_mig_id = pl.lit(False)
     if jobs["gpu_ids"].count():
-        has_slice_id = pl.col("gpu_ids").list.join(" ").str.contains(":MIG-", literal=True).fill_null(False)
+        has_mig_id = pl.col("gpu_ids").list.join(" ").str.contains(":MIG-", literal=True).fill_null(False)
     share = (
         pl.col("gpu_model").replace_strict(shares, default=None, return_dtype=pl.Float64) if shares else pl.lit(None)
     )
     return jobs.with_columns(
-        cards=pl.coalesce(share, pl.when(~has_slice_id & ~has_shards).then(1.0)),
-        obstacle=pl.when(share.is_not_null() | has_slice_id).then(pl.lit(_MIG)).when(has_shards).then(pl.lit(_SHARDS)),
+        cards=pl.coalesce(share, pl.when(~has_mig_id & ~has_shards).then(1.0)),
+        obstacle=pl.when(share.is_not_null() | has_mig_id).then(pl.lit(_MIG)).when(has_shards).then(pl.lit(_SHARDS)),
     )
 
 
 def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
-    """A record without nodes gets those that carry its label, or those of samples that cover only its time."""
+    """Give a record without hosts the nodes that carry its label, or those of samples that cover only its time."""
     without_hosts = jobs.filter(pl.col("hosts").is_null()).select(
         "job", "job_id", "job_id_raw", "nodes", "start", until=pl.col("end") + pl.col("leeway").fill_null(0)
     )
@@ -121,8 +134,8 @@ def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
         .filter(first >= start - _SLACK, last <= until + _SLACK, pl.col("node").list.len() == pl.col("nodes"))
         .filter(pl.len().over("stretch") == 1)
     )
-    spans = pl.concat(found.select("job", "node", "last") for found in (labelled, covering.explode("node")))
-    found = spans.group_by("job").agg(last.max(), found=pl.col("node").unique().sort())
+    stretches_found = pl.concat(found.select("job", "node", "last") for found in (labelled, covering.explode("node")))
+    found = stretches_found.group_by("job").agg(last.max(), found=pl.col("node").unique().sort())
     # Times to the minute leave room to move the job over its samples.
     shift = (last + 1 - pl.col("end")).clip(0, pl.col("leeway").fill_null(0)).fill_null(0)
     shift = (shift + SECOND - 1) // SECOND * SECOND
@@ -140,7 +153,10 @@ def _placed_by_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
 def _with_named_gpus(
     jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame, census: Census
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Names settle a job if, with the whole of any nodes that lack them, they add up to its count."""
+    """Narrow the claims to the GPUs that ids or labels name, and make the jobs that are settled by that exact.
+
+    A job is settled if its named GPUs, and all those of its nodes without names, add up to its count.
+    """
     if (traced := traced_nodes(jobs, census)).height:
         jobs = jobs.with_columns(is_exact=pl.col("is_exact") & ~_among(neighbours_of(traced, jobs, job_nodes)))
     candidates = jobs.filter(pl.col("obstacle").is_null())
@@ -175,10 +191,10 @@ def _with_named_gpus(
 def _on_overbooked_nodes(
     labelled: pl.DataFrame, jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame
 ) -> pl.DataFrame:
-    """The labelled jobs under whose label another may hide, because its node has no room for it elsewhere."""
+    """Find the labelled jobs under whose label another job may hide, since their node has no other room for it."""
     held = claims.group_by(_JOB_NODE).agg(held=(pl.col("end_gpu") - pl.col("first_gpu")).sum())
     at_least = (pl.col("gpus") * pl.col("cards") / pl.col("nodes")).fill_null(0)
-    job_spans = (
+    job_stretches = (
         job_nodes.drop_nulls("node_id")
         .join(jobs.select("job", "start", "end", "is_exact", at_least=at_least), on="job")
         .join(held, on=_JOB_NODE, how="left")
@@ -189,17 +205,17 @@ def _on_overbooked_nodes(
         .filter(pl.col("end") > pl.col("start"))
     )
     changes = pl.concat(
-        job_spans.select("node_id", "node_gpus", pl.col("load", "unplaced") * sign, time=time, sign=sign)
+        job_stretches.select("node_id", "node_gpus", pl.col("load", "unplaced") * sign, time=time, sign=sign)
         for time, sign in (("start", 1), ("end", -1))
     )
     excess = (
         changes.sort("time", "sign")
         .with_columns(pl.col("load", "unplaced").cum_sum().over("node_id"))
-        .filter(pl.col("sign") > 0, pl.col("unplaced") > 0, pl.col("load") > pl.col("node_gpus") + 1e-6)
+        .filter(pl.col("sign") > 0, pl.col("unplaced") > 0, pl.col("load") > pl.col("node_gpus") + _ROUNDING)
         .select("node_id", "time")
     )
     return (
-        job_spans.filter(_among(labelled))
+        job_stretches.filter(_among(labelled))
         .sort("start")
         .join_asof(excess, left_on="start", right_on="time", by="node_id", strategy="forward", check_sortedness=False)
         .filter(pl.col("time") < pl.col("end"))
@@ -207,11 +223,33 @@ def _on_overbooked_nodes(
 
 
 def _with_whole_nodes(jobs: pl.DataFrame, job_nodes: pl.DataFrame) -> pl.DataFrame:
-    """A job whose record counts no GPUs has all those of its nodes, unless another job ran there too."""
+    """Give a job whose record counts no GPUs all those of its nodes, or make it ambiguous if another ran there too."""
     start, end = pl.col("start"), pl.col("end")
     is_shared = (start + _SLACK < end.cum_max().shift()) | (start.shift(-1) + _SLACK < end)
-    job_spans = job_nodes.drop_nulls("node_id").join(jobs.select("job", "start", "end"), on="job").sort("start")
+    job_stretches = job_nodes.drop_nulls("node_id").join(jobs.select("job", "start", "end"), on="job").sort("start")
     jobs = _made_ambiguous(
-        jobs, pl.col("gpus").is_null() & _among(job_spans.filter(is_shared.over("node_id"))), _UNCOUNTED
+        jobs, pl.col("gpus").is_null() & _among(job_stretches.filter(is_shared.over("node_id"))), _UNCOUNTED
     )
     return jobs.with_columns(pl.col("gpus").fill_null(pl.when("is_exact").then("known_gpus")))
+
+
+def _with_node_sizes(job_nodes: pl.DataFrame, jobs: pl.DataFrame, presence: pl.DataFrame) -> pl.DataFrame:
+    """Add `node_gpus`, the GPUs that each node had at its job's time.
+
+    It and `node_id` are null without samples by then. Indices start at 0, so a silent GPU below the highest index still
+    counts. So does one that has only lately fallen silent. A node that has long been silent is as it last was.
+    """
+    present = presence.select("node_id", "first", "second", "last", node_gpus=pl.col("gpu").cast(pl.Int32) + 1)
+    times = jobs.select(pl.col("start", "end").gather(job_nodes["job"])).hstack([job_nodes["node_id"]])
+    # A node's highest index nearly always stays to the last, and only the other jobs need a look at all its stretches.
+    present = present.with_columns(node_last=_LAST.max().over("node_id"))
+    highest = present.sort("node_gpus", "last").unique("node_id", keep="last").sort("node_id").drop("node_id")
+    rows = times.hstack(highest.select(pl.all().gather(times["node_id"])))
+    node_last = pl.col("node_last")
+    stayed = (node_last + REMEMBERED_US < _START) & (_LAST + REMEMBERED_US >= node_last)
+    sizes = rows.select(pl.when(_IS_KNOWN & (_IS_RECENT | stayed)).then("node_gpus")).to_series()
+    others = times.with_row_index().filter(sizes.is_null()).join(present, on="node_id").filter(_IS_KNOWN)
+    as_of = pl.when(_IS_RECENT.any()).then(_START).otherwise(_LAST.max()).over("index")
+    others = others.filter(_LAST + REMEMBERED_US >= as_of).group_by("index").agg(pl.max("node_gpus")).sort("index")
+    sizes = sizes.scatter(others["index"], others["node_gpus"])
+    return job_nodes.with_columns(node_gpus=sizes, node_id=pl.when(sizes.is_not_null()).then("node_id"))

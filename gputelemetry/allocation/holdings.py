@@ -1,4 +1,4 @@
-"""Who held which GPU when: from job records, from the samples' job labels, or for a bare trace."""
+"""Settle who held which GPU when: from job records, from the samples' job labels, or for a bare trace."""
 
 from dataclasses import dataclass, replace
 
@@ -6,13 +6,12 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.allocation.claims import claims_of
-from gputelemetry.allocation.overlaps import without_overlaps
 from gputelemetry.core import limits
-from gputelemetry.core.arrays import Array
+from gputelemetry.core.arrays import Array, ranges
 from gputelemetry.core.schema import JOB_FACTS, JOB_KEY, SECOND, TIME, conform
 from gputelemetry.samples.census import Census
 
-_SAME_SWEEP = 60 * SECOND
+_SAME_SWEEP = 60 * SECOND  # a node's GPUs are all read within this
 
 JOBS = pl.Schema(
     {
@@ -49,7 +48,7 @@ HOLDINGS = pl.Schema(
 
 @dataclass(frozen=True)
 class Allocation:
-    """Jobs, what they held, the GPUs seen, and the spans of their models.
+    """Who held which GPU when: the jobs, their holdings, the GPUs that were seen, and which model each was when.
 
     A GPU's `series` is its `node_id` × `GPUS_PER_NODE` + `gpu`.
     """
@@ -60,7 +59,10 @@ class Allocation:
     models: pl.DataFrame
 
     def closed(self, default_interval: int) -> "Allocation":
-        """End the open jobs one `spacing` after their last sample, for when no samples are read to tell better."""
+        """End the open jobs one `spacing` after their last sample.
+
+        This is for callers that read no samples' own spans.
+        """
         jobs, end = self.jobs.with_columns(pl.col("spacing").fill_null(default_interval)), pl.col("end").cast(pl.Int64)
         tails = jobs.filter("is_open", pl.col("attribution") == "exact").select(
             "job", to=end, tail=pl.col("spacing") - 1
@@ -76,11 +78,11 @@ class Allocation:
         return replace(self, jobs=jobs, holdings=self.holdings.filter(pl.col("job").is_in(jobs["job"].implode())))
 
     def nodes(self) -> list[str]:
-        """The sorted names of the nodes that are held."""
+        """List the names of the nodes that are held, in order."""
         return self.gpus.join(self.holdings, on="node_id", how="semi")["node"].unique().sort().to_list()
 
-    def with_node_names(self, spans: pl.DataFrame) -> pl.DataFrame:
-        return spans.join(self.gpus.select("node_id", "node").unique(), on="node_id")
+    def with_node_names(self, stretches: pl.DataFrame) -> pl.DataFrame:
+        return stretches.join(self.gpus.select("node_id", "node").unique(), on="node_id")
 
 
 def with_tails(jobs: pl.DataFrame, tail: pl.Expr) -> pl.DataFrame:
@@ -96,11 +98,11 @@ def with_tails(jobs: pl.DataFrame, tail: pl.Expr) -> pl.DataFrame:
 
 
 def from_records(records: pl.DataFrame, census: Census) -> Allocation:
-    """Each record is a job. One whose GPUs cannot be told is `ambiguous`, and holds none."""
-    nodes = _numbered(census)
+    """Make a job of each record. One whose GPUs cannot be told is `ambiguous`, and holds none."""
+    nodes = _numbered_nodes(census)
     jobs, claims = claims_of(records, nodes, census)
     holdings = without_overlaps(claims := _with_resources(claims))
-    claimed, held = (_time_by_job(spans, jobs.height) for spans in (claims, holdings))
+    claimed, held = (_time_by_job(stretches, jobs.height) for stretches in (claims, holdings))
     kept = pl.Series(np.divide(held, claimed, out=np.ones(jobs.height), where=claimed > 0))
     elapsed_us, cards = pl.col("end") - pl.col("start") - pl.col("is_open"), pl.col("gpus") * pl.col("cards")
     jobs = jobs.with_columns(
@@ -114,7 +116,7 @@ def from_records(records: pl.DataFrame, census: Census) -> Allocation:
 
 
 def _with_resources(claims: pl.DataFrame) -> pl.DataFrame:
-    """Jobs compete for a node as a whole while all claims on it are alike; otherwise they do for each of its GPUs."""
+    """Add the `resource` that each claim competes for: its node if all claims there are alike, or else each GPU."""
     unlike = (pl.max("first_gpu") > 0) | (pl.min("end_gpu") != pl.max("end_gpu"))
     shared = claims.group_by("node_id").agg(is_shared=unlike).filter("is_shared")["node_id"]
     if shared.is_empty():
@@ -126,11 +128,11 @@ def _with_resources(claims: pl.DataFrame) -> pl.DataFrame:
 
 
 def from_labels(census: Census) -> Allocation:
-    """Each label is a job, which holds the samples that carry it."""
-    nodes = _numbered(census)
-    spans = census.labels.join(nodes, on="node").with_columns(series())
-    jobs = _label_jobs(spans)
-    holdings = spans.join(jobs.select("job_id", "job"), on="job_id").select(
+    """Make a job of each label, which holds the samples that carry that label."""
+    nodes = _numbered_nodes(census)
+    stretches = census.labels.join(nodes, on="node").with_columns(series())
+    jobs = _label_jobs(stretches)
+    holdings = stretches.join(jobs.select("job_id", "job"), on="job_id").select(
         "job",
         "node_id",
         pl.col("first").alias("from"),
@@ -141,8 +143,8 @@ def from_labels(census: Census) -> Allocation:
     return _allocation(jobs, holdings, nodes, census)
 
 
-def _label_jobs(spans: pl.DataFrame) -> pl.DataFrame:
-    """A row for each `job_id` of the spans. Its times still lack the interval that each last sample stands for.
+def _label_jobs(stretches: pl.DataFrame) -> pl.DataFrame:
+    """Give a row for each `job_id` among stretches of labels. Its times still lack the span of each last sample.
 
     A job has a run for each time that its label comes back. It holds a GPU for a whole run, even one that is
     silent, but for the time in which that GPU has samples without the label.
@@ -156,7 +158,7 @@ def _label_jobs(spans: pl.DataFrame) -> pl.DataFrame:
     is_new_run = (pause > pl.when(is_back).then(0).otherwise(_SAME_SWEEP)).fill_null(True)
     is_first_of_run = pl.col("run").is_first_distinct()
     return (
-        spans.sort("job_id", "first", "series")
+        stretches.sort("job_id", "first", "series")
         .with_columns(run=is_new_run.cum_sum())
         .with_columns(gpu_time=(until - since).cast(pl.Float64), elapsed_us=(run_last - run_first) * is_first_of_run)
         .group_by("job_id")
@@ -177,22 +179,22 @@ def _label_jobs(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def as_one_job(job_id: str, census: Census) -> Allocation:
-    spans = census.gpus.select("node", "gpu", first=pl.min("first"), last=pl.max("last"), job_id=pl.lit(job_id))
-    return from_labels(replace(census, labels=conform(spans, census.labels.schema)))
+    stretches = census.gpus.select("node", "gpu", first=pl.min("first"), last=pl.max("last"), job_id=pl.lit(job_id))
+    return from_labels(replace(census, labels=conform(stretches, census.labels.schema)))
 
 
 def series() -> pl.Expr:
-    """One number for each GPU of the machine."""
+    """Give one number for each GPU of the machine, from its `node_id` and `gpu`."""
     return (pl.col("node_id") * limits.GPUS_PER_NODE + pl.col("gpu")).alias("series")
 
 
-def each_gpu(spans: pl.DataFrame) -> pl.DataFrame:
+def each_gpu(stretches: pl.DataFrame) -> pl.DataFrame:
     """Split holdings or claims into one for each `gpu`, with its `series`."""
-    spans = spans.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int32)).explode("gpu")
-    return spans.with_columns(series(), first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
+    stretches = stretches.with_columns(gpu=pl.int_ranges("first_gpu", "end_gpu", dtype=pl.Int32)).explode("gpu")
+    return stretches.with_columns(series(), first_gpu="gpu", end_gpu=pl.col("gpu") + 1)
 
 
-def _numbered(census: Census) -> pl.DataFrame:
+def _numbered_nodes(census: Census) -> pl.DataFrame:
     return census.gpus.select(pl.col("node").unique().sort()).with_columns(node_id=pl.int_range(pl.len()))
 
 
@@ -206,6 +208,45 @@ def _allocation(jobs: pl.DataFrame, holdings: pl.DataFrame, nodes: pl.DataFrame,
     return Allocation(conform(jobs, JOBS), conform(holdings, HOLDINGS), gpus, models)
 
 
-def _time_by_job(spans: pl.DataFrame, jobs: int) -> Array:
-    gpu_time = (spans["to"] - spans["from"]).cast(pl.Float64) * (spans["end_gpu"] - spans["first_gpu"])
-    return np.bincount(spans["job"].to_numpy(), gpu_time.to_numpy(), jobs)
+def _time_by_job(stretches: pl.DataFrame, jobs: int) -> Array:
+    gpu_time = (stretches["to"] - stretches["from"]).cast(pl.Float64) * (stretches["end_gpu"] - stretches["first_gpu"])
+    return np.bincount(stretches["job"].to_numpy(), gpu_time.to_numpy(), jobs)
+
+
+def without_overlaps(claims: pl.DataFrame) -> pl.DataFrame:
+    """Trim or split claims (`resource`, `from`, `to`, `job`, ...) so that none overlaps another. The later start wins.
+
+    >>> claims = pl.DataFrame({"resource": [0, 0], "from": [10, 11], "to": [14, 13], "job": [0, 1]})
+    >>> without_overlaps(claims).sort("from").rows()
+    [(0, 10, 11, 0), (0, 11, 13, 1), (0, 13, 14, 0)]
+    """
+    resource = claims["resource"].to_numpy()
+    # Claims mostly come in order of start, and then a stable sort of 16-bit keys is all the sorting needed.
+    order = np.argsort(claims["from"].to_numpy(), kind="stable")
+    keys = resource.astype(np.uint16) if resource.max(initial=0) < 2**16 else resource
+    order = order[np.argsort(keys[order], kind="stable")]
+    resource, since, until = (claims[name].to_numpy()[order] for name in ("resource", "from", "to"))
+    # If any claims on a resource overlap, then two neighbours do.
+    clashes = (resource[1:] == resource[:-1]) & (since[1:] < until[:-1])
+    if not clashes.any():
+        return claims
+    contested = pl.col("resource").is_in(pl.Series(resource[1:][clashes]).implode())
+    return pl.concat(
+        [claims.filter(~contested), _later_claim_wins(claims.filter(contested).sort("resource", "from", "job"))]
+    )
+
+
+def _later_claim_wins(claims: pl.DataFrame) -> pl.DataFrame:
+    """Cut time at every claim's ends, and give each stretch to the last of the claims that cover it."""
+    ends = pl.concat([claims.select("resource", time=end) for end in ("from", "to")])
+    cut = ends.select(pl.struct("resource", "time").rank("dense") - 1).to_series().to_numpy().astype(np.int64)
+    times = np.zeros(cut.max() + 1, np.int64)
+    times[cut] = ends["time"].to_numpy()
+    first, last = np.split(cut, 2)
+
+    owner = np.full(len(times), -1)
+    np.maximum.at(owner, ranges(first, last - first), np.repeat(np.arange(claims.height), last - first))
+    starts = np.flatnonzero(np.diff(owner, prepend=-2))
+    owned = owner[starts[:-1]] >= 0
+    starts, stops = starts[:-1][owned], starts[1:][owned]
+    return claims[owner[starts]].with_columns(pl.Series("from", times[starts]), pl.Series("to", times[stops]))

@@ -11,13 +11,14 @@ from gputelemetry.allocation.open_jobs import bears_on
 from gputelemetry.allocation.sharing import for_each_job, with_shared_gpus
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import JOB_KEY, conform
+from gputelemetry.records.find import find_record
 from gputelemetry.records.gpu_log import by_label_id, whole_job_id
-from gputelemetry.records.load import find_record, runs_in
+from gputelemetry.records.merge import runs_in
 from gputelemetry.samples.census import Census
 
 
 class Dataset(Protocol):
-    """Samples with their job records, which may be none."""
+    """Samples with their job records, if they have any: all that is needed to find a job."""
 
     @property
     def name(self) -> str: ...
@@ -42,7 +43,7 @@ def recorded_jobs(runs: pl.DataFrame, census: Census) -> Allocation:
 
 
 def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
-    """The job with that id; or without an id, the only job that there is."""
+    """Find the job with that id; or without an id, the only job that there is."""
     records = runs_in(dataset.records_around(job := None if job is None else str(job).strip()))
     labelled = cache(lambda: all_jobs(dataset.name, records.clear(), dataset.census(labels=True)))
     if job is None:
@@ -94,7 +95,10 @@ def _as_one(parts: Allocation, records: pl.DataFrame) -> Allocation:
 
 
 def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
-    """The ids of the jobs that ran where and when there are samples, above all by their labels; or else of all."""
+    """List the ids of the jobs that a user who names none may mean.
+
+    They are the jobs whose labels the samples carry; or else those that ran where and when there are samples; or all.
+    """
     census = dataset.census(labels=True)
     jobs = all_jobs(dataset.name, records, census).jobs
     sampled = _during_samples(jobs.drop_nulls("sampled_node"), census)
@@ -108,7 +112,7 @@ def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
 
 
 def _whole_ids(found: pl.DataFrame) -> pl.Series:
-    """A heterogeneous job's parts count as one, unless there is only one part."""
+    """List the jobs' ids, with a heterogeneous job's parts under the id of the whole unless there is only one part."""
     if found.height < 2:
         return found["job_id"]
     wholes = found.select(whole_job_id().unique(maintain_order=True)).to_series()
@@ -122,7 +126,7 @@ def _during_samples(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
 
 
 def needs_labels(records: pl.DataFrame, census: Census) -> bool:
-    """The labels are slow to read, and only matter beside records if they can tell a job's nodes or GPUs."""
+    """Tell whether the labels, which are slow to read, can add a job's nodes or GPUs to what the records say."""
     return records["hosts"].has_nulls() or census.gpus["has_own_labels"].any()
 
 

@@ -13,7 +13,7 @@ _MOST_NAMED = 4
 
 
 def lost_note(presence: pl.DataFrame, allocation: Allocation, *, held_only: bool, has_clock: bool) -> list[str]:
-    """A sentence that names them and the times. With `held_only`, only those that one of the jobs had to do without."""
+    """Give a sentence that names the lost GPUs and the times. With `held_only`, name only those that a job held."""
     if (lost := fallen_silent(presence)).is_empty():
         return []
     lost = lost.join(allocation.gpus.select("node", "node_id").unique(), on="node").with_columns(series())
@@ -40,16 +40,16 @@ def lost_note(presence: pl.DataFrame, allocation: Allocation, *, held_only: bool
 
 
 def fallen_silent(presence: pl.DataFrame) -> pl.DataFrame:
-    """Each such GPU with its `last_reading`, and `missed_by`: when its silence becomes more than a short gap."""
+    """Find the GPUs that fell silent, each with its `last_reading`, and `missed_by`: when that was no mere gap."""
     last = presence["last_reading"].drop_nulls().to_numpy()
     if not len(last) or last.max() - last.min() <= _LEAST_SILENCE_US:  # as in nearly every trace
         return presence.clear()
     spacing = (pl.col("last") - pl.col("first")) // (pl.col("rows") - 1)
     silence = pl.max_horizontal(_LEAST_MISSED_SAMPLES * spacing, _LEAST_SILENCE_US)
-    spans = presence.drop_nulls("last_reading").filter(pl.col("rows") > 1)
-    latest = spans.sort("first").unique(["node", "gpu"], keep="last")
+    stretches = presence.drop_nulls("last_reading").filter(pl.col("rows") > 1)
+    latest = stretches.sort("first").unique(["node", "gpu"], keep="last")
     latest = latest.select("node", "gpu", "last_reading", missed_by=pl.col("last_reading") + silence)
-    others = spans.select("node", "first", until="last_reading")
+    others = stretches.select("node", "first", until="last_reading")
     goes_on = (pl.col("first") <= pl.col("missed_by")) & (pl.col("until") > pl.col("missed_by"))
     early = latest.filter(pl.col("missed_by") < pl.col("last_reading").max().over("node"))
     return early.join(others, on="node").filter(goes_on).select(latest.columns).unique()

@@ -1,4 +1,4 @@
-"""Which GPUs a job held where it had only part of a node: by the ids in its record, or by the samples' labels."""
+"""Find which GPUs a job held where it had only part of a node: by the ids in its record, or by the samples' labels."""
 
 from enum import IntEnum
 
@@ -14,7 +14,7 @@ _WATCHED_BEFORE = pl.col("before") >= pl.col("start") - 60 * SECOND
 
 
 class Evidence(IntEnum):
-    """The lower, the surer."""
+    """What says that a GPU was a job's. A lower number is surer."""
 
     UUID = 0
     PCI_ID = 1
@@ -24,7 +24,7 @@ class Evidence(IntEnum):
 
 
 def named_gpus(jobs: pl.DataFrame, unsure: pl.DataFrame, census: Census) -> pl.DataFrame:
-    """A row for each GPU that is known to be a job's: `job`, `node`, `evidence`, and `gpu` unless it was silent.
+    """Give a row for each GPU that is known to be a job's: `job`, `node`, `evidence`, and `gpu` unless it was silent.
 
     On each node only the surest evidence counts. Labels are consulted for the `unsure` jobs alone.
     """
@@ -77,7 +77,7 @@ def _by_id(jobs: pl.DataFrame, identities: pl.DataFrame) -> pl.DataFrame:
 
 
 def _by_label(jobs: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
-    """Only the record's own time counts, so a label that outlives its job is cut at the job's end."""
+    """Find the GPUs that carried each job's label within its record's time. A label can outlive its job."""
     runs = by_label_id(jobs.select("job", "job_id", "job_id_raw", "start", "end"))
     job_nodes = jobs.select("job", node="hosts").explode("node")
     return (
@@ -92,7 +92,7 @@ def _by_label(jobs: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
 
 
 def traced_nodes(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
-    """Each `job` and `node` whose samples begin with the job and all carry its label; with its `start` and `end`.
+    """Find each `job` and `node` whose samples begin with the job and all carry its label, with its `start` and `end`.
 
     Such a trace was taken inside the job. It shows only that job's GPUs, and so does not tell how many the node has.
     """
@@ -110,11 +110,13 @@ def traced_nodes(jobs: pl.DataFrame, census: Census) -> pl.DataFrame:
 
 
 def neighbours_of(traced: pl.DataFrame, jobs: pl.DataFrame, job_nodes: pl.DataFrame) -> pl.DataFrame:
-    """The other jobs on those nodes at those times. The samples are not theirs, however many GPUs they held."""
-    spans = traced.sort("start").select("node", since="start", until=pl.col("end").cum_max().over("node"))
+    """Find the other jobs on the `traced` nodes at those times. The samples are not theirs, whatever they held."""
+    stretches = traced.sort("start").select("node", since="start", until=pl.col("end").cum_max().over("node"))
     others = job_nodes.join(traced, on=_JOB_NODE, how="anti").join(jobs.select("job", "start", "end"), on="job")
     return (
         others.sort("end")
-        .join_asof(spans, left_on="end", right_on="since", by="node", allow_exact_matches=False, check_sortedness=False)
+        .join_asof(
+            stretches, left_on="end", right_on="since", by="node", allow_exact_matches=False, check_sortedness=False
+        )
         .filter(pl.col("until") > pl.col("start"))
     )

@@ -19,7 +19,10 @@ _MOST_LISTED = 16
 
 @dataclass(frozen=True)
 class Part:
-    """`start` and `end` are durations from the job's start, or times in `tz`."""
+    """The time and GPUs of a job that a user asks for.
+
+    `start` and `end` are durations from its start, or times in `tz`.
+    """
 
     start: Moment | None = None
     end: Moment | None = None
@@ -31,7 +34,7 @@ class Part:
         return self.start is None and self.end is None and self.gpus is None
 
     def of(self, whole: Allocation, default_interval: int) -> Allocation:
-        """Narrow the allocation of one job."""
+        """Narrow the allocation of one job to this part."""
         if self.is_whole:
             return whole
         whole = whole.closed(default_interval)
@@ -73,7 +76,7 @@ class Part:
             raise TelemetryError(error.cause, cure) from error
 
     def _chosen(self, held: pl.DataFrame) -> pl.DataFrame:
-        """A bare index stands for that GPU of every node."""
+        """Keep the holdings of the GPUs that were asked for. A bare index stands for that GPU of every node."""
         held = held.sort("series").with_columns(
             index=pl.col("gpu").cast(pl.String), name=pl.format("{}:{}", "node", "gpu")
         )
@@ -94,8 +97,8 @@ class Part:
 
 
 def _time_with_label(held: pl.DataFrame, interval: int, end: int) -> dict[str, int]:
-    """The `gpu_time` and `elapsed_us` of a job whose label comes and goes."""
+    """Give the `gpu_time` and `elapsed_us` of a job whose label comes and goes."""
     since, until = pl.col("from"), (pl.col("to") - 1 + interval).clip(upper_bound=end)
     not_yet_counted = (until - pl.max_horizontal(since, until.cum_max().shift())).clip(0)
-    spans = held.filter(pl.col("to") > since).sort("from")
-    return spans.select(gpu_time=(until - since).sum(), elapsed_us=not_yet_counted.sum()).row(0, named=True)
+    stretches = held.filter(pl.col("to") > since).sort("from")
+    return stretches.select(gpu_time=(until - since).sum(), elapsed_us=not_yet_counted.sum()).row(0, named=True)

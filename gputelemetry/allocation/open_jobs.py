@@ -5,25 +5,28 @@ import polars as pl
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.schema import DAY, HOUR
 from gputelemetry.core.tally import counted
-from gputelemetry.records.load import meanwhile
+from gputelemetry.records.find import meanwhile
 from gputelemetry.samples.hardware import stretches
 
 _MAY_LAG = HOUR // 2  # by which one node's samples can be behind another's, while both go on
-_SOME_OF_A_GPU = 0.001
+_SOME_OF_A_GPU = 0.001  # the least that a job with part of a card holds
 # Samples that begin later than this after a job was last known to run are not taken for that job's.
 MAY_RUN_UNTIL = pl.coalesce("running_at", pl.col("start").cast(pl.Int64)) + 30 * DAY
 
 
 def ended_by_samples(jobs: pl.DataFrame, job_nodes: pl.DataFrame, presence: pl.DataFrame) -> pl.DataFrame:
-    """End each with its own nodes' samples. It `is_open` if there are any, and `is_stale` if other nodes' go on."""
+    """End the jobs without an end at their nodes' last sample.
+
+    Such a job `is_open` if its nodes have samples, and `is_stale` if those of other nodes go on after them.
+    """
     start, end, last = pl.col("start"), pl.col("end"), pl.col("last")
     if not jobs["end"].has_nulls():
         return jobs.with_columns(is_open=False, is_stale=False)
-    spans = job_nodes.join(jobs.filter(end.is_null()).select("job", "start", until=MAY_RUN_UNTIL), on="job").join(
+    present = job_nodes.join(jobs.filter(end.is_null()).select("job", "start", until=MAY_RUN_UNTIL), on="job").join(
         presence, on="node_id"
     )
     own = (
-        stretches(spans.filter(last >= start), "job")
+        stretches(present.filter(last >= start), "job")
         .filter((pl.col("stretch") == pl.col("stretch").min()).over("job"))
         .group_by("job")
         .agg(last.max(), pl.min("first", "until"))
@@ -43,7 +46,7 @@ def ended_by_samples(jobs: pl.DataFrame, job_nodes: pl.DataFrame, presence: pl.D
 
 
 def ended_by_others(jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.DataFrame) -> pl.DataFrame:
-    """The new ends of the open jobs whose GPUs a later job takes: by name, or because both do not fit."""
+    """Give new ends for the open jobs whose GPUs a later job takes: by name, or because both do not fit the node."""
     held = (
         job_nodes.filter(pl.col("node") != "")
         .join(jobs.select("job", "start", "end", "is_open", "nodes", "gpus", "obstacle"), on="job")
@@ -69,14 +72,14 @@ def ended_by_others(jobs: pl.DataFrame, job_nodes: pl.DataFrame, claims: pl.Data
 
 
 def bears_on(own: pl.DataFrame, records: pl.DataFrame) -> pl.Expr:
-    """Whether a record ran at the same time as the `own` ones, or can have ended one that seems to."""
+    """Tell for each record whether it ran at the same time as the `own` ones, or can have ended one that seems to."""
     unended = records.filter(meanwhile(own), pl.col("end").is_null())
     earliest = pl.min_horizontal(own["start"].min(), unended["start"].min())
     return meanwhile(own.with_columns(start=earliest))
 
 
 def stale_note(jobs: pl.DataFrame) -> list[str]:
-    """A sentence about the jobs that were given an end although the samples go on."""
+    """Give a sentence about the jobs that were given an end although the samples go on, if there are any."""
     if (stale := jobs.filter("is_stale")).is_empty():
         return []
     return [

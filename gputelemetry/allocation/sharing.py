@@ -1,11 +1,10 @@
-"""Jobs whose labels are on one GPU at once, as with time-sliced pods. Its samples are of no one of them."""
+"""Handle jobs whose labels are on one GPU at once, as with time-sliced pods. Its samples are of no one of them."""
 
 from dataclasses import replace
 
 import polars as pl
 
-from gputelemetry.allocation.holdings import Allocation, series
-from gputelemetry.allocation.overlaps import without_overlaps
+from gputelemetry.allocation.holdings import Allocation, series, without_overlaps
 from gputelemetry.core.schema import SHARED_WITH
 from gputelemetry.records.gpu_log import by_label_id
 
@@ -22,7 +21,7 @@ def _any_shared(labels: pl.DataFrame) -> bool:
 
 
 def for_each_job(labels: pl.DataFrame) -> pl.DataFrame:
-    """A span of a label that names several jobs becomes a span of each."""
+    """Turn each stretch of a label that names several jobs into a stretch for each job."""
     if not _any_shared(labels):
         return labels
     return labels.with_columns(pl.col("job_id").str.split(SHARED_WITH)).explode("job_id")
@@ -35,12 +34,12 @@ def with_shared_gpus(allocation: Allocation, labels: pl.DataFrame, records: pl.D
     shared = labels.filter(_IS_SHARED)
     jobs, start, end = allocation.jobs, pl.col("start"), pl.col("end")
     ids = by_label_id(records.select("job_id", "job_id_raw").with_row_index("job")) if records.height else jobs
-    stays = (
-        for_each_job(shared.with_row_index("span"))
+    on_gpu = (
+        for_each_job(shared.with_row_index("stretch"))
         .join(ids.select("job", "job_id"), on="job_id")
         .join(jobs.select("job", pl.col("start", "end").cast(pl.Int64)), on="job")
         .select(
-            *("span", "job", "node", "gpu"),
+            *("stretch", "job", "node", "gpu"),
             duration=end - start,
             start=pl.max_horizontal(start, "first"),
             end=pl.min_horizontal(end, pl.coalesce("after", pl.col("last") + 1)),
@@ -48,9 +47,9 @@ def with_shared_gpus(allocation: Allocation, labels: pl.DataFrame, records: pl.D
     )
     overlap = (pl.min_horizontal(end, "end_right") - pl.max_horizontal(start, "start_right")).clip(0)
     sharing = (
-        stays.join(stays, on="span")
+        on_gpu.join(on_gpu, on="stretch")
         .filter(pl.col("job") != pl.col("job_right"))
-        .group_by("span", "job", "node", "gpu")
+        .group_by("stretch", "job", "node", "gpu")
         .agg(share=(overlap / pl.col("duration")).max())
         .filter(pl.sum("share").over("job", "node", "gpu") > _MOST_SHARED)
     )

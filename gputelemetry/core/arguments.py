@@ -25,7 +25,10 @@ _WORDS: dict[Any, str] = {
 
 
 def check_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
-    """Call it first thing, with `locals()`. A decorator would make warnings point at itself and not at the caller."""
+    """Refuse the arguments that do not fit the function's annotations. Call this first thing, with `locals()`.
+
+    A decorator would make warnings point at itself and not at the caller.
+    """
     for name, annotation in function.__annotations__.items():
         if name in given and not _fits(given[name], annotation):
             kinds = (get_origin(kind) or kind for kind in _choices(annotation) if kind is not NoneType)
@@ -38,13 +41,13 @@ def check_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> N
 
 
 def _shown(value: Any) -> str:
-    """Spell a wrong argument. A list with an address in it is not shown, since a cut could leave its password."""
+    """Describe a wrong argument for a message. A list with an address is not shown: a cut could leave its password."""
     is_plain = isinstance(value, Real | list) and without_secrets(repr(value)) == repr(value)
     return reprlib.repr(value) if is_plain else f"of type {type(value).__name__}"
 
 
 def checked_path(given: str | os.PathLike[str]) -> Path:
-    """Refuse an address, and an empty name, as from an unset variable, which pathlib takes for the working folder."""
+    """Give a path, but refuse a URL and an empty name, which pathlib would take for the working folder."""
     if given == "" or "\0" in os.fspath(given):
         raise TelemetryError(f"{quoted(given)} is not a path.", "Name a file or a folder.")
     if address := re.match(r"\s*([A-Za-z][\w+.-]+(?=://)|(?i:https?)(?=:/))", os.fspath(given)):

@@ -1,4 +1,4 @@
-"""Small numpy tools for sorted arrays that are cut into runs."""
+"""Small numpy tools for sorted arrays that are cut into runs of equal keys, and for the memory that arrays free."""
 
 import ctypes
 import sys
@@ -39,7 +39,7 @@ def run_ends(starts: Ints, rows: int) -> Ints:
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
-    """Join many `range(start, start + length)`.
+    """Concatenate `range(start, start + length)` for each start and length.
 
     >>> ranges(np.array([10, 0]), np.array([2, 3]))
     array([10, 11,  0,  1,  2])
@@ -50,7 +50,7 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 
 def search_within(values: Ints, lower: Ints, upper: Ints, targets: Ints) -> Ints:
-    """Do `searchsorted` for each target in its own sorted, non-empty stretch `values[lower:upper]`.
+    """Do `searchsorted` for each target in its own sorted, non-empty part `values[lower:upper]`.
 
     >>> search_within(np.array([1, 5, 9, 2, 4]), np.array([0, 3]), np.array([3, 5]), np.array([5, 7]))
     array([1, 5])
@@ -67,9 +67,10 @@ def search_within(values: Ints, lower: Ints, upper: Ints, targets: Ints) -> Ints
 
 
 def stretches_of(series: Ints, starts: Ints, time: Ints, wanted: Ints, moments: Sequence[Ints]) -> tuple[Ints, Ints]:
-    """Find moments in sorted series, which begin at `starts`. `wanted` says in which series each is, and is sorted.
+    """Find the rows at which given moments fall in series that lie one after another, each sorted by `time`.
 
-    Returns the places in `wanted` whose series there is; and for each list of moments, the first row at or after each.
+    `series` has their ids and `starts` their first rows. `wanted` is sorted, and names the series of each moment.
+    Returns the places in `wanted` whose series exists; and for each list of moments, the first row at or after each.
 
     >>> stretches_of(np.array([7, 9]), np.array([0, 2]), np.array([1, 5, 2, 4]), np.array([8, 9]), [np.array([0, 3])])
     (array([1]), array([[3]]))
@@ -83,7 +84,7 @@ def stretches_of(series: Ints, starts: Ints, time: Ints, wanted: Ints, moments: 
 
 
 def union(*parts: Ints) -> Ints:
-    """The distinct values in order; for small arrays, much quicker than `np.unique`."""
+    """Give the distinct values in order. For small arrays this is much quicker than `np.unique`."""
     values = np.sort(np.concatenate(parts))
     return values[changes(values)]
 
@@ -91,13 +92,16 @@ def union(*parts: Ints) -> Ints:
 def keep_freed_memory() -> None:
     """Have glibc reuse freed arrays of a few megabytes, where it would return them and fault them in again.
 
-    It raises its threshold for that to the size of the largest block freed so far, up to 32 MiB. The block
-    is never touched, so this costs nothing, and the kernels run a third faster.
+    glibc reuses blocks up to the size of the largest one freed so far, 32 MiB at most, so this frees one that large.
+    The block is never touched, so it costs nothing, and the kernels run a third faster.
     """
     np.empty(31 * 2**20, np.uint8)
 
 
 def return_freed_memory() -> None:
-    """Give back the holes in glibc's heaps. They grow over a long run, and polars and pyarrow cannot use them."""
+    """Return the free gaps in glibc's heaps to the system.
+
+    They grow with time, and polars and pyarrow cannot use them.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

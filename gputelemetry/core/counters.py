@@ -29,7 +29,10 @@ RATE = {
 
 
 class NvmlCall(NamedTuple):
-    """`nvmlDeviceGet<function>(handle, NVML_<argument>) * scale`, by the first of `functions` that the driver has."""
+    """How the collector reads a counter: `nvmlDeviceGet<function>(handle, NVML_<argument>) * scale`.
+
+    `functions` lists names between spaces, and the first that the driver has is called.
+    """
 
     functions: str
     argument: str | None = None
@@ -37,17 +40,20 @@ class NvmlCall(NamedTuple):
 
 
 class Counter(NamedTuple):
-    """All that we know of one counter. Lists of names are separated by spaces."""
+    """One counter's names, units and limits, and where the collector gets it.
+
+    Lists of names are separated by spaces.
+    """
 
     label: str  # for people, as on an axis
-    # Headers that mean it, in lower case, with only letters and digits, and without a unit or DCGM's prefix. Each has
+    # The headers that mean this counter, in lower case letters and digits, without a unit or DCGM's prefix. Each has
     # the size of its usual unit, or None where only the values can tell.
     names: dict[str, float | None]
     unit: str  # of our column, for people; a fraction has none
-    units: dict[str, float]  # those that an input may state
+    units: dict[str, float]  # the units that an input may state, each with its size
     least: float  # a reading beyond these two is set aside
     most: float
-    decimals: int  # in the collector's trace
+    decimals: int  # that are written in the collector's trace
     second_best: str = ""  # more headers, in our unit, that stand in, in this order, where those of `names` are empty
     dtype: str = "Float32"  # polars' name for it
     is_stored: bool = True
@@ -55,12 +61,12 @@ class Counter(NamedTuple):
     exporter: str = ""  # dcgm-exporter's series, after DCGM_: the name up to DCGM 4.5, those since, and the legacy one
     # Where the collector gets it. Those that take more than one plain call are in collect/nvml.py.
     nvml: NvmlCall | None = None
-    gpm: str | None = None  # after NVML_GPM_METRIC_
+    gpm: str | None = None  # the GPM metric's name, after NVML_GPM_METRIC_
     dcgm_id: int | None = None
 
 
 def _names(ours: str = "", *, percent: str = "", unsure: str = "") -> dict[str, float | None]:
-    """Spellings that come in our unit, in percent, and in a unit that they do not tell."""
+    """Build `Counter.names` from the headers that imply our unit, those that imply percent, and the unsure ones."""
     return dict.fromkeys(ours.split(), 1.0) | dict.fromkeys(percent.split(), 0.01) | dict.fromkeys(unsure.split())
 
 
@@ -173,7 +179,7 @@ COUNTERS = {
     "hbm_reserved_mib": _memory(
         "HBM reserved",
         _names("hbmreserved fbreserved fbresv fbrsv memoryreserved"),
-        is_stored=False,  # likewise
+        is_stored=False,  # read only to work out the capacity
         exporter="FI_DEV_FB_RESERVED FI_DEV_FB_RESERVED_BYTES fb_resv",
     ),
     "power_w": _power(

@@ -12,7 +12,7 @@ _QUERY = re.compile(r"""((?i:https?):/[^\s?]*+\?)[^\s'")]+""")
 
 
 class TelemetryError(Exception):
-    """Something the user can put right. The message gives the place, the cause and the cure."""
+    """An error that the user can put right. Its message gives the place, the cause and the cure."""
 
     def __init__(
         self, cause: str, cure: str = "", path: str | os.PathLike[str] | None = None, line: int | None = None
@@ -35,7 +35,7 @@ class NotTelemetryError(TelemetryError):
 
 
 class JobTableError(NotTelemetryError):
-    """What was given as samples is a job table. Some functions take either."""
+    """A file that was given as samples is a job table. Functions that take either kind catch this."""
 
 
 class NoSamplesError(TelemetryError):
@@ -43,7 +43,7 @@ class NoSamplesError(TelemetryError):
 
 
 class TelemetryWarning(UserWarning):
-    """The result stands, but something was set aside or assumed."""
+    """A warning that something was set aside or assumed, though the result stands."""
 
 
 def without_secrets(message: str) -> str:
@@ -76,7 +76,7 @@ def place(path: str | os.PathLike[str], line: int | None = None) -> str:
 
 
 def quoted(text: object, longest: int = 60) -> str:
-    """Quote a piece of the user's input for a message, cut to a readable length."""
+    """Quote some of the user's input for a message, cut to a readable length."""
     text = without_secrets(str(text)[: longest + 1000])  # first, since the cut could take the @ that marks a login
     return repr(text if len(text) <= longest else text[:longest] + "...")
 

@@ -14,6 +14,7 @@ T = TypeVar("T")
 Progress = Callable[[str, float, float | None], None]  # what is being done, how much is done, and of how much
 
 _MOST_THREADS = 8  # beyond this, threads only queue for the interpreter
+_ASSUMED_SLOTS = 16  # for an executor of unknown size, and for Dask workers that still wait in a batch queue
 
 
 @dataclass(frozen=True)
@@ -42,23 +43,22 @@ def cores() -> int:
 
 @contextmanager
 def workers(executor: Any, most_threads: int = _MOST_THREADS) -> Iterator[Workers]:
-    """Wrap a user's executor or Dask client, which stays open; or run local threads."""
+    """Give `Workers` on a user's executor or Dask client, which is left open; or on local threads if there is none."""
     if executor is None:
         threads = min(cores(), most_threads)
         with ThreadPoolExecutor(threads) as pool:
             yield Workers(pool, threads)
     elif hasattr(executor, "get_executor"):
-        # Workers started through a batch queue may not have arrived yet, so plan for some anyway.
-        yield Workers(executor.get_executor(pure=False), max(sum(executor.nthreads().values()), 16))
+        yield Workers(executor.get_executor(pure=False), max(sum(executor.nthreads().values()), _ASSUMED_SLOTS))
     elif isinstance(executor, Executor):
-        yield Workers(executor, getattr(executor, "_max_workers", 16))
+        yield Workers(executor, getattr(executor, "_max_workers", _ASSUMED_SLOTS))
     else:
         cure = "Give a concurrent.futures.Executor or a dask.distributed.Client."
         raise TelemetryError(f"executor is a {type(executor).__name__}.", cure)
 
 
 def side_by_side(tasks: Iterable[Callable[[], T]]) -> list[T]:
-    """Run a few tasks that mostly leave the interpreter free, each on a core if there is one."""
+    """Run a few tasks at once on threads, and give their results. This pays only for tasks that release the GIL."""
     if len(tasks := list(tasks)) < 2:
         return [task() for task in tasks]
     with ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as pool:
@@ -66,7 +66,7 @@ def side_by_side(tasks: Iterable[Callable[[], T]]) -> list[T]:
 
 
 def one_ahead(items: Iterator[T]) -> Generator[T, None, None]:
-    """Have another thread make each item while the caller works on the one before. None ends them."""
+    """Yield the items, while another thread already makes the next one. An item that is None ends them."""
     with ThreadPoolExecutor(1) as aside:
         coming = aside.submit(next, items, None)
         while (item := coming.result()) is not None:
@@ -75,4 +75,4 @@ def one_ahead(items: Iterator[T]) -> Generator[T, None, None]:
 
 
 def no_progress(stage: str, done: float, total: float | None) -> None:
-    """The `Progress` that shows nothing."""
+    """Show nothing. This is the `Progress` for when no bar is wanted."""

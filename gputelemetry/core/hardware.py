@@ -1,11 +1,11 @@
-"""What we know of GPU models. The figures are those of data sheets and of public nvidia-smi logs."""
+"""The memory, power limit and peak rates of GPU models, from data sheets and public nvidia-smi logs."""
 
 import re
 from typing import NamedTuple
 
 
 class Peaks(NamedTuple):
-    """Dense TFLOP/s at the boost clock. None where the GPU has no such unit, or its rate is not published."""
+    """A GPU's dense TFLOP/s at its boost clock. A rate is None if the GPU has no such unit, or it is not published."""
 
     fp64: float
     fp32: float
@@ -57,6 +57,7 @@ MODELS = {
     "GB300": Model(284208, 1400, 8000, Peaks(1.39, 83, None, 1.39, 1250, 2500)),
 }
 
+_CAPACITY_SLACK = 0.1  # reported capacities vary by a few percent with the driver and ECC
 _DESKTOP_SIZES_MIB = (4096, 6144, 8192, 11264, 12288, 20480, 49152)
 KNOWN_SIZES_MIB = tuple(sorted({*(model.hbm_mib for model in MODELS.values()), *_DESKTOP_SIZES_MIB}))
 
@@ -73,14 +74,14 @@ def find_model(name: str | None) -> Model | None:
 
 
 def model_name(name: str | None) -> str:
-    """A name as `MODELS` spells it."""
+    """Spell a GPU's name as the keys of `MODELS` are spelled."""
     words = re.split(r"[\s_-]+", (name or "").upper().strip())
     spelled = " ".join(word for word in words if word not in ("NVIDIA", "TESLA"))
     return re.sub(r"^B300 SXM6( [AP]C)?$", "B300", spelled)
 
 
 def possible_models(name: str | None, hbm_mib: float | None) -> list[str]:
-    """The models that a GPU of this name and capacity could be. Either may be unknown, and the name may be Slurm's.
+    """List the models that a GPU of this name and capacity could be. Either may be None, and the name may be Slurm's.
 
     >>> possible_models("a100", 40960)
     ['A100 SXM4 40GB', 'A100 PCIE 40GB']
@@ -88,5 +89,4 @@ def possible_models(name: str | None, hbm_mib: float | None) -> list[str]:
     if (spelled := model_name(name)) in MODELS:
         return [spelled]
     family = [known for known in MODELS if known.split()[0] in spelled.split()] or list(MODELS)
-    # Reported capacities vary by a few percent with the driver and ECC.
-    return [known for known in family if not hbm_mib or abs(hbm_mib / MODELS[known].hbm_mib - 1) < 0.1]
+    return [known for known in family if not hbm_mib or abs(hbm_mib / MODELS[known].hbm_mib - 1) < _CAPACITY_SLACK]

@@ -1,4 +1,4 @@
-"""How much of a card a MIG instance is."""
+"""The share of a card's compute and memory that a MIG instance has."""
 
 import re
 from typing import NamedTuple
@@ -11,19 +11,19 @@ _FOUR_SLICES = re.compile(r"(?i)\bA30\b|RTX|1g[._]6gb|2g[._]12gb|4g[._]24gb")
 
 
 class Share(NamedTuple):
-    """Fractions of a card: of its multiprocessors, and of its memory and the bandwidth to it."""
+    """A MIG instance's fractions of its card: of the multiprocessors, and of the memory and its bandwidth."""
 
     compute: float
     memory: float
 
 
 def share_that_weighs(counter: str) -> str:
-    """The field of `Share` by which an instance's activity counts in its card's."""
+    """Name the field of `Share` that weighs an instance's counter in the value for its whole card."""
     return "memory" if counter == "dram_active" else "compute"
 
 
 def share_of_slices(slices: int, card: str | None) -> Share:
-    """The share of an instance with so many compute slices. `card` is any text that names its model or profile.
+    """Give the share of a MIG instance with so many compute slices. `card` is any text that names its model or profile.
 
     >>> share_of_slices(2, "NVIDIA A30"), share_of_slices(3, "NVIDIA A100").memory
     (Share(compute=0.5, memory=0.5), 0.5)
@@ -35,7 +35,7 @@ def share_of_slices(slices: int, card: str | None) -> Share:
 
 
 def share_of_profile(name: str | None, model: str | None = None) -> Share | None:
-    """The share of the profile that `name` holds, if it holds one. A known `model` tells its memory exactly.
+    """Give the share of the MIG profile that `name` contains, or None. A known `model` makes its memory exact.
 
     >>> share_of_profile("1g.10gb").memory, share_of_profile("1g.10gb", "A100-SXM4-40GB").memory
     (0.125, 0.25)

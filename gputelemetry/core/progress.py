@@ -9,7 +9,7 @@ from gputelemetry.core.executors import Progress, no_progress
 
 @contextmanager
 def progress_bar(wanted: bool | None) -> Iterator[Progress]:
-    """Show a bar if `wanted`; if that is None, only on a terminal, so that logs stay clean."""
+    """Show a progress bar if `wanted`. If that is None, show one only on a terminal, so that logs stay clean."""
     if not (sys.stderr.isatty() if wanted is None else wanted):
         yield no_progress
         return

@@ -14,7 +14,7 @@ JOULES_PER_KWH = 3.6e6
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
-FOREVER = 2**62  # the end of what has none; negated, the start
+FOREVER = 2**62  # stands for an open end, and -FOREVER for an open start
 TIME = pl.Datetime("us", "UTC")
 
 DIRECT_ACTIVITY = ("gpu_util", "gr_active", "sm_active")

@@ -14,7 +14,7 @@ from gputelemetry.core.schema import PIPES
 
 
 class _RemembersItsKeywords:
-    """An object that knows which keywords it was made with. They are in a slot, so `vars` does not show them."""
+    """A base class that keeps the names of the keywords that an object was made with, in a slot that `vars` omits."""
 
     __slots__ = ("_keywords",)
     _keywords: tuple[str, ...]
@@ -32,7 +32,7 @@ class _RemembersItsKeywords:
 class Settings(_RemembersItsKeywords):
     """The thresholds behind the job table. Give one as `method=`, or the same names in a TOML file as `site=`.
 
-    For a store, those that you name lie over the ones that it keeps. `Settings()`, which names none, is the defaults.
+    For a store, those that you name override the ones that it keeps. `Settings()`, which names none, is the defaults.
 
     Activity is the share of time in which a GPU worked, from 0 to 1. Where `method="paper"` differs, it is in brackets.
 
@@ -48,7 +48,7 @@ class Settings(_RemembersItsKeywords):
         min_roof_fraction: The `roof_fraction` under which the class is "unknown" [0].
         min_share_at_roof: The share of its working time at a roof from which that roof is a job's `limiter`.
         busy_nvlink_gb_s: The GB/s of each GPU, in one direction, from which NVLink can be what a job waits for.
-        busy_pcie_gb_s: The same for PCIe.
+        busy_pcie_gb_s: The GB/s of each GPU, in one direction, from which PCIe can be what a job waits for.
         idle_power_below_w: The power under which a GPU of unknown model can count as unused.
         max_power_w: The energy counter is not believed where it rises faster than this.
         stale_after_s: How long the energy counter may stand still before it is not believed.
@@ -161,15 +161,15 @@ def method_name(settings: Settings, *, apart_from: Collection[str] = REPORT_SETT
 
 
 def measuring_method(settings: Settings) -> str:
-    """Name all in the settings that bears on what is measured from samples. Rows of one method can be compared."""
+    """Name the method and those settings that bear on what is measured. Job rows with the same name can be compared."""
     return method_name(settings, apart_from=APPLIED_ON_READING)
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """The settings that a call names, which lie over those of a store or over the defaults.
+    """The settings that a call names, which override those of a store or the defaults.
 
-    With `resets`, they lie over the defaults in any case. `site` is the file that gave some of them.
+    With `resets`, a store's own settings are ignored. `site` is the file that gave some of them.
     """
 
     layers: tuple[dict[str, Any], ...] = ()
@@ -178,7 +178,7 @@ class Overrides:
 
     @classmethod
     def of(cls, method: str | Settings | None, site: str | os.PathLike[str] | None) -> Self:
-        """Read a method and a site's TOML file, which lies over it. A wrong name or value is an error at once."""
+        """Read a method, and a site's TOML file that overrides it. A wrong name or value is an error at once."""
         check_arguments(choose_settings, locals())
         if isinstance(method, Settings):
             named = {name: getattr(method, name) for name in method._keywords or vars(method)}
@@ -197,7 +197,7 @@ class Overrides:
 
 
 def choose_settings(method: str | Settings | None, site: str | os.PathLike[str] | None) -> Settings:
-    """Start from a method, and apply the overrides of a site's TOML file."""
+    """Give the settings of a method, with the overrides of a site's TOML file."""
     if isinstance(method, Settings) and site is None:
         return method
     return Overrides.of(method, site).over(Settings())

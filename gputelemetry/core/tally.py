@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 
 @dataclass
 class Tally:
-    """Accounts for every row: `rows_read` is `rows_kept` + `rows_merged` + all of `rows_set_aside`.
+    """The account of every row: `rows_read` is `rows_kept` + `rows_merged` + all of `rows_set_aside`.
 
     A merged row had the GPU and time of another, and the two became one sample. `rows_set_aside` and
     `cells_set_aside` count by reason, and `examples` gives the first place where each reason applied.
@@ -24,7 +24,7 @@ class Tally:
     records_set_aside: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    _input: str = field(default="file", repr=False)  # a server is read by the hour
+    _input: str = field(default="file", repr=False)  # what an input is called; a server's is an hour
 
     @property
     def rows_kept(self) -> int:
@@ -48,7 +48,7 @@ class Tally:
             self.notes = list(dict.fromkeys([*self.notes, *other.notes]))
 
     def losses(self) -> list[str]:
-        """A line for each reason for which something was set aside."""
+        """Give a line of text for each reason for which rows, cells or job records were set aside."""
         kinds = {
             "row": self.rows_set_aside,
             "cell": self.cells_set_aside,
@@ -79,7 +79,8 @@ class Tally:
 
 
 def counted(count: int, noun: str) -> str:
-    """
+    """Write a count with its noun, in the singular or the plural.
+
     >>> counted(1, "row"), counted(1200, "row")
     ('1 row', '1,200 rows')
     """

@@ -1,4 +1,4 @@
-"""Numbers and users' text, made fit to read."""
+"""Spell numbers, times, host names and users' own text for people to read."""
 
 import re
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\u
 
 
 def printable(text: object, *, keep_lines: bool = False) -> str:
-    r"""Spell out what a terminal would obey.
+    r"""Escape the control characters in a text, so that a terminal shows them and does not obey them.
 
     >>> print(printable("job\x1b[2J"))
     job\x1b[2J
@@ -23,7 +23,8 @@ def percent(fraction: float) -> str:
 
 
 def figure(number: float) -> str:
-    """
+    """Write a number to three significant digits, or whole from 100 on, and never with an exponent.
+
     >>> figure(12345.6), figure(1.2345), figure(0.00002), figure(1e-17)
     ('12,346', '1.23', '0.00002', '0')
     """
@@ -31,7 +32,8 @@ def figure(number: float) -> str:
 
 
 def shown_time(microseconds: int) -> str:
-    """
+    """Write microseconds since 1970 as a time in UTC, to the minute.
+
     >>> shown_time(1772323200_000_000)
     '2026-03-01 00:00 UTC'
     """
@@ -39,7 +41,7 @@ def shown_time(microseconds: int) -> str:
 
 
 def short_host(name: str) -> str:
-    """Drop the domain, which telemetry often has and Slurm does not.
+    """Drop the domain from a host name, since telemetry often has one and Slurm does not.
 
     >>> short_host("nid001234.example.org"), short_host("192.0.2.7")
     ('nid001234', '192.0.2.7')

@@ -19,11 +19,11 @@ _LINES_IN_A_FILE = 2**36
 
 @dataclass
 class FileContext(ABC):
-    """What samples and job records have in common. They differ in what a lost line counts as."""
+    """The base of the contexts in which samples and job records are read. Each counts skipped lines in its own way."""
 
     name: str
     tally: Tally = field(default_factory=Tally, kw_only=True)
-    later_names: Sequence[str] = field(default=(), kw_only=True)  # of files that are read as one with this
+    later_names: Sequence[str] = field(default=(), kw_only=True)  # the other files that are read as one with this
     _source: Source | None = field(default=None, init=False)
 
     @contextmanager
@@ -49,7 +49,7 @@ class FileContext(ABC):
         return TelemetryError(cause, cure, *self.where(line))
 
     def is_unfinished(self, line: int) -> bool:
-        """Whether this is the last line of the open file, and has no line end."""
+        """Tell whether a line is the last of the open file and has no line end."""
         return self._source is not None and line == self._source.unfinished_line
 
     def skip_lines(self, reason: str, count: int, first_line: int) -> None:
@@ -70,10 +70,10 @@ class FileContext(ABC):
 
 
 def joined_lines(lines: pl.Series, counts: Sequence[int]) -> pl.Series:
-    """Make each line's number tell its file too, for `FileContext.where`. `counts` are the rows from each file."""
+    """Put each row's file into its line number, for `FileContext.where`. `counts` are the rows from each file."""
     return lines + pl.Series(np.repeat(np.arange(len(counts)) * _LINES_IN_A_FILE, counts))
 
 
 def because(condition: pl.Expr | pl.Series, reason: str) -> pl.Expr:
-    """A reason for `FileContext.without`."""
+    """Give `reason` where the condition holds, and null elsewhere, as `FileContext.without` takes it."""
     return pl.when(condition).then(pl.lit(reason))

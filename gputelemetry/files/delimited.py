@@ -1,4 +1,4 @@
-"""Delimited text: find its header and separator, and split its lines into cells."""
+"""Delimited text: find its header and separator, split its lines into cells, and keep cells from being formulas."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,14 +8,16 @@ import polars as pl
 
 Text = TypeVar("Text", pl.Series, pl.Expr)
 
-_FORMULA_START = r"(\s*[=+\-@]|[\t\r])"
+_FORMULA_START = r"(\s*[=+\-@]|[\t\r])"  # what makes a spreadsheet evaluate a cell
 SEPARATORS = ",;\t| "  # a space stands for any run of blanks
 _QUOTED = r'"(?:[^"]|"")*"'
 _NUMBER = re.compile(r"[-+]?[\d.]+")
+_MOST_TITLE_LINES = 50  # a header is sought no further down
+_ROWS_CHECKED = 20  # enough to show whether a header has rows of its shape
 
 
 class Header(NamedTuple):
-    """`line` is 0 where the names are the user's, and the file has only rows."""
+    """A table's header. Its `line` is 0 where the user gave the names, and the file has only rows."""
 
     line: int
     separator: str
@@ -23,7 +25,7 @@ class Header(NamedTuple):
 
 
 def split_line(line: str, separator: str) -> list[str]:
-    """One line's cells. A quote that does not enclose a whole cell is part of its text.
+    """Split one line into cells. A quote that does not enclose a whole cell is part of the cell's text.
 
     >>> split_line('#time, "a, b" ,c', ","), split_line('"job id"  start', " ")
     (['time', 'a, b', 'c'], ['job id', 'start'])
@@ -45,7 +47,7 @@ def find_header(
     *,
     prose_share: float = 0.5,
 ) -> Header | None:
-    """The header among a file's first lines. A title can have known words too, so it is the best one above the rows.
+    """Find the header among a file's first lines: the line above the rows that has the most known names.
 
     Args:
         count_known: How many of a line's cells are names that the caller knows.
@@ -56,7 +58,7 @@ def find_header(
     Header(line=3, separator=';', names=['time', 'power'])
     """
     best, found = (0, True), None
-    for number, line in enumerate(head[:50], 1):
+    for number, line in enumerate(head[:_MOST_TITLE_LINES], 1):
         if found and _is_row(line, found):
             break
         for separator in separators(line):
@@ -64,7 +66,7 @@ def find_header(
             known = 0 if any(map(_NUMBER.fullmatch, names)) else count_known(names)
             if known <= (len(names) * prose_share if separator == " " else 0):
                 continue
-            rows = [split_line(row, separator) for row in head[number : number + 20] if row.strip()]
+            rows = [split_line(row, separator) for row in head[number : number + _ROWS_CHECKED] if row.strip()]
             has_rows = not rows or any(len(row) == len(names) and re.search(r"\d", "".join(row)) for row in rows)
             # One known name is weak evidence, unless rows of the same shape follow.
             if (known, has_rows) > best and (known > 1 or has_rows):
@@ -83,7 +85,7 @@ def header_given(
     separators: Iterable[str] = SEPARATORS,
     split: Callable[[str, str], list[str]] = split_line,
 ) -> Header:
-    """For a file without a header: the separator that gives most lines as many cells as names, or else more."""
+    """Make a header of the user's names, with the separator that best splits the lines into that many cells."""
 
     def fit(separator: str) -> tuple[int, int]:
         widths = [(len(split(line, separator)), line.endswith(separator)) for line in head]
@@ -94,12 +96,12 @@ def header_given(
 
 
 def first_line_of(head: Sequence[str]) -> tuple[int, str]:
-    """The first line that is not blank, and its number, to show what a file without a header holds."""
+    """Give the number and text of the first line that is not blank, to show what a file without a header holds."""
     return next(((number, line) for number, line in enumerate(head, 1) if line.strip()), (1, ""))
 
 
 def split_rows(text: pl.Series, separator: str, names: Sequence[str]) -> tuple[pl.DataFrame, pl.Series]:
-    """The cells of the lines that fit the header, with a column for each position; and which lines those are."""
+    """Split lines into a column for each of the names. Returns the cells of the lines that fit, and a mask of those."""
     cells = _split_cells(text, separator)
     # Spreadsheets leave out or add empty cells at the end of a line.
     needed = max((position for position, name in enumerate(names) if name), default=0) + 1
@@ -133,7 +135,7 @@ def has_decimal_commas(rows: Sequence[str], separator: str) -> bool:
 
 
 def doubtful_point(rows: Sequence[str], separator: str) -> str | None:
-    """A cell such as 2.048, if it may well mean 2048.
+    """Find a cell such as 2.048 that may well mean 2048, or give None.
 
     Programs write decimal points, with commas or tabs between the cells. Semicolons come from the spreadsheets of
     countries where a point marks thousands, so there it takes a number such as 0.812 or 12.5 to show that it does not.
@@ -149,8 +151,10 @@ def doubtful_point(rows: Sequence[str], separator: str) -> str | None:
 
 
 def guarded(text: Text) -> Text:
+    """Put an apostrophe before each text that a spreadsheet would take for a formula."""
     return text.str.replace(f"^{_FORMULA_START}", "'$1")
 
 
 def unguarded(text: Text) -> Text:
+    """Take off the apostrophes that `guarded` added."""
     return text.str.replace(f"^'{_FORMULA_START}", "$1")

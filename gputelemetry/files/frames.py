@@ -9,15 +9,17 @@ import polars as pl
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.files.source import Source
 
+_MOST_BUFFERED_BYTES = 2**31  # a Parquet file that is compressed or piped must be held in memory whole
+
 
 @contextmanager
 def open_parquet(source: Source) -> Iterator[Any]:
-    """Arrow's `ParquetFile`. Damage may show only as it is read, so that belongs inside the block."""
+    """Open a source as Arrow's `ParquetFile`. Read it inside the block, where damage becomes a `TelemetryError`."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     cure = "Give the Parquet file itself, not compressed or through a pipe."
-    content = source.path if source.is_plain else pa.BufferReader(source.read_all(2**31, "file", cure))
+    content = source.path if source.is_plain else pa.BufferReader(source.read_all(_MOST_BUFFERED_BYTES, "file", cure))
     try:
         with pq.ParquetFile(content) as file:
             yield file

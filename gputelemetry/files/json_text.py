@@ -1,4 +1,4 @@
-"""JSON: parse it within limits, say where it is wrong, and take values out of it of which nothing can be assumed."""
+"""Parse JSON within limits, say where it is wrong, and take values out of documents of unknown shape."""
 
 import json
 import re
@@ -17,20 +17,20 @@ _BETWEEN_DOCUMENTS = re.compile(r"[\s,`\x1a]*")  # backticks close a block of Ma
 
 
 def json_head(source: Source) -> bytes:
-    """The file's head from where JSON starts, perhaps under a few lines of title; empty if it does not."""
+    """Give the file's head from where JSON starts, perhaps under a few lines of title; or nothing if it is not JSON."""
     start = _JSON_START.match(source.head)
     return source.head[start.end() :] if start else b""
 
 
 def read_json(source: Source, cure: str = "Export it in parts, as Parquet, or as one object a line.") -> bytes:
-    """The whole file, with blank lines for its title. `cure` is for one that is too large."""
+    """Read a whole JSON file, with blank lines in place of any title. `cure` is the advice if the file is too large."""
     content = source.read_all(limits.JSON_DOCUMENT_BYTES, "JSON", cure)
     title = content[: len(source.head) - len(json_head(source))]
     return b"\n" * title.count(b"\n") + content[len(title) :] if title.strip() else content
 
 
 def documents(content: bytes, path: str | Path, object_hook: Callable[..., Any] | None = None) -> Iterator[Any]:
-    """Each document in turn: appending one export to another leaves several."""
+    """Yield each JSON document in the content. Appending one export to another leaves several."""
     text, at, decoder = decode(content), 0, json.JSONDecoder(object_hook=object_hook, strict=False)
     del content
     while (gap := _BETWEEN_DOCUMENTS.match(text, at)) and gap.end() < len(text):
@@ -60,7 +60,10 @@ def keys_of(rows: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def frame_of(rows: Sequence[dict[str, Any]]) -> pl.DataFrame:
-    """A column holds numbers if all its cells are; otherwise text, so that one odd cell is judged alone."""
+    """Make a frame of JSON rows.
+
+    A column is text unless all its cells are numbers, so one odd cell spoils no others.
+    """
     return pl.DataFrame([_column(name, [row.get(name) for row in rows]) for name in keys_of(rows)])
 
 
@@ -87,7 +90,7 @@ def items(value: Any) -> list[Any]:
 
 
 def text_of(value: Any) -> str | None:
-    """A value as a command would print it. From 23.02 on, Slurm wraps numbers that can be unset.
+    """Give a JSON value as the text that a command would print. From 23.02 on, Slurm wraps numbers that can be unset.
 
     >>> text_of({"set": True, "number": 3}), text_of({"set": False, "number": 0}), text_of(4.0), text_of(["a", "b"])
     ('3', None, '4', 'a,b')
@@ -102,5 +105,5 @@ def text_of(value: Any) -> str | None:
 
 
 def _encodable(value: object) -> str:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    """Give a value's text without lone surrogates, which JSON can spell and UTF-8 cannot."""
     return str(value).encode(errors="replace").decode()

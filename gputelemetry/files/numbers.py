@@ -13,7 +13,7 @@ _NUMBER_AND_UNIT = rf"^([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*({_UNIT})?$
 
 
 def without_group_marks(text: pl.Series) -> pl.Series:
-    """Of whole numbers with several marks, where it is plain that none is a decimal mark.
+    """Take the thousands marks out of whole numbers that have several, so that none can be a decimal mark.
 
     >>> without_group_marks(pl.Series(["1.772.323.229", "1 772 323 229", "1.772"])).to_list()
     ['1772323229', '1772323229', '1.772']
@@ -25,7 +25,7 @@ def without_group_marks(text: pl.Series) -> pl.Series:
 def read_numbers(
     text: pl.Series, units: Mapping[str, float], *, decimal_comma: bool = False
 ) -> tuple[pl.Series, pl.Series | None]:
-    """Each cell's number, and the size of its own unit if any cell has one. A unit not in `units` gives null.
+    """Read each cell's number, and the size of its unit if any cell has one. A unit not in `units` gives null.
 
     >>> numbers, sizes = read_numbers(pl.Series(["1.234,5 mW", "7", "3 kg"]), {"mw": 0.001}, decimal_comma=True)
     >>> numbers.to_list(), sizes.to_list()

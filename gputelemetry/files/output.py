@@ -51,7 +51,7 @@ def is_prepared_for_a_group(folder: Path) -> bool:
 
 
 def make_private(folder: Path) -> None:
-    """Make a folder, or take an empty one, for its owner alone; unless it was prepared for a group."""
+    """Make a folder, or take an empty one, and close it to all but its owner unless it was prepared for a group."""
     folder.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
     if not is_prepared_for_a_group(folder):
         with suppress(PermissionError):  # a disk without modes refuses to set them
@@ -59,7 +59,7 @@ def make_private(folder: Path) -> None:
 
 
 def give_access_of(folder: Path, paths: Iterable[Path]) -> None:
-    """Let those at some files and folders, and only those, who are let into `folder`, whatever the umask is."""
+    """Give some files and folders the group and permissions of `folder`, whatever the umask is."""
     model = folder.stat()
     for path in paths:
         own = path.stat()

@@ -18,7 +18,7 @@ _COMPANION = re.compile(r"\.(HEADER|KIND)(\.|$)")  # such a file only describes 
 
 
 def find_files(paths: Paths, *, exclude: Iterable[Path] = ()) -> dict[Path, bool]:
-    """Each file once, and whether it was only found in a folder. `exclude` applies inside folders."""
+    """List each file once, with whether it was found in a folder and not named. `exclude` applies inside folders."""
     excluded = {path.resolve() for path in exclude}
     found: dict[Path, tuple[Path, bool]] = {}
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:

@@ -1,4 +1,4 @@
-"""A period as people name it, in the site's zone."""
+"""The period that a user asks about, such as a month or `--since 7d`, in the site's time zone."""
 
 import re
 from dataclasses import dataclass, replace
@@ -20,7 +20,10 @@ _OPTIONS = ("--since", "--until")  # what an error calls the two ends
 
 @dataclass(frozen=True)
 class Period:
-    """From `since` up to but not including `until`, in microseconds. An open end is `FOREVER` away."""
+    """The time from `since` up to but not including `until`, in microseconds.
+
+    An open end is -`FOREVER` or `FOREVER`.
+    """
 
     since: int = -FOREVER
     until: int = FOREVER
@@ -28,7 +31,7 @@ class Period:
 
     @classmethod
     def of(cls, since: Any, until: Any, tz: str | None, options: tuple[str, str] = _OPTIONS) -> "Period":
-        """Either end can be left open, and a month stands for its start."""
+        """Read a period from the user's two ends. None leaves an end open, and a month stands for its start."""
         check_zone(tz := tz or "UTC")
 
         def instant(given: Any, option: str, otherwise: int) -> int:
@@ -41,7 +44,7 @@ class Period:
 
     @property
     def overlaps(self) -> pl.Expr:
-        """Whether any of a row's time, from its `start` to its `end`, lies in it."""
+        """Tell for each row whether any of the time from its `start` to its `end` lies in the period."""
         ends_after = pl.lit(True) if self.since == -FOREVER else pl.col("end").cast(pl.Int64) > self.since
         return ends_after if self.until == FOREVER else ends_after & (pl.col("start").cast(pl.Int64) < self.until)
 
@@ -60,18 +63,18 @@ class Period:
         return as_datetime(min(max(instant, 0), LATEST_US)).astimezone(ZoneInfo(self.tz))  # no data lies beyond
 
     def as_keywords(self) -> dict[str, Any]:
-        """`since` and `until`, as the public functions take them."""
+        """Give `since` and `until` as the public functions take them."""
         ends = {"since": self.since, "until": self.until}
         return {name: self.local(end) if abs(end) < FOREVER else None for name, end in ends.items()}
 
     def days(self) -> dict[date, int]:
-        """Each day that a closed period touches, and when its part of the period begins."""
+        """Give each day that a closed period touches, with the instant at which its part of the period begins."""
         first, last = self.local(self.since).date(), self.local(max(self.until - 1, self.since)).date()
         days = (first + timedelta(later) for later in range((last - first).days + 1))
         return {day: max(_midnight(day, self.tz), self.since) for day in days}
 
     def when(self) -> str:
-        """What follows a verb.
+        """Word the period to follow a verb, with a space and a preposition in front; or give nothing for all time.
 
         >>> [choose_period(*ends).when() for ends in [("2026-03-02", "2026-03-03"), ("2026-03", "2026-04"), ()]]
         [' on 2 March 2026', ' in March 2026', '']
@@ -81,7 +84,8 @@ class Period:
         return "" if self.is_all_time else f" {preposition} {text}"
 
     def __str__(self) -> str:
-        """
+        """Name the period as a person would.
+
         >>> print(choose_period(month="2026-03"), choose_period("2026-03-02", "2026-03-09"), sep="; ")
         March 2026; 2 March 2026 to 8 March 2026
         """
@@ -107,7 +111,7 @@ def choose_period(since: Any = None, until: Any = None, month: str | None = None
 
 
 def period_against(given: Any, period: Period | None) -> Period:
-    """Read --against. `period` is the report's, closed; or None if its jobs have no clock times."""
+    """Read the period that --against names. `period` is the report's own, or None if its jobs have no clock times."""
     if period is None:
         raise TelemetryError("no job has clock times, so there is no other period.", "Give --against a job table.")
     ends = given if isinstance(given, tuple | list) else re.split(r"\.\.|,| to |/(?=\d{4}-)", str(given))
@@ -156,7 +160,7 @@ def _named_month(text: str, tz: str) -> Period | None:
 
 
 def _month(year: int, month: int, tz: str) -> Period:
-    """Month 0 is the last of the year before."""
+    """Give a calendar month as a period. Month 0 is December of the year before."""
     since, until = (_midnight(date(year + count // 12, count % 12 + 1, 1), tz) for count in (month - 1, month))
     return Period(since, until, tz)
 

@@ -18,7 +18,7 @@ _MOST_BYTES = 2**30
 
 
 class Cells(NamedTuple):
-    """Only delimited text has `lines`. Those in `ragged` do not fit the header."""
+    """A table's cells, and where they came from. Only delimited text has `lines`, and `ragged` ones that do not fit."""
 
     frame: pl.DataFrame
     path: Path | None = None
@@ -28,7 +28,10 @@ class Cells(NamedTuple):
 
 
 def read_cells(given: Any, is_wanted: Callable[[str], bool], *, most_lines: int | None = None) -> Cells:
-    """`is_wanted` recognizes the names by which a header is told from a title. `most_lines` limits a text file."""
+    """Read a small table from a path, a frame, a dict of columns or a list of rows.
+
+    `is_wanted` recognizes the column names by which a header is told from a title. `most_lines` limits a text file.
+    """
     path = Path(given).expanduser() if isinstance(given, str | os.PathLike) else None
     try:
         if path is None:

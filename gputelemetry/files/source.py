@@ -21,9 +21,11 @@ from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, Telemetr
 from gputelemetry.core.executors import one_ahead
 
 BLOCK_BYTES = 20 * 2**20  # under the size from which glibc maps, and faults in, each block afresh
-_HEAD_BYTES = 256 * 2**10
-_BLOCK_LINES = 2**20
-_MOST_HOLES = 100
+_HEAD_BYTES = 256 * 2**10  # enough to tell a format and an encoding
+_BLOCK_LINES = 2**20  # a line costs far more memory than its bytes
+_DECOMPRESSED_AT_ONCE = 2**10  # the most that is lost before the cut in a compressed file
+_LEAST_TEXT_SHARE = 0.98  # text has a stray control byte at most, whereas a tenth of random bytes are such
+_MOST_HOLES = 100  # a store keeps each one, to look at it again
 _ZEROS = re.compile(rb"\0+")
 _LINE_WITH_ZEROS = re.compile(rb"(?m)^[^\0\n]*+\0.*")
 _CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
@@ -32,12 +34,12 @@ _INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|\ufeff")
 
 
 class LineTooLongError(TelemetryError):
-    """A line is past the limit. A format that has a way to write shorter ones gives its own cure."""
+    """A line is longer than the limit. A reader catches this if its format has a way to write shorter ones."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive lines. Only a file's last line can be `unfinished`, and it comes as a block of its own."""
+    """Consecutive lines of a file. A last line without an end is `unfinished`, and comes as a block of its own."""
 
     data: bytes
     first_line: int
@@ -45,31 +47,34 @@ class Block:
     unfinished: bool = False
 
     def after(self, line: int) -> Self:
-        """The part that comes after a line of the file."""
+        """Give the part of the block that comes after the file's line of that number."""
         skipped = min(max(line + 1 - self.first_line, 0), self.lines)
         data = self.data.split(b"\n", skipped)[-1]
         return replace(self, data=data, first_line=self.first_line + skipped, lines=self.lines - skipped)
 
     def to_frame(self) -> pl.DataFrame:
-        """The lines that hold more than separators, as `line` number and `text`."""
+        """Give the lines that hold more than separators, as a `line` number and its `text`."""
         text = pl.Series([decode(self.data)]).str.split("\n").explode().head(self.lines).str.strip_chars("\r")
         lines = pl.DataFrame({"line": row_numbers(len(text), self.first_line), "text": text})
         return lines.filter(pl.col("text").str.contains(r'[^\s,;|"\x1a]'))
 
 
 class Source:
-    """An open file. It is read once from start to end, so a pipe does as well."""
+    """An open file, decompressed and turned into UTF-8. It is read once from start to end, so it can be a pipe.
+
+    `head` holds its first bytes, from which its encoding and its format are told.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.cut_short = False  # whether the compressed data ended too soon
         self.unfinished_line: int | None = None  # the number of a last line without an end, once it is reached
-        self.offset = 0  # of the end of the last whole line handed out
+        self.offset = 0  # in the file, of the end of the last whole line handed out
         self.next_line = 1
         self.holes: dict[int, int] = {}  # runs of zeros, as {end: start}: data that has yet to arrive, or was lost
-        self._encoding: str | None = None  # open for as long as all is ASCII
+        self._encoding = "utf_8"
         self._decoder: codecs.IncrementalDecoder | None = None
-        self._has_bom = self._lone_returns = False
+        self._ends_lines_with_cr = False
         self._cleanup = ExitStack()
         try:
             self._file = path.open("rb")
@@ -91,13 +96,13 @@ class Source:
 
     @property
     def position(self) -> int:
-        """How far into the file on disk we are, for a progress bar."""
+        """Give how many bytes of the file on disk have been read, for a progress bar."""
         return self._file.tell() if self._file.seekable() else 0
 
     @property
     def is_plain(self) -> bool:
-        """Whether `offset` and `holes` are places in the file, at which reading can start."""
-        is_rewritten = self._encoding not in (None, "utf_8", "latin_1") or self._lone_returns or self._has_bom
+        """Tell whether `offset` and `holes` are places in the file on disk, at which reading can start."""
+        is_rewritten = self._encoding not in ("utf_8", "latin_1") or self._ends_lines_with_cr
         return self._stream is self._file and self._file.seekable() and not is_rewritten
 
     def head_lines(self, most: int = 200) -> list[str]:
@@ -113,20 +118,20 @@ class Source:
         self.offset, self.next_line = self.offset + self._size_on_disk(line) + 1, 2
 
     def read_all(self, most: int, what: str, cure: str) -> bytes:
-        """The whole content, which is refused if it has more than `most` bytes."""
+        """Read the whole content, or refuse it as a `what` that is too large if it has more than `most` bytes."""
         content = self._unread + self._read(max(most + 1 - len(self._unread), 0))
         if len(content) > most:
             raise TelemetryError(f"this {what} is larger than the limit of {most // 2**20:,} MiB.", cure, self.path)
         return content
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line that is not blank, with its number."""
+        """Yield the number and text of each line that is not blank."""
         for block in self.blocks():
             lines = enumerate(decode(block.data).split("\n"), block.first_line)
             yield from ((number, line.removesuffix("\r")) for number, line in lines if line.strip(" \t\r\x1a"))
 
     def blocks_ahead(self, prepare: Callable[[Block], Block]) -> Iterator[Block]:
-        """As `blocks`, but each is read and prepared while the caller has the last. `offset` runs ahead too."""
+        """Yield the `blocks`, while a thread reads and prepares the next one. `offset` then runs a block ahead too."""
         is_long = self._file.seekable() and (not self.is_plain or os.fstat(self._file.fileno()).st_size > BLOCK_BYTES)
         blocks = map(prepare, self.blocks())
         return self._cleanup.enter_context(closing(one_ahead(blocks))) if is_long else blocks
@@ -158,10 +163,10 @@ class Source:
             yield Block(rest + b"\n", self.next_line, 1, unfinished=True)
 
     def _size_on_disk(self, data: bytes) -> int:
-        return len(data.decode() if self._decoder else data)  # of a plain file, so in Latin-1 if it is decoded
+        return len(data.decode() if self._decoder else data)  # the only plain file that is decoded is Latin-1
 
     def _to_a_line_end(self, size: int) -> int:
-        """Stretch a read so that it ends with a line, which saves copying it to join the rest of one."""
+        """Lengthen a read so that it ends with a line, which saves copying the block to join the two parts of one."""
         here = self._file.tell()
         self._file.seek(here + size)
         rest_of_line = len(self._file.readline(2**16))
@@ -176,7 +181,7 @@ class Source:
                 raise self._line_too_long(self.next_line + data.count(b"\n", 0, start))
             start = end + 1
         lines = count_byte(data, b"\n")
-        if lines > _BLOCK_LINES and data.strip():  # a line costs far more memory than its bytes
+        if lines > _BLOCK_LINES and data.strip():
             middle = data.index(b"\n", min(len(data) // 2, data.rindex(b"\n", 0, -1))) + 1
             yield from self._blocks_of(data[:middle])
             yield from self._blocks_of(data[middle:])
@@ -199,10 +204,12 @@ class Source:
             head = text + self._read_bytes(_HEAD_BYTES - len(text))
         if len(head) == _HEAD_BYTES and len(head.split(b"\n", 3)) <= 3:  # a header can name thousands of series
             head += self._read_bytes(limits.LINE_BYTES)
-        self.is_parquet, self._has_bom = head.startswith(b"PAR1"), head.startswith(codecs.BOM_UTF8)
-        self._unread = head if self.is_parquet else self._as_utf8(head.removeprefix(codecs.BOM_UTF8))
+        self.is_parquet = head.startswith(b"PAR1")
+        if not self.is_parquet and (encoding := _encoding_of(head)) != "utf_8":
+            self._encoding, self._decoder = encoding, codecs.getincrementaldecoder(encoding)(errors="replace")
+        self._unread = self._as_utf8(head)
         if b"\r" in self._unread and b"\n" not in self._unread and not self.is_parquet:
-            self._lone_returns, self._unread = True, self._unread.replace(b"\r", b"\n")
+            self._ends_lines_with_cr, self._unread = True, self._unread.replace(b"\r", b"\n")
         self.head = self._unread[: 2 * len(head)]  # Latin-1 can double in size
 
     def _check_head(self) -> None:
@@ -210,25 +217,21 @@ class Source:
             cause = "the compressed file is cut short." if self.cut_short else "the file is empty."
             raise NoSamplesError(cause, "Check that whatever writes or copies it has finished.", self.path)
         start = re.sub(rb"\0\0{255,}", b"", self.head[:4096])  # a hole left by a crash
-        if not self.is_parquet and len(start.translate(None, _CONTROL_BYTES)) < 0.98 * len(start):
+        if not self.is_parquet and len(start.translate(None, _CONTROL_BYTES)) < _LEAST_TEXT_SHARE * len(start):
             cure = "Give a text, JSON or Parquet file, plain or compressed with gzip, zstd, bzip2 or xz."
             if start.startswith(b"PK"):
                 cure = "Unpack the archive, or save the spreadsheet as CSV."
+            elif b"\0" in start:
+                cure += " If it is UTF-16 without a byte-order mark, save it as UTF-8."
             raise NotTelemetryError("this is a binary file, not a table of text.", cure, self.path)
         if b"\0" in self.head:
             self.head = _LINE_WITH_ZEROS.sub(b"\0", self.head)
 
     def _read(self, size: int) -> bytes:
-        data = self._read_bytes(size) if self.is_parquet else self._as_utf8(self._read_bytes(size))
-        return data.replace(b"\r", b"\n") if self._lone_returns else data
+        data = self._as_utf8(self._read_bytes(size))
+        return data.replace(b"\r", b"\n") if self._ends_lines_with_cr else data
 
     def _as_utf8(self, data: bytes) -> bytes:
-        """The encoding is chosen once, by a block's worth from where the file first has more than ASCII."""
-        if self._encoding is None and (not data.isascii() or _is_wide(data)):
-            data += self._read_bytes(BLOCK_BYTES)
-            self._encoding = _encoding_of(data)
-            if self._encoding != "utf_8":
-                self._decoder = codecs.getincrementaldecoder(self._encoding)(errors="replace")
         return self._decoder.decode(data).encode() if self._decoder else data
 
     def _read_bytes(self, size: int) -> bytes:
@@ -237,18 +240,20 @@ class Source:
                 return self._noting_holes(self._file.read(size))
             except OSError as error:
                 raise TelemetryError(f"cannot be read: {error}.", "Check the disk.", self.path) from error
-        # In small steps, so that a stream that is cut short still gives all that comes before.
-        pieces = []
+        # The read that meets a cut gives nothing. So reads are small, and smaller still where the file may be short.
+        parts: list[bytes] = []
         try:
-            while size > 0 and not self.cut_short and (piece := self._stream.read1(min(size, 2**16))):
-                pieces.append(piece)
-                size -= len(piece)
+            while size > 0 and not self.cut_short:
+                if not (part := self._stream.read1(min(size, len(parts) + 1, _DECOMPRESSED_AT_ONCE))):
+                    break
+                parts.append(part)
+                size -= len(part)
         except EOFError:
             self.cut_short = True
         except Exception as error:  # each codec has a class of its own
             cause = f"the compressed data is damaged ({error})."
             raise TelemetryError(cause, "Copy or compress the file again.", self.path) from error
-        return b"".join(pieces)
+        return b"".join(parts)
 
     def _noting_holes(self, data: bytes) -> bytes:
         if len(self.holes) < _MOST_HOLES and (first := data.find(b"\0")) >= 0 and self._file.seekable():
@@ -262,43 +267,32 @@ class Source:
 def _decompressed(file: io.BufferedReader) -> io.BufferedIOBase:
     if file.peek().isascii():  # which no compressed data is; loading the codecs takes 10 ms
         return file
-    import gzip
-
     from xopen import xopen
 
     # Without a name, xopen goes by the content. Browsers unpack a download and still call it .gz.
     cast(io.FileIO, file.raw).name = ""
-    stream = cast(io.BufferedIOBase, xopen(file, "rb", threads=0))
-    # Its gzip reader and the buffer around its zstd reader read ahead, and lose that part if the stream is cut short.
-    if isinstance(stream, gzip.GzipFile):
-        return gzip.GzipFile(fileobj=file)
-    is_buffered = isinstance(stream, io.BufferedReader) and stream is not file
-    return cast(io.BufferedIOBase, stream.detach()) if is_buffered else stream
+    return cast(io.BufferedIOBase, xopen(file, "rb", threads=0))
 
 
-def _is_wide(data: bytes) -> bool:
-    """Whether there are zeros between the characters, as in UTF-16 and UTF-32."""
-    return b"\0" in data[:64].strip(b"\0")
-
-
-def _encoding_of(data: bytes) -> str:
+def _encoding_of(head: bytes) -> str:
+    """Name the codec of a file from its first bytes."""
+    if head.isascii():  # as nearly every file is, which spares loading the library
+        return "utf_8"
     from charset_normalizer import from_bytes
 
-    # The data may stop in the middle of a character, which no encoding would fit.
-    if _is_wide(data):
-        whole, candidates = data[: len(data) // 4 * 4], ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-    else:
-        lines = data[: data.rfind(b"\n") + 1]
-        whole, candidates = data if lines.isascii() else lines, ["utf_8", "latin_1"]
-    # Without a threshold, since a few odd symbols in a short file can pass any, and no encoding would be left.
-    matches = from_bytes(whole, cp_isolation=candidates, threshold=inf, preemptive_behaviour=False)
-    fitting = [match.encoding for match in matches]
-    # Any bytes fit Latin-1, and the library can rank it above UTF-8 for a few Chinese names. So it comes last.
-    return min(fitting, key=lambda name: name == "latin_1", default="utf_8")
+    # The head may stop inside a character. Beside a line end, an even length is a whole one in all four encodings.
+    lines = head[: (max(head.rfind(b"\n"), head.rfind(b"\r")) + 1) // 2 * 2] or head
+    encodings = ["utf_8", "utf_16", "utf_32", "latin_1"]
+    # Only whether the bytes fit may count. Judged by how the text looks, a few Chinese names can pass for Latin-1.
+    match = from_bytes(
+        lines, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False, steps=1, chunk_size=1
+    ).best()
+    assert match, "any bytes are Latin-1"
+    return "utf_8_sig" if match.bom and match.encoding == "utf_8" else match.encoding
 
 
 def decode(data: bytes) -> str:
-    """The text of bytes that a `Source` handed out, without what an editor would not show."""
+    """Decode bytes that a `Source` handed out, and drop the characters that an editor would not show."""
     return visible(data.decode(errors="replace"))
 
 
@@ -311,11 +305,11 @@ def row_numbers(count: int, first: int = 1) -> pl.Series:
 
 
 def line_starts(data: Array) -> Ints:
-    """Where each line of a block's bytes starts, and then where the last one ends."""
+    """Find where each line of a block's bytes starts, and then where the last one ends."""
     return np.append(0, np.flatnonzero(data == ord("\n")) + 1)
 
 
 def count_byte(data: bytes, byte: bytes) -> int:
-    """`bytes.count`, several times faster; the steps keep the comparison in the cache."""
+    """Count a byte, several times faster than `bytes.count`. Small parts keep the comparison in the cache."""
     values, step = np.frombuffer(data, np.uint8), 2**19
     return sum(int(np.count_nonzero(values[at : at + step] == byte[0])) for at in range(0, len(data), step))

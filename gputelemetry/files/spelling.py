@@ -3,9 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 
+_MOST_WORDS_IN_A_UNIT = 4  # as in "bytes per second", with one to spare
+
 
 def words_of(header: str) -> list[str]:
-    """
+    """Split a header into words in lower case.
+
     >>> words_of("gpuUtil[%]"), words_of("Time (µs)")
     (['gpu', 'util', '%'], ['time', 'us'])
     """
@@ -13,12 +16,14 @@ def words_of(header: str) -> list[str]:
 
 
 def names_and_units(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Each way to take the last few words for a unit, the longest name first.
+    """List each way to split a header's words into a name and a unit, the longest name first.
 
     >>> names_and_units(["mem", "used", "mib"])
     [('memusedmib', ''), ('memused', 'mib'), ('mem', 'usedmib')]
     """
-    return [("".join(words[:cut]), "".join(words[cut:])) for cut in range(len(words), 0, -1)][:5]
+    return [("".join(words[:cut]), "".join(words[cut:])) for cut in range(len(words), 0, -1)][
+        : _MOST_WORDS_IN_A_UNIT + 1
+    ]
 
 
 def ranked(spellings: Mapping[str, str]) -> dict[str, tuple[str, int]]:
@@ -27,7 +32,7 @@ def ranked(spellings: Mapping[str, str]) -> dict[str, tuple[str, int]]:
 
 
 def spelling(name: str) -> str:
-    """A name that carries its unit, as we would write it.
+    """Spell a column's name as we would: in lower case, with underscores between its words and its unit.
 
     >>> spelling("Time (s)"), spelling("Peak MiB")
     ('time_s', 'peak_mib')
@@ -36,5 +41,5 @@ def spelling(name: str) -> str:
 
 
 def listed_names(given: str | Sequence[str] | None) -> list[str]:
-    """The names in an option such as `--columns a,b`."""
+    """List the names in an option such as `--columns a,b`."""
     return [name.strip() for name in (given.split(",") if isinstance(given, str) else given or [])]

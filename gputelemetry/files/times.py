@@ -34,7 +34,7 @@ _PLAIN_TIME = re.compile(r"\d{4}([-/])\d\d\1\d\d([ T])\d\d:\d\d:\d\d(?:\.\d+)?(Z
 
 
 class TimeText:
-    """Parses dates with times of day, remembering between blocks whether the day comes first.
+    """A parser of dates with times of day, which remembers between blocks whether the day comes first.
 
     `tz` says what letters such as CST mean. With `may_stay_open`, a text that has only one date is not refused when
     its day or its month could come first: that date is then `open_date`, and only its times of day can be relied on.
@@ -72,7 +72,10 @@ class TimeText:
         return pl.DataFrame({"wall": wall, "stated": stated})
 
     def _by_letters(self, wall: pl.Series, letters: pl.Series, line: int) -> pl.Series:
-        """Several zones share their letters, so these only check `tz`, and tell its repeated hours apart."""
+        """Give the instants of times that have a zone's letters, such as CST; or nulls if there is no `tz`.
+
+        Several zones share their letters, so the letters only check `tz`, and tell its repeated hours apart.
+        """
         cure = "Give --tz with the zone where it was recorded, such as --tz Europe/Oslo."
         instants = pl.Series([None] * len(wall), dtype=pl.Int64)
         if self._tz is None:
@@ -112,7 +115,7 @@ class TimeText:
 
 
 def plain_times(text: pl.Series) -> tuple[pl.Series, bool] | None:
-    """The wall clock times, and whether they are stated in UTC, if all are spelled as programs do. This is one pass.
+    """Parse times in one pass if all are spelled as programs do, and tell whether they state UTC; or else give None.
 
     >>> wall, is_utc = plain_times(pl.Series(["2026-03-01T08:00:00.5Z"]))
     >>> str(wall[0]), is_utc, plain_times(pl.Series(["2026-03-01 08:00:00", "1 Mar 2026 08:00:10"]))

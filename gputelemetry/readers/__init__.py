@@ -1,1 +1,1 @@
-"""Samples from files, frames and servers. `dispatch` picks one of the `formats`; the rest is what those share."""
+"""Samples from files, frames and servers. `dispatch` picks one of the `formats`; the other modules serve them all."""

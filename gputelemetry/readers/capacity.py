@@ -9,8 +9,8 @@ from gputelemetry.core.arrays import Array
 from gputelemetry.core.hardware import KNOWN_SIZES_MIB, MODELS, find_model
 
 _PARTS = ("hbm_free_mib", "hbm_reserved_mib")
-_MOST_RESERVED = 0.05
-_ROUNDING_MIB = 3
+_MOST_RESERVED = 0.05  # the share of its memory that a driver keeps for itself
+_ROUNDING_MIB = 3  # each of the three parts is rounded
 
 
 def with_capacity(rows: pl.DataFrame) -> pl.DataFrame:
@@ -24,7 +24,7 @@ def with_capacity(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _capacities(rows: pl.DataFrame) -> Array:
-    """The model's size, if the parts add up to about that; or else the size that they usually add up to."""
+    """Give each row's capacity: its model's if the parts add up to about that, or else what they usually add up to."""
     sums = rows["hbm_used_mib"] + rows["hbm_free_mib"]
     sizes = _snapped(sums.to_numpy(), is_whole=False)
     if "hbm_reserved_mib" in rows.columns:
@@ -40,7 +40,7 @@ def _capacities(rows: pl.DataFrame) -> Array:
 
 
 def _usual(sizes: Array, rows: pl.DataFrame) -> Array:
-    """Each row's GPU's median. Used and free are not read together, so their sum wanders."""
+    """Give each row the median size of its GPU. Used and free memory are not read together, so their sum wanders."""
     if (sizes == sizes[0]).all():
         return sizes
     node, index = rows["node"].to_physical().to_numpy(), rows["gpu"].to_numpy()
@@ -56,7 +56,7 @@ def _usual(sizes: Array, rows: pl.DataFrame) -> Array:
 
 
 def _snapped(mib: Array, *, is_whole: bool) -> Array:
-    """The known size that a sum stands for; or failing that, the whole number of MiB."""
+    """Round each sum of memory to the known size that it stands for, or else to a whole number of MiB."""
     whole = np.rint(mib).astype(np.float32)
     known = _known_size_by_mib(is_whole).take(np.fmin(whole, 2**30).astype(np.int32), mode="clip")
     return np.where(known > 0, known, whole)
@@ -64,7 +64,10 @@ def _snapped(mib: Array, *, is_whole: bool) -> Array:
 
 @cache
 def _known_size_by_mib(is_whole: bool) -> Array:
-    """A sum without the reserved part falls short, so the next size up is the likeliest."""
+    """Build a table from each sum in MiB to the known size that it stands for, or to 0.
+
+    A sum that lacks the reserved part falls short, so the next size up is then the likeliest.
+    """
     table = np.zeros(round(1.06 * max(KNOWN_SIZES_MIB)), np.float32)
     if is_whole:
         for size in KNOWN_SIZES_MIB:

@@ -1,4 +1,4 @@
-"""Hold host labels and indices against UUIDs, so that two cards never pass for one GPU, nor one card for two."""
+"""Check host labels and indices against UUIDs, so that two cards never pass for one GPU, nor one card for two."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from gputelemetry.samples.consolidate import card
 from gputelemetry.samples.spill import WaitingRows
 from gputelemetry.samples.trace_slices import PART_ROWS
 
-# No card moves to another machine this fast. Spans are also cut to this length, since a card can go and come back.
+# No card moves to another machine this fast. Stretches are cut to this length, since a card can go and come back.
 NEAR = 600 * SECOND
 _FEWEST_DIGITS = 4
 _PLACE = ("node", "gpu")
@@ -18,37 +18,48 @@ _FIRST, _LAST = pl.col("first"), pl.col("last")
 
 
 def settle_by_cards(rows: WaitingRows, tally: Tally, *, may_join: bool) -> None:
-    """Settle the GPUs of all the inputs of one trace."""
+    """Correct the nodes and indices of a trace's rows by their UUIDs.
+
+    With `may_join`, a card that moves stays one GPU.
+    """
     if "gpu_uuid" not in rows.columns:
         return
     if may_join:
-        rows.change(partial(together, spans=_card_spans(rows), tally=tally, also_at_one_time=pl.lit(False)))
+        rows.change(
+            partial(join_moved_cards, stretches=_card_stretches(rows), tally=tally, also_at_one_time=pl.lit(False))
+        )
     # One input may have the ids cut short, as dcgmi prints them.
     shortest = pl.col("card").str.len_chars().min().clip(_FEWEST_DIGITS)
-    rows.change(partial(apart, spans=_card_spans(rows).with_columns(pl.col("card").str.head(shortest)), tally=tally))
+    rows.change(
+        partial(
+            split_shared_places,
+            stretches=_card_stretches(rows).with_columns(pl.col("card").str.head(shortest)),
+            tally=tally,
+        )
+    )
 
 
-def _card_spans(rows: WaitingRows) -> pl.DataFrame:
-    spans = (spans_of(some, *_PLACE, "gpu_uuid") for some in rows.in_stretches(PART_ROWS))
-    return pl.concat(spans).with_columns(card())
+def _card_stretches(rows: WaitingRows) -> pl.DataFrame:
+    stretches = (stretches_by(some, *_PLACE, "gpu_uuid") for some in rows.in_stretches(PART_ROWS))
+    return pl.concat(stretches).with_columns(card())
 
 
-def spans_of(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
-    """The `first` and `last` time of each group of rows, in each stretch of `NEAR`."""
+def stretches_by(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Give the `first` and `last` time of each group of rows, within each `NEAR` of time."""
     time = pl.col("time")
     return rows.group_by(*keys, stretch=time // NEAR).agg(first=time.min(), last=time.max()).drop("stretch")
 
 
-def at_one_time(spans: pl.DataFrame, differing: str, within: tuple[str, ...] = _PLACE) -> pl.DataFrame:
-    """The spans that begin while one with another value of `differing` goes on."""
-    merged = spans.drop_nulls(differing).group_by(*within, differing, stretch=_FIRST // NEAR)
+def at_one_time(stretches: pl.DataFrame, differing: str, within: tuple[str, ...] = _PLACE) -> pl.DataFrame:
+    """Keep the stretches that begin while one with another value of `differing` goes on."""
+    merged = stretches.drop_nulls(differing).group_by(*within, differing, stretch=_FIRST // NEAR)
     overlaps = (_LAST.cum_max().shift() >= _FIRST).over(*within, "stretch")
     return merged.agg(_FIRST.min(), _LAST.max()).sort("first", differing, *within).filter(overlaps)
 
 
-def apart(rows: pl.DataFrame, spans: pl.DataFrame, tally: Tally) -> pl.DataFrame:
-    """Where two cards claim one host and index at one time, that host label names no machine. Give each its own."""
-    if (clashes := at_one_time(spans, "card")).is_empty():
+def split_shared_places(rows: pl.DataFrame, stretches: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+    """Give each card a node of its own where several have one host and index at one time."""
+    if (clashes := at_one_time(stretches, "card")).is_empty():
         return rows
     node, gpu = clashes.select(_PLACE).row(0)
     tally.note(
@@ -61,9 +72,11 @@ def apart(rows: pl.DataFrame, spans: pl.DataFrame, tally: Tally) -> pl.DataFrame
     ).cast({"node": pl.Categorical})
 
 
-def together(rows: pl.DataFrame, spans: pl.DataFrame, tally: Tally, *, also_at_one_time: pl.Expr) -> pl.DataFrame:
-    """A card that turns up under a new host label within minutes, as when a pod restarts, keeps its first place."""
-    places = spans.drop_nulls([*_PLACE, "card"]).group_by("card", *_PLACE).agg(_FIRST.min(), _LAST.max())
+def join_moved_cards(
+    rows: pl.DataFrame, stretches: pl.DataFrame, tally: Tally, *, also_at_one_time: pl.Expr
+) -> pl.DataFrame:
+    """Keep a card at its first host and index if it turns up under another within minutes, as when a pod restarts."""
+    places = stretches.drop_nulls([*_PLACE, "card"]).group_by("card", *_PLACE).agg(_FIRST.min(), _LAST.max())
     places = places.filter(pl.len().over("card") > 1).sort("card", "first", pl.col("node").cast(pl.String), "gpu")
     gap = _FIRST - _LAST.cum_max().shift().over("card")
     goes_on = ((gap <= NEAR) & ((gap > 0) | also_at_one_time)).fill_null(False)

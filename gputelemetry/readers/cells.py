@@ -17,10 +17,13 @@ from gputelemetry.samples.consolidate import as_floats
 _FLAGS = {"active": 1, "not active": 0, "1": 1, "0": 0}
 _INT32_SENTINELS = (2_147_483_632, 2**31)  # the upper end is what float32 rounds them to
 _WIDE_SENTINELS_FROM = 1.4e14  # 2**47, also after rounding to a few digits
+_MOST_OF_A_FRACTION = 2  # a glitch can take a fraction above 1, so only larger values show percentages
+_LEAST_TELLING_FRACTION = 0.05  # smaller values are as likely to be the percentages of an idle GPU
+_MOST_GLITCHES, _GLITCH_SHARE = 2, 0.01  # more large values than both of these are no glitches
 
 
 class CounterCells:
-    """Reads one column of one file, block after block, remembering the unit once the values have shown it.
+    """A reader of one counter's column, block after block, which remembers the unit once the values have shown it.
 
     `is_ours` says that the table is laid out as `read` returns it, where 1.0 is a busy GPU.
     """
@@ -61,7 +64,10 @@ class CounterCells:
         return flags.alias(self._column.meaning)
 
     def _possible(self, numbers: Floats, cells: pl.Series, lines: pl.Series) -> pl.Series:
-        """NaN stands for an empty cell, and for one that spells it."""
+        """Give the numbers with null for each that the counter cannot have, and count those by reason.
+
+        In `numbers`, NaN stands both for an empty cell and for one that says NaN.
+        """
         least, most = self._counter.least, 1 if self._counter.units is FRACTION else self._counter.most
         is_odd = ~((numbers >= least) & (numbers <= most))
         if np.count_nonzero(is_odd) == cells.null_count():
@@ -129,12 +135,12 @@ class CounterCells:
 def _percent_or_fraction(numbers: pl.Series, usual: float | None, one_is_whole: bool) -> float | None:
     """Tell the scale of a 0-1 or 0-100 column from its values, or return None if they leave it open."""
     positive = numbers.filter((numbers > 0) & (numbers <= 100))
-    large, small = int((positive > 2).sum()), int((positive < 1).sum())
+    large, small = int((positive > _MOST_OF_A_FRACTION).sum()), int((positive < 1).sum())
     if usual == 0.01:
-        return 1.0 if not large and (positive > 0.05).any() and small > len(positive) / 2 else 0.01
+        return 1.0 if not large and (positive > _LEAST_TELLING_FRACTION).any() and small > len(positive) / 2 else 0.01
     if large >= max(2, len(positive) / 4) or (large and not small and usual is None):
         return 0.01
-    if large >= 3 and large > len(positive) / 100:
+    if large > max(_MOST_GLITCHES, _GLITCH_SHARE * len(positive)):
         return None  # too many for glitches, too few for percentages
     if usual is None and len(positive) and not small and not one_is_whole:
         return None  # only 0, 1 and 2: a busy GPU, or an idle one in whole percent

@@ -27,7 +27,7 @@ class Clock(Enum):
 
 @dataclass(frozen=True)
 class Bookmark:
-    """Where to go on in a file that grows, and under which header."""
+    """The place at which to go on reading a file that grows, and the header that holds there."""
 
     offset: int
     line: int
@@ -36,7 +36,7 @@ class Bookmark:
 
 @dataclass
 class ReadContext(FileContext):
-    """One input of samples while it is read. `node` stands in where the input names no host."""
+    """The state of one input of samples while it is read. `node` stands in where the input names no host."""
 
     node: str
     options: ReadOptions
@@ -52,25 +52,25 @@ class ReadContext(FileContext):
     last_header: str | None = None
     names_hosts: bool = False
     hostless: HostlessFile | None = None
-    hosts: set[str] = field(default_factory=set)  # those that were written with a domain
+    hosts: set[str] = field(default_factory=set)  # the host names that were written with a domain
     format: str = "table"
     headers_seen: set[str] = field(default_factory=set)
     repeated_headers: int = 0
     is_partial: bool = False  # the server may have more of this time than it gave
-    first_damaged_line: int | None = None  # with the wrong number of fields
-    sweeps: pl.DataFrame | None = None  # how many each GPU has had, in a log without times
-    stamps: pl.DataFrame | None = None  # the `line` and `time` of those that a shell added, around the current block
+    first_damaged_line: int | None = None  # the first with the wrong number of fields
+    sweeps: pl.DataFrame | None = None  # how many sweeps each GPU has had, in a log without times
+    stamps: pl.DataFrame | None = None  # the `line` and `time` of the stamps in and before this block
     # By the column of ids, for GPUs without an index. They keep their numbers from one header or document to the next.
     gpu_numbers: dict[str, GpuNumbers] = field(default_factory=lambda: defaultdict(GpuNumbers))
     is_lone: bool = False  # nothing is lined up with this input, so its date does not matter
-    remarks: list[Remark] = field(default_factory=list)  # of the collector
+    remarks: list[Remark] = field(default_factory=list)  # those in a trace of the collector's
 
     @property
     def interval(self) -> float:
         return self.options.interval or self.default_interval
 
     def match(self, names: Sequence[str], *, dcgm: bool = False) -> Headers:
-        """Match headers as the user's map and our own names say."""
+        """Find what a table's headers mean, by the user's --map and by the names that we know."""
         self.headers_seen.update(self.options.mapped.keys() & map(map_key, names))
         headers = match_headers(tuple(names), dcgm=dcgm, mapped=tuple(self.options.mapped.items()))
         self.names_hosts |= bool({"node", "instance"} & headers.roles.keys())

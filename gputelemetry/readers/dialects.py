@@ -40,11 +40,11 @@ _DIALECTS = (
         },
     ),
 )
-_MOST_GIB = 512
+_MOST_GIB = 512  # a smaller capacity is in GiB: no card has so few MiB, nor more GiB
 
 
 def plain_names(keys: Sequence[str]) -> dict[str, str]:
-    """How we would spell those of a table's headers, given in lower case, that are a tool's own.
+    """Translate those of a table's headers that are one tool's own into names that we know. `keys` are in lower case.
 
     >>> plain_names(["system.gpu.1.gpu", "system.gpu.1.powerwatts", "system.cpu"])
     {'system.gpu.1.gpu': 'gpu1 gpu_util [%]', 'system.gpu.1.powerwatts': 'gpu1 power [W]'}
@@ -59,7 +59,7 @@ def plain_names(keys: Sequence[str]) -> dict[str, str]:
 
 
 def with_vram_in_mib(rows: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
-    """`amd-smi monitor` gives memory in MiB or in GiB under the same names. The capacity tells which."""
+    """Convert the memory of `amd-smi monitor` to MiB. It gives MiB or GiB under one name; the size tells which."""
     if not {"vram_used", "vram_total"} <= set(names) or not {"hbm_used_mib", "hbm_total_mib"} <= set(rows.columns):
         return rows
     scale = pl.when(pl.col("hbm_total_mib").forward_fill().backward_fill() < _MOST_GIB).then(1024).otherwise(1)

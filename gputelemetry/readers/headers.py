@@ -16,11 +16,12 @@ _SPELLINGS = {
     each: name for name, counter in COUNTERS.items() for each in (*counter.names, *counter.second_best.split())
 }
 _ROLES = ranked(ROLES)
+_LONGEST_HEADER = 200  # longer text is a line of something else
 
 
 @dataclass(frozen=True)
 class Column:
-    """A header that we understood.
+    """What one header means.
 
     `scale` converts its values to our unit. It is `certain` if the header states the unit or DCGM defines it.
     Of several with one meaning, that of the lowest `rank` is the best.
@@ -38,7 +39,7 @@ class Column:
 
     @property
     def target(self) -> str:
-        """How --map names this meaning."""
+        """Give the column's meaning as --map spells it."""
         return self.meaning if self.gpu is None else f"gpu{self.gpu}_{self.meaning}"
 
 
@@ -58,13 +59,13 @@ class Headers:
 
     @property
     def names_gpus(self) -> bool:
-        """Whether there are counters and a GPU for them. A node's sampler has a MemTotal too."""
+        """Tell whether the table has counters and says which GPU they are of. A node's sampler has a MemTotal too."""
         has_gpu = {"gpu", "instance", "gpu_uuid"} & self.roles.keys()
         return any(has_gpu or column.gpu is not None for column in self.counters)
 
     @property
     def is_long(self) -> bool:
-        """Whether each row holds one reading, beside the name of its counter."""
+        """Tell whether each row holds one reading, beside the name of its counter."""
         return {"metric", "value"} <= self.roles.keys()
 
     @property
@@ -103,7 +104,7 @@ def match_headers(
 
 
 def _settle_layout(headers: Headers) -> None:
-    """Settle what a header means only beside the others."""
+    """Correct the meanings that depend on which other headers the table has."""
     roles = headers.roles
     mapped_values = [column for column in headers.counters if map_key(column.header) == "value"]
     if "metric" in roles and mapped_values:  # the map is about the series that have no name
@@ -131,8 +132,8 @@ def _settle_layout(headers: Headers) -> None:
 
 @lru_cache(maxsize=4096)
 def match_header(header: str, position: int = 0, *, dcgm: bool = False) -> Column | None:
-    """What one header means, if anything."""
-    if len(header) > 200 or re.search(r"[={]|:\s*[\"\[\d]", header):  # a line of JSON or of Prometheus text
+    """Find what one header means, or give None."""
+    if len(header) > _LONGEST_HEADER or re.search(r"[={]|:\s*[\"\[\d]", header):  # a line of JSON or of Prometheus text
         return None
     if header.strip() == "__name__":
         return Column(position, header, "metric")

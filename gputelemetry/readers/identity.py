@@ -48,7 +48,7 @@ def distinct_labels(cells: pl.Series) -> list[str]:
 
 @lru_cache(maxsize=2**15)
 def _tidied(text: str, meaning: str) -> tuple[str | None, str | None]:
-    """A label in our spelling; and for a host that loses a domain, its long name."""
+    """Give a label in our spelling; and for a host that loses its domain, its long name too."""
     if _NO_LABEL.fullmatch(text := visible(text).strip()):
         return None, None
     if meaning == "node":
@@ -77,7 +77,7 @@ def gpu_indices(cells: pl.Series) -> pl.Series:
 
 
 class GpuNumbers:
-    """Numbers the GPUs of a table without an index, the same way from block to block."""
+    """The numbers given to the GPUs of a table without an index, which stay the same from block to block."""
 
     def __init__(self) -> None:
         self._known = _NO_NUMBERS

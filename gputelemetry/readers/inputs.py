@@ -23,7 +23,7 @@ _SUFFIXES = re.compile(rf"(\.(csv|tsv|txt|log|out|dat|jsonl?|ndjson|parquet|pq))
 
 @dataclass(frozen=True)
 class Input:
-    """A file, a frame, or a stretch of a server's time.
+    """One thing to read samples from: a file, a frame, or a stretch of a server's time.
 
     `label` is short, and differs between files. `node` is for samples that name no host; see `node_names`.
     """
@@ -39,7 +39,7 @@ class Input:
 
     @property
     def node_names(self) -> list[str]:
-        """The file's name, whatever rotation and compression added; then longer ones, to tell it from a namesake."""
+        """List names for a node that the file does not name: the file's stem, then longer ones to tell it apart."""
         names = [self.label]
         if self.path:
             stem = _stem(unrotated(self.path))
@@ -55,12 +55,15 @@ class Input:
             return 0
 
     def absolute(self) -> "Input":
-        """The same input for a worker, which has a working folder of its own."""
+        """Give the input with an absolute path, for a worker that has a working folder of its own."""
         return replace(self, content=self.path.absolute()) if self.path else self
 
 
 def find_inputs(given: Any, *, exclude: Iterable[Path] = ()) -> Iterable[Input]:
-    """List files at once, so that a wrong path fails early; but let a stream of frames stay a stream."""
+    """List the inputs that the user gave.
+
+    Files are found at once, so a wrong path fails early; frames stay a stream.
+    """
     if is_frame(given):
         return [Input(given, "trace")]
     if isinstance(given, Prometheus):

@@ -17,7 +17,7 @@ _TARGETS = (*COUNTERS, *(role for role in ROLES if role not in ("microseconds", 
 
 
 def parse_map(given: GivenMap | None) -> ColumnMap:
-    """Take entries `their name=counter[:unit]`, or a dict of the two sides.
+    """Read a column map from entries `their name=counter[:unit]`, or from a dict of the two sides.
 
     >>> column = parse_map("Leistung=power_w:mW")["leistung"]
     >>> column.meaning, column.scale
@@ -44,7 +44,10 @@ def _meaning(target: str) -> Column:
 
 
 def _column(theirs: str, target: str, unit: str) -> Column:
-    """Its unit is the one given; else the one that their header ends in; else what the counter's own name implies."""
+    """Make the column for one entry of a map.
+
+    Its unit is the one given, or else the one that the header ends in, or else what the counter's name implies.
+    """
     column = replace(_meaning(target), header=theirs)
     is_counter = column.meaning in COUNTERS
     units = COUNTERS[column.meaning].units if is_counter else TIME_UNITS if column.meaning == "time" else {}

@@ -12,7 +12,7 @@ _NOT_OF_INSTANCES = ("gpu_util", "mem_util", "hbm_total_mib", "hbm_free_mib", "h
 
 
 def folded(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
-    """Power counts once, memory adds up, and activity is weighted by each instance's share of the card."""
+    """Fold MIG instances into their cards. Power counts once, memory adds up, and activity is weighted by share."""
     if not set(MIG_COLUMNS) & set(rows.columns):
         return rows
     rows = rows.with_columns(

@@ -22,7 +22,10 @@ _DIGITS = 4  # for each of those rows
 
 
 def refuse_two_domains(hosts: Iterable[str]) -> None:
-    """`n1.alpha` may be short for `n1.alpha.org`, but `n1.beta.org` is another machine."""
+    """Raise an error if hosts of two domains have one short name.
+
+    `n1.alpha` may be short for `n1.alpha.org`, but `n1.beta.org` is another machine.
+    """
     longest: dict[str, str] = {}
     for host in sorted(hosts, key=lambda host: (-len(host), host)):
         if not (other := longest.setdefault(short_host(host), host)).lower().startswith(host.lower()):
@@ -50,7 +53,7 @@ class HostlessFile:
 
     @classmethod
     def of(cls, path: Path, node: str, samples: pl.DataFrame) -> Self:
-        """Describe it by its first batch; `extend` takes the others."""
+        """Describe a file by its first batch of samples. `extend` takes the later ones."""
         counters = [name for name in COUNTERS if name in samples and name != "hbm_total_mib"]  # it may be inferred
         some = samples.select("time", "gpu", *counters).sort("time", "gpu")[
             _ROWS_COMPARED[_ROWS_COMPARED < len(samples)]
@@ -80,7 +83,7 @@ def table_of(files: Iterable[HostlessFile]) -> pl.DataFrame:
 
 
 def shared_nodes(files: pl.DataFrame, others: pl.DataFrame) -> set[str]:
-    """The names under which two machines were sampled at once.
+    """Find the node names under which one of the `files` and one of the `others` sampled two machines at once.
 
     One machine's files follow one another, or are copies, or have other counters.
     """
@@ -92,8 +95,8 @@ def shared_nodes(files: pl.DataFrame, others: pl.DataFrame) -> set[str]:
     overlap = pl.min_horizontal(own("last"), other("last")) - pl.max_horizontal(own("first"), other("first"))
     shorter = pl.min_horizontal(own("last") - own("first"), other("last") - other("first"))
     # Rotation in the middle of a sweep leaves one moment in two files.
-    is_same_span = (own("first") == other("first")) & (own("last") == other("last"))
-    is_meanwhile = (overlap >= shorter / 2) & ((overlap > 0) | is_same_span)
+    is_same_stretch = (own("first") == other("first")) & (own("last") == other("last"))
+    is_meanwhile = (overlap >= shorter / 2) & ((overlap > 0) | is_same_stretch)
     is_beside = own("folder") == other("folder")
     # A copy's last row may have been cut. Without clock times, equal first rows do not show that it is one.
     begins_alike = pl.any_horizontal(

@@ -27,7 +27,7 @@ _DOCS = {
 
 
 class ReadKeywords(TypedDict, total=False):
-    """The options, as type checkers see them."""
+    """The reading options as keywords, for type checkers."""
 
     tz: str | None
     interval: float | None
@@ -38,7 +38,7 @@ class ReadKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The options, checked."""
+    """The reading options of one call, checked as they are given."""
 
     tz: str | None = None
     interval: float | None = None

@@ -10,7 +10,8 @@ _ROTATED = re.compile(rf"(?s)(?P<name>.+?)(?:[.-](?P<date>\d{{8,}}|\d{{4}}-\d\d-
 
 
 def unrotated(path: Path) -> Path:
-    """
+    """Give a log's path without what rotation and compression added to its name.
+
     >>> [unrotated(Path(name)).name for name in ("n7.csv.2.gz", "n7.csv-20260301", "dcgm.1772323200", "n-7")]
     ['n7.csv', 'n7.csv', 'dcgm', 'n-7']
     """
@@ -18,7 +19,7 @@ def unrotated(path: Path) -> Path:
 
 
 def older_copies(path: Path) -> list[Path]:
-    """The files that the same log filled before this one, the latest first."""
+    """List the files that the same log filled before this one, the latest first."""
     log = unrotated(path)
     copies = (copy for copy in path.parent.glob(f"{glob.escape(log.name)}?*") if unrotated(copy) == log)
     return sorted((copy for copy in copies if _age(copy) > _age(path)), key=_age)

@@ -10,16 +10,22 @@ from gputelemetry.files.numbers import read_numbers
 from gputelemetry.files.times import EPOCH_UNITS, TimeText, is_believable, localize, plain_times, to_microseconds
 from gputelemetry.readers.context import Clock, ReadContext
 
+_SPREADSHEET_DAYS = (36_526, 73_050)  # the years 2000 to 2099, as a spreadsheet counts days
+_CLOSE_IN_DAYS = 0.005  # seven minutes; hardly any log is sampled more slowly
+
 
 def _are_spreadsheet_days(numbers: pl.Series) -> bool:
-    """As seconds from a start, these would be samples a few milliseconds apart, ten hours into a run."""
+    """Tell whether numbers are a spreadsheet's days.
+
+    As seconds, they would be milliseconds apart, ten hours into a log.
+    """
     distinct = numbers.cast(pl.Float64).drop_nulls().unique().sort()
-    is_close = distinct.diff().drop_nulls() < 0.005
-    return bool(distinct.is_between(36_526, 73_050).all() and is_close.sum() > len(is_close) / 2)
+    is_close = distinct.diff().drop_nulls() < _CLOSE_IN_DAYS
+    return bool(distinct.is_between(*_SPREADSHEET_DAYS).all() and is_close.sum() > len(is_close) / 2)
 
 
 class TimeCells:
-    """Reads the time column of one file. `zone` is the zone that its format prescribes, if any."""
+    """A reader of one file's time column. `zone` is the zone that the file's format prescribes, if any."""
 
     def __init__(self, context: ReadContext, unit: float | None, zone: str | None) -> None:
         self._context, self._relative_unit = context, unit or 1e6
@@ -29,7 +35,7 @@ class TimeCells:
         self._days_passed, self._last_time_of_day = 0, 0
 
     def values(self, cells: pl.Series, lines: pl.Series, *, decimal_comma: bool = False) -> pl.Series:
-        """The times, with null where there is none that can be believed. Those rows are counted here."""
+        """Give the times in microseconds, with null where none can be believed, and count those rows as set aside."""
         times = self._parse(cells, lines, decimal_comma).alias("time")
         if self._context.clock is Clock.RELATIVE:
             believable, reason = times.abs() < limits.EARLIEST_US, "time out of range"
@@ -109,7 +115,7 @@ class TimeCells:
         return self._settle(times, Clock.ABSOLUTE if self._zone else Clock.ZONELESS)
 
     def _settle(self, times: pl.Series, clock: Clock) -> pl.Series:
-        """Let the first block that has times decide what kind of clock the file has."""
+        """Return the times, and let the first block that has any decide what kind of clock the file has."""
         if self._context.clock is None and times.count():
             # Times that all lie near 1970 were counted from a start, as in a frame that `read` returned.
             self._context.clock = clock if (times >= limits.EARLIEST_US).any() else Clock.RELATIVE

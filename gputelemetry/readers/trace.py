@@ -38,7 +38,7 @@ class Trace:
 
     @property
     def samples(self) -> pl.DataFrame:
-        """Of a trace that was read into memory."""
+        """Give all the samples of a trace that was read into memory, and so has one part."""
         (whole,) = self.parts
         return whole.samples()
 
@@ -46,7 +46,7 @@ class Trace:
 def read_trace(
     inputs: Iterable[Input], options: ReadOptions, tally: Tally, *, needs_dates: bool = False, may_spill: bool = False
 ) -> Trace:
-    """With `may_spill`, a large trace waits in temporary files, and has several `parts` instead of its `samples`."""
+    """Read inputs into one trace. With `may_spill`, a large one waits in temporary files, and has several `parts`."""
     inputs, rows = list(inputs), WaitingRows(ROWS_IN_MEMORY if may_spill else inf)
     contexts: dict[str, ReadContext] = {}  # by label, which a server's hours share
     remarks, broken_off = [], []
@@ -92,13 +92,13 @@ def no_samples(tally: Tally) -> NoSamplesError:
 
 
 def _by_input(renamed: dict[int, str], broken_off: list[int], rows: pl.DataFrame) -> pl.DataFrame:
-    """Give the nodes of some inputs other names, and take out what others gave before they were passed over."""
+    """Rename the nodes of some inputs, and drop the rows of the inputs that were `broken_off` and passed over."""
     node = pl.col("input").replace_strict(renamed, default=pl.col("node"), return_dtype=pl.Categorical)
     return rows.filter(~pl.col("input").is_in(broken_off)).with_columns(node=node)
 
 
 def _namesakes_apart(inputs: list[Input], contexts: dict[str, ReadContext]) -> dict[int, str]:
-    """Longer node names, by input, for files of one name that were written side by side on several machines."""
+    """Give longer node names, by input, to files of one name that were written side by side on several machines."""
     files = {label: context.hostless for label, context in contexts.items() if context.hostless}
     renamed: dict[int, str] = {}
     for level in (1, 2) if len({file.node for file in files.values()}) < len(files) else ():

@@ -36,7 +36,7 @@ _REMARK = re.compile(r"# (\w+) (\S+) (\S+) ?(.*)")
 
 
 class Remark(NamedTuple):
-    """A line about the run. `kind` is start, gpu, mark, note or end, and `time` is seconds since 1970."""
+    """A line of a trace that is no sample. `kind` is start, gpu, mark, note or end; `time` is seconds since 1970."""
 
     kind: str
     time: float
@@ -44,7 +44,8 @@ class Remark(NamedTuple):
     text: str = ""
 
     def line(self) -> str:
-        """
+        """Write the remark as a line of the trace.
+
         >>> Remark("mark", 0.5, "n1", "a,=b").line()
         '# mark 1970-01-01T00:00:00.500000Z n1 a%2C=b\\n'
         """
@@ -64,7 +65,7 @@ class Remark(NamedTuple):
 
 
 def label_cells(*labels: object) -> str:
-    """The cells of `LABELS`, without whatever would need quoting or pass for a formula. The last may be left out."""
+    """Join the cells of `LABELS`, without what would need quoting or pass for a formula. The last may be left out."""
     cells = ("" if label is None else str(label) for _, label in zip_longest(LABELS, labels))
     return ",".join(re.sub(r"^[-+]|[^\w .+()/:-]", "_", cell) for cell in cells)
 

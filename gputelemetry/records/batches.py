@@ -30,7 +30,10 @@ class Packed:
 
 
 def in_blocks(fields: pl.DataFrame) -> list[Packed]:
-    """Cut a table of Slurm's fields. In other tables a job can have several rows, so those stay whole."""
+    """Cut a long table of Slurm's fields into blocks.
+
+    Other tables can have several rows for a job, so they stay whole.
+    """
     is_long = "alloctres" in fields.columns and fields.height > ROWS_PER_BLOCK
     return [Packed(block) for block in (fields.iter_slices(ROWS_PER_BLOCK) if is_long else [fields])]
 

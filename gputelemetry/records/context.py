@@ -28,7 +28,7 @@ _SPOILT_BY_A_CUT = {"jobid", "jobidraw", "nodelist", "nodes", "alloctres", "gpus
 
 
 class Authority(IntEnum):
-    """Where sources differ about one run, the higher is believed. Stores keep these numbers."""
+    """How far a source of job records is believed: where two differ about a run, the higher wins. Stores keep these."""
 
     COMPLETION_LOG = -1  # it has what a job asked for, not what it got
     GPU_LOG = 0  # not a record: it says which GPUs a job had at some moment, or with a `state`, that a run ended then
@@ -46,12 +46,15 @@ class NotJobRecordsError(TelemetryError):
 
 
 class EmptyFileError(NotJobRecordsError):
-    """Normal for the log of a node that has run no job yet, and for an export while slurmdbd is down."""
+    """A file of job records is empty, as is the log of a node that ran no job, or an export while slurmdbd is down."""
 
 
 @dataclass
 class RecordsContext(FileContext):
-    """`tz` and `columns` are the user's, for times without a zone and files without a header."""
+    """The state of one input of job records while it is read.
+
+    `tz` and `columns` are the user's, for times without a zone and files without a header.
+    """
 
     tz: str | None
     columns: list[str]
@@ -61,7 +64,7 @@ class RecordsContext(FileContext):
     names_by_field: Counter[str] = field(default_factory=Counter)  # shared by all the files that are read together
 
     def count_names(self, field: str, names: int, records: int, line: int) -> None:
-        """Count the hosts or GPUs that each of some records names, before a few short ranges have filled the memory."""
+        """Count the hosts or GPUs that records name, and raise an error before a few short ranges fill the memory."""
         self.names_by_field[field] += records * max(names - limits.FREE_NAMES_PER_RECORD, 0)
         if self.names_by_field[field] > limits.NAMES_IN_RECORDS:
             cause = f"the job records name more than the limit of {limits.NAMES_IN_RECORDS:,} hosts or GPUs in all."
@@ -86,7 +89,7 @@ class RecordsContext(FileContext):
     def converted(
         self, records: Iterable[tuple[int, Any]], convert: Callable[[Any], Mapping[str, str | None]]
     ) -> pl.DataFrame:
-        """The fields of numbered records, without those for which `convert` raises a `ValueError` with the reason."""
+        """Convert numbered records to fields, and set aside those for which `convert` raises a `ValueError`."""
         rows = {}
         for line, record in records:
             try:
@@ -121,7 +124,7 @@ class RecordsContext(FileContext):
 
 
 def fields_of(rows: Mapping[int, Mapping[str, str | None]]) -> pl.DataFrame:
-    """Make columns of records that are given by their line."""
+    """Make a frame of fields from records that are keyed by their line."""
     names = dict.fromkeys(name for row in rows.values() for name in row)
     columns = [pl.Series(name, [row.get(name) for row in rows.values()], pl.String) for name in names]
     return pl.DataFrame([*columns, pl.Series("line", list(rows), pl.Int64)])

@@ -37,7 +37,7 @@ _CUT_STATES = {"OUT_OF_ME": "OUT_OF_MEMORY"}
 
 
 def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
-    """The records of the GPU jobs that ran, and rows for the GPUs that they name. The others are counted by reason."""
+    """Make stored records of the GPU jobs that ran, with log entries for the GPUs that they name. Count the others."""
     has = set(fields.columns)
     fields = fields.with_columns(pl.lit(None, pl.String).alias(name) for name in _FIELDS if name not in has)
     fields = fields.with_columns(pl.col(_FIELDS).replace("", None))
@@ -86,7 +86,7 @@ def records_of(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
 
 
 def _interruptions(fields: pl.DataFrame, name: str, context: RecordsContext) -> pl.DataFrame:
-    """A log entry for each moment at which a run was ended for another. The run may be in any other file."""
+    """Make a log entry for each moment at which a run was requeued or resized. The run may be in any other file."""
     found = fields.filter(~pl.col(name).is_in(["", *NO_TIME]))
     # In the hour that repeats, the later reading is sure to come after the run's start.
     _, moments = instants(found[name], found["line"], context)
@@ -111,7 +111,7 @@ def _with_ids(fields: pl.DataFrame, context: RecordsContext, *, is_slurms: bool)
 
 
 def _without_cut_cells(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
-    """Without -P, sacct cuts what does not fit. What is left of a list would pass for a shorter one."""
+    """Set aside the records whose id, nodes or TRES sacct cut short, as it does without -P. A cut list looks whole."""
     vital = {"job_id": "JobID", "nodelist": "NodeList", "alloctres": "AllocTRES"}
     cut = pl.coalesce(because(pl.col(name).str.ends_with("+"), field) for name, field in vital.items())
     found = fields.select("line", field=cut)
@@ -130,7 +130,7 @@ def _count(name: str) -> pl.Expr:
 
 
 def _with_gpus(fields: pl.DataFrame, context: RecordsContext, *, is_counted: bool) -> pl.DataFrame:
-    """Where every GPU `is_counted` in the TRES, a record without a TRES had none."""
+    """Add `gpus` and `gpu_model`, and set aside jobs without GPUs. With `is_counted`, no GPU in the TRES means none."""
 
     def parse(text: str) -> dict[str, Any]:
         return dict(zip(("gpus", "gpu_model"), tres.gpus_in(text), strict=True))
@@ -160,7 +160,7 @@ def _with_hosts(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
 
 
 def _hosts(text: str) -> list[str]:
-    """Besides Slurm's lists, tables have `n1 n2`, `n1;n2` and `['n1', 'n2']`."""
+    """List the hosts in a cell: one of Slurm's lists, or `n1 n2`, `n1;n2` or `['n1', 'n2']`."""
     if re.search(r"^\[|[\s;'\"]", text):
         bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
         text = ",".join(filter(None, re.split(r"[\s,;'\"]+", bare)))
@@ -174,7 +174,7 @@ def _gpu_ids(hosts_and_ids: str) -> list[str]:
 
 
 def _with_nodes_gathered(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
-    """A table can have a row for each node or GPU of a job."""
+    """Give each row all the hosts of its run, in a table that has a row for each node or GPU of a job."""
     run = ("cluster", "job_id", "start")
     is_spread = pl.col("nodelist").n_unique().over(run) > 1
     if (unclear := fields.filter(is_spread, pl.col("gpus").is_not_null())).height:

@@ -15,6 +15,7 @@ _ID = re.compile(
 )
 _NONE = ("", "n/a", "none", "(null)", "nodevfiles", "nan")
 _MOST_IN_A_JOB = 2**20
+_LONGEST_ID = 400  # a host name and a MIG UUID together are shorter
 
 
 def parse(text: str) -> list[str]:
@@ -27,7 +28,7 @@ def parse(text: str) -> list[str]:
     for word in re.split(r"""[\s,;\[\]"']+""", text):
         if word.lower() in _NONE:
             continue
-        if len(word) > 400 or not (found := _ID.fullmatch(word)):
+        if len(word) > _LONGEST_ID or not (found := _ID.fullmatch(word)):
             raise ValueError("a GPU is named by something other than an index, a UUID, a PCI id or a device")
         node = f"{short_host(found['node'])}:" if found["node"] else ""
         if found["bus"]:

@@ -51,14 +51,14 @@ def with_gpu_ids(runs: pl.DataFrame, log: pl.DataFrame, mig_nodes: Collection[st
 
 
 def unmatched(runs: pl.DataFrame, log: pl.DataFrame) -> list[str]:
-    """The jobs of which no entry fits a run."""
+    """List the jobs in a GPU log of which no entry fits any run."""
     if (log := log.drop_nulls("gpu_ids")).is_empty():
         return []
     return log.join(_matched(runs, log), on="job_id", how="anti")["job_id"].unique().sort().to_list()
 
 
 def logged_before_start(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
-    """The first runs of jobs that have an entry a little too early to be theirs."""
+    """Find the first runs of jobs that have a log entry a little too early to be theirs."""
     firsts = by_either_id(runs.filter(pl.col("attempt") == 1).select("job_id", "job_id_raw", "start"))
     pairs = firsts.join(log.drop_nulls("gpu_ids").select("job_id", logged="start"), on="job_id")
     early = (pl.col("start") - pl.col("logged")).dt.total_microseconds()
@@ -66,19 +66,19 @@ def logged_before_start(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
 
 
 def by_either_id(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The rows once for each of their ids, as `job_id`. Labels and logs mostly have the raw one."""
+    """Repeat each row under its raw id too, as `job_id`. Labels and logs mostly have the raw one."""
     raw = jobs.filter(pl.col("job_id") != pl.col("job_id_raw")).with_columns(job_id="job_id_raw")
     return pl.concat([jobs, raw]).drop("job_id_raw")
 
 
 def by_label_id(jobs: pl.DataFrame) -> pl.DataFrame:
-    """`by_either_id`, and the parts of a heterogeneous job also under its own id, which all their tasks are given."""
+    """Repeat each row under every id that its label can have: its own, the raw one, and its heterogeneous job's."""
     parts = jobs.filter(pl.col("job_id").str.contains(_PART)).with_columns(job_id=whole_job_id())
     return pl.concat([by_either_id(jobs), parts.drop("job_id_raw")])
 
 
 def whole_job_id() -> pl.Expr:
-    """The id of the heterogeneous job that a record is part of, or else its own."""
+    """Give the id of the heterogeneous job that a record is part of, or else its own."""
     return pl.col("job_id").str.replace(_PART, "")
 
 
@@ -87,7 +87,7 @@ def node_and_id(gpu_ids: str) -> pl.Expr:
 
 
 def _matched(runs: pl.DataFrame, log: pl.DataFrame) -> pl.DataFrame:
-    """A row for each `run`, `node` and `id`, with the `job_id` that the log used."""
+    """Match log entries to runs: give a row for each `run`, `node` and GPU `id`, with the log's own `job_id`."""
     entries = by_either_id(log.with_row_index("entry").select("entry", "job_id", "job_id_raw", "cluster", "start"))
     run_ids = by_either_id(runs.with_row_index("run").select("run", "job_id", "job_id_raw", "cluster", "start", "end"))
     ids = log.with_row_index("entry").select("entry", "job_id", "gpu_ids").explode("gpu_ids")

@@ -25,11 +25,11 @@ def expand(hostlist: str) -> list[str]:
     hosts: list[str] = []
     for name in _NAME.findall(hostlist):
         parts = _BRACKETS.split(name)
-        spans = [_spans(part) for part in parts[1::2]]
-        if sum(map(len, parts[::2])) + sum(max(width for _, width in span) for span in spans) > _LONGEST_NAME:
+        ranges = [_ranges(part) for part in parts[1::2]]
+        if sum(map(len, parts[::2])) + sum(max(width for _, width in own) for own in ranges) > _LONGEST_NAME:
             raise ValueError("the node list has a name too long for a host")
         choices = [[part] for part in parts]
-        choices[1::2] = [[str(n).zfill(width) for numbers, width in span for n in numbers] for span in spans]
+        choices[1::2] = [[str(n).zfill(width) for numbers, width in own for n in numbers] for own in ranges]
         hosts += map("".join, product(*choices))
     return list(dict.fromkeys(hosts))
 
@@ -43,20 +43,20 @@ def count(hostlist: str) -> int:
     if not _LIST.fullmatch(hostlist):
         raise ValueError("the node list is malformed or cut short")
     return sum(
-        math.prod(sum(len(numbers) for numbers, _ in _spans(part)) for part in _BRACKETS.findall(name))
+        math.prod(sum(len(numbers) for numbers, _ in _ranges(part)) for part in _BRACKETS.findall(name))
         for name in _NAME.findall(hostlist)
     )
 
 
-def _spans(brackets: str) -> list[tuple[range, int]]:
-    """Each range, with the width to which its lower bound is padded."""
-    spans = []
+def _ranges(brackets: str) -> list[tuple[range, int]]:
+    """Read the ranges inside brackets, each with the width to which its lower bound is padded."""
+    ranges = []
     for item in brackets.split(","):
         bounds = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", item)
         if not bounds or int(bounds[2] or bounds[1]) < int(bounds[1]):
             raise ValueError("the node list has a malformed range")
-        spans.append((range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1), len(bounds[1])))
-    return spans
+        ranges.append((range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1), len(bounds[1])))
+    return ranges
 
 
 def compress(prefix: str, numbers: list[int], width: int) -> str:
@@ -65,6 +65,6 @@ def compress(prefix: str, numbers: list[int], width: int) -> str:
     >>> compress("nid", [1, 2, 3, 7], 3), compress("nid", [7], 3)
     ('nid[001-003,007]', 'nid007')
     """
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
-    spans = ",".join(f"{run[0]:0{width}}" + (f"-{run[-1]:0{width}}" if run[1:] else "") for run in runs)
-    return f"{prefix}[{spans}]" if numbers[1:] else prefix + spans
+    groups = [[n for _, n in group] for _, group in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    ranges = ",".join(f"{own[0]:0{width}}" + (f"-{own[-1]:0{width}}" if own[1:] else "") for own in groups)
+    return f"{prefix}[{ranges}]" if numbers[1:] else prefix + ranges

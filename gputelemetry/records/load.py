@@ -1,8 +1,7 @@
-"""Job records from any number of files, with each run of a job once."""
+"""Read job records from any number of files and frames, with each run of a job once."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any, TypeAlias
 import polars as pl
 
 from gputelemetry.core.arguments import check_arguments
-from gputelemetry.core.errors import TelemetryError, quoted, warn
-from gputelemetry.core.schema import JOB_KEY, JOB_RECORDS, conform
+from gputelemetry.core.errors import NoSamplesError, NotTelemetryError, TelemetryError, quoted, warn
+from gputelemetry.core.schema import JOB_RECORDS
 from gputelemetry.core.tally import Tally, counted
 from gputelemetry.files.context import joined_lines
 from gputelemetry.files.frames import is_frame
@@ -22,7 +21,6 @@ from gputelemetry.files.times import check_zone
 from gputelemetry.readers.inputs import Input
 from gputelemetry.records.batches import Packed, in_batches, in_blocks
 from gputelemetry.records.context import (
-    IS_LOG,
     NO_GPUS,
     ROUTINE_REASONS,
     Authority,
@@ -30,20 +28,19 @@ from gputelemetry.records.context import (
     NotJobRecordsError,
     RecordsContext,
 )
-from gputelemetry.records.fields import STORED_RECORDS, records_of
-from gputelemetry.records.formats import frames
-from gputelemetry.records.formats.dispatch import read_fields
+from gputelemetry.records.fields import records_of
+from gputelemetry.records.formats import delimited, documents, fixed_width, frames, jobcomp, pbs, prolog, scontrol
 from gputelemetry.records.formats.nersc import is_side_file, side_file_of
-from gputelemetry.records.gpu_log import logged_before_start, unmatched, whole_job_id, with_gpu_ids
-from gputelemetry.records.merge import each_run_once, without_superseded
+from gputelemetry.records.gpu_log import logged_before_start, unmatched
+from gputelemetry.records.merge import NUMBERED, as_stored, in_stored_order, merge_numbered, runs_in
 from gputelemetry.records.rivals import note_rivals
 
 Jobs: TypeAlias = Paths | pl.DataFrame | Any  # or a pandas or Arrow frame, or a list of files and frames
 _Table: TypeAlias = tuple[Packed, RecordsContext]  # its fields, and where they are from
 
-_NUMBERED = pl.Schema({**STORED_RECORDS, "export": pl.Int32(), "file": pl.Int32()})
 _EXPLAINED = (int(Authority.SIDE_FILE), int(Authority.COMPLETION_LOG))  # sources whose lack of a count has its own note
-_DATED = re.compile(r"@\d{4}-\d\d-\d\d$")
+# Any other text may be a table, whose reader says what is missing if it is not.
+_TEXT_READERS = (documents, jobcomp, scontrol, fixed_width, pbs, prolog)
 
 
 def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
@@ -77,13 +74,13 @@ def read_jobs(paths: Jobs, *, tz: str | None = None, columns: str | Sequence[str
 
 
 def faults(tally: Tally) -> list[str]:
-    """What was set aside, except for the records that every export has and nobody misses."""
+    """Give a line for each reason for which records were set aside, except the routine ones that every export has."""
     counts = {reason: count for reason, count in tally.records_set_aside.items() if reason not in ROUTINE_REASONS}
     return replace(tally, records_set_aside=Counter(counts)).losses()
 
 
 def doubts_about(records: pl.DataFrame, before: pl.DataFrame | None = None) -> list[str]:
-    """A note for each doubt that stored records leave, with the export that settles it; but none that held `before`."""
+    """Give a note for each doubt that stored records leave, and how to settle it; but none that `before` left too."""
     runs = runs_in(records)
     log = records.slice(runs.height)
     unnamed = runs.filter(pl.col("gpu_ids").is_null()) if log["gpu_ids"].count() else runs.clear()
@@ -108,7 +105,10 @@ def doubts_about(records: pl.DataFrame, before: pl.DataFrame | None = None) -> l
 def load_records(
     jobs: Jobs, tz: str | None, tally: Tally, *, columns: str | Sequence[str] | None = None, may_be_empty: bool = False
 ) -> pl.DataFrame:
-    """Read files and frames into the form that a store keeps. One of several files always `may_be_empty`."""
+    """Read files and frames into the form that a store keeps.
+
+    An empty file is an error if alone, unless `may_be_empty`.
+    """
     return in_stored_order(pl.concat(batch.table() for batch in _read(jobs, tz, tally, columns, may_be_empty)))
 
 
@@ -123,7 +123,7 @@ def _read(
     for path, in_folder in files.items():
         context = context_of(str(path))
         try:
-            tables += [(fields, context) for fields in read_fields(path, context)]
+            tables += [(fields, context) for fields in _read_fields(path, context)]
         except NotJobRecordsError as error:
             if not in_folder and not (isinstance(error, EmptyFileError) and (may_be_empty or len(files) > 1)):
                 raise
@@ -133,8 +133,8 @@ def _read(
         tables += [(fields, context) for fields in in_blocks(frames.fields(frame, context))]
     tables = _small_files_joined(tables)
     batches = []
-    for rows in in_batches([Packed(_NUMBERED.to_frame()), *_numbered_records(tables)]):
-        records = _merged(rows)
+    for rows in in_batches([Packed(NUMBERED.to_frame()), *_numbered_records(tables)]):
+        records = merge_numbered(rows)
         note_rivals(runs_in(records), tables)
         _note_gaps(records, list(files), tally)
         batches.append(Packed(records))
@@ -176,7 +176,10 @@ def records_given(
 
 
 def _small_files_joined(tables: list[_Table]) -> list[_Table]:
-    """Side files and logs come by the thousand, one for each job or node, and are far quicker to read as one."""
+    """Join all side files into one table, and all GPU logs into another.
+
+    They come by the thousand, and each costs time.
+    """
     groups: dict[int | str, list[_Table]] = {}
     for number, (fields, context) in enumerate(tables):
         is_side_file = context.authority is Authority.SIDE_FILE
@@ -210,12 +213,15 @@ def _note_gaps(records: pl.DataFrame, paths: list[Path], tally: Tally) -> None:
 
 
 def job_files(jobs: Jobs | None) -> list[Path]:
-    """The files among `jobs`, to keep them apart from the samples. An iterator is left for `load_records` to use."""
+    """List the files among `jobs`, to keep them apart from the samples.
+
+    An iterator is left unread, for `load_records`.
+    """
     return [] if jobs is None or isinstance(jobs, Iterator) else list(_inputs(jobs)[0])
 
 
 def _inputs(jobs: Jobs) -> tuple[dict[Path, bool], list[Any]]:
-    """The files, with whether each was only found in a folder; and the frames."""
+    """Split `jobs` into files, each with whether it was found in a folder and not named, and frames."""
     given = _listed(jobs)
     files = find_files([item for item in given if not is_frame(item)])
     # NERSC keeps each job's samples in the folder of its side file.
@@ -227,97 +233,8 @@ def _listed(jobs: Jobs) -> list[Any]:
     return list(jobs) if isinstance(jobs, Iterable) and not isinstance(jobs, str) and not is_frame(jobs) else [jobs]
 
 
-def merge_records(exports: Sequence[pl.DataFrame], mig_nodes: Collection[str] = ()) -> pl.DataFrame:
-    """Combine exports, oldest first. `mig_nodes` are those that other records show to have MIG slices."""
-    numbered = (as_stored(export).with_columns(export=number, file=number) for number, export in enumerate(exports))
-    return _merged(pl.concat([_NUMBERED.to_frame(), *numbered]), mig_nodes)
-
-
-def _merged(rows: pl.DataFrame, mig_nodes: Collection[str] = ()) -> pl.DataFrame:
-    rows = without_superseded(rows)
-    log = rows.filter(IS_LOG).drop("export", "file").unique(maintain_order=True)
-    runs = each_run_once(rows.filter(~IS_LOG), log.drop_nulls("state"))
-    return pl.concat([conform(with_gpu_ids(runs, log.drop_nulls("gpu_ids"), mig_nodes), STORED_RECORDS), log])
-
-
-def in_stored_order(records: pl.DataFrame) -> pl.DataFrame:
-    """Put the runs first, by their start, and then the entries of GPU logs."""
-    runs = records.filter(~IS_LOG).sort("start", *JOB_KEY, maintain_order=True)
-    return pl.concat([runs, records.filter(IS_LOG)], rechunk=True)
-
-
-def as_stored(records: pl.DataFrame) -> pl.DataFrame:
-    """Add the columns that an older store lacks, and work out its attempts and their GPUs by today's rules."""
-    if records.schema == STORED_RECORDS:
-        return records
-    from_sacct = pl.col("authority").fill_null(int(Authority.ACCOUNTING))  # as all were, before there were others
-    return merge_records([conform(records, STORED_RECORDS).with_columns(from_sacct)])
-
-
-def runs_in(records: pl.DataFrame) -> pl.DataFrame:
-    """Stored records are followed by the entries of GPU logs, which are kept because a job's record may come later."""
-    return records.head(records["attempt"].count())
-
-
-def ids_meant_by(job: str) -> pl.Series:
-    """List the ids under which an index has the records for which `has_id` holds."""
-    return pl.DataFrame({"job_id": [job, _DATED.sub("", job)]}).select(whole_job_id()).to_series()
-
-
-def has_id(job: str) -> pl.Expr:
-    """Whether a record may be meant by what the user gave as a job's id."""
-    ids = [job, _DATED.sub("", job)]
-    # Far quicker than `whole_job_id` over a year's records.
-    is_part = pl.col("job_id").str.starts_with(f"{ids[1]}+")
-    return pl.col("job_id").is_in(ids) | pl.col("job_id_raw").is_in(ids) | is_part
-
-
-def find_record(
-    records: pl.DataFrame, job: str, attempt: int | None, is_sampled: Callable[[pl.DataFrame], bool] | None = None
-) -> pl.DataFrame:
-    """The record with that id or raw id, or none; or one for each part of a heterogeneous job.
-
-    A requeued job needs its `attempt`. Of jobs that were given the same id, the only one that `is_sampled` is meant,
-    or the one whose first day follows the id: `70@2026-03-01`.
-    """
-    bare = _DATED.sub("", job)
-    found = runs_in(records).filter(has_id(job))
-    if (own := found.filter(pl.col("job_id").is_in([job, bare]) | (whole_job_id() == bare))).height:
-        found = own
-    if found["cluster"].n_unique() > 1:
-        cause = f"job {quoted(job)} is in the records of several clusters."
-        raise TelemetryError(cause, "Give the records of one, and keep a store for each cluster.")
-    found = _one_use(found, job, is_sampled)
-    attempts = found["attempt"].unique().sort()
-    listed = ", ".join(map(str, attempts))
-    if attempt is None and len(attempts) > 1:
-        raise TelemetryError(f"job {quoted(job)} ran {len(attempts)} times.", f"Choose with --attempt: {listed}.")
-    if attempt is not None and found.height and attempt not in attempts:
-        raise TelemetryError(f"job {quoted(job)} has no attempt {attempt}.", f"Choose from: {listed}.")
-    return found if attempt is None else found.filter(pl.col("attempt") == attempt)
-
-
-def _one_use(found: pl.DataFrame, job: str, is_sampled: Callable[[pl.DataFrame], bool] | None) -> pl.DataFrame:
-    first_day = pl.when(pl.col("attempt") == 1).then(pl.col("start").dt.strftime("@%F")).forward_fill()
-    names = found.select(_DATED.sub("", job) + first_day).to_series()
-    uses = {name: found.filter(names == name) for name in names.unique(maintain_order=True)}
-    if _DATED.search(job) and job not in found["job_id"]:
-        return uses.get(job, found.clear())
-    if len(uses) < 2:
-        return found
-    if is_sampled and len(sampled := list(filter(is_sampled, uses.values()))) == 1:
-        return sampled[0]
-    raise TelemetryError(f"{len(uses)} jobs were given the id {quoted(job)}.", f"Choose with --job: {', '.join(uses)}.")
-
-
-def meanwhile(records: pl.DataFrame) -> pl.Expr:
-    """Whether a record ran at some time between the first start and the last end of the given ones."""
-    not_before = (pl.col("end") >= records["start"].min()).fill_null(True)
-    return not_before if records["end"].null_count() else not_before & (pl.col("start") <= records["end"].max())
-
-
 def apart_from_side_files(inputs: Iterable[Input]) -> tuple[Iterable[Input], list[Path]]:
-    """The inputs that are not side files; and the side files that are among them, or lie beside them."""
+    """Split inputs into those of samples, and the side files that are among them or lie beside them."""
     if not isinstance(inputs, list):  # a stream of frames
         return inputs, []
     among = dict.fromkeys(item.path for item in inputs if item.path and is_side_file(item.path))
@@ -327,3 +244,19 @@ def apart_from_side_files(inputs: Iterable[Input]) -> tuple[Iterable[Input], lis
 
 def side_files_beside(samples: Iterable[Input]) -> list[Path]:
     return [side for item in samples if item.path and (side := side_file_of(item.path))]
+
+
+def _read_fields(path: Path, context: RecordsContext) -> list[Packed]:
+    """Read a file in whatever format, into a column of text for each field and the `line` of each record."""
+    try:
+        with context.open(path) as source:
+            if source.is_parquet:
+                return in_blocks(frames.read(source, context))
+            if source.head.strip() == b"No jobs in the system":  # scontrol's words
+                return []
+            reader = next((own for own in _TEXT_READERS if own.sniff(source)), delimited)
+            return [Packed(context.with_cut_field(fields)) for fields in reader.read(source, context)]
+    except NoSamplesError as error:
+        raise EmptyFileError(error.cause, error.cure, path) from error
+    except NotTelemetryError as error:
+        raise NotJobRecordsError(error.cause, error.cure, path) from error

@@ -1,13 +1,19 @@
 """Find the records that tell of one run of a job, in whatever files they came, and make one of them."""
 
+from collections.abc import Collection, Sequence
+
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
-from gputelemetry.core.schema import DAY, SECOND
+from gputelemetry.core.schema import DAY, JOB_KEY, SECOND, conform
 from gputelemetry.files.times import FURTHEST_ZONE, QUARTER_HOUR
-from gputelemetry.records.context import IS_LOG
+from gputelemetry.records.context import IS_LOG, Authority
+from gputelemetry.records.fields import STORED_RECORDS
+from gputelemetry.records.gpu_log import with_gpu_ids
 from gputelemetry.records.rivals import with_rivals_apart
 
+# Records on their way to being merged. A later `export` has a higher number, and one `file` can hold several.
+NUMBERED = pl.Schema({**STORED_RECORDS, "export": pl.Int32(), "file": pl.Int32()})
 _JOB = ("cluster", "job_id")
 _FILLED = (
     *("job_id_raw", "user", "account", "name", "partition", "qos", "constraints", "hbm_requested_mib"),
@@ -20,11 +26,45 @@ _LONGEST_WAIT = 30 * DAY
 _FINAL_STATES = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY")
 
 
-def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
-    """Of one run's records, the one that knows the end wins; then the higher `authority`; then the later `export`.
+def merge_records(exports: Sequence[pl.DataFrame], mig_nodes: Collection[str] = ()) -> pl.DataFrame:
+    """Combine exports, oldest first. `mig_nodes` are those that other records show to have MIG slices."""
+    numbered = (as_stored(export).with_columns(export=number, file=number) for number, export in enumerate(exports))
+    return merge_numbered(pl.concat([NUMBERED.to_frame(), *numbered]), mig_nodes)
 
-    What it leaves open is filled in from the others. `interruptions` are the moments at which runs were ended.
-    Records that one `file` gives to different users are never made one.
+
+def merge_numbered(rows: pl.DataFrame, mig_nodes: Collection[str] = ()) -> pl.DataFrame:
+    """Merge `NUMBERED` records into a row for each run, with its GPU ids, followed by the entries of GPU logs."""
+    rows = _without_superseded(rows)
+    log = rows.filter(IS_LOG).drop("export", "file").unique(maintain_order=True)
+    runs = _each_run_once(rows.filter(~IS_LOG), log.drop_nulls("state"))
+    return pl.concat([conform(with_gpu_ids(runs, log.drop_nulls("gpu_ids"), mig_nodes), STORED_RECORDS), log])
+
+
+def in_stored_order(records: pl.DataFrame) -> pl.DataFrame:
+    """Put the runs first, by their start, and then the entries of GPU logs."""
+    runs = records.filter(~IS_LOG).sort("start", *JOB_KEY, maintain_order=True)
+    return pl.concat([runs, records.filter(IS_LOG)], rechunk=True)
+
+
+def as_stored(records: pl.DataFrame) -> pl.DataFrame:
+    """Add the columns that an older store lacks, and work out its attempts and their GPUs by today's rules."""
+    if records.schema == STORED_RECORDS:
+        return records
+    from_sacct = pl.col("authority").fill_null(int(Authority.ACCOUNTING))  # as all were, before there were others
+    return merge_records([conform(records, STORED_RECORDS).with_columns(from_sacct)])
+
+
+def runs_in(records: pl.DataFrame) -> pl.DataFrame:
+    """Give the runs among stored records. After them come the entries of GPU logs, kept for records that come later."""
+    return records.head(records["attempt"].count())
+
+
+def _each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
+    """Merge the records of each run into one, and number each job's attempts.
+
+    The record that knows the end wins; then the higher `authority`; then the later `export`. What it leaves open is
+    filled in from the others. `interruptions` are the moments at which runs were ended. Records that one `file` gives
+    to different users are never made one.
     """
     if rows["export"].n_unique() > 1:
         rows = _with_ids_alike(rows)
@@ -38,7 +78,7 @@ def each_run_once(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFra
 
 
 def _with_interruption(rows: pl.DataFrame, interruptions: pl.DataFrame) -> pl.DataFrame:
-    """Add when and how the job was first `interrupted` after each start."""
+    """Add the first moment after each start at which the job was `interrupted`, and that `interruption`'s state."""
     later = interruptions.select("job_id", interrupted="start", interruption="state").sort("interrupted")
     return (
         rows.with_row_index("row")
@@ -79,7 +119,10 @@ def _as_attempts(runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_ids_alike(rows: pl.DataFrame) -> pl.DataFrame:
-    """Not every source knows the cluster, or that job 123 is task 120_3."""
+    """Give all records of a job one id and cluster.
+
+    Not every source knows the cluster, or that job 123 is task 120_3.
+    """
     tasks = rows.filter(pl.col("job_id") != pl.col("job_id_raw")).unique("job_id_raw", keep="last")
     tasks = tasks.select(job_id="job_id_raw", task="job_id", task_cluster="cluster", task_start="start")
     is_near = (pl.col("start") - pl.col("task_start")).dt.total_microseconds().abs() <= _LONGEST_WAIT
@@ -97,7 +140,7 @@ def _with_ids_alike(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _without_rezoned(rows: pl.DataFrame) -> pl.DataFrame:
-    """The same text read as another instant is a correction of the time zone."""
+    """Drop the records whose start a later export spells alike but reads as another instant: the zone was corrected."""
     spelling = (*_JOB, "start_as_written")
     is_newest = pl.col("export") == pl.col("export").max().over(spelling)
     return rows.filter(is_newest | (pl.col("start") == pl.col("start").sort_by("export").last().over(spelling)))
@@ -149,7 +192,7 @@ def _merged_by_run(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def without_superseded(rows: pl.DataFrame) -> pl.DataFrame:
+def _without_superseded(rows: pl.DataFrame) -> pl.DataFrame:
     """Drop each row that has a `cut_field`, if another `export` has the same record whole, or has it again.
 
     A file that is still being written can end in the middle of a line. Its record counts only until it is whole.
@@ -171,7 +214,7 @@ def without_superseded(rows: pl.DataFrame) -> pl.DataFrame:
     own_ids = pl.col("gpu_ids").list.set_difference("gpu_ids_right").list.join(" ")
     names_no_others = pl.col("gpu_ids_right").list.join(" ").str.contains(own_ids, literal=True)
     superseded = pairs.filter(
-        *map(_fits, ("jobid", "cluster")),
+        *map(_agrees_up_to_the_cut, ("jobid", "cluster")),
         pl.col("authority") == pl.col("authority_right"),
         ~IS_LOG | names_no_others | (is_later & (pl.col("cut_field") == "nodelist")),
         (pl.col("start") == pl.col("start_right")).fill_null(True),
@@ -181,18 +224,18 @@ def without_superseded(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(superseded["row"].implode()))
 
 
-def _fits(field: str) -> pl.Expr:
+def _agrees_up_to_the_cut(field: str) -> pl.Expr:
     own, other = pl.col(field), pl.col(f"{field}_right")
     return own.is_null() | (own == other) | ((pl.col("cut_field") == field) & other.str.starts_with(own))
 
 
 def refuse_shared_node_names(records: pl.DataFrame) -> None:
-    """A node that went from one cluster to another is still one node."""
+    """Raise an error if two clusters have a node of one name at one time. A node may move from one to the other."""
     if records["cluster"].drop_nulls().n_unique() < 2:
         return
     held = records.select("cluster", "start", end=pl.coalesce("end", "start"), node="hosts").explode("node")
-    spans = held.drop_nulls().group_by("node", "cluster").agg(pl.min("start"), pl.max("end"))
-    both = spans.join(spans, on="node").filter(
+    stretches = held.drop_nulls().group_by("node", "cluster").agg(pl.min("start"), pl.max("end"))
+    both = stretches.join(stretches, on="node").filter(
         pl.col("cluster") < pl.col("cluster_right"),
         pl.col("start") < pl.col("end_right"),
         pl.col("start_right") < pl.col("end"),

@@ -1,4 +1,4 @@
-"""Records of one run that one file gives to different users.
+"""Rival records: those of one run that one file gives to different users.
 
 sacct escapes nothing, so what follows a line break in a job's name can pass for a record. It can stand before or
 after the true one, and nothing tells which is which, so both are kept.
@@ -62,10 +62,10 @@ def are_rivals(runs: pl.DataFrame) -> pl.Series:
 def note_rivals(runs: pl.DataFrame, tables: Sequence[tuple[Packed, RecordsContext]]) -> None:
     """Name the jobs that have rival records, with their users and the lines of the `tables` that tell of them."""
     contested = runs.filter(are_rivals(runs)).group_by("job_id", maintain_order=True)
-    claims = contested.agg(pl.col("user").unique().sort())
-    if claims.is_empty():
+    disputes = contested.agg(pl.col("user").unique().sort())
+    if disputes.is_empty():
         return
-    ids, named = pl.col("^jobid(raw)?$"), claims.head(_MOST_NAMED)
+    ids, named = pl.col("^jobid(raw)?$"), disputes.head(_MOST_NAMED)
     lines = [
         (fields.table().filter(pl.any_horizontal(ids.is_in(named["job_id"].implode()))), own) for fields, own in tables
     ]
@@ -75,9 +75,9 @@ def note_rivals(runs: pl.DataFrame, tables: Sequence[tuple[Packed, RecordsContex
             for fields, context in lines
             for line in fields.filter(pl.any_horizontal(ids == job_id))["line"].head(_MOST_NAMED)
         ]
-        claimed = " and to ".join(map(quoted, users[:_MOST_NAMED]))
+        users_named = " and to ".join(map(quoted, users[:_MOST_NAMED]))
         tables[0][1].tally.note(
-            f"{', '.join(places[:_MOST_NAMED])}: job {quoted(job_id)} is given to {claimed}. {_CURE}"
+            f"{', '.join(places[:_MOST_NAMED])}: job {quoted(job_id)} is given to {users_named}. {_CURE}"
         )
-    if others := claims["job_id"][_MOST_NAMED:].to_list():
+    if others := disputes["job_id"][_MOST_NAMED:].to_list():
         tables[0][1].tally.note(f"{len(others):,} more jobs have rival records: {quoted(', '.join(others), 500)}.")

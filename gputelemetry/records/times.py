@@ -15,6 +15,7 @@ STILL_RUNNING = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED")
 _MINUTE = 60 * SECOND
 _RELATIVE = r"^(\d\d:\d\d:\d\d|(Ystday|Tomorr|[A-Z][a-z]{2}|\d+ \w{3}) \d\d:\d\d)$"
 _CURE = "Write times as epoch seconds or YYYY-MM-DD HH:MM:SS; for Slurm, set SLURM_TIME_FORMAT=%s."
+_BACKWARDS_MISFIT = 10**12  # more than any other, so that no job is made to end before it starts
 
 
 def with_times(fields: pl.DataFrame, context: RecordsContext, *, has_ends: bool) -> pl.DataFrame:
@@ -40,7 +41,7 @@ def with_times(fields: pl.DataFrame, context: RecordsContext, *, has_ends: bool)
 def _best_fit(
     earliest: pl.Series, latest: pl.Series, elapsed: pl.Series, fields: pl.DataFrame, context: RecordsContext
 ) -> tuple[pl.Series, pl.Series]:
-    """In the hour that repeats, the elapsed time chooses between two instants."""
+    """Choose each start and end in the hour that daylight saving repeats, so that they fit the elapsed time best."""
     starts = [times.head(fields.height) for times in (earliest, latest)]
     ends = [times.tail(fields.height) for times in (earliest, latest)]
     start, end = starts[0], ends[0]
@@ -63,7 +64,7 @@ def _best_fit(
 
 
 def _to_the_second(fields: pl.DataFrame, elapsed: pl.Series) -> pl.DataFrame:
-    """Times to the minute leave the start open. Take the earliest that fits the elapsed time, and keep the `leeway`."""
+    """Give times that are to the minute the earliest start that fits the elapsed time, and add the `leeway` left."""
     start, end = pl.col("start"), pl.col("end")
     fits = ((end - start - elapsed).abs() < _MINUTE).fill_null(False)
     earliest = pl.max_horizontal(start, end - elapsed)
@@ -75,11 +76,11 @@ def _to_the_second(fields: pl.DataFrame, elapsed: pl.Series) -> pl.DataFrame:
 
 
 def _misfit(duration: pl.Series, elapsed: pl.Series) -> pl.Series:
-    return (duration - elapsed).abs().fill_null(0) + (duration < 0).cast(pl.Int64) * 10**12
+    return (duration - elapsed).abs().fill_null(0) + (duration < 0).cast(pl.Int64) * _BACKWARDS_MISFIT
 
 
 def instants(text: pl.Series, lines: pl.Series, context: RecordsContext) -> tuple[pl.Series, pl.Series]:
-    """The earliest and the latest instant that each time can mean. `text` is one or more columns, end to end."""
+    """Give the earliest and the latest instant that each time can mean. `text` is one or more columns, end to end."""
 
     def line_of(mask: pl.Series) -> int:
         return int(lines[mask.arg_true()[0] % len(lines)])
@@ -108,7 +109,10 @@ def _believable(times: pl.Series) -> pl.Series:
 
 
 def _from_epoch(text: pl.Series) -> pl.Series:
-    """Each time has a unit of its own, since records come from many tools. One that a spreadsheet rounded is null."""
+    """Read epoch times, each in the unit that its size shows, since tools differ.
+
+    One that a spreadsheet rounded is null.
+    """
     numbers = without_group_marks(text).str.extract(r"^([0-9]+(?:[.,][0-9]*)?)$").str.replace(",", ".").cast(pl.Float64)
     return pl.select(pl.coalesce(_believable(to_microseconds(numbers, unit)) for unit in EPOCH_UNITS)).to_series()
 

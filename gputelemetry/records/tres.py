@@ -8,6 +8,7 @@ _GPU_ENTRY = re.compile(r"(?:^|,)\s*gres/gpu(?::([^=,]*))?=([^,]*)", re.IGNORECA
 _SHARED_ENTRY = re.compile(r"(?:^|,)\s*gres/(shard|mps)(?::[^=,]*)?=[1-9]")
 
 SHARED_KINDS = ("shard", "mps")  # these stand for the model of a job that has part of one card on each node
+_MOST_GPUS = 10**8  # far more than any machine has, and well within 32 bits
 
 
 def gpus_in(tres: str) -> tuple[int, str | None]:
@@ -35,7 +36,7 @@ def gpus_in(tres: str) -> tuple[int, str | None]:
     total = counts.get("", sum(counts.values()))
     if not total and (shared := _SHARED_ENTRY.search(tres)):
         return 1, shared[1]
-    if total >= 10**8:
+    if total >= _MOST_GPUS:
         raise ValueError("the GPU count in AllocTRES is impossible")
     if len(kinds) > 1 and any(map(share_of_profile, kinds)):
         return total, ",".join(f"{kind}={counts[kind]}" for kind in kinds)
@@ -43,7 +44,7 @@ def gpus_in(tres: str) -> tuple[int, str | None]:
 
 
 def share_of_a_card(gpu_model: str) -> float:
-    """How much of a card's multiprocessors each GPU of that type is, on average.
+    """Give the share of a card's multiprocessors that each GPU of a Slurm GPU type has, on average.
 
     >>> share_of_a_card("a100_7g.40gb"), share_of_a_card("2g.12gb"), share_of_a_card("a30=1,1g.6gb=2")
     (1.0, 0.5, 0.5)
@@ -62,7 +63,7 @@ def _count(text: str) -> int:
 
 
 def hbm_requested_mib(constraints: str) -> float | None:
-    """The GPU memory that a constraint asks for. Of alternatives, the job was content with the least.
+    """Give the GPU memory that a constraint asks for. Among alternatives it is the least, which would have done.
 
     >>> hbm_requested_mib("gpu&hbm80g"), hbm_requested_mib("gpu")
     (81920.0, None)

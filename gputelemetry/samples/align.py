@@ -8,18 +8,18 @@ from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.schema import SECOND
 from gputelemetry.samples.consolidate import series_starts
 
-SWEEP_US = SECOND // 2
+SWEEP_US = SECOND // 2  # counters that are read together are stamped closer than this
 # A card's capacity and limit can come with every row, whichever counters that has.
 _READINGS = set(COUNTERS) - {"hbm_total_mib", "power_limit_w"}
 
 
 def aligned(samples: pl.DataFrame) -> pl.DataFrame:
-    """`aligned_series` for consolidated samples."""
+    """Merge the rows of each sweep in consolidated samples, by the rule of `aligned_series`."""
     return aligned_series(samples, series_starts(samples))[0]
 
 
 def aligned_series(samples: pl.DataFrame, firsts: Ints, within_us: float = SWEEP_US) -> tuple[pl.DataFrame, Ints]:
-    """Merge rows of a series that follow one another closely and have no counter in common. The first's time stays.
+    """Merge rows of a series that follow one another closely and have no counter in common, at the earliest's time.
 
     Takes and returns the first row of each series. A store keeps the rows as they came, so this is done on reading.
 
@@ -50,11 +50,14 @@ def aligned_series(samples: pl.DataFrame, firsts: Ints, within_us: float = SWEEP
 
 
 def _sample_starts(masks: Ints, is_close: Bools) -> Ints:
-    """Merge neighbours in pairs, round after round. Each round at least halves a sweep's rows."""
+    """Find the rows that start a merged sample. `masks` has a bit for each counter that a row has.
+
+    Neighbours are merged in pairs, round after round, and each round at least halves a sweep's rows.
+    """
     starts = np.arange(len(masks))
     while (fits := is_close & ((masks & np.roll(masks, 1)) == 0)).any():
         row = np.arange(len(fits))
-        place_in_run = row - np.maximum.accumulate(np.where(changes(fits), row, 0))
-        kept = np.flatnonzero(~(fits & (place_in_run % 2 == 0)))
+        place_among_fits = row - np.maximum.accumulate(np.where(changes(fits), row, 0))
+        kept = np.flatnonzero(~(fits & (place_among_fits % 2 == 0)))
         starts, masks, is_close = starts[kept], np.bitwise_or.reduceat(masks, kept), is_close[kept]
     return starts

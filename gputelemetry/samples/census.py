@@ -1,4 +1,4 @@
-"""Which GPUs there were when, what they were called, and their job labels.
+"""The census: which GPUs there were when, what they were called, and which job labels they carried.
 
 All of this must be known before any slice is reduced. A census is taken of each slice as it is written, and
 the censuses of consecutive slices merge into the census of the whole.
@@ -16,23 +16,23 @@ from gputelemetry.core.schema import DIRECT_ACTIVITY, KEYS, SECOND, conform
 from gputelemetry.files.period import Period
 from gputelemetry.samples import hardware
 from gputelemetry.samples.consolidate import series_starts
-from gputelemetry.samples.hardware import GPU, SPAN
+from gputelemetry.samples.hardware import GPU, STRETCH
 from gputelemetry.samples.labels import DEVICES, LABELS, kinds_of, labels_of, merged_labels
 from gputelemetry.samples.timeline import two_digits
 
 # The columns of samples that a census is taken from.
 COLUMNS = (*KEYS, *hardware.COLUMNS, *DEVICES, "job_id")
-WORK_STEP = 300 * SECOND
-_WORKS_ABOVE = 0.05
+WORK_WINDOW = 300 * SECOND
+_WORKS_ABOVE = 0.05  # activity; monitoring alone causes less
 
 # A stored census that lacks any of these tables or columns is taken again.
 SCHEMAS: dict[str, pl.Schema] = {
     "gpus": pl.Schema(
         {
             **GPU,
-            **SPAN,
+            **STRETCH,
             "has_own_labels": pl.Boolean(),  # whether any of its labels has a `per_gpu_since`
-            "leading_kinds": pl.UInt8(),  # of its rows before its first label, which can end an earlier slice's span
+            "leading_kinds": pl.UInt8(),  # of its rows before its first label, which can end an earlier slice's stretch
             "spacing": pl.Int64(),  # between its latest samples. It is only a first guess, so a census may lack it.
         }
     ),
@@ -40,15 +40,15 @@ SCHEMAS: dict[str, pl.Schema] = {
     "models": hardware.MODELS,
     "identities": hardware.IDENTITIES,
     "labels": LABELS,
-    "job_ids": pl.Schema({"job_id": pl.String(), **SPAN}),  # when each label was on any GPU
-    # Stretches of steps in which some GPU of a node worked. Only for samples without labels, which tell far more.
-    "work": pl.Schema({"node": pl.String(), **SPAN}),
+    "job_ids": pl.Schema({"job_id": pl.String(), **STRETCH}),  # when each label was on any GPU
+    # Stretches of windows in which some GPU of a node worked. Only for samples without labels, which tell far more.
+    "work": pl.Schema({"node": pl.String(), **STRETCH}),
 }
 
 
 @dataclass(frozen=True)
 class Census:
-    """The tables of `SCHEMAS`."""
+    """The tables that describe some samples' GPUs and labels. `SCHEMAS` has their columns."""
 
     gpus: pl.DataFrame
     presence: pl.DataFrame
@@ -77,7 +77,7 @@ def take_census(samples: pl.DataFrame) -> Census:
     kinds = kinds_of(samples)
     labels, leading_kinds = labels_of(samples, starts, kinds)
     own = labels.group_by(*GPU).agg(has_own_labels=pl.col("per_gpu_since").count() > 0)
-    gpus = hardware.runs_at(samples, starts).join(own, on=[*GPU], how="left", maintain_order="left")
+    gpus = hardware.stretches_at(samples, starts).join(own, on=[*GPU], how="left", maintain_order="left")
     gpus = gpus.with_columns(
         pl.col("has_own_labels").fill_null(False),
         leading_kinds=leading_kinds,
@@ -103,12 +103,12 @@ def merge_censuses(parts: Sequence[Census]) -> Census:
         hardware.joined_identities(pl.concat(part.identities for part in parts)),
         merged_labels([part.labels for part in parts], [part.gpus for part in parts]),
         _job_ids(pl.concat(part.job_ids for part in parts)),
-        _joined_up(pl.concat(part.work for part in parts)),
+        _joined_work(pl.concat(part.work for part in parts)),
     )
 
 
 def _spacings(samples: pl.DataFrame, starts: Ints, kinds: Ints) -> pl.Series:
-    """The median of each GPU's last three spacings, to two digits: between readings of activity, if it has two."""
+    """Give the median of each GPU's last three spacings, to two digits; between readings of activity if it has two."""
 
     def among(time: Ints, first: Ints) -> pl.Series:
         times = time.take(np.maximum(run_ends(first, len(time)) - 1 - np.arange(4)[:, None], first), mode="clip")
@@ -122,30 +122,30 @@ def _spacings(samples: pl.DataFrame, starts: Ints, kinds: Ints) -> pl.Series:
     return among(time[rows], rows.searchsorted(starts)).fill_null(of_all)
 
 
-def _job_ids(spans: pl.DataFrame) -> pl.DataFrame:
-    return spans.group_by("job_id", maintain_order=True).agg(pl.min("first"), pl.max("last"))
+def _job_ids(labels: pl.DataFrame) -> pl.DataFrame:
+    return labels.group_by("job_id", maintain_order=True).agg(pl.min("first"), pl.max("last"))
 
 
 def _work(samples: pl.DataFrame, series_starts: Ints) -> pl.DataFrame:
-    """When each node worked, in steps of `WORK_STEP`."""
+    """Find the stretches in which each node worked, rounded to `WORK_WINDOW`."""
     if not (direct := [pl.col(name) > _WORKS_ABOVE for name in DIRECT_ACTIVITY if name in samples]):
         return SCHEMAS["work"].to_frame()
     works = samples.select_seq(pl.any_horizontal(direct).fill_null(False)).to_series().to_numpy()
-    step = samples["time"].to_numpy() // WORK_STEP
-    starts = union(run_starts(step), series_starts)
+    window = samples["time"].to_numpy() // WORK_WINDOW
+    starts = union(run_starts(window), series_starts)
     starts = starts[np.logical_or.reduceat(works, starts)]
-    steps = samples[starts, ["node"]].with_columns(step=step[starts])
-    goes_on = (pl.col("step").diff() == 1) & (pl.col("node") == pl.col("node").shift())
-    time, is_first = pl.col("step") * WORK_STEP, ~goes_on.fill_null(False)
-    runs = steps.select(
+    windows = samples[starts, ["node"]].with_columns(window=window[starts])
+    goes_on = (pl.col("window").diff() == 1) & (pl.col("node") == pl.col("node").shift())
+    time, is_first = pl.col("window") * WORK_WINDOW, ~goes_on.fill_null(False)
+    worked = windows.select(
         pl.col("node").filter(is_first).cast(pl.String),
         first=time.filter(is_first),
         last=time.filter(is_first.shift(-1, fill_value=True)),
     )
-    return _joined_up(runs)
+    return _joined_work(worked)
 
 
-def _joined_up(work: pl.DataFrame) -> pl.DataFrame:
+def _joined_work(work: pl.DataFrame) -> pl.DataFrame:
     """Merge a node's stretches of work that touch."""
-    stretches = hardware.stretches(work, "node", WORK_STEP).group_by("node", "stretch", maintain_order=True)
+    stretches = hardware.stretches(work, "node", WORK_WINDOW).group_by("node", "stretch", maintain_order=True)
     return stretches.agg(pl.min("first"), pl.max("last")).drop("stretch")

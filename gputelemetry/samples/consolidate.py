@@ -1,6 +1,6 @@
 """Bring rows in any order to the one form that the store and the metrics work on.
 
-That form is sorted by (node, gpu, time), with one row for each.
+That form is sorted by (node, gpu, time), with one row for each. Rows of two cards are never merged into one.
 """
 
 from functools import partial
@@ -15,12 +15,12 @@ from gputelemetry.core.executors import side_by_side
 from gputelemetry.core.schema import KEYS, SAMPLES, SECOND, as_datetime
 from gputelemetry.core.tally import Tally
 
-_AT_ONCE_US = SECOND // 10
-_CURE = (
+_AT_ONCE_US = SECOND // 10  # no card is swapped this fast
+_TWO_CARDS_CURE = (
     "If a column tells the machines apart, give --map COLUMN=node. If each has a file of its own, name the files after"
     " them, and give --map HOST_COLUMN=ignore. In one file, --map INDEX_COLUMN=ignore numbers the GPUs by these ids."
 )
-_FEW_ROWS = 10_000
+_FEW_ROWS = 10_000  # fewer are not worth threads
 
 
 def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
@@ -63,7 +63,10 @@ def consolidate(batches: list[pl.DataFrame], tally: Tally) -> pl.DataFrame:
 
 
 def _gathered(column: pl.Series, order: Ints, out: Floats | None = None) -> pl.Series:
-    """numpy does this in half of polars' time. Samples never hold NaN, so NaN can stand for null meanwhile."""
+    """Take a column's values in the given order, through numpy where possible, which needs half of polars' time.
+
+    Samples never hold NaN, so NaN can stand for null on the way.
+    """
     if column.null_count() == len(column):
         return column.clear(len(order))
     if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
@@ -73,7 +76,7 @@ def _gathered(column: pl.Series, order: Ints, out: Floats | None = None) -> pl.S
 
 
 def as_floats(column: pl.Series, dtype: type[np.floating[Any]]) -> Floats:
-    """A copy of numbers, in one piece, with NaN for null."""
+    """Copy a column of numbers into one array, with NaN for null."""
     if column.dtype != pl.Float32 and (column.dtype != pl.Int64 or column.has_nulls()):
         column = column.cast(pl.Float64)
     with np.errstate(over="ignore"):
@@ -81,17 +84,17 @@ def as_floats(column: pl.Series, dtype: type[np.floating[Any]]) -> Floats:
 
 
 def nans_for_nulls(column: pl.Series) -> pl.Series:
-    """For floats on their way to numpy. `to_numpy` would do this itself, in five times the time."""
+    """Fill the nulls of floats with NaN on their way to numpy. `to_numpy` would do it in five times the time."""
     return column.fill_null(np.nan) if column.has_nulls() else column
 
 
 def series_starts(samples: pl.DataFrame) -> Ints:
-    """Where each GPU's rows start in consolidated samples."""
+    """Find where each GPU's rows start in consolidated samples."""
     return run_starts(samples["node"].to_physical().to_numpy(), samples["gpu"].to_numpy())
 
 
 def label_runs(column: pl.Series) -> Ints:
-    """Where each run of one label, or of nulls, starts in a categorical column."""
+    """Find the rows at which a categorical column starts or changes its value, null included."""
     if column.null_count() == len(column):
         return np.zeros(min(len(column), 1), np.intp)
     return run_starts(column.to_physical().fill_null(2**32 - 1).to_numpy())
@@ -111,7 +114,7 @@ def _series_keys(rows: pl.DataFrame) -> Ints:
 
 
 def _without_copies(rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Tally) -> tuple[Ints, Bools]:
-    """Most repeats are exact, as when a dump was renamed or compressed, and those need no merging."""
+    """Drop from `order` the rows that repeat the one before exactly, as when a dump is given twice. Most repeats do."""
     copies = np.flatnonzero(~new_sample)
     for column in rows.drop(*KEYS):
         if len(copies):
@@ -142,13 +145,16 @@ def _merge_repeats(rows: pl.DataFrame, order: Ints, new_sample: Bools, tally: Ta
 
 
 def card(column: str = "gpu_uuid") -> pl.Expr:
-    """A UUID in one spelling. That of a MIG instance does not name its card."""
+    """Give a GPU's UUID in one spelling, or null for that of a MIG instance, which does not name its card."""
     uuid = pl.col(column).cast(pl.String).str.to_lowercase()
     return pl.when(~uuid.str.starts_with("mig-")).then(uuid.str.strip_prefix("gpu-")).alias("card")
 
 
 def refuse_two_gpus_as_one(rows: pl.DataFrame, order: Ints, series: Ints) -> None:
-    """A card that is swapped changes its id once; two cards take turns. `order` sorts the rows by `series` and time."""
+    """Raise an error if two cards' ids take turns under one node and index. A swapped card changes the id only once.
+
+    `order` sorts the rows by `series` and time.
+    """
     for name in (name for name in ("gpu_uuid", "pci_bus_id") if name in rows):
         named = order[rows[name].is_not_null().to_numpy()[order]] if rows[name].has_nulls() else order
         ids, own = rows[name].to_physical().fill_null(0).to_numpy()[named], series[named]
@@ -168,5 +174,5 @@ def refuse_two_gpus_as_one(rows: pl.DataFrame, order: Ints, series: Ints) -> Non
         for node, gpu, time, first, second, *_ in clashes.head(1).iter_rows():
             when = f"{as_datetime(time):%Y-%m-%d %H:%M:%S} UTC"
             raise TelemetryError(
-                f"GPU {gpu} of {quoted(node)} is both {quoted(first)} and {quoted(second)}, at {when}.", _CURE
+                f"GPU {gpu} of {quoted(node)} is both {quoted(first)} and {quoted(second)}, at {when}.", _TWO_CARDS_CURE
             )

@@ -1,4 +1,4 @@
-"""The rows at both ends of a slice that the spans and steps of the slices beside it depend on."""
+"""The edges of a slice: the rows at its two ends on which the spans and steps of the slices beside it depend."""
 
 import numpy as np
 import polars as pl
@@ -47,7 +47,10 @@ def edge_rows(samples: pl.DataFrame, *, first: bool = True, last: bool = True) -
 
 
 def _early_repeats(samples: pl.DataFrame, name: str, readings: Ints, is_new: Bools, starts: Ints) -> Ints:
-    """A job can end at any of these, and whether its sampler was frozen by then depends on which."""
+    """Find the repeated readings of a counter near the start of each series, which the edges must keep too.
+
+    A job can end at any of them, and whether its sampler counts as frozen by then depends on which.
+    """
     at = np.flatnonzero(~is_new)
     rows, time = readings[at], samples["time"].to_physical().to_numpy()
     first = readings[readings.searchsorted(starts[starts.searchsorted(rows, side="right") - 1])]
@@ -58,6 +61,6 @@ def _early_repeats(samples: pl.DataFrame, name: str, readings: Ints, is_new: Boo
 
 
 def edges_of(samples: pl.DataFrame) -> pl.DataFrame:
-    """The `edge_rows`, with those of the `EDGE_COLUMNS` that the samples have."""
+    """Give the edges of some samples, with only the `EDGE_COLUMNS`."""
     samples = samples.select(name for name in EDGE_COLUMNS if name in samples)
     return samples[np.flatnonzero(edge_rows(samples))] if samples.height else samples

@@ -1,6 +1,6 @@
-"""When each GPU reported, which model it was, and what else it was called: each as spans of time.
+"""When each GPU reported, which model it was, and what else it was called: each as stretches of time.
 
-The spans of consecutive stretches of samples join into exactly those of the whole.
+The stretches of consecutive slices join into exactly those of all their samples together.
 """
 
 import numpy as np
@@ -10,17 +10,17 @@ from gputelemetry.core.arrays import Ints, run_ends, union
 from gputelemetry.core.schema import ACTIVITY_SOURCES, HOUR, conform
 from gputelemetry.samples.consolidate import label_runs
 
-# What a GPU's samples said still holds through a silence this long. A longer one ends its spans.
+# What a GPU's samples said still holds through a silence this long. A longer one ends its stretches.
 REMEMBERED_US = 12 * HOUR
 
 GPU: dict[str, pl.DataType] = {"node": pl.String(), "gpu": pl.Int16()}
-SPAN: dict[str, pl.DataType] = {"first": pl.Int64(), "last": pl.Int64()}
+STRETCH: dict[str, pl.DataType] = {"first": pl.Int64(), "last": pl.Int64()}
 # `second` is the time of the second sample, which tells a GPU from a stray row. A lost GPU can go on having rows,
 # but no readings of activity or power.
-PRESENCE = pl.Schema({**GPU, **SPAN, **dict.fromkeys(("second", "last_reading", "rows"), pl.Int64())})
-MODELS = pl.Schema({"gpu_model": pl.String(), **GPU, **SPAN})
+PRESENCE = pl.Schema({**GPU, **STRETCH, **dict.fromkeys(("second", "last_reading", "rows"), pl.Int64())})
+MODELS = pl.Schema({"gpu_model": pl.String(), **GPU, **STRETCH})
 # UUIDs, PCI ids and device names, spelled as in job records. One holds `until` it is replaced or forgotten.
-IDENTITIES = pl.Schema({"id": pl.String(), "source": pl.String(), **GPU, **SPAN, "until": pl.Int64()})
+IDENTITIES = pl.Schema({"id": pl.String(), "source": pl.String(), **GPU, **STRETCH, "until": pl.Int64()})
 
 _SPELLINGS = {
     "gpu_uuid": "GPU-" + pl.col("gpu_uuid").str.to_lowercase().str.strip_prefix("gpu-"),
@@ -32,19 +32,19 @@ COLUMNS = (*READINGS, "gpu_model", *_SPELLINGS)
 
 
 def hardware_of(samples: pl.DataFrame, series_starts: Ints) -> dict[str, pl.DataFrame]:
-    """The `presence`, `models` and `identities` of consolidated samples."""
+    """Give the census's tables `presence`, `models` and `identities` for consolidated samples."""
     time, starts = samples["time"].to_numpy(), series_starts
     if (time[run_ends(starts, len(time)) - 1] - time[starts] > REMEMBERED_US).any():
         starts = union(starts, np.flatnonzero(np.diff(time) > REMEMBERED_US) + 1)
     rows = run_ends(starts, len(time)) - starts
-    presence = runs_at(samples, starts).with_columns(
+    presence = stretches_at(samples, starts).with_columns(
         rows=rows,
         second=pl.when(pl.Series(rows > 1)).then(pl.Series(time.take(starts + 1, mode="clip"))),
         last_reading=_last_readings(samples, starts),
     )
 
     def named(name: str) -> pl.DataFrame:
-        return runs_at(samples, union(starts, label_runs(samples[name])), name).drop_nulls(name)
+        return stretches_at(samples, union(starts, label_runs(samples[name])), name).drop_nulls(name)
 
     identities = [
         conform(named(name).with_columns(id=spelling, source=pl.lit(name)), IDENTITIES)
@@ -68,44 +68,44 @@ def _last_readings(samples: pl.DataFrame, starts: Ints) -> pl.Series:
     return samples["time"].gather(pl.Series(found).replace(0, None) - 1)
 
 
-def runs_at(samples: pl.DataFrame, starts: Ints, *labels: str) -> pl.DataFrame:
-    """The GPU, the labels, and the first and last time of each run of rows."""
+def stretches_at(samples: pl.DataFrame, starts: Ints, *labels: str) -> pl.DataFrame:
+    """Give the GPU, the labels, and the first and last time of the rows from each of the `starts` to the next."""
     time = samples["time"].to_numpy()
     return samples[starts, [*labels, *GPU]].with_columns(
         pl.col(*labels, "node").cast(pl.String), first=time[starts], last=time[run_ends(starts, len(time)) - 1]
     )
 
 
-def joined_presence(spans: pl.DataFrame) -> pl.DataFrame:
+def joined_presence(rows: pl.DataFrame) -> pl.DataFrame:
     second = pl.coalesce(pl.col("second").first(), pl.col("first").slice(1, 1).first())
     more = {"second": second, "last_reading": pl.max("last_reading"), "rows": pl.sum("rows")}
-    return conform(_joined(spans, [*GPU], **more), PRESENCE)
+    return conform(_joined(rows, [*GPU], **more), PRESENCE)
 
 
-def joined_models(spans: pl.DataFrame) -> pl.DataFrame:
-    return conform(_joined(spans, [*GPU], "gpu_model"), MODELS)
+def joined_models(rows: pl.DataFrame) -> pl.DataFrame:
+    return conform(_joined(rows, [*GPU], "gpu_model"), MODELS)
 
 
-def joined_identities(spans: pl.DataFrame) -> pl.DataFrame:
+def joined_identities(rows: pl.DataFrame) -> pl.DataFrame:
     until = pl.min_horizontal(pl.col("first").shift(-1).over("source", *GPU), pl.col("last") + REMEMBERED_US)
-    return conform(_joined(spans, ["source", *GPU], "id").with_columns(until=until), IDENTITIES)
+    return conform(_joined(rows, ["source", *GPU], "id").with_columns(until=until), IDENTITIES)
 
 
-def _joined(spans: pl.DataFrame, of: list[str], *values: str, **more: pl.Expr) -> pl.DataFrame:
-    """Join each span to the one before it, if that is of the same thing, says the same, and is still remembered."""
+def _joined(table: pl.DataFrame, of: list[str], *values: str, **more: pl.Expr) -> pl.DataFrame:
+    """Join each stretch to the one before it, if both agree in `of` and `values` and no long silence parts them."""
     differs = (pl.col(name) != pl.col(name).shift() for name in (*of, *values))
     is_new = pl.any_horizontal(*differs, pl.col("first") > pl.col("last").shift() + REMEMBERED_US).fill_null(True)
     return (
-        spans.sort(*of, "first")
-        .group_by(span=is_new.cum_sum(), maintain_order=True)
+        table.sort(*of, "first")
+        .group_by(stretch=is_new.cum_sum(), maintain_order=True)
         .agg(pl.first(*of, *values, "first"), pl.last("last"), **more)
     )
 
 
-def stretches(spans: pl.DataFrame, of: str, longest_silence: int = REMEMBERED_US) -> pl.DataFrame:
-    """Number the `stretch` of each span: those with one value of `of`, between longer silences."""
+def stretches(rows: pl.DataFrame, of: str, longest_silence: int = REMEMBERED_US) -> pl.DataFrame:
+    """Number a `stretch` for each row. Rows with one value of `of` share it, unless a longer silence parts them."""
     is_new = (pl.col("first") > pl.col("last").cum_max().shift() + longest_silence).over(of).fill_null(True)
-    return spans.sort(of, "first").with_columns(stretch=is_new.cum_sum())
+    return rows.sort(of, "first").with_columns(stretch=is_new.cum_sum())
 
 
 def with_models(rows: pl.LazyFrame, models: pl.DataFrame, *, at: str, by: list[str]) -> pl.LazyFrame:

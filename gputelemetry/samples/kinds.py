@@ -1,4 +1,4 @@
-"""Spans where a GPU's counters come at different rates, and not every row has all of them."""
+"""Work out spans where a GPU's counters come at different rates, so that not every row has all of them."""
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,7 @@ _DIRECT, _INDIRECT, _ELECTRIC = 0b000111, 0b001000, 0b110000
 
 
 def kinds_in(samples: pl.DataFrame) -> Array:
-    """The bits of each row."""
+    """Give each row a bit for each of the `KINDS` of counter that it has."""
     kinds = np.zeros(samples.height, np.uint8)
     for bit, names in enumerate(KINDS):
         if columns := [column for name in names if name in samples and (column := samples[name]).count()]:
@@ -25,7 +25,7 @@ def kinds_in(samples: pl.DataFrame) -> Array:
 
 
 def spans_by_kind(timeline: Timeline, kinds: Array, default_s: float) -> tuple[Floats, Floats]:
-    """The seconds that each sample stands for, and those that its activity does: 0 if it has none that counts."""
+    """Give the seconds that each sample stands for, and those that its activity does: 0 if it has none that counts."""
     spans = timeline.spans_s(default_s)
 
     def among(is_member: Bools, elsewhere: float) -> Floats:
@@ -47,9 +47,10 @@ def spans_by_kind(timeline: Timeline, kinds: Array, default_s: float) -> tuple[F
 
 
 def _has_activity(timeline: Timeline, kinds: Array, spans: Floats) -> Bools:
-    """A lesser counter fills in for a lost reading of a better one, but not between those of a slower one.
+    """Mark the rows whose activity counts.
 
-    The two would then take turns. Pipes and DRAM, which give only a lower bound, never fill in.
+    A lesser counter fills in for a lost reading of a better one. It does not fill in between the readings of a better
+    one that is slower, since the two would take turns. Pipes and DRAM give only a lower bound, and never fill in.
     """
     has_activity: Bools = (kinds & (_DIRECT | _INDIRECT)) > 0
     for bit in (0b001, 0b010):

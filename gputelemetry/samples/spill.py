@@ -17,13 +17,13 @@ from gputelemetry.core.errors import TelemetryError
 from gputelemetry.core.schema import FOREVER
 
 ALL_TIME = (-FOREVER, FOREVER)
-_TIMES_FOR_EACH_CUT = 3001
+_TIMES_FOR_EACH_CUT = 3001  # so many times from each part place a cut to within a few percent
 _ROWS_PER_SPILL = 2**16  # few, so that a stretch of time is read back with little else
 
 
 @dataclass(frozen=True)
 class Spill:
-    """One frame, somewhere in a file. `first` and `last` are its earliest and latest `time`."""
+    """Where one frame lies in a temporary file. `first` and `last` are its earliest and latest `time`."""
 
     path: Path
     offset: int
@@ -45,7 +45,7 @@ def write_spills(frames: Iterable[pl.DataFrame], folder: Path) -> list[Spill]:
 
 
 def read_spills(spills: Iterable[Spill], start: int, end: int) -> Iterator[pl.DataFrame]:
-    """The frames that reach into the time from `start` up to but not including `end`, whole."""
+    """Yield, whole, each frame that reaches into the time from `start` up to but not including `end`."""
     for spill in spills:
         if spill.first < end and spill.last >= start:
             with spill.path.open("rb") as file:
@@ -54,12 +54,12 @@ def read_spills(spills: Iterable[Spill], start: int, end: int) -> Iterator[pl.Da
 
 
 def between(frames: Iterable[pl.DataFrame], start: int, end: int) -> Iterator[pl.DataFrame]:
-    """The rows of each frame from `start` up to but not including `end`."""
+    """Yield the rows of each frame from `start` up to but not including `end`."""
     return (frame.filter(pl.col("time").is_between(start, end, closed="left")) for frame in frames)
 
 
 def even_cuts(frames: Iterable[pl.DataFrame], rows: int, most_rows: int, start: int, end: int) -> list[int]:
-    """Times from `start` to `end` that cut the frames' `rows` rows into equal parts of about `most_rows` at most.
+    """Choose times from `start` to `end` that cut the frames' `rows` into equal parts of about `most_rows` or less.
 
     They go by where the rows are, which may be a few minutes of that time. If one part will do, no frame is read.
     """
@@ -88,7 +88,7 @@ class SpillFolder:
 
 
 class WaitingRows:
-    """Frames with a `time`: in memory up to `most_rows`, and past that in a `SpillFolder`."""
+    """A buffer of frames that have a `time`: in memory up to `most_rows`, and past that in a `SpillFolder`."""
 
     def __init__(self, most_rows: float) -> None:
         self.frames: list[pl.DataFrame] = []
@@ -120,7 +120,10 @@ class WaitingRows:
             self.frames = [change(pl.concat(self.frames, how="diagonal"))]
 
     def stretches(self, most_rows: int) -> list[tuple[int, int]]:
-        """The start and end of stretches of time that have about so many rows at most; one, if all are in memory."""
+        """Cut time into stretches of about `most_rows` rows or less, each a start and an end.
+
+        Rows in memory make only one.
+        """
         if not self.is_spilled:
             return [ALL_TIME] * bool(self.frames)
         self._spill()
@@ -132,7 +135,7 @@ class WaitingRows:
         return (self.between(start, end) for start, end in self.stretches(most_rows))
 
     def between(self, start: int, end: int) -> pl.DataFrame:
-        """The rows of one of the `stretches`, in any order."""
+        """Give the rows of one of the `stretches`, in any order."""
         if not self.is_spilled:
             return pl.concat(self.frames, how="diagonal")
         rows = pl.concat([self._no_rows, *between(read_spills(self._spills, start, end), start, end)], how="diagonal")

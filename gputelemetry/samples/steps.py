@@ -17,7 +17,7 @@ _FINER_THAN_TENTHS = 0.005  # whole watts or tenths can rightly repeat, but fine
 
 
 class Steps(NamedTuple):
-    """Each step's energy, and the seconds of it that were measured, and in which the sampler was frozen."""
+    """Each step's energy, its seconds that were measured, and its seconds in which the sampler was frozen."""
 
     joules: Floats
     measured_s: Floats
@@ -25,7 +25,10 @@ class Steps(NamedTuple):
 
 
 def steps_of(timeline: Timeline, power_w: Floats, energy_j: Floats, settings: Settings) -> Steps:
-    """Where readings are rarer than samples, the steps between two of them share their energy by time."""
+    """Work out each sample's step.
+
+    Where readings are rarer than samples, the steps between two share energy by time.
+    """
     is_blank = np.isnan(power_w) & np.isnan(energy_j)
     if not is_blank.any():
         return _between_readings(timeline, power_w, energy_j, settings)
@@ -52,7 +55,9 @@ def _between_readings(timeline: Timeline, power_w: Floats, energy_j: Floats, set
     is_believed = (rise >= 0) & (rise <= (seconds + 1) * settings.max_power_w)
     is_believed[_near_falls(timeline, energy_j, rise, settings)] = False
     low = np.flatnonzero(is_believed & ((rise < LEAST_OF_POWER * trapezoid) | (rise == 0)))
-    is_stale = (rise[low] == 0) & (trapezoid[low] != 0) & (_runs(timeline, energy_j, low)[0] >= settings.stale_after_s)
+    is_stale = (
+        (rise[low] == 0) & (trapezoid[low] != 0) & (_standstills(timeline, energy_j, low)[0] >= settings.stale_after_s)
+    )
     stale, low = low[is_stale], low[~is_stale]
     is_believed[low[_is_too_slow(timeline, power_w, energy_j, low)]] = False
 
@@ -63,15 +68,16 @@ def _between_readings(timeline: Timeline, power_w: Floats, energy_j: Floats, set
     joules[stale] = np.nan
 
     frozen_s = np.zeros(len(seconds))
-    for rows in (stale, _repeating(timeline, power_w, rise, settings)):
+    for rows in (stale, _frozen_by_power(timeline, power_w, rise, settings)):
         frozen_s[rows] = seconds[rows]
     return Steps(joules, np.where(np.isnan(joules), 0, seconds), frozen_s)
 
 
 def _near_falls(timeline: Timeline, energy_j: Floats, rise: Floats, settings: Settings) -> Ints:
-    """The steps within three of a small fall or of two resets.
+    """Find the steps within three of a small fall of the energy counter, or of two resets.
 
-    So falls a column of joules per step, and a counter whose samples a clock that stepped back has shuffled.
+    Their rises are not believed. Such falls show a column of joules per step, or samples that were shuffled by a clock
+    that was set back.
     """
     falls = np.flatnonzero(rise < 0)
     falls = falls[timeline.neighbours(falls, range(1, 2))[1][0] > 0]
@@ -83,11 +89,11 @@ def _near_falls(timeline: Timeline, energy_j: Floats, rise: Floats, settings: Se
 
 
 def _is_too_slow(timeline: Timeline, power_w: Floats, energy_j: Floats, rows: Ints) -> Bools:
-    """Whether, over its nearest changes of value, a counter rises by far less than the lowest power there gives."""
+    """Tell for each row whether the energy counter, over its nearest changes, rises by far less than power implies."""
     if not len(rows):
         return np.zeros(0, bool)
     readings = np.flatnonzero(~np.isnan(energy_j))
-    updates = readings[_run_starts(timeline.only(readings), energy_j[readings])]
+    updates = readings[_new_values(timeline.only(readings), energy_j[readings])]
     near, seconds = timeline.neighbours(rows, range(-2, 4), among=updates)
     # Where the changes run out, the stretch's last reading ends the time that is judged.
     last = readings[readings.searchsorted(timeline.stretch_of(rows)[1]) - 1]
@@ -99,30 +105,30 @@ def _is_too_slow(timeline: Timeline, power_w: Floats, energy_j: Floats, rows: In
     return is_slow
 
 
-def _repeating(timeline: Timeline, power_w: Floats, rise: Floats, settings: Settings) -> Ints:
-    """The steps in which power shows a frozen sampler, for want of an energy counter."""
+def _frozen_by_power(timeline: Timeline, power_w: Floats, rise: Floats, settings: Settings) -> Ints:
+    """Find the steps without an energy counter in which power repeats so exactly that the sampler must be frozen."""
     rows = np.flatnonzero(power_w[1:] == power_w[:-1])
     tenths = power_w[rows] * 10
     is_fine = np.abs(tenths - np.rint(tenths)) > _FINER_THAN_TENTHS
     rows = rows[is_fine & np.isnan(rise[rows]) & (timeline.spacing_s[rows] <= settings.stale_after_s / _LEAST_REPEATS)]
-    length_s, repeats = _runs(timeline, power_w, rows)
+    length_s, repeats = _standstills(timeline, power_w, rows)
     return rows[(length_s >= settings.stale_after_s) & (repeats >= _LEAST_REPEATS)]
 
 
-def _runs(timeline: Timeline, values: Floats, rows: Ints) -> tuple[Floats, Ints]:
-    """The seconds and the steps of the run of equal readings that each row is in, up to the end of its stretch."""
+def _standstills(timeline: Timeline, values: Floats, rows: Ints) -> tuple[Floats, Ints]:
+    """Give the seconds and the steps for which each row's reading stays the same, up to the end of its stretch."""
     if not len(rows):
         return np.zeros(0), rows
     readings = np.flatnonzero(~np.isnan(values))
     own, at = timeline.only(readings), readings.searchsorted(rows)
-    starts = _run_starts(own, values[readings])
-    run = starts.searchsorted(at, side="right") - 1
-    first, last = starts[run], np.minimum(run_ends(starts, len(readings))[run], own.stretch_of(at)[1]) - 1
+    starts = _new_values(own, values[readings])
+    standstill = starts.searchsorted(at, side="right") - 1
+    first, last = starts[standstill], np.minimum(run_ends(starts, len(readings))[standstill], own.stretch_of(at)[1]) - 1
     return (own.time[last] - own.time[first]) / SECOND, last - first
 
 
-def _run_starts(timeline: Timeline, values: Floats) -> Ints:
-    """Where each run of equal values starts. A silence of over `NEAR` ends one too."""
+def _new_values(timeline: Timeline, values: Floats) -> Ints:
+    """Find the rows at which a value is new: it has changed, starts a series, or follows a silence of over `NEAR`."""
     is_new = changes(values)
     is_new[1:] |= np.diff(timeline.time) > NEAR
     is_new[timeline.starts[timeline.starts < len(values)]] = True

@@ -1,7 +1,7 @@
-"""The time that each sample stands for, worked out from the samples beside it.
+"""Work out each sample's span, the time that it stands for, from the samples beside it.
 
-A *stretch* is a run of one GPU's samples that belong to one job. A sample may look back beyond its stretch, but never
-ahead of it, so that what comes after a job has no bearing on it.
+Each series is cut into stretches, in each of which the GPU belongs to one job. A sample may look back beyond its
+stretch, but never ahead of it, so that what comes after a job has no bearing on it.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from gputelemetry.core.schema import DAY, HOUR, SECOND
 SHORT_S = 60  # a spacing up to this is never a hole: it is the default window, which one sample may stand for
 SLOWER = 1.5  # the ratio of two spacings from which jitter does not explain it
 NEAR = HOUR  # how far a sample looks for counters that it lacks
-FURTHEST = DAY  # how far it looks for its neighbours
+FURTHEST = DAY  # how far a sample looks for its neighbours
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Timeline:
     cuts: Ints
 
     def only(self, rows: Ints) -> "Timeline":
-        """The timeline of some of the rows."""
+        """Give the timeline of some of the rows."""
         return Timeline(self.time[rows], rows.searchsorted(self.starts), rows.searchsorted(self.cuts))
 
     @cached_property
     def spacing_s(self) -> Floats:
-        """The seconds from each sample to the next of its stretch, or NaN."""
+        """Give the seconds from each sample to the next of its stretch, or NaN."""
         spacing = np.empty(len(self.time))
         np.subtract(self.time[1:], self.time[:-1], out=spacing[:-1])
         spacing /= SECOND
@@ -45,14 +45,14 @@ class Timeline:
         return spacing
 
     def stretch_of(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The first row of each row's stretch, and the row after its last."""
+        """Give the first row of each row's stretch, and the row after its last."""
         after = self.cuts.searchsorted(rows, side="right")
         return self.cuts[after - 1], self.cuts[after]
 
     def neighbours(self, rows: Ints, offsets: range, among: Ints | None = None) -> tuple[Ints, Floats]:
-        """For each offset and row: a neighbour's row, and the seconds to it, which are NaN if it is out of sight.
+        """Give each row's neighbour at each offset, and the seconds to it: NaN if the row may not look that far.
 
-        Offset 0 is the row itself; or `among` some rows only, the last of those that is not later.
+        Offset 0 is the row itself. If neighbours are sought `among` some rows only, it is the last of those not later.
         """
         found: Array = np.array(offsets)[:, None] + (rows if among is None else among.searchsorted(rows, "right") - 1)
         if among is not None:
@@ -63,7 +63,7 @@ class Timeline:
         return found.clip(0, len(self.time) - 1), np.where(is_in_sight, distance / SECOND, np.nan)
 
     def spans_s(self, default_s: float) -> Floats:
-        """The spacing to the next sample; or before a hole and at the end of a stretch, the usual spacing nearby.
+        """Give each sample's span: its step, or before a hole and at the end of a stretch the usual step nearby.
 
         >>> time = np.array([0, 10, 30, 40, 900, 910]) * SECOND
         >>> Timeline(time, np.array([0]), np.array([0, 6])).spans_s(default_s=1).tolist()
@@ -85,7 +85,7 @@ class Timeline:
 
 
 def _usual(spacings: Floats, default_s: float) -> Floats:
-    """The lower median of each column to two digits, which takes the jitter out. It must not be a hole itself."""
+    """Give each column's lower median without its jitter; or its shortest spacing if the median is a hole."""
     known: Ints = (spacings > 0).sum(axis=0)
     ordered = np.sort(spacings, axis=0)
     shortest, median = ordered[0], ordered[(known - 1) // 2, np.arange(len(known))]

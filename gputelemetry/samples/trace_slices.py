@@ -11,16 +11,17 @@ from gputelemetry.samples.consolidate import consolidate
 from gputelemetry.samples.spill import ALL_TIME, Spill, SpillFolder, WaitingRows, between, read_spills
 
 PART_ROWS = 2**19  # the engine has a part on each of its threads, and needs some 400 bytes for a row
+_MARGIN_US = 8 * SWEEP_US  # the rows of one sweep can follow one another for several times `SWEEP_US`
 
 
 @dataclass(frozen=True)
 class TracePart:
-    """Consolidated and aligned samples with `start` <= time < `end`."""
+    """One slice of a trace: consolidated and aligned samples with `start` <= time < `end`."""
 
     start: int
     end: int
     content: pl.DataFrame | Spill
-    folder: SpillFolder | None = None  # kept, so that it lasts
+    folder: SpillFolder | None = None  # held here, so that it is not removed
 
     def samples(self) -> pl.DataFrame:
         return next(read_spills([self.content], *ALL_TIME)) if isinstance(self.content, Spill) else self.content
@@ -34,7 +35,7 @@ class TracePart:
         return int(self.samples()["time"].to_numpy().max())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy may outlive the folder."""
+        """Pickle the samples themselves, since a copy may outlive the temporary folder."""
         return type(self), (self.start, self.end, self.samples())
 
 
@@ -48,7 +49,7 @@ def parts_of(rows: WaitingRows, tally: Tally) -> list[TracePart]:
         as_they_came = consolidate(own, tally)
         if (samples := _aligned(as_they_came, tally)).height < as_they_came.height:
             # A sweep's rows may lie on both sides of a cut.
-            wider = aligned(consolidate([rows.between(start - 8 * SWEEP_US, end + 8 * SWEEP_US)], Tally()))
+            wider = aligned(consolidate([rows.between(start - _MARGIN_US, end + _MARGIN_US)], Tally()))
             samples = next(between([wider], start, end))
         parts += [TracePart(start, end, spill, folder) for spill in folder.write([samples] if samples.height else [])]
     return parts

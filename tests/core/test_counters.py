@@ -25,7 +25,7 @@ ENTRY = """
 USE = r"""
 import json, pathlib
 import gputelemetry as gt
-from gputelemetry.readers.prometheus.queries import selectors
+from gputelemetry.readers.prometheus.server import selectors
 
 pathlib.Path("log.csv").write_text("time,gpu,Video clock [GHz]\n1772323200,0,1\n1772323210,0,2\n")
 pathlib.Path("scrape.txt").write_text('DCGM_FI_DEV_VIDEO_CLOCK{gpu="0",Hostname="n1"} 1200 1772323200000\n')

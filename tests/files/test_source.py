@@ -34,38 +34,59 @@ def compressed(text, codec, folder):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16", "utf-32"])
 def test_every_encoding_and_line_end(encoding, line_end, tmp_path):
     assert text_in(written(tmp_path / "file", TEXT.replace("\n", line_end).encode(encoding))) == TEXT
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_wide_encoding_needs_its_byte_order_mark(encoding, tmp_path):
+    assert text_in(written(tmp_path / "marked", f"\ufeff{TEXT}".encode(encoding))) == TEXT
+    with pytest.raises(gt.TelemetryError, match="without a byte-order mark"):
+        gt.read(written(tmp_path / "bare", TEXT.encode(encoding)))
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("utf-8", "Zürich"), ("latin-1", "Z\ufffdrich")])
 @pytest.mark.parametrize("end", ["\n", ""])
-def test_the_first_accent_may_come_late(encoding, end, tmp_path, monkeypatch):
+def test_an_accent_after_the_head_is_read_as_utf_8(encoding, name, end, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_BYTES", 50_000)
     path = written(tmp_path / "file", f"{ASCII_LINES}1,Zürich{end}".encode(encoding))
-    assert text_in(path) == f"{ASCII_LINES}1,Zürich\n"
+    assert text_in(path) == f"{ASCII_LINES}1,{name}\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("name", ["栗钢份堵栗钢份堵栗", "обучение", "🔥🔥🔥", "±°²³µ×÷" * 9])
+def test_latin_1_after_the_head_leaves_the_numbers_right(tmp_path):
+    rows = "".join(f"{n},n1,0,100\n" for n in range(30_000))
+    path = written(tmp_path / "file", f"time,node,gpu,power_w\n{rows}30000,nöde,0,250\n".encode("latin-1"))
+    samples = gt.read(path)
+    assert (samples.height, samples["power_w"].sum()) == (30_001, 3_000_250)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_head_may_end_inside_a_character(encoding, shift, tmp_path):
+    text = "x" * (shift + 1) + "\n" + f"{'🔥' * 50}\n" * 2000
+    assert text_in(written(tmp_path / "file", text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("name", ["栗钢份堵栗钢份堵栗", "赵丽", "обучение", "🔥🔥🔥", "±°²³µ×÷" * 9])
 def test_names_in_any_script(encoding, name, tmp_path):
     text = "JobID|State|JobName\n" + f"40000001|COMPLETED|{name}\n" * 3
     assert text_in(written(tmp_path / "file", text.encode(encoding))) == text
 
 
-@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
 def test_a_name_of_odd_symbols_does_not_rule_out_the_encoding(encoding, tmp_path):
     text = "JobID|State|JobName\n" + "40000001|COMPLETED|¤¦§¨©«¬®¯¶\n" * 20
     assert text_in(written(tmp_path / "file", text.encode(encoding))) == text
 
 
-def test_a_file_that_mixes_encodings_is_latin_1(tmp_path):
-    content = TEXT.encode() + ASCII_LINES.encode() + TEXT.encode("latin-1")
+def test_a_file_whose_head_mixes_encodings_is_latin_1(tmp_path):
+    content = TEXT.encode() + TEXT.encode("latin-1")
     assert text_in(written(tmp_path / "file", content)) == content.decode("latin-1")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 def test_a_cut_inside_a_character_spoils_only_its_line(encoding, tmp_path):
     assert text_in(written(tmp_path / "file", f"{TEXT}9,ö".encode(encoding)[:-1])).startswith(TEXT)
 
@@ -77,10 +98,12 @@ def test_the_codec_is_told_by_content_and_never_by_name(codec, tmp_path):
 
 
 @pytest.mark.parametrize("codec", CODECS)
-def test_a_cut_stream_gives_all_that_comes_before(codec, tmp_path):
+def test_a_cut_stream_loses_at_most_a_few_bytes_before_the_cut(codec, tmp_path):
     content = compressed(TEXT, codec, tmp_path)
     with Source(written(tmp_path / "cut", content + content[:12])) as opened:
-        assert (opened.head.decode(), opened.cut_short) == (TEXT, True)
+        assert opened.cut_short
+        assert TEXT.encode().startswith(opened.head)
+        assert len(opened.head) > len(TEXT.encode()) - 25
 
 
 def test_a_small_cut_gzip_file_keeps_its_first_lines(tmp_path):

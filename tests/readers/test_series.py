@@ -10,7 +10,7 @@ from pytest import approx
 
 import gputelemetry as gt
 from gputelemetry.readers.headers import match_header
-from gputelemetry.readers.prometheus import queries
+from gputelemetry.readers.prometheus import server
 
 UTIL, POWER, ENERGY = (f"DCGM_FI_DEV_{name}" for name in ("GPU_UTIL", "POWER_USAGE", "TOTAL_ENERGY_CONSUMPTION"))
 ENGINE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
@@ -31,7 +31,7 @@ def series(metric, values, **labels):
 
 
 def test_every_name_that_we_ask_a_server_for_is_read_in_a_known_unit():
-    names = [f"DCGM_{field}" for field in queries.FIELDS]
+    names = [f"DCGM_{field}" for field in server.FIELDS]
     assert [name for name in names if not match_header(name).certain] == ["DCGM_FI_DEV_GPU_UTIL_RATIO"]
 
 

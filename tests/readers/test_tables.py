@@ -25,7 +25,6 @@ HEADER, *ROWS = CLEAN.splitlines(keepends=True)
 SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "latin-1": CLEAN.encode("latin-1"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),

@@ -34,7 +34,7 @@ def changing_rows(rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_spans_of_slices_merge_into_those_of_the_whole(seed):
+def test_the_stretches_of_slices_merge_into_those_of_the_whole(seed):
     rng = random.Random(seed)
     rows = changing_rows(rng)
     cuts = [0, *sorted(rng.sample(range(1, len(rows)), 20)), len(rows)]

@@ -61,14 +61,14 @@ def _layout(header: str, head: list[str], context: ReadContext) -> Layout:
 
 
 def _for_table(name: str) -> str:
-    """Say what the format fixes, so that nothing is guessed from the values."""
+    """Add the unit that the trace format fixes to a column's name, so that nothing is guessed from the values."""
     if name.lower() in schema.FRACTIONS:
         return f"{name} [fraction]"
     return {"time": "time [utc]", **dict.fromkeys(ONLY_IN_TRACES, "")}.get(name.lower(), name)
 
 
 def _split(block: Block) -> tuple[list[tuple[int, str]], bytes, Ints]:
-    """The lines that start with #, each with its number; then all the others, and their numbers."""
+    """Split a block into its remarks, each with its line number; the bytes of its rows; and the rows' line numbers."""
     data = np.frombuffer(block.data, np.uint8)
     starts = line_starts(data)
     is_remark = data[starts[:-1]] == ord("#")
@@ -82,7 +82,7 @@ def _split(block: Block) -> tuple[list[tuple[int, str]], bytes, Ints]:
 
 
 def _as_written(rows: bytes, lines: Ints, layout: Layout) -> pl.DataFrame | None:
-    """Read rows that are just as the collector wrote them, at full speed. None if they are not."""
+    """Read rows at full speed if they are just as the collector wrote them, or else give None."""
     names = layout.header.split(",")
     is_regular = count_byte(rows, b",") == len(lines) * (len(names) - 1) and b'"' not in rows and b"\0" not in rows
     if not (rows and is_regular and layout.table and names[0] == "time"):

@@ -59,7 +59,10 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 
 
 class _Sweeps:
-    """Numbers sweeps across blocks. Each prints the GPUs in the same order, so a step back starts a new one."""
+    """A counter of sweeps across blocks.
+
+    Each sweep prints the GPUs in one order, so going back in it starts the next.
+    """
 
     def __init__(self) -> None:
         self._sweep, self._last_place = 0, -1
@@ -78,7 +81,7 @@ class _Sweeps:
 
 
 def _printing_order(gpus: list[int]) -> list[int]:
-    """Rising order, unless the order of first appearance explains the rows with fewer sweeps."""
+    """Find the order in which GPUs are printed: rising, unless that of first appearance makes fewer sweeps."""
 
     def sweeps(order: list[int]) -> int:
         return sum(order.index(after) <= order.index(before) for before, after in pairwise(gpus))

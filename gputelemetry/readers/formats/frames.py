@@ -8,7 +8,7 @@ import polars as pl
 from gputelemetry.files.frames import open_parquet, to_polars
 from gputelemetry.files.source import Source, row_numbers
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.tables.layouts import Tables
+from gputelemetry.readers.tables.table import Tables
 
 FORMAT = "Parquet"
 _BATCH_ROWS = 2**18

@@ -13,7 +13,7 @@ from gputelemetry.files.context import because
 from gputelemetry.files.json_text import are_rows, documents, frame_of, json_head, keys_of, read_json
 from gputelemetry.files.source import Block, Source, count_byte, decode, line_starts, row_numbers
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.tables.layouts import AnyTable, Tables
+from gputelemetry.readers.tables.table import AnyTable, Tables
 
 FORMAT = "JSON rows"
 _LDMS_INTERVAL_S = 10.0
@@ -57,7 +57,7 @@ def _rows_in(document: Any, tables: Tables, context: ReadContext) -> pl.DataFram
 
 
 def _averages(document: Any, tables: Tables, context: ReadContext) -> list[pl.DataFrame]:
-    """NERSC's `{job id: rows}`, in which each row is a mean over the job's GPUs; nothing for any other document."""
+    """Give a frame for each job of NERSC's `{job id: rows}` of means over GPUs; or none for any other document."""
     by_job = document.items() if isinstance(document, dict) else []
     if not all(job[:1].isdigit() and are_rows(rows) for job, rows in by_job):
         return []
@@ -73,7 +73,7 @@ def _averages(document: Any, tables: Tables, context: ReadContext) -> list[pl.Da
 
 
 def _labelled(cells: pl.DataFrame, job: object, context: ReadContext) -> pl.DataFrame:
-    """Put the job that the document names on rows that name none."""
+    """Label the rows with the job that the document names, unless they have labels of their own."""
     if not isinstance(job, str | int) or "job_id" in context.match(cells.columns).roles:
         return cells
     return cells.hstack([pl.Series("job_id", [str(job)]).new_from_index(0, cells.height)])
@@ -108,7 +108,7 @@ def _read_lines(source: Source, tables: Tables, context: ReadContext) -> Iterato
 
 
 def _parse_regular(block: Block) -> pl.DataFrame | None:
-    """Parse by the keys and types of the first lines. None means that some line needs a closer look."""
+    """Parse a block by the keys and types of its first lines, or give None if some line needs a closer look."""
     data = np.frombuffer(block.data, np.uint8)
     starts = line_starts(data)
     are_objects = (data[starts[:-1]] == ord("{")).all() and count_byte(block.data, b"{") == block.lines

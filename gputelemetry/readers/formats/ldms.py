@@ -20,6 +20,8 @@ FORMAT = "LDMS store_csv"
 _INTERVAL_S = 10.0
 _HEADER = re.compile(r'#(.*,)?"?Time(_msec)?"?,"?Time_usec\b')
 _ROW = re.compile(r"\d{10}\.\d{6},\d{1,6},|\d{13},\d{1,3},")
+_SAME_TICK_US = SECOND // 20  # the samplers of several nodes fire this close together, and no one sampler does
+_MOST_ODD_SHARE = 0.2  # of the steps; resets and clock changes of one node explain no more
 
 
 def sniff(source: Source) -> bool:
@@ -64,13 +66,16 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 
 
 def _refuse_several_nodes(samples: pl.DataFrame, context: ReadContext) -> None:
-    """An aggregator writes all its nodes into one file. Their clocks tick together, and their energy counts differ."""
+    """Raise an error if rows that name no host are from several nodes, as in an aggregator's file.
+
+    Several nodes show as samples of one index at nearly the same time, or as an energy counter that keeps falling.
+    """
     gap = pl.col("time").diff().over("gpu")
-    is_other_node = gap < pl.min_horizontal(gap.mean() / 10, SECOND // 20)
+    is_other_node = gap < pl.min_horizontal(gap.mean() / 10, _SAME_TICK_US)
     if "energy_j" in samples:
         is_other_node |= pl.col("energy_j").diff().over("gpu") < 0
     shared = samples.unique().sort("time").select(is_other_node).to_series()
-    if shared.sum() > max(shared.count() / 5, 1):
+    if shared.sum() > max(_MOST_ODD_SHARE * shared.count(), 1):
         cause = "the rows are from several nodes, and no column says which node a row is from."
         cure = (
             "If a column does tell them apart, name it, as in --map component_id=node. Otherwise have ldmsd store"
@@ -101,9 +106,10 @@ def _separate_header(source: Source, context: ReadContext) -> str:
 
 
 def header_file(path: Path) -> Path | None:
-    """`dcgm` pairs with `dcgm.HEADER`, and after a rollover `dcgm.<epoch>` with `dcgm.HEADER.<epoch>`.
+    """Find the file that holds a dump's header, or give None.
 
-    A `rename_template` can put the kind of file anywhere in the name, or in the folder's: `DATA`, or `HEADER`.
+    `dcgm` pairs with `dcgm.HEADER`, and after a rollover `dcgm.<epoch>` with `dcgm.HEADER.<epoch>`. A `rename_template`
+    can put the kind of file anywhere in the name, or in the folder's: `DATA`, or `HEADER`.
     """
     name = re.sub(COMPRESSED, "", path.name)
     schema, _, epoch = name.rpartition(".")

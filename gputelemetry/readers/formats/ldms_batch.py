@@ -9,7 +9,7 @@ import polars as pl
 from gputelemetry.core import limits
 from gputelemetry.core.errors import TelemetryError
 from gputelemetry.files.context import joined_lines
-from gputelemetry.files.source import count_byte
+from gputelemetry.files.source import Source, count_byte, decode
 from gputelemetry.readers.context import Bookmark, ReadContext
 from gputelemetry.readers.formats import ldms
 from gputelemetry.readers.options import ReadOptions
@@ -23,14 +23,25 @@ class JoinedContext(ReadContext):
 
 
 def read_joined(paths: list[Path], options: ReadOptions) -> tuple[pl.DataFrame, JoinedContext] | None:
-    """None unless all have one header that names hosts and GPUs, and nothing in them has to be judged by its file."""
+    """Read small dumps as one, or give None if they must be read one by one.
+
+    They can be joined if all are plain files under one header that names hosts and GPUs, and no row needs a note.
+    """
+    if options.mapped:
+        return None
+    contents = []
     try:
-        with paths[0].open("rb") as first:
-            header = (first_line := first.readline(SMALL_BYTES)).decode(errors="replace").rstrip("\r\n")
-        if options.mapped or not ldms.is_header(header):
-            return None
-        contents = [path.read_bytes() for path in paths]
-    except OSError:
+        for path in paths:
+            with Source(path) as source:
+                # Bookmarks are places in the file on disk.
+                if not source.is_plain or source.holes or not source.head.startswith(b"#"):
+                    return None
+                contents.append(source.read_all(SMALL_BYTES, "dump", ""))
+    except TelemetryError:
+        return None
+    first_line = contents[0][: contents[0].find(b"\n") + 1]
+    header = decode(first_line).rstrip("\r\n")
+    if not first_line.isascii() or not ldms.is_header(header):
         return None
     if not all(own.startswith(first_line) and own.endswith(b"\n") and own != first_line for own in contents):
         return None

@@ -40,7 +40,7 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
 
 
 def readings_in(content: bytes, points: Points, context: ReadContext) -> pl.DataFrame:
-    """The readings of one answer, or of several appended, as `points` takes them."""
+    """Parse one answer of the query API, or several appended, into readings for `Points.add`."""
     batch = _Batch()
     skeleton = batch.lift_arrays(content)
     found = [entry for document in documents(skeleton, context.name) for entry in _entries(document, context)]
@@ -51,7 +51,7 @@ def readings_in(content: bytes, points: Points, context: ReadContext) -> pl.Data
 
 
 def _entries(document: Any, context: ReadContext) -> Iterator[Any]:
-    """The series in an answer, or in any part of one that jq or promtool left."""
+    """Yield the series in an answer, or in any part of one that jq or promtool left."""
     if isinstance(document, list):
         for part in document:
             yield from _entries(part, context)
@@ -74,17 +74,17 @@ def _read_lines(source: Source, points: Points, context: ReadContext) -> None:
     try:
         for block in source.blocks():
             batch = _Batch()
-            for number, line in enumerate(batch.lift_arrays(block.data).split(b"\n"), block.first_line):
-                if line.strip(b" \t\r,\xef\xbb\xbf") and not batch.add(_loaded(line), number, points):
+            for number, line in enumerate(decode(batch.lift_arrays(block.data)).split("\n"), block.first_line):
+                if line.strip(" \t\r,") and not batch.add(_parsed_line(line), number, points):
                     context.skip_lines("not a series", 1, number)
             points.add(batch.frame())
     except LineTooLongError as error:
         raise context.error(error.cause, "Export again with max_rows_per_line=100000.", error.line) from error
 
 
-def _loaded(line: bytes) -> Any:
+def _parsed_line(line: str) -> Any:
     try:
-        return json.loads(decode(line).strip("\r, "))
+        return json.loads(line.strip("\r, "))
     except (ValueError, RecursionError):
         return None
 
@@ -96,12 +96,12 @@ class _Batch:
     arrays: list[bytes] = field(default_factory=list)
     series: list[tuple[int, int, int]] = field(default_factory=list)  # number, line and length
     pairs: list[bytes] = field(default_factory=list)
-    apart: list[tuple[int, int, int]] = field(default_factory=list)
+    split_series: list[tuple[int, int, int]] = field(default_factory=list)
     times: list[bytes] = field(default_factory=list)
     values: list[bytes] = field(default_factory=list)
 
     def lift_arrays(self, content: bytes) -> bytes:
-        """Put each array's number in its place, and leave the line numbers as they are."""
+        """Take the arrays of readings out of the JSON, and leave each one's number in its place, on the same lines."""
 
         def lift(array: re.Match[bytes]) -> bytes:
             self.arrays.append(array[2].translate(None, b'[]" \t\r\n'))
@@ -110,7 +110,7 @@ class _Batch:
         return _ARRAY.sub(lift, content)
 
     def add(self, entry: Any, line: int, points: Points) -> bool:
-        """Take a series; False if the entry is none."""
+        """Add the series that a JSON entry holds, and tell whether it held one."""
         try:
             labels = {str(key): str(value) for key, value in entry["metric"].items()}
             values = self.arrays[entry.get("values", entry.get("value"))["array"]]
@@ -127,14 +127,14 @@ class _Batch:
             self.series.append((number, line, length // 2))
             self.pairs.append(values)
         else:
-            self.apart.append((number, line, length))
+            self.split_series.append((number, line, length))
             self.times.append(times)
             self.values.append(values)
         return True
 
     def frame(self) -> pl.DataFrame:
         pairs = _cells(self.pairs)
-        numbers, lines, lengths = np.array(self.series + self.apart, np.int64).reshape(-1, 3).T
+        numbers, lines, lengths = np.array(self.series + self.split_series, np.int64).reshape(-1, 3).T
         return pl.DataFrame(
             {
                 "series": np.repeat(numbers, lengths),
@@ -148,10 +148,10 @@ class _Batch:
 def _cells(arrays: list[bytes]) -> pl.Series:
     if not arrays:
         return pl.Series(dtype=pl.String)
-    return pl.Series([b",".join(arrays).decode("latin-1")]).str.split(",").explode()
+    return pl.Series([decode(b",".join(arrays))]).str.split(",").explode()
 
 
 def _numbers(cells: pl.Series) -> pl.Series:
-    """Leave text that is not all numbers to the slower readers, which count what is wrong."""
+    """Cast cells to numbers if all are. Otherwise leave them to the slower readers, which count what is wrong."""
     numbers = cells.cast(pl.Float64, strict=False)
     return cells if numbers.has_nulls() else numbers

@@ -49,7 +49,7 @@ def sniff(source: Source) -> bool:
 
 
 def has_own_names(names: Sequence[str]) -> bool:
-    """Whether these are dmon's names, some of which mean other things elsewhere."""
+    """Tell whether a header has dmon's names, some of which mean other things elsewhere."""
     keys = set(map(map_key, names))
     return "gpu" in keys and bool(keys & {"sm", "pwr", "gtemp", "fb", "pclk", "rxpci", "mmaact", "smutil"})
 

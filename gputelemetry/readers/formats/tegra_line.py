@@ -29,12 +29,13 @@ RAIL_SETS = (
 
 
 def rail_pattern(rail: str) -> str:
-    """A rail is printed as its power now, then its mean so far."""
+    """Give the pattern for a rail's present power, which is printed before its mean so far."""
     return rf"\b{rail}\s+(\d+)(?:mW)?/"
 
 
 def parse(line: str) -> Values | None:
-    """
+    """Give the counters in one line of tegrastats, or None if it is not such a line.
+
     >>> parse("RAM 900/3964MB (lfb 9x4MB) GR3D_FREQ 50% POM_5V_IN 2500/2000")
     {'gpu_util': 0.5, 'hbm_used_mib': 900.0, 'hbm_total_mib': 3964.0, 'power_w': 2.5}
     """

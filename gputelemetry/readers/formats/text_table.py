@@ -19,9 +19,9 @@ from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.formats import smi_dmon, smi_screen
 from gputelemetry.readers.headers import map_key
 from gputelemetry.readers.tables.delimited import DelimitedRows, Layout
-from gputelemetry.readers.tables.layouts import Tables
 from gputelemetry.readers.tables.refusals import unknown_format
 from gputelemetry.readers.tables.stamps import STAMP, unstamped, unstamped_blocks
+from gputelemetry.readers.tables.table import Tables
 
 FORMAT = "table"
 
@@ -71,7 +71,7 @@ def _header_in(head: list[str], tables: Tables, context: ReadContext) -> Header 
 
 
 def _header_without_stamps(head: list[str], raw: Header | None, tables: Tables, context: ReadContext) -> Header | None:
-    """The header, if a shell has added times to this log. Those that start its rows may instead be its first column."""
+    """Find the header of a log to which a shell has added times; or give None, as when they are a column of it."""
     is_prefixed = raw and raw.line and re.match(STAMP, head[raw.line - 1])
     if raw and not is_prefixed and "time" in context.match(raw.names).roles:
         return None

@@ -1,4 +1,4 @@
-"""A log that was copied and truncated while it was written goes on without a header, and perhaps in mid-line."""
+"""Find the header of a log that was copied and truncated, and so goes on without one, perhaps in mid-line."""
 
 import hashlib
 import re
@@ -13,14 +13,14 @@ from gputelemetry.files.source import Source
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.rotation import older_copies
 from gputelemetry.readers.tables.delimited import has_number
-from gputelemetry.readers.tables.layouts import Tables
+from gputelemetry.readers.tables.table import Tables
 
 _IS_ROW = has_number(SEPARATORS.strip(" "))
 _TWO_NAMES = re.compile(r"[^\W\d]{3}.{0,200}\W[^\W\d]{3}")
 
 
 def inherit_header(source: Source, context: ReadContext) -> str | None:
-    """If the file starts with rows, find the last header that its log had before them."""
+    """Find the last header that a log had before this file, if the file starts with rows."""
     first, *others = source.head_lines()
     starts_with_rows = any(re.search(_IS_ROW, line) for line in (first, *others[:1]))
     is_header = _TWO_NAMES.search(first) and not re.search(_IS_ROW, first)
@@ -52,7 +52,10 @@ def _in_older_copies(path: Path, context: ReadContext) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _lines_of_words(path: Path, *version: int) -> list[str]:
-    """The last lines that may be headers. All later copies of a log ask for them."""
+    """Give a file's last lines without numbers, which may be headers.
+
+    `version` only keeps the cache from going stale.
+    """
     with Source(path) as source:
         blocks = (block.to_frame() for block in source.blocks() if not block.unfinished)
         wordy = (lines.filter(~pl.col("text").str.contains(_IS_ROW)) for lines in blocks)

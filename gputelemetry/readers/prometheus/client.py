@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from base64 import b64encode
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 from urllib.parse import SplitResult, unquote
 
 import requests
+from requests.auth import HTTPBasicAuth
 from urllib3 import BaseHTTPResponse, Retry
 from urllib3.exceptions import InvalidHeader, MaxRetryError
 
@@ -24,16 +25,22 @@ _TIMEOUTS_S = (10, 150)  # to connect, and to answer: Prometheus itself gives up
 _LONGEST_GET = 2000
 _ALL_OR_NOTHING = {"partial_response": "false", "deny_partial_response": "1"}  # for Thanos, and VictoriaMetrics
 _TOO_MUCH = re.compile(r"(?i)too many samples|exceed|limit|timed? ?out|timeout|too large|maxSamples")
+_LEAST_SCRUBBED = 8  # characters; a shorter secret could be part of a reading, and is left in an answer with data
 
 
 class TooMuchError(TelemetryError):
-    """The server would answer a smaller question."""
+    """The server refused a query as too large or too slow, and would answer a smaller one."""
 
 
 class _TransientError(TelemetryError):
-    """The same question may be answered in a moment."""
+    """A query failed in a way that may pass, so it is worth sending again."""
 
     response: BaseHTTPResponse | None = None  # which may say how long to wait
+
+
+def _with_token(token: str, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    request.headers["Authorization"] = f"Bearer {token}"
+    return request
 
 
 class Client:
@@ -47,26 +54,22 @@ class Client:
         if token := os.environ.get(TOKEN_VARIABLE, "").strip().removeprefix("Bearer "):
             if not re.fullmatch(r"[!-~]+", token):
                 raise TelemetryError(f"{TOKEN_VARIABLE} holds blanks or odd characters.", "Set it to the token alone.")
-            self._authorize("Bearer", token)
+            # Given as `auth`, the token is dropped on a redirect to another host, and ~/.netrc cannot replace it.
+            self._session.auth = partial(_with_token, token)
+            self._secrets.append(token)
         elif login.username:
-            pair = f"{unquote(login.username)}:{unquote(login.password or '')}"
-            self._authorize("Basic", b64encode(pair.encode()).decode())
-            self._secrets += filter(None, [unquote(login.password or "")])
-
-    def _authorize(self, scheme: str, secret: str) -> None:
-        # As `auth`, requests drops it on a redirect to another host, and ~/.netrc cannot replace it.
-        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            request.headers["Authorization"] = f"{scheme} {secret}"
-            return request
-
-        self._session.auth = sign
-        self._secrets.append(secret)
+            password = unquote(login.password or "")
+            self._session.auth = HTTPBasicAuth(unquote(login.username).encode(), password.encode())
+            self._secrets += filter(None, [password])
 
     def close(self) -> None:
         self._session.close()
 
     def query(self, expression: str, at_s: int, parse: Callable[[bytes], T]) -> T:
-        """What `parse` makes of the JSON answer to an instant query. It raises for one that was cut short."""
+        """Send an instant query, and give what `parse` makes of the JSON answer.
+
+        If `parse` raises, the query is retried.
+        """
         # Not mounted on the session: only an answer's body tells that it was cut, or that a 503 asks for less.
         retry = RETRY
         while True:
@@ -89,8 +92,8 @@ class Client:
                 method, f"{self._url}/api/v1/query", params=params, data=data, timeout=_TIMEOUTS_S, stream=True
             ) as response:
                 body = bytearray()
-                for piece in response.iter_content(2**20):
-                    body += piece
+                for part in response.iter_content(2**20):
+                    body += part
                     if len(body) > limits.JSON_DOCUMENT_BYTES:
                         raise TooMuchError("the answer is too large.")
         except requests.exceptions.SSLError as error:
@@ -101,6 +104,9 @@ class Client:
         except requests.RequestException as error:
             cure = "Check the address and that the server is up, then run this again."
             raise _TransientError(f"no answer: {self._reason(error)}.", cure) from None
+        sent = str(response.request.headers.get("Authorization", "")).partition(" ")[2]
+        if sent and sent not in self._secrets:  # a password as requests encoded it
+            self._secrets.insert(0, sent)
         content = self._scrubbed(bytes(body))
         if response.status_code != 200 or not re.search(rb'"status"\s*:\s*"success"', content):
             raise self._refusal(response.raw, content)
@@ -131,15 +137,15 @@ class Client:
         return TelemetryError(cause, "Give the address under which /api/v1/query answers.", self._url)
 
     def _scrubbed(self, content: bytes) -> bytes:
-        """A proxy may quote our request in its error or warning."""
+        """Take our token and password out of an answer, since a proxy may quote the request in its error or warning."""
         is_plain_data = content.startswith(b'{"status":"success"') and b'"warnings"' not in content
         for secret in [] if is_plain_data else self._secrets:
-            if len(secret) >= 8 or b'"resultType"' not in content:  # a short one could be part of a reading
+            if len(secret) >= _LEAST_SCRUBBED or b'"resultType"' not in content:
                 content = content.replace(secret.encode(), b"(secret)")
         return content
 
     def _reason(self, error: BaseException) -> str:
-        """The first cause. The errors around it repeat the whole query."""
+        """Give the message of an error's first cause. The errors around that one repeat the whole query."""
         while (inner := error.__cause__ or error.__context__) is not None:
             error = inner
         return self._scrubbed(str(error).encode()).decode()[:200]

@@ -1,6 +1,7 @@
 """A Prometheus server as a source of samples, cut into stretches that are fetched, and remembered, one by one."""
 
 import copy
+import json
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,22 +16,27 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.arguments import check_arguments
+from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SECOND
 from gputelemetry.files.times import parse_instant
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.formats.prometheus_json import readings_in
-from gputelemetry.readers.prometheus.queries import selectors
+from gputelemetry.readers.headers import ColumnMap
 from gputelemetry.readers.series.labels import NAME
+from gputelemetry.readers.series.places import LOOPBACK
 from gputelemetry.readers.series.points import Points
 
 _STRETCH_S = 3600
-_FIRST_CHUNK_S = 300
+_FIRST_QUERY_S = 300
 _FEW_READINGS = 1_000_000
 _SETTLED_AFTER_S = 900  # remote writes can arrive this late
 _LONGEST_RANGE_S = 5 * 366 * 86_400
 _ASK_LESS = "Fetch fewer nodes at once with --selector, or raise the server's --query.max-samples."
 _MATCHERS = re.compile(r'(\s*[A-Za-z_]\w*\s*(=~|!~|!=|=)\s*("([^"\\]|\\.)*+"|\'([^\'\\]|\\.)*+\')\s*(,|$))*+')
+FIELDS = [name for counter in COUNTERS.values() for name in counter.exporter.split()]
+_MINOR_NUMBER = "FI_DEV_(GPU_)?MINOR_NUMBER"
+_HOST_LABELS = ("node", "Hostname", "hostname", "host", "instance")  # in the order in which the reader prefers them
 
 
 class Prometheus:
@@ -77,14 +83,14 @@ class Prometheus:
         return f"Prometheus({self._url!r})"
 
     def _around(self, hosts: Sequence[str], start: datetime, end: datetime | None) -> "Prometheus":
-        """The same server, for only a job's nodes and time."""
+        """Give a copy that fetches only a job's nodes and time."""
         narrowed = copy.copy(self)
         narrowed._hosts, narrowed._since = hosts, int(start.timestamp())
         narrowed._until = int(end.timestamp()) + 1 if end else self._until
         return narrowed
 
     def _stretches(self) -> list["Stretch"]:
-        """Cut on the hour, so that another run over an overlapping range meets the same stretches."""
+        """Cut the range on the hour, so that a later fetch of an overlapping range has the same stretches."""
         if self._since is None:
             raise TelemetryError("--prometheus needs a time to start from.", "Give --since, such as 2026-03-01.")
         now = int(time.time()) + 1
@@ -94,26 +100,29 @@ class Prometheus:
             cause = f"cannot fetch from {first} UTC until {last} UTC."
             raise TelemetryError(cause, "Give a --since before --until and before now, and at most five years.")
         cuts = [since, *range(since - since % _STRETCH_S + _STRETCH_S, until, _STRETCH_S), until]
-        size = _ChunkSize()
+        size = _QuerySize()
         return [Stretch(self, start, end, size, end <= now - _SETTLED_AFTER_S) for start, end in pairwise(cuts)]
 
 
 @dataclass
-class _ChunkSize:
-    """How much time to ask for at once: more while answers are small, and never again as much as was refused."""
+class _QuerySize:
+    """How much time to ask for in one query: more while answers are small, and never again as much as was refused."""
 
-    chunk_s: int = _FIRST_CHUNK_S
+    query_s: int = _FIRST_QUERY_S
     most_s: int = _STRETCH_S
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """From `start` up to but not including `end`, in epoch seconds. A `settled` one will gain no more samples."""
+    """A server's time from `start` up to but not including `end`, in epoch seconds.
+
+    If `settled`, it gains no samples.
+    """
 
     server: Prometheus
     start: int
     end: int
-    size: _ChunkSize
+    size: _QuerySize
     settled: bool
 
     def __str__(self) -> str:
@@ -125,18 +134,18 @@ class Stretch:
         return f"{self.server._url} {self.server._selector} {self.start} {self.end}{tenant}"
 
     def read(self, context: ReadContext) -> Iterator[pl.DataFrame]:
-        """Fetch the stored samples themselves. `query_range` would repeat each for five minutes after it."""
+        """Fetch the stretch's samples as they are stored. `query_range` would repeat each for five minutes after it."""
         context.format, context.clock = "Prometheus", Clock.ABSOLUTE
         points, options = Points(context), context.options
         host_labels = [column.header for column in options.mapped.values() if column and column.meaning == "node"]
         host_labels = [label for label in host_labels if re.fullmatch(r"[A-Za-z_]\w*", label) and label != NAME]
         wanted = selectors(self.server._selector, self.server._hosts, options.mapped, host_labels)
-        for readings in self._chunks(wanted, partial(readings_in, points=points, context=context)):
+        for readings in self._answers(wanted, partial(readings_in, points=points, context=context)):
             points.add(readings)
         yield from points.samples()
 
-    def _chunks(self, wanted: list[str], parse: Callable[[bytes], pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        """Each selector's readings, in as few queries as the server will answer."""
+    def _answers(self, wanted: list[str], parse: Callable[[bytes], pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        """Yield each selector's readings, in as few queries as the server will answer."""
         from gputelemetry.readers.prometheus.client import Client, TooMuchError  # requests is slow to import
 
         size, seconds = self.size, pl.col("time").cast(pl.Float64, strict=False)
@@ -144,23 +153,23 @@ class Stretch:
             for selector in wanted:
                 start = self.start
                 while start < self.end:
-                    end = min(start + size.chunk_s, self.end)
+                    end = min(start + size.query_s, self.end)
                     try:
                         # One second more, because Prometheus 3 leaves out a range's first moment.
                         readings = client.query(f"{selector}[{end - start + 1}s]", end, parse)
                     except TooMuchError as error:
                         if end - start == 1:
                             raise TelemetryError(f"even for one second, {error.cause}", _ASK_LESS, str(self)) from None
-                        size.chunk_s = size.most_s = (end - start) // 2
+                        size.query_s = size.most_s = (end - start) // 2
                         continue
                     yield readings.filter(seconds.is_between(start, end, closed="left").fill_null(True))
                     if readings.height < _FEW_READINGS:
-                        size.chunk_s = min(2 * size.chunk_s, size.most_s)
+                        size.query_s = min(2 * size.query_s, size.most_s)
                     start = end
 
 
 def _split_address(url: str) -> tuple[SplitResult, str]:
-    """The parts of an address; and the server's base address, without a password or anything else that is secret."""
+    """Give the parts of a URL, and the server's base address without a password or anything else that is secret."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -170,3 +179,29 @@ def _split_address(url: str) -> tuple[SplitResult, str]:
         raise TelemetryError("--prometheus is not an HTTP address.", "Give one such as http://monitor:9090.")
     path = re.sub(r"(/api/v1(/query(_range)?)?|/graph|/query)?/*$", "", parts.path)
     return parts, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+
+
+def selectors(matchers: str, hosts: Sequence[str], mapped: ColumnMap, mapped_labels: Sequence[str]) -> list[str]:
+    """Write the PromQL selectors that together find each wanted series of dcgm-exporter once.
+
+    A range selector cannot say "this label or that", so with `hosts` there is one for each label that may name them.
+    """
+    names = [f"DCGM_({'|'.join([*FIELDS, _MINOR_NUMBER])})"]
+    names += [_literal(name) for name, column in mapped.items() if column and column.meaning in COUNTERS]
+    common = [_matches("__name__", f"(?i){'|'.join(names)}"), *filter(None, [matchers])]
+    if not hosts:
+        return [f"{{{','.join(common)}}}"]
+    any_host = f"({'|'.join(map(_literal, hosts))})([.:].*)?"
+    labels = list(dict.fromkeys([*mapped_labels, *_HOST_LABELS]))
+    unnamed = [_matches(label, f"|{LOOPBACK}") for label in labels]
+    return [
+        "{" + ",".join([*common, *unnamed[:at], _matches(label, any_host)]) + "}" for at, label in enumerate(labels)
+    ]
+
+
+def _matches(label: str, pattern: str) -> str:
+    return f"{label}=~{json.dumps(pattern)}"
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)

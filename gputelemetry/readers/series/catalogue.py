@@ -26,7 +26,7 @@ _INFO = "nvidia_smi_gpu_info"  # nvidia_gpu_exporter's other series have only a 
 
 
 class Catalogue:
-    """Numbers series as they turn up. `counters` lists the metrics that we use, and `counter_of` each series'.
+    """The series of one input, numbered as they turn up. `counter_of` has each one's place among the `counters`.
 
     A metric whose value is a GPU's minor number is among them, though it is no counter.
     """
@@ -42,7 +42,10 @@ class Catalogue:
         self._info: dict[str, dict[str, str]] = {}
 
     def number(self, labelled: Mapping[str, str]) -> int:
-        """The number of the series with these labels, or `UNUSED`. Labels that we do not use tell none apart."""
+        """Give the number of the series with these labels, or `UNUSED`.
+
+        Labels that we do not use make no new series.
+        """
         if labelled.get(NAME) == _INFO:
             self._info[labelled.get("uuid", "")] = self._known(labelled)
             return UNUSED
@@ -59,7 +62,7 @@ class Catalogue:
         return number
 
     def _known(self, labelled: Mapping[str, str]) -> dict[str, str]:
-        """The labels by their roles."""
+        """Give the values of the labels that we use, each under the name of its role."""
         keys = tuple(key for key, value in labelled.items() if value and key != NAME)
         if keys not in self._roles:
             roles = self._context.match(keys).roles
@@ -80,8 +83,8 @@ class Catalogue:
             self.counters += matched
         return self._counter_numbers[name]
 
-    def series(self, find_spans: Callable[[], pl.DataFrame]) -> pl.DataFrame:
-        """A row for each series, in order. `entity` numbers the GPUs and MIG instances, and is null if unknown."""
+    def series(self, find_stretches: Callable[[], pl.DataFrame]) -> pl.DataFrame:
+        """Give a row for each series, in order. `entity` numbers the GPUs and MIG instances, and is null if unknown."""
         self._report_names()
         schema = pl.Schema({"counter": pl.Int32(), **dict.fromkeys(("scraper", *_ROLES), pl.String())})
         series = pl.DataFrame(list(self._numbers), schema, orient="row")
@@ -94,7 +97,7 @@ class Catalogue:
         )
         if not series["job_id"].count():
             self._report_pods()
-        series = placed(series, find_spans, self._context)
+        series = placed(series, find_stretches, self._context)
         entity = pl.struct(pl.col("node", "gpu", "mig_id").cast(pl.String).fill_null("")).rank("dense")
         return series.with_columns(
             pl.col("scraper").rank("dense"), entity=pl.when(pl.col("gpu").is_not_null()).then(entity)

@@ -11,7 +11,7 @@ _LONGEST_LEGEND = 300
 
 
 def parse_labels(text: str) -> dict[str, str] | None:
-    """Read `key="value"` pairs, with or without braces. None if that is not what the text is.
+    """Read `key="value"` pairs, with or without braces; or give None for any other text.
 
     >>> parse_labels(r'{gpu="0", modelName="a \\"b\\""}')
     {'gpu': '0', 'modelName': 'a "b"'}

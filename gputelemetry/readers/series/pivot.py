@@ -14,7 +14,10 @@ from gputelemetry.readers.mig import MIG_COLUMNS
 
 
 def pivot(points: pl.DataFrame, series: pl.DataFrame, counters: Sequence[Column], context: ReadContext) -> pl.DataFrame:
-    """The rows are sorted by `entity` and `time`. Of conflicting values the larger is kept, as everywhere."""
+    """Give a row for each `entity` and `time`, in that order.
+
+    Of conflicting values the larger is kept, as everywhere.
+    """
     moments, moment = np.unique(points["time"].to_numpy(), return_inverse=True)
     keys, row = np.unique(points["entity"].to_numpy().astype(np.int64) * len(moments) + moment, return_inverse=True)
     context.tally.rows_merged += points.height - len(keys)
@@ -53,14 +56,14 @@ def with_minors(rows: pl.DataFrame, minors: pl.DataFrame) -> pl.DataFrame:
 
 
 def _all_jobs(jobs: pl.Series, row: Ints) -> pl.Series:
-    """Each row's label. The exporter gives a series for each job on a GPU, and none of them has it to itself."""
+    """Give each row a label that names all the jobs on its GPU, for each of which the exporter has a series."""
     pairs = pl.DataFrame({"row": row, "job_id": jobs}).unique().cast({"job_id": pl.String}).sort("row", "job_id")
     joined = pairs.group_by("row", maintain_order=True).agg(pl.col("job_id").str.join(schema.SHARED_WITH))
     return joined["job_id"].replace("", None).cast(pl.Categorical)
 
 
 def _best_described(series: pl.DataFrame, labels: list[str], number: Ints, row: Ints) -> Ints:
-    """For each row, the one of its series that has a job, and otherwise the most labels."""
+    """Choose the series whose labels each row gets: one that names a job, or else the one with the most labels."""
     merit = pl.sum_horizontal(0, *(pl.col(name).is_not_null() * (10 if name == "job_id" else 1) for name in labels))
     ranked = series.with_columns(merit=merit).select(pl.arg_sort_by("merit", pl.col("job_id").cast(pl.String)))
     by_rank = ranked.to_series().to_numpy()

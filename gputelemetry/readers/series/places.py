@@ -5,7 +5,7 @@ from collections.abc import Callable
 import polars as pl
 
 from gputelemetry.core.errors import quoted
-from gputelemetry.readers.cards import apart, at_one_time, together
+from gputelemetry.readers.cards import at_one_time, join_moved_cards, split_shared_places
 from gputelemetry.readers.context import ReadContext
 from gputelemetry.readers.identity import GpuNumbers, gpu_indices, labels
 from gputelemetry.samples.consolidate import card
@@ -14,8 +14,11 @@ LOOPBACK = r"localhost(\..*)?|127\.[\d.]+|0\.0\.0\.0|::1"  # every machine has t
 _IS_WHOLE_UUID = pl.col("card").str.contains(r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 
 
-def placed(series: pl.DataFrame, find_spans: Callable[[], pl.DataFrame], context: ReadContext) -> pl.DataFrame:
-    """`find_spans` says when each `series` has readings. That reads them all, so it waits for labels that disagree."""
+def placed(series: pl.DataFrame, find_stretches: Callable[[], pl.DataFrame], context: ReadContext) -> pl.DataFrame:
+    """Settle the `node` and `gpu` of each series.
+
+    `find_stretches` says when each has readings. That reads them all, so it is called only if labels disagree.
+    """
     scraped = series["instance"].str.extract(r"^(?:\w+://)?(\[.*\]|[^/:]+)").str.strip_chars("[]")
     series = series.with_columns(
         card(),
@@ -25,8 +28,8 @@ def placed(series: pl.DataFrame, find_spans: Callable[[], pl.DataFrame], context
     series = series.with_columns(node=_node(context.node))
     series = series.with_columns(_gpus(series, context))
 
-    def spans() -> pl.DataFrame:
-        return find_spans().join(series.drop_nulls("gpu"), on="series")
+    def stretches() -> pl.DataFrame:
+        return find_stretches().join(series.drop_nulls("gpu"), on="series")
 
     def differs(name: str | pl.Expr, *within: str) -> bool:
         values = pl.col(name) if isinstance(name, str) else name
@@ -37,17 +40,17 @@ def placed(series: pl.DataFrame, find_spans: Callable[[], pl.DataFrame], context
         address = pl.col("scraped").cast(pl.String).fill_null("localhost")
         is_local = (address.n_unique().over("card") == 1) & ~address.str.contains(f"^({LOOPBACK})$")
         is_one_card = _IS_WHOLE_UUID | pl.col("card").is_in(series.filter(is_local)["card"].implode())
-        series = together(series, spans(), context.tally, also_at_one_time=is_one_card)
+        series = join_moved_cards(series, stretches(), context.tally, also_at_one_time=is_one_card)
     if differs("cluster", "node") or differs("scraped", "node", "gpu"):
-        _refuse_namesakes(spans(), context)
+        _refuse_namesakes(stretches(), context)
     if differs("card", "node", "gpu"):
-        series = _by_address(series, at_one_time(spans(), "card"), context)
-        series = apart(series, spans(), context.tally)
+        series = _by_address(series, at_one_time(stretches(), "card"), context)
+        series = split_shared_places(series, stretches(), context.tally)
     return series.drop("series", "card", "scraped", "instance", "cluster")
 
 
 def _node(default: str) -> pl.Expr:
-    """A series without a host has that of its UUID, so that one GPU under two label sets stays one."""
+    """Choose each series' node. One without a host gets that of its UUID, so one GPU under two label sets stays one."""
     named, scraped = (
         pl.when(~pl.col(name).cast(pl.String).str.contains(f"^({LOOPBACK})$")).then(name)
         for name in ("node", "scraped")
@@ -74,14 +77,14 @@ def _gpus(series: pl.DataFrame, context: ReadContext) -> pl.Series:
     return gpus.fill_null(0)
 
 
-def _refuse_namesakes(spans: pl.DataFrame, context: ReadContext) -> None:
-    """Two machines with one host label, where no UUID shows whether they are one."""
+def _refuse_namesakes(stretches: pl.DataFrame, context: ReadContext) -> None:
+    """Raise an error if two machines have one host label, and no UUID shows that they are one."""
     cards = pl.col("card").drop_nulls().n_unique().over("node", "gpu")
-    if (clashes := at_one_time(spans.filter(cards != 1), "cluster", ("node",))).height:
+    if (clashes := at_one_time(stretches.filter(cards != 1), "cluster", ("node",))).height:
         node, cluster = clashes.select("node", "cluster").row(0)
         cure = f"Ask the server for one cluster at a time, as with --selector 'cluster=\"{cluster}\"'."
         raise context.error(f"several clusters have a node {quoted(node)}.", cure)
-    if (clashes := at_one_time(spans.filter(cards == 0), "scraped")).height:
+    if (clashes := at_one_time(stretches.filter(cards == 0), "scraped")).height:
         node, gpu = clashes.select("node", "gpu").row(0)
         cause = f"GPU {gpu} of {quoted(node)} comes from several addresses at one time, and has no UUID."
         cure = "If they are several machines, give --map instance=node. If they are one, give --map instance=ignore."
@@ -89,7 +92,7 @@ def _refuse_namesakes(spans: pl.DataFrame, context: ReadContext) -> None:
 
 
 def _by_address(series: pl.DataFrame, clashes: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
-    """Where a host label is that of several machines, the address that was scraped may tell them apart."""
+    """Name nodes by the address that was scraped, where one host label is that of several machines."""
     is_mixed = pl.col("node").is_in(clashes["node"].implode()) & (pl.col("scraped").n_unique().over("node") > 1)
     for node in series.filter(is_mixed)["node"].head(1):
         context.note(f"several machines have the host label {quoted(node)}, so their nodes are named by instance.")

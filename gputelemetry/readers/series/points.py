@@ -8,7 +8,7 @@ import polars as pl
 
 from gputelemetry.core.schema import SECOND
 from gputelemetry.readers.capacity import with_capacity
-from gputelemetry.readers.cards import spans_of
+from gputelemetry.readers.cards import stretches_by
 from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.identity import gpu_indices
@@ -21,11 +21,11 @@ from gputelemetry.samples.spill import WaitingRows
 
 POINTS_IN_MEMORY = 4_000_000
 _EXPORTER_INTERVAL_S = 30.0
-_NO_SPANS = pl.DataFrame(schema={"series": pl.UInt32, "first": pl.Int64, "last": pl.Int64})
+_NO_STRETCHES = pl.DataFrame(schema={"series": pl.UInt32, "first": pl.Int64, "last": pl.Int64})
 
 
 class Points:
-    """A point is one reading: a series, a time and a value. Past `POINTS_IN_MEMORY`, they wait in temporary files."""
+    """The readings of one input, each a *point*: a series, a time and a value. Many of them wait in temporary files."""
 
     def __init__(self, context: ReadContext, time_unit: float | None = None) -> None:
         context.default_interval = _EXPORTER_INTERVAL_S
@@ -36,12 +36,15 @@ class Points:
         self.is_empty = True
 
     def number(self, labels: Mapping[str, str]) -> int:
-        """What `add` is to call the series with these labels."""
+        """Give the number by which `add` knows the series with these labels."""
         self.is_empty = False
         return self._catalogue.number(labels)
 
     def add(self, points: pl.DataFrame, *, decimal_comma: bool = False) -> None:
-        """Take `series`, `value` and `line`, and `time` if the input has times. Cells may be text."""
+        """Add points that have a `series`, a `value` and a `line`, and a `time` if the input has times.
+
+        Cells may be text.
+        """
         points = points.filter(pl.col("series") != UNUSED)
         if points.is_empty():
             return
@@ -65,10 +68,10 @@ class Points:
     def samples(self) -> Iterator[pl.DataFrame]:
         if self.is_empty:
             return
-        series = self._catalogue.series(cache(self._spans))
+        series = self._catalogue.series(cache(self._series_stretches))
         meanings = pl.Series([column.meaning for column in self._catalogue.counters])
         is_minor = pl.lit(meanings.gather(series["counter"]) == "gpu_minor").gather("series")
-        for points in self._stretches():
+        for points in self._in_stretches():
             points = self._placed(points, series)
             minors, points = points.filter(is_minor), points.filter(~is_minor)
             self._context.tally.rows_merged += minors.height
@@ -76,10 +79,12 @@ class Points:
                 rows = with_minors(pivot(points, series, self._catalogue.counters, self._context), minors)
                 yield with_capacity(folded(repair_series(rows, self._context), self._context))
 
-    def _spans(self) -> pl.DataFrame:
-        """When each series has readings. Without times, all are at one moment."""
-        timed = (part if "time" in part else part.with_columns(time=pl.lit(0, pl.Int64)) for part in self._stretches())
-        return pl.concat([_NO_SPANS, *(spans_of(points, "series") for points in timed)])
+    def _series_stretches(self) -> pl.DataFrame:
+        """Find the stretches in which each series has readings. Without times, all are at one moment."""
+        timed = (
+            part if "time" in part else part.with_columns(time=pl.lit(0, pl.Int64)) for part in self._in_stretches()
+        )
+        return pl.concat([_NO_STRETCHES, *(stretches_by(points, "series") for points in timed)])
 
     def _placed(self, points: pl.DataFrame, series: pl.DataFrame) -> pl.DataFrame:
         """Give each point its GPU, and a time if it has none."""
@@ -93,7 +98,7 @@ class Points:
         self._context.note_assumed_interval()
         return points.with_columns(time=scrape_numbers(points, series) * round(self._context.interval * SECOND))
 
-    def _stretches(self) -> Iterator[pl.DataFrame]:
+    def _in_stretches(self) -> Iterator[pl.DataFrame]:
         if self._untimed and self._timed.columns:
             raise self._context.error("some readings have times and some have none.", "Split the file there.")
         stretches = [pl.concat(self._untimed)] if self._untimed else self._timed.in_stretches(POINTS_IN_MEMORY)

@@ -18,7 +18,7 @@ _GRAFANA_FILE = re.compile(r"(.+?)-data-(as-\w+-)?\d{4}-\d\d-\d\d")
 
 
 class LongTable:
-    """Hands its rows to `points`, and so has none of its own to give."""
+    """A table with a row for each reading. `samples` hands the rows to `points`, and returns none."""
 
     def __init__(self, headers: Headers, points: Points, context: ReadContext) -> None:
         self.headers, self._points, self._context = headers, points, context
@@ -51,7 +51,7 @@ class LongTable:
 
 
 class WideTable:
-    """Hands its columns to `points`, and so has no rows of its own to give."""
+    """A table with a column for each series. `samples` hands the columns to `points`, and returns no rows."""
 
     def __init__(self, headers: Headers, points: Points, context: ReadContext) -> None:
         self._positions = series_columns(headers)
@@ -78,7 +78,7 @@ class WideTable:
 
 
 def series_columns(headers: Headers) -> list[int]:
-    """The columns of a table that is a time and then series; none for any other table."""
+    """Give the positions of the series in a table that is a time and then series; or none for any other table."""
     if "time" not in headers.roles or headers.counters or headers.is_long:
         return []
     return [
@@ -89,7 +89,7 @@ def series_columns(headers: Headers) -> list[int]:
 
 
 def _is_label(name: str, headers: Headers) -> bool:
-    """A column that we do not know is left out, since it may differ from row to row."""
+    """Tell whether a column is a label of the series. One that we do not know is not, as it may differ in every row."""
     return name in OTHER_LABELS or (bool(name.strip()) and name not in headers.ignored)
 
 

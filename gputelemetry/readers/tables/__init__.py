@@ -1,1 +1,1 @@
-"""How rows of cells become samples, for all the formats that are tables."""
+"""Turn rows of cells into samples, for all the formats that are tables."""

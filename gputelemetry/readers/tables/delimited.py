@@ -14,10 +14,10 @@ from gputelemetry.files.context import because
 from gputelemetry.files.delimited import split_line, split_rows
 from gputelemetry.files.source import Block, count_byte, decode, line_starts, row_numbers
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.tables.layouts import AnyTable
+from gputelemetry.readers.tables.table import AnyTable
 
 _PROBE_BYTES = 2**16
-_LINES_PER_ODD_LINE = 5000  # with more of them, a piece costs more to start than to read line by line
+_LINES_PER_ODD_LINE = 5000  # with more of them, a block costs more to start than to read line by line
 # The first digits of a number with an exponent, or of one of DCGM's sentinels.
 _MAY_START_A_SMALLER_VALUE = re.compile(r"[1-9](\.\d*)?|.*\d[eE][-+]?\d")
 _SENTINELS = ("2147483632", "140737488355328", "9223372036854775792")
@@ -30,7 +30,7 @@ _NUMERIC_ROLES = {"time": pl.Float64(), "value": pl.Float64()} | dict.fromkeys(
 
 @dataclass
 class Layout:
-    """How to read the lines under one header. Without a `table`, they hold no GPU counters."""
+    """How to read the lines under one header. `table` is None if they hold no GPU counters."""
 
     header: str
     separator: str
@@ -46,9 +46,9 @@ class _Parsed(Block):
 
 
 class DelimitedRows:
-    """Reads blocks under a header that may recur or change. `find_layout` recognizes a header line.
+    """A reader of blocks under a header that may recur or change. `find_layout` recognizes a header line.
 
-    `ends_every_line` says so of the writer, which makes a last line without an end more likely cut.
+    `ends_every_line` says that the file's writer does so, which makes a last line without an end more likely cut.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class DelimitedRows:
         context.last_header = layout.header
 
     def parsed(self, block: Block) -> Block:
-        """The block with its cells under the present layout, if it has rows of that. Any thread can do this."""
+        """Parse a block's cells ahead of `samples`, if it fits the present layout. This is safe on any thread."""
         types, separator = self.layout.types, self.layout.separator
         cells = _parse(block.data, separator, types) if types and not block.unfinished else None
         return block if cells is None else _Parsed(**vars(block), cells=cells, types=types)
@@ -77,9 +77,9 @@ class DelimitedRows:
         lines = row_numbers(block.lines, block.first_line)
         if not block.unfinished and (rows := self.regular(block.data, lines, self._cells_of(block))) is not None:
             yield rows
-        elif self.layout.types and len(pieces := _around_odd_lines(block, self.layout.separator)) > 1:
-            for piece in pieces:
-                yield from self.samples(piece)
+        elif self.layout.types and len(parts := _around_odd_lines(block, self.layout.separator)) > 1:
+            for part in parts:
+                yield from self.samples(part)
         else:
             yield from self._line_by_line(block, distrust_last_cell)
 
@@ -108,7 +108,7 @@ class DelimitedRows:
         return self.layout if text == self.layout.header else self._find_layout(text)
 
     def regular(self, data: bytes, lines: pl.Series, cells: pl.DataFrame | None = None) -> pl.DataFrame | None:
-        """Parse straight into numbers. None means that some line needs a closer look."""
+        """Parse rows straight into samples, or give None if some line needs a closer look."""
         layout = self.layout
         if layout.table is None or layout.separator == " " or layout.decimal_comma:
             return None
@@ -158,7 +158,7 @@ class DelimitedRows:
         yield layout.table.samples(cells, lines["line"], decimal_comma=layout.decimal_comma)
 
     def _may_be_cut(self, cell: str) -> bool:
-        """Judge the last cell of a line without an end by the cells above it.
+        """Tell whether the last cell of a line without an end may be cut short, going by the cells above it.
 
         Of two values for one sample the larger stays. So a store can put right a number that was cut, unless the
         whole one turns out to be smaller, or no reading at all.
@@ -176,12 +176,12 @@ class DelimitedRows:
 
 
 def has_number(separators: str) -> str:
-    """A pattern for a line in which a cell starts with a digit, as none does in a header."""
+    """Give a pattern for a line in which a cell starts with a digit, as none does in a header."""
     return rf"""(^|[{re.escape(separators)}])\s*"?[-+]?\.?\d"""
 
 
 def _ends_with_a_key(table: AnyTable) -> bool:
-    """Whether the last column says whose sample a row is. Cut short, it would name another host, GPU or time."""
+    """Tell whether the last column says whose sample a row is. Cut short, it would name another host, GPU or time."""
     roles = {role for role, column in table.headers.roles.items() if column.position == len(table.headers.names) - 1}
     return bool(roles - {"value", "job_id", "phase", "gpu_model"})
 

@@ -1,4 +1,4 @@
-"""Say what a text is that we cannot read. An option is named only where it can help."""
+"""Word the errors for texts that we cannot read: say what each is, and name an option only where it can help."""
 
 import re
 from collections import Counter
@@ -33,7 +33,7 @@ _NUMBER = re.compile(r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)? ?[%°A-Za-z/]{0,5}")
 
 
 def refuse_run_totals(names: Sequence[str], place: str | Path) -> None:
-    """CodeCarbon's columns look like samples', but nothing was measured between one row's time and the next."""
+    """Raise an error for CodeCarbon's table, whose columns look like samples' but hold the totals of whole runs."""
     if {"project_name", "duration"} <= set(names) and {"gpu_energy", "energy_consumed", "emissions"} & set(names):
         cause = "this is CodeCarbon's table of run totals, with a row for each run, not samples over time."
         raise NotTelemetryError(cause, f"Its energy columns already hold each run's kWh. {RECORD_CURE}", place)
@@ -63,7 +63,7 @@ def unknown_format(path: Path, head: list[str]) -> NotTelemetryError:
 
 
 def _table_in(head: list[str], separator: str) -> list[list[str]]:
-    """The cells of the lines that have the usual width, if this separator makes rows with numbers of many lines."""
+    """Give the cells of the lines of the usual width, if this separator makes rows of numbers of enough lines."""
     rows = [split_line(line, separator) for line in head[:50] if line.strip()]
     widths = Counter(len(row) for row in rows if _has_numbers(row, separator))
     width, count = widths.most_common(1)[0] if widths else (0, 0)

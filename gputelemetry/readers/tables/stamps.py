@@ -27,7 +27,8 @@ STAMP = rf'^(?:\x1b\[\d?[HJ]|[ \t"#=*\[-])*(?:(?i:date|time|timestamp) ?: *)?({_
 
 
 def unstamped(lines: Sequence[str]) -> list[str]:
-    """
+    """Take the stamp off the start of each line.
+
     >>> unstamped(["Sun Mar  1 00:00:00 CET 2026", "[2026-03-01T00:00:00Z] GPU 0", "80 %"])
     ['', 'GPU 0', '80 %']
     """
@@ -35,7 +36,7 @@ def unstamped(lines: Sequence[str]) -> list[str]:
 
 
 def unstamped_blocks(source: Source, context: ReadContext) -> Iterator[Block]:
-    """The blocks without their stamps. Each one's are in `context.stamps` while it is read, once there are any."""
+    """Yield the blocks without their stamps, and keep the stamps of the present block in `context.stamps`."""
     for block in source.blocks():
         text = pl.Series(decode(block.data).split("\n"))
         stamps = pl.DataFrame([row_numbers(len(text), block.first_line), text.str.extract(STAMP).alias("time")])
@@ -47,13 +48,13 @@ def unstamped_blocks(source: Source, context: ReadContext) -> Iterator[Block]:
 
 
 def stamps_of(lines: pl.Series, stamps: pl.DataFrame) -> pl.DataFrame:
-    """For each line, the text of the last `time` that is on it or above it, and the line of that `stamp`."""
+    """Give each line the text of the last `time` that is on it or above it, and the line of that `stamp`."""
     time = pl.col("time").str.replace(r"^[A-Z][a-z]{2} +\d\d? ([\d:.]+)$", "$1")  # without a year, a time of day
     return lines.to_frame("line").join_asof(stamps.select("line", time, stamp="line"), on="line")
 
 
 def spread_within_seconds(samples: pl.DataFrame) -> pl.DataFrame:
-    """Stamps are whole seconds, so the sweeps of a faster log share them, and would be merged as repeats."""
+    """Spread the sweeps that share a stamp over its second. They would otherwise be merged as repeats."""
     gpu = [name for name in ("node", "gpu", "mig_id") if name in samples.columns]
     rows = samples.with_columns(second=pl.col("time").rle_id().over(gpu))
     rows = rows.with_columns(place=pl.int_range(pl.len()).over(*gpu, "second"), count=pl.len().over(*gpu, "second"))

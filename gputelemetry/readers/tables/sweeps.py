@@ -8,7 +8,14 @@ from gputelemetry.core.schema import COUNTERS, SECOND
 from gputelemetry.readers.context import Clock, ReadContext
 from gputelemetry.readers.tables.stamps import spread_within_seconds
 
-_MOST_GPUS_INFERRED = 16
+_MOST_GPUS_INFERRED = 16  # few nodes have more, and their users can give --gpus
+_WAIT_RATIO = 3  # the wait between two sweeps is at least this many times the gaps inside one
+_MOST_SLOW_SWEEPS = 0.02  # the share of sweeps that a slow answer from the driver may spoil
+_WAIT_QUANTILE = 0.96  # up to 16 GPUs, one gap in 16 is a wait; a log's few real interruptions lie above this
+_STEADY_SHARE = 0.8  # of the gaps, which are all waits in a log of one GPU
+# The GPUs of one sweep are read within a few hundredths of a second. Slower rows are likely, or surely, one GPU's.
+_LIKELY_ONE_GPU_US, _SURELY_ONE_GPU_US = 30_000, 90_000
+_SHORTEST_WAIT = 0.6  # of the usual wait, which a slow sweep before it shortens
 
 
 def timed_by_sweep(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
@@ -16,8 +23,8 @@ def timed_by_sweep(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     if "stamp" not in rows:
         context.clock = Clock.RELATIVE
         context.note_assumed_interval()
-        return _counted(rows.with_columns(stamp=pl.lit(0, pl.Int64), time=pl.lit(0, pl.Int64)), context)
-    rows = _counted(rows, context)
+        return _with_sweep_counts(rows.with_columns(stamp=pl.lit(0, pl.Int64), time=pl.lit(0, pl.Int64)), context)
+    rows = _with_sweep_counts(rows, context)
     if rows.select(pl.col("sweeps").max().over("stamp").filter(pl.col("sweeps") == 1).median() == 1).item():
         # As a rule each sweep has its stamp, so one that has none has lost it.
         if len(lost := rows.filter(pl.col("sweeps") > 1)["line"]):
@@ -31,7 +38,7 @@ def timed_by_sweep(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     return spread
 
 
-def _counted(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
+def _with_sweep_counts(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     """Count each GPU's `sweeps` since their stamp, going on from the file's earlier rows, and add them to `time`."""
     keys = ["node", "gpu", "instance", "stamp"]
     rows = rows.with_columns(
@@ -42,12 +49,12 @@ def _counted(rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     rows = rows.with_columns(sweeps=pl.int_range(1, pl.len() + 1).over(keys) + earlier.fill_null(0))
     latest = pl.concat([before, rows.select(before.columns)]).filter(pl.col("stamp") == pl.max("stamp"))
     context.sweeps = latest.group_by(keys).agg(pl.max("sweeps"))
-    step = round(context.interval * SECOND)
-    return rows.with_columns(pl.col("time") + (pl.col("sweeps") - 1) * step).drop("instance")
+    interval_us = round(context.interval * SECOND)
+    return rows.with_columns(pl.col("time") + (pl.col("sweeps") - 1) * interval_us).drop("instance")
 
 
 class SweepSplitter:
-    """Gives each node's rows to its GPUs in turn, block after block."""
+    """The GPUs of a log without an index: each node's rows go to its GPUs in turn, block after block."""
 
     def __init__(self, context: ReadContext) -> None:
         self._context, self._per_sweep = context, context.options.gpus
@@ -58,13 +65,13 @@ class SweepSplitter:
         return bool(self._next_gpu)
 
     def gpus_of(self, rows: pl.DataFrame) -> pl.Series:
-        """Each row's GPU. It is null in a sweep that lacks a row, because nothing says which row that is."""
+        """Give each row's GPU. It is null in a sweep that lacks a row, because nothing says which row that is."""
         nodes = rows.with_row_index().drop_nulls("node")
         parts = nodes.partition_by("node")
         if self._per_sweep is None and parts:
             self._per_sweep = self._count_gpus(parts)
-        elif parts and not self._next_gpu and (self._per_sweep or 1) % ((period := _period(parts[0])) or 1):
-            cause = f"--gpus is {self._per_sweep}, but the model names repeat every {period} rows."
+        elif parts and not self._next_gpu and (self._per_sweep or 1) % ((model_cycle := _model_cycle(parts[0])) or 1):
+            cause = f"--gpus is {self._per_sweep}, but the model names repeat every {model_cycle} rows."
             raise self._context.error(cause, "Count every GPU that the log has, a display card too.")
         gpus = np.full(rows.height, -1, np.int16)
         for part in parts:
@@ -92,10 +99,12 @@ class SweepSplitter:
         count = counts.pop() if len(counts) == 1 else None
         if count is None and len(nodes) == 1:
             count = _rows_per_header(nodes[0]["line"].to_numpy(), self._context.repeated_headers)
-        period = _period(nodes[0])
-        if count is None or count % (period or count + 1):
+        model_cycle = _model_cycle(nodes[0])
+        if count is None or count % (model_cycle or count + 1):
             cause = "no column says which GPU a row is from, and the times do not settle how many there are."
-            what, repeat = ("model names", period) if (period or 0) > 1 else ("values", _cycle(nodes[0]))
+            what, repeat = (
+                ("model names", model_cycle) if (model_cycle or 0) > 1 else ("values", _value_cycle(nodes[0]))
+            )
             hint = f" The {what} repeat every {repeat} rows." if repeat else ""
             raise self._context.error(cause, f"Give --gpus N, the number of rows in each sweep of a node.{hint}")
         if count > 1:
@@ -104,7 +113,7 @@ class SweepSplitter:
 
 
 def _times(rows: pl.DataFrame) -> Ints:
-    """A row whose time is unreadable still holds its place in the sweep."""
+    """Give the rows' times. One that is unreadable gets its neighbour's, so that it keeps its place in the sweep."""
     times = rows["time"].forward_fill().backward_fill().fill_null(0)
     if "stamp" in rows and (rows["stamp"] != rows["line"]).any():
         times += rows["stamp"].rle_id().cast(pl.Int64) * SECOND  # a stamp starts a sweep, even within one second
@@ -114,11 +123,11 @@ def _times(rows: pl.DataFrame) -> Ints:
 def _rows_per_sweep(rows: pl.DataFrame) -> int | None:
     if "time" not in rows:
         return 1 if rows.height == 1 else None
-    return rows_per_sweep(_times(rows)) or rows_per_sweep(_times(rows), _cycle(rows))
+    return rows_per_sweep(_times(rows)) or rows_per_sweep(_times(rows), _value_cycle(rows))
 
 
-def _cycle(rows: pl.DataFrame) -> int | None:
-    """After how many rows some counter's values come back. One GPU's periodic load does that too, so it is no proof."""
+def _value_cycle(rows: pl.DataFrame) -> int | None:
+    """Find after how many rows some counter's values come back. One GPU's periodic load does that too: it is a hint."""
     for name in (name for name in rows.columns if name in COUNTERS):
         values = rows[name].cast(pl.Float64)
         lags = range(1, min(_MOST_GPUS_INFERRED, rows.height // 4) + 1)
@@ -129,15 +138,18 @@ def _cycle(rows: pl.DataFrame) -> int | None:
 
 
 def _rows_per_header(lines: Ints, headers: int) -> int | None:
-    """nvidia-smi run in a shell's loop prints its header above each sweep."""
+    """Count the rows between repeated headers, if regular.
+
+    In a shell's loop, nvidia-smi prints one above each sweep.
+    """
     starts = run_starts(lines - np.arange(len(lines)))
     sizes = run_ends(starts, len(lines)) - starts
     is_regular = (sizes[:-1] == sizes[0]).all() and sizes[-1] <= sizes[0] <= _MOST_GPUS_INFERRED
     return int(sizes[0]) if is_regular and 3 <= len(sizes) - 1 <= headers else None
 
 
-def _period(rows: pl.DataFrame) -> int | None:
-    """After how many rows the first model names repeat."""
+def _model_cycle(rows: pl.DataFrame) -> int | None:
+    """Find after how many rows the model names repeat, or give None if they do not."""
     names = rows["gpu_model"].head(4 * _MOST_GPUS_INFERRED).to_list() if "gpu_model" in rows else []
     if len(set(names) - {None}) <= 1:
         return 1
@@ -158,27 +170,26 @@ def rows_per_sweep(times: Ints, cycle: int | None = None) -> int | None:
         inside, wait = sweeps[:, :-1].max(axis=1), sweeps[:, -1]
         # One slow answer from the driver spoils one sweep. A row too few would spoil all that follow.
         odd = inside >= wait
-        is_in_step = not (odd[1:] & odd[:-1]).any() or (count == cycle and wait.min() > np.median(wait) / 3)
-        if np.median(wait) > 3 * np.median(inside) and odd.mean() < 0.02 and is_in_step:
+        is_in_step = not (odd[1:] & odd[:-1]).any() or (count == cycle and wait.min() > np.median(wait) / _WAIT_RATIO)
+        if np.median(wait) > _WAIT_RATIO * np.median(inside) and odd.mean() < _MOST_SLOW_SWEEPS and is_in_step:
             return count
     if not len(gaps := np.diff(np.sort(times))):
         return 1
-    # Up to 16 GPUs, at least one gap in 16 is a wait; a log's few real interruptions must not count as one.
-    is_wait = gaps > np.quantile(gaps, 0.96, method="higher") / 3
-    # GPUs of one sweep are read within a few hundredths of a second, so slower rows are one GPU's.
-    is_steady = (is_wait.mean() > 0.8 and np.median(gaps) >= 30_000) or np.quantile(gaps, 0.1) >= 90_000
+    is_wait = gaps > np.quantile(gaps, _WAIT_QUANTILE, method="higher") / _WAIT_RATIO
+    is_steady = is_wait.mean() > _STEADY_SHARE and np.median(gaps) >= _LIKELY_ONE_GPU_US
+    is_steady |= np.quantile(gaps, 0.1) >= _SURELY_ONE_GPU_US
     return 1 if is_steady and gaps.min() > 0 else None
 
 
 def _burst_starts(times: Ints, count: int) -> Ints | None:
-    """Where a wait ends; None if the times do not come in bursts."""
+    """Find the rows that follow a wait, or give None if the times do not come in bursts."""
     gaps = np.abs(np.diff(times))
     if len(gaps) < 2 * count:
         return None
     wait = np.quantile(gaps, 1 - 0.5 / count)
-    if wait <= 3 * np.quantile(gaps, 0.5 - 0.5 / count):
+    if wait <= _WAIT_RATIO * np.quantile(gaps, 0.5 - 0.5 / count):
         return None
-    return np.flatnonzero(np.append(True, gaps > 0.6 * wait))
+    return np.flatnonzero(np.append(True, gaps > _SHORTEST_WAIT * wait))
 
 
 def _number_rows(starts: Ints, rows: int, count: int, first_gpu: int) -> tuple[Ints, int]:

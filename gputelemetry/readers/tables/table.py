@@ -1,12 +1,13 @@
-"""Turn the cells of any table into samples: the step that all readers share."""
+"""Turn the cells of any table into samples. A header decides whether its rows are samples or readings of series."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import polars as pl
 
 from gputelemetry.core import limits
-from gputelemetry.core.errors import NotTelemetryError, quoted
+from gputelemetry.core.errors import JobTableError, NotTelemetryError, quoted
 from gputelemetry.core.schema import KEYS, LABELS, SECOND, SPANS
 from gputelemetry.files.times import with_dates
 from gputelemetry.readers.capacity import with_capacity
@@ -17,6 +18,8 @@ from gputelemetry.readers.headers import Column
 from gputelemetry.readers.identity import gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
 from gputelemetry.readers.mig import MIG_COLUMNS, folded
+from gputelemetry.readers.series.points import Points
+from gputelemetry.readers.series.tables import LongTable, WideTable, series_columns
 from gputelemetry.readers.tables.refusals import refuse_run_totals
 from gputelemetry.readers.tables.stamps import stamps_of
 from gputelemetry.readers.tables.sweeps import SweepSplitter, timed_by_sweep
@@ -30,10 +33,11 @@ _NO_GPU = {False: "GPU index missing or unreadable", True: "in a sweep that lack
 _BOOKKEEPING = re.compile(
     r"app_id(\.value)?|component_id(\.value)?|.*\.userdata|index|__index_level_\d+__|Unnamed: \d+"
 )
+_ONE_SWEEP_ROWS, _ONE_SWEEP_US = 16, SECOND // 10  # so few rows, so close together, may be one sweep of a node
 
 
 class Table:
-    """Reads the rows that stand under one header, block after block."""
+    """A reader of the samples that stand under one header, block after block."""
 
     def __init__(self, names: Sequence[str], context: ReadContext, *, dcgm: bool = False) -> None:
         if len(names) > limits.COLUMNS:
@@ -131,7 +135,11 @@ class Table:
             indices = gpu_indices(role["index"])
             if self._index_is_gpu is None:
                 # A few rows of nvidia-smi's, as after a rotation in mid-sweep, need not repeat an index.
-                is_short_log = self._context.format == _SMI_QUERY and len(indices) <= 16 and (indices.diff() != 1).any()
+                is_short_log = (
+                    self._context.format == _SMI_QUERY
+                    and len(indices) <= _ONE_SWEEP_ROWS
+                    and (indices.diff() != 1).any()
+                )
                 self._index_is_gpu = is_short_log or _is_gpu_index(indices, rows.get_column("time", default=None))
             if self._index_is_gpu:
                 return indices
@@ -151,12 +159,47 @@ class Table:
 
 
 def _with_bits(mask: pl.Series, more: pl.Series) -> pl.Series:
-    """Combine throttle reasons. One that the card does not support takes nothing from the others."""
+    """Add a column of one throttle reason to the mask. A reason that the card does not support leaves the others be."""
     return (mask + more).fill_null(mask).fill_null(more)
 
 
 def _is_gpu_index(indices: pl.Series, times: pl.Series | None) -> bool:
-    """nvidia-smi's `index` is the GPU, but the one that pandas writes only numbers the rows."""
+    """Tell whether a column `index` is the GPU, as in nvidia-smi, or only numbers the rows, as in pandas."""
     if indices.n_unique() - indices.has_nulls() < indices.count():
         return True
-    return len(indices) <= 16 and times is not None and not (times.diff().abs() > SECOND // 10).any()
+    return len(indices) <= _ONE_SWEEP_ROWS and times is not None and not (times.diff().abs() > _ONE_SWEEP_US).any()
+
+
+AnyTable: TypeAlias = Table | LongTable | WideTable
+
+
+class Tables:
+    """The tables of one input, each read as its header asks.
+
+    Tables of series give their samples at the end, in `rest`.
+    """
+
+    def __init__(self, context: ReadContext) -> None:
+        self._context = context
+        self._points: Points | None = None
+
+    def known_in(self, names: Sequence[str]) -> int:
+        """Count the cells of a line that are headers that we know; or give 0 if they name nothing to read."""
+        headers = self._context.match(names)
+        readable = len(headers.counters) + len(series_columns(headers)) + headers.is_long
+        return readable and readable + len(headers.roles)
+
+    def under(self, names: Sequence[str], *, dcgm: bool = False) -> AnyTable:
+        if {"bound", "activity_mean"} <= set(names):
+            cure = "Give the samples that it was made from. A job table goes to report or scaling, or to gt.study."
+            raise JobTableError("this is a job table or another result, not GPU samples.", cure, self._context.name)
+        headers = self._context.match(names[: limits.COLUMNS])
+        if len(names) > limits.COLUMNS or not (headers.is_long or series_columns(headers)):
+            return Table(names, self._context, dcgm=dcgm)
+        time = headers.roles.get("time")
+        self._points = self._points or Points(self._context, time.scale if time else None)
+        return (LongTable if headers.is_long else WideTable)(headers, self._points, self._context)
+
+    def rest(self) -> Iterator[pl.DataFrame]:
+        if self._points:
+            yield from self._points.samples()

@@ -12,7 +12,7 @@ _SHARDS = re.compile(r"(?:^|,)(?:gres[:/])?(shard|mps)[:(]")
 
 
 def job_id(raw: str | None, array: str | None, task: str | None, het: str | None, offset: str | None) -> str | None:
-    """The id as sacct prints it.
+    """Put a job's id together as sacct prints it.
 
     >>> job_id("123", "120", "0", None, None), job_id("131", "0", None, "130", "1"), job_id("7", "0", "0", "0", "0")
     ('120_0', '130+1', '7')
@@ -44,7 +44,7 @@ def add_gres(row: dict[str, str | None], details: Iterable[tuple[str, str]]) -> 
 
 
 def as_accounted(row: dict[str, str | None]) -> dict[str, str | None]:
-    """The controller has one record for all of a job's runs. Make it that of the latest, as sacct would give it."""
+    """Turn the controller's one record of all a job's runs into that of the latest run, as sacct would give it."""
     # Requeueing submits the job anew, so that time is also the end of the run before.
     row = row | {"requeued": row["submitted"] if row["restarts"] not in (None, "", "0") else None}
     if row["resized"] not in (None, "", *NO_TIME):

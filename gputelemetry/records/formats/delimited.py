@@ -27,7 +27,7 @@ _A_TIME = re.compile(r"\b\d{10}|\d:\d\d")
 
 @dataclass
 class _Section:
-    """The rows under one header, by their line."""
+    """The rows under one header, keyed by their line. `crowded` has those with more cells than the header."""
 
     line: int
     separator: str
@@ -41,7 +41,7 @@ class _Section:
         self.last_field = {at: name for name, at in self.positions.items()}.get(len(self.names) - 1, "")
 
     def continues_a_name(self, line: int, text: str) -> bool:
-        """Add the line to the row above, if it is what follows a line break in a name that sacct printed last."""
+        """Add a line to the row above if it is the rest of a job name with a line break, and tell whether it was."""
         above = self.rows.get(line - 1) or self.crowded.get(line - 1)
         if not (above and self.last_field == "jobname" and "alloctres" in self.positions):
             return False
@@ -52,7 +52,7 @@ class _Section:
 
 
 def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
-    """Give the table under each header. Slurm's, whose every row stands alone, comes in blocks."""
+    """Yield the fields under each header. A long table of Slurm's, in which every row stands alone, comes in blocks."""
     first = _Section(*_first_header(source.head_lines(50), context))
     section, sections = first, {(first.separator, *first.names): first}
     unread = ((number, text) for number, text in source.lines() if number > first.line)
@@ -97,14 +97,14 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _separators(text: str) -> list[str]:
-    """The candidates. Long ones come first, since a part of `^|^` splits a line as often as the whole does."""
+    """List the possible separators, longest first, since a part of `^|^` splits a line as often as the whole does."""
     seen = [mark for mark, _ in Counter(_SEPARATOR.findall(text)).most_common(4)]
     return sorted(dict.fromkeys([*"|,;\t", *seen, " "]), key=len, reverse=True)
 
 
 def _header_in(lines: list[str]) -> Header | None:
     def separators(text: str) -> list[str]:
-        """A row can hold words such as job and user too, but a header holds no times."""
+        """List separators only for a line that can be a header: one that speaks of a job or id, and has no times."""
         return _separators(text) if re.search(r"(?i)job|\bid\b", text) and not re.search(r"\d{4}|\d:\d\d", text) else []
 
     return find_header(lines, lambda names: len(names) <= limits.COLUMNS and headers.names_jobs(names), separators)
@@ -133,7 +133,7 @@ def _first_header(head: list[str], context: RecordsContext) -> Header:
 
 
 def _check_columns_fit(section: _Section, context: RecordsContext) -> None:
-    """Names that the user gave are the likelier mistake, if no row fits them."""
+    """Raise an error if no row fits the names in --job-columns, since the names are then the likelier mistake."""
     if not section.line and not section.rows:
         joiner = CellJoiner(section.names, section.separator, [])
         if not any(joiner.rejoined(cells) for cells in islice(section.crowded.values(), 100)):
@@ -142,7 +142,7 @@ def _check_columns_fit(section: _Section, context: RecordsContext) -> None:
 
 
 def _continued(text: str, cells: list[str], ahead: deque[tuple[int, str]], section: _Section) -> list[str]:
-    """A comment or a command can hold line breaks. Take lines from `ahead`, if they complete the record."""
+    """Complete a short record with lines from `ahead`, if they do so. A comment or a command can hold line breaks."""
     width = len(section.names)
     if section.separator == " ":
         return cells

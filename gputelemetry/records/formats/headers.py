@@ -52,6 +52,7 @@ _UNITS = {
     **dict.fromkeys(("elapsed", "elapsedraw"), r"s|secs?|seconds|mins?|minutes|h|hrs?|hours|hhmmss"),
     **dict.fromkeys(("gpus", "gpucount", "nodes", "nnodes"), r"count|total|n"),
 }
+_LONGEST_HEADER = 80  # longer text is a cell of a row
 
 
 class Match(NamedTuple):
@@ -62,11 +63,12 @@ class Match(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def match(header: str) -> Match | None:
-    """
+    """Find which field a header means, and its unit; or give None.
+
     >>> match("Start Time (UTC)").field, match("Elapsed secs").unit, match("NodeList%40").field, match("MaxRSS")
     ('start', 'secs', 'nodelist', None)
     """
-    if len(header) > 80:
+    if len(header) > _LONGEST_HEADER:
         return None
     for name, unit in names_and_units(words_of(re.sub(r"%-?\d+\s*$|%", " ", header))):  # sacct's %40 is a width
         field, rank = _MEANINGS.get(name, ("", 0))
@@ -76,13 +78,13 @@ def match(header: str) -> Match | None:
 
 
 def positions(headers: Sequence[str]) -> dict[str, int]:
-    """Where each field that we know stands."""
+    """Give the position of each field that we know among the headers."""
     known = sorted((header.rank, at, header.field) for at, text in enumerate(headers) if (header := match(text)))
     return {field: at for _, at, field in reversed(known)}
 
 
 def names_jobs(headers: Sequence[str]) -> int:
-    """How many fields the headers name; 0 unless the job id is one of several."""
+    """Count the fields that the headers name; or give 0 unless a job id is one of several."""
     found = positions(headers)
     return len(found) if len(found) > 1 and found.keys() & {"jobid", "jobidraw"} else 0
 
@@ -90,7 +92,7 @@ def names_jobs(headers: Sequence[str]) -> int:
 def rows_as_fields(
     headers: Sequence[str], rows: Mapping[int, Any], context: RecordsContext, header_line: int | None
 ) -> pl.DataFrame:
-    """`as_fields` for rows, which come by their line."""
+    """Do `as_fields` for rows of cells that are keyed by their line."""
     cells = {at: pl.Series([row[at] for row in rows.values()], dtype=pl.String) for at in positions(headers).values()}
     return as_fields(headers, cells, pl.Series(list(rows), dtype=pl.Int64), context, header_line)
 
@@ -102,7 +104,7 @@ def as_fields(
     context: RecordsContext,
     header_line: int | None,
 ) -> pl.DataFrame:
-    """Give columns of text, which come by their `positions`, the names and the meanings of sacct's fields."""
+    """Give columns of text, which are keyed by their `positions`, the names and the meanings of sacct's fields."""
     columns = [_with_unit(cells[at], headers[at]).alias(field) for field, at in positions(headers).items()]
     fields = pl.DataFrame([*columns, lines.alias("line")])
     has = set(fields.columns)
@@ -124,7 +126,7 @@ def as_fields(
 
 
 def _with_unit(cells: pl.Series, header: str) -> pl.Series:
-    """Move what the header says about its cells into them."""
+    """Append the unit or zone that a header states to each of its cells."""
     field, _, unit = match(header) or Match("", 0, "")
     cells = cells.str.strip_chars()
     if unit in ("utc", "gmt"):
@@ -137,7 +139,7 @@ def _taken_as(fields: pl.DataFrame, name: str, meaning: str) -> pl.DataFrame:
 
 
 def _holds_ids(fields: pl.DataFrame, is_log: bool, context: RecordsContext) -> bool:
-    """Whether a column `gpus` says which, and not how many. A log has no line for a job with none."""
+    """Tell whether a column `gpus` says which GPUs, and not how many. A log has no line for a job with none."""
     gpus = fields["gpus"]
     if gpus.str.contains(r"\d[,; ] ?[1-9]|^\d+-\d+$|^\[|GPU-|MIG-|nvidia\d|:\d\d\.\d").any():
         return True

@@ -35,7 +35,7 @@ def _row(text: str) -> dict[str, str | None]:
 
 
 def _held(pairs: dict[str, str]) -> str | None:
-    """`Tres` is what the job asked for, even after it has given up nodes."""
+    """Give the TRES that a job held. jobcomp's `Tres` is what it asked for, even after it has given up nodes."""
     tres = pairs.get("Tres", "")
     if not pairs.get("QOS") and "gres/" not in tres:
         return None  # without slurmdbd there is no QOS, and Slurm counts no GPUs

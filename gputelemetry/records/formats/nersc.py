@@ -25,7 +25,10 @@ def is_iris(fields: pl.DataFrame) -> bool:
 
 
 def with_perlmutter_gpus(fields: pl.DataFrame, context: RecordsContext) -> pl.DataFrame:
-    """Iris counts no GPUs. A job under a GPU QOS has whole nodes, or if it shares one, a GPU for every 32 CPUs."""
+    """Add the GPU count that Iris lacks.
+
+    Under a GPU QOS a job has whole nodes, or on a shared one a GPU per 32 CPUs.
+    """
     context.zone_cure = "Iris shows Pacific time: give --tz America/Los_Angeles."
     nodes, cpus = (pl.col(name).str.replace(r"[.,]0?$", "").cast(pl.Int32, strict=False) for name in _IRIS_COUNTS)
     qos = pl.col("qos").str.to_lowercase()
@@ -36,7 +39,7 @@ def with_perlmutter_gpus(fields: pl.DataFrame, context: RecordsContext) -> pl.Da
 
 
 def is_side_file(path: Path) -> bool:
-    """Whether this is a job's side file. Only the start of a file that is named `*.json` is read."""
+    """Tell whether a file is a job's side file. Only the start of a file that is named `*.json` is read."""
     if not _SIDE_SUFFIX.search(path.name) or not path.is_file():
         return False
     try:
@@ -47,7 +50,7 @@ def is_side_file(path: Path) -> bool:
 
 
 def side_file_of(path: Path) -> Path | None:
-    """The side file of a telemetry file: `<jobid>_<user>.json` beside `<jobid>_<user>.pq`."""
+    """Find the side file of a telemetry file, if it has one: `<jobid>_<user>.json` beside `<jobid>_<user>.pq`."""
     stem = re.sub(rf"\.\w+{COMPRESSED}", "", path.name)
     side = path.parent / f"{stem}.json"
     return side if side != path and is_side_file(side) else None
@@ -58,7 +61,7 @@ def is_side_document(document: dict[str, Any]) -> bool:
 
 
 def side_fields(documents: list[dict[str, Any]]) -> pl.DataFrame:
-    """A row for each entry. A job without any never ran."""
+    """Give a row of fields for each entry of some side files. A job without entries gets one that never ran."""
     rows = [
         {
             "jobid": text_of(document["jobid"]),

@@ -15,7 +15,7 @@ _GPU_FIELDS = {"gpus", *GPU_ID_FIELDS}
 
 
 def sniff(source: Source) -> bool:
-    """A job's name or command in a table can hold such pairs too, but not in most lines."""
+    """Tell whether most lines name a job and GPUs in pairs. A job's name in a table can too, but not in most lines."""
     head = [text for text in source.head_lines(50) if re.search(r"\d", text)]
     named = sum(bool(row.keys() & _GPU_FIELDS and "jobid" in row) for row in map(_row, head))
     return bool(named) and named >= sum("=" in text or "|" in text for text in head) / 2

@@ -42,7 +42,10 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
 
 
 def records_in(source: Source, start: re.Pattern[str]) -> Iterator[tuple[int, str]]:
-    """The text of each record, with its first line. Even a one-line record goes on if the name has a line break."""
+    """Yield the first line number and the text of each record.
+
+    A line break in a name makes even a one-line one go on.
+    """
     first, record = 0, list[str]()
     for number, text in source.lines():
         if start.match(text):
@@ -56,7 +59,10 @@ def records_in(source: Source, start: re.Pattern[str]) -> Iterator[tuple[int, st
 
 
 def pairs_in(text: str, after_name: re.Pattern[str]) -> dict[str, str]:
-    """A record's values by key. The name is the user's own text, and may look like anything that follows it."""
+    """Give a record's values by key.
+
+    The job's name is the user's own text, and may look like anything that follows it.
+    """
     before, _, rest = text.partition("Name=")
     name, *after = after_name.split(rest, maxsplit=1)
     pairs = {"Name": name.strip()}
@@ -67,7 +73,7 @@ def pairs_in(text: str, after_name: re.Pattern[str]) -> dict[str, str]:
 
 
 def common_fields(pairs: dict[str, str]) -> dict[str, str | None]:
-    """What jobcomp's records spell in the same way."""
+    """Give the fields that scontrol and jobcomp spell in the same way."""
     return {
         "jobid": job_id(*map(pairs.get, ("JobId", "ArrayJobId", "ArrayTaskId", "HetJobId", "HetJobOffset"))),
         "user": pairs["UserId"].partition("(")[0],

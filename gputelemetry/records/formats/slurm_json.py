@@ -35,7 +35,7 @@ _UNSET = str(2**32 - 2)  # Slurm's NO_VAL, which some releases print
 
 
 def without_bulk(members: dict[str, Any]) -> dict[str, Any]:
-    """Steps are most of an export, so only their number is kept as it is parsed."""
+    """Replace a job's steps by their number as the JSON is parsed, since they are most of an export."""
     if isinstance(steps := members.get("steps"), list):
         members["steps"] = len(steps)
     return members
@@ -93,5 +93,5 @@ def _from_controller(job: dict[str, Any]) -> dict[str, str | None]:
 
 
 def _state(state: Any) -> str | None:
-    """From 23.11 on it is a list: the state, and then its flags."""
+    """Give a job's state. From Slurm 23.11 on it comes as a list: the state, and then its flags."""
     return next(map(text_of, items(state)), None)

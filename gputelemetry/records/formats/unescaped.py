@@ -27,7 +27,7 @@ _MOST_SURPLUS = 200
 
 
 class CellJoiner:
-    """Mends the rows under one header. The `sound` rows show which features the site has."""
+    """A mender of the rows under one header that have too many cells. The `sound` rows show the site's features."""
 
     def __init__(self, names: list[str], separator: str, sound: Iterable[list[str]]) -> None:
         self._separator = separator
@@ -36,7 +36,7 @@ class CellJoiner:
         self._features = {feature for text in constraints for feature in re.findall(r"\w+", text)}
 
     def rejoined(self, cells: list[str]) -> list[str] | None:
-        """Give the surplus cells back to the field that they came from, so that all else has its shape."""
+        """Join the surplus cells to the field that they came from, so that each field has its shape; or give None."""
         width = len(self._names)
         # Spreadsheets pad rows with empty cells. Under sacct -p's header, the last cell is empty anyway.
         own = width if self._names[-1] else width - 1
@@ -52,7 +52,7 @@ class CellJoiner:
         return self._names.index(name)
 
     def _shares(self, cells: list[str]) -> Iterator[dict[int, int]]:
-        """Ways to share out the surplus among the fields, the likeliest first."""
+        """Yield the ways to share out the surplus cells among the fields, the likeliest first."""
         surplus = len(cells) - len(self._names)
         free = [self._at(name) for name in _FREE_TEXT if name in self._names]
         lists = [self._at(name) for name in _LISTS if name in self._names and self._separator == ","]
