@@ -1,4 +1,4 @@
-"""docs/reference/metrics.md in plain Python, a sample at a time. It shares no code with the package."""
+"""Work out docs/reference/metrics.md in plain Python, a sample at a time, sharing no code with the package."""
 
 from collections import defaultdict
 from itertools import groupby, pairwise, product
@@ -48,7 +48,7 @@ def by_gpu(samples):
 
 
 def as_one_series(samples):
-    """One GPU's rows, with those merged that come within half a second and have no counter in common."""
+    """Merge those of one GPU's rows that come within half a second and have no counter in common."""
     merged, last_time = [], None
     for sample in samples:
         readings = {
@@ -68,7 +68,7 @@ def two_digits(microseconds):
 
 
 def span_among(rows, sample, default):
-    """The microseconds that one of some rows stands for."""
+    """Give a sample's span in microseconds, judged by its neighbours among `rows`."""
     at = next(at for at, row in enumerate(rows) if row is sample)
     spacing = {k: rows[at + k + 1]["time"] - rows[at + k]["time"] for k in range(-3, 4) if 0 <= at + k < len(rows) - 1}
     own, nearest = spacing.pop(0, inf), [spacing[k] for k in (-2, -1, 1, 2) if k in spacing]
@@ -82,7 +82,10 @@ def span_among(rows, sample, default):
 
 
 def has_activity(rows, sample, default):
-    """A lesser counter does not fill in between the readings of a slower one, nor do pipes near any direct one."""
+    """Tell whether a sample gives the activity.
+
+    A lesser counter does not fill in between the readings of a slower one, nor do pipes near any direct one.
+    """
     for better in range(1, 3):
         if known(sample, DIRECT[:better]) or not known(sample, (*DIRECT, *INDIRECT)):
             return bool(known(sample, DIRECT))
@@ -99,7 +102,7 @@ def has_activity(rows, sample, default):
 
 
 def with_spans(rows, since, default):
-    """The samples from `since` on with their spans and steps. `rows` are one GPU's, up to the end of the job."""
+    """Give the samples from `since` on their spans and steps. `rows` are one GPU's, up to the end of the job."""
     kinds = [*([name] for name in (*DIRECT, *RECORDED)), INDIRECT]
     earlier = [row for row in rows if row["time"] < since]  # they belong to another job, which cannot see this one
     active = [row for row in rows if has_activity(earlier if row["time"] < since else rows, row, default)]
@@ -116,17 +119,17 @@ def with_spans(rows, since, default):
     return spanned
 
 
-def run_around(rows, at, name):
-    """The readings in the run of equal values that a row is in."""
+def standstill_around(rows, at, name):
+    """Give the unbroken stretch of equal readings of a counter that a row is in."""
     readings = [row for row in rows if known(row, [name])]
-    runs = (list(run) for _, run in groupby(readings, methodcaller("get", name)))
-    return next(run for run in runs if run[0]["time"] <= rows[at]["time"] <= run[-1]["time"])
+    stretches = (list(equal) for _, equal in groupby(readings, methodcaller("get", name)))
+    return next(equal for equal in stretches if equal[0]["time"] <= rows[at]["time"] <= equal[-1]["time"])
 
 
 def is_too_slow(rows, sample):
-    """Whether the counter, over its three changes on either side, rises by under a quarter of what power gives."""
+    """Tell whether the energy counter, over three changes on either side, rises by under a quarter of power's."""
     readings = [row for row in rows if known(row, ["energy_j"])]
-    changes = [next(run) for _, run in groupby(readings, methodcaller("get", "energy_j"))]
+    changes = [next(equal) for _, equal in groupby(readings, methodcaller("get", "energy_j"))]
     earlier, later = (
         [r for r in changes if r["time"] <= sample["time"]],
         [r for r in changes if r["time"] > sample["time"]],
@@ -140,7 +143,7 @@ def is_too_slow(rows, sample):
 
 
 def steps_of(rows, since):
-    """The joules or None, the microseconds, and whether the sampler was frozen, by the time of each step's start."""
+    """Give each step's joules or None, its microseconds and whether the sampler was frozen, by its start time."""
     rows = [row for row in rows if known(row, ELECTRIC)]
     pairs = {at: pair for at, pair in enumerate(pairwise(rows)) if pair[0]["time"] >= since}
     rises = {
@@ -155,7 +158,10 @@ def steps_of(rows, since):
         is_believed = rise is not None and 0 <= rise <= 3000 * (step / SECOND + 1)
         is_believed &= sum(falls.get(near, 0) for near in range(at - 3, at + 4)) < 2
         is_flat = is_believed and rise == 0 and trapezoid != 0
-        if is_flat and (run := run_around(rows, at, "energy_j"))[-1]["time"] - run[0]["time"] >= 300 * SECOND:
+        if (
+            is_flat
+            and (equal := standstill_around(rows, at, "energy_j"))[-1]["time"] - equal[0]["time"] >= 300 * SECOND
+        ):
             steps[before["time"]] = (None, step, True)
         elif is_believed and not ((rise == 0 or rise < (trapezoid or 0) / 4) and is_too_slow(rows, before)):
             steps[before["time"]] = (rise, step, False)
@@ -173,13 +179,13 @@ def with_believed_power(sample):
 
 
 def node_size(samples, job):
-    """The highest index, plus one, of a GPU that reported during the job, or twice before its end. 0 if none did."""
+    """Give the highest index, plus one, of a GPU that reported during the job or twice before its end; else 0."""
     times = {gpu: [s["time"] for s in samples if s["gpu"] == gpu and s["time"] < job["end"]] for gpu in range(8)}
     return max((gpu + 1 for gpu, own in times.items() if len(own) > 1 or (own and own[0] >= job["start"])), default=0)
 
 
 def slowest_interval(samples):
-    """Of the usual ones, that nearest to the slowest GPU's."""
+    """Give the usual sampling interval that is nearest to the slowest GPU's."""
     slowest = 0
     for own in by_gpu(sample for sample in samples if sample["activity_span"]).values():
         spans = [sample["activity_span"] for sample in own]
@@ -189,7 +195,10 @@ def slowest_interval(samples):
 
 
 def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
-    """`samples` are dicts; `jobs` are dicts with job_id, start, end, hosts and gpus. Times are microseconds."""
+    """Give each job's row. `samples` are dicts, and `jobs` dicts with job_id, start, end, hosts and gpus.
+
+    Times are microseconds.
+    """
     on_node = defaultdict(list)
     for (node, _), series in by_gpu(samples).items():
         on_node[node] += as_one_series(series)
@@ -234,7 +243,7 @@ def job_table(samples, jobs, *, paper=False, default_interval=SECOND):
 
 
 def _hours(stretches, job, spacing, threshold):
-    """Nothing if a GPU was seen but not used: with gaps, the split is then only approximate too."""
+    """Split a job's hours. Give nothing if a GPU was seen but not used, since the split is then only approximate."""
     window, cells = max(60 * SECOND, 2 * spacing), defaultdict(list)
     for stretch in stretches:
         active = [sample for sample in stretch if activity(sample) is not None]
@@ -253,7 +262,7 @@ def _hours(stretches, job, spacing, threshold):
             for part, share in shares.items():
                 hours[part] += share * length
     if working:
-        _move_idle_edges(hours, stretches, job, window, working, threshold)
+        _move_idle_ends(hours, stretches, job, window, working, threshold)
     if not all(known(sample, DIRECT) for stretch in stretches for sample in stretch if activity(sample) is not None):
         if any(known(sample, DIRECT) for stretch in stretches for sample in stretch):
             return {}
@@ -263,8 +272,8 @@ def _hours(stretches, job, spacing, threshold):
     return {f"hours_{part}": spent for part, spent in hours.items()} | split
 
 
-def _move_idle_edges(hours, stretches, job, window, working, threshold):
-    """Six or more idle samples before the first work, or after the last, are not a stall."""
+def _move_idle_ends(hours, stretches, job, window, working, threshold):
+    """Move six or more idle samples before the first work, or after the last, from stalls to start-up or the tail."""
     samples = [sample for stretch in stretches for sample in stretch]
     times, interval = (
         [s["time"] for s in samples],
@@ -288,7 +297,7 @@ def _first_in_earnest(own, threshold):
 
 
 def _busy_shares(stretches):
-    """Those parts of the busy hours that the counters can tell."""
+    """Give the shares of the busy hours that the counters can tell."""
     gpus = by_gpu(sample for stretch in stretches for sample in stretch).values()
 
     def sms(sample):

@@ -1,1 +1,1 @@
-"""Run the declared metrics over sorted slices, each with a margin of its neighbours' rows. It names no metric."""
+"""Run any plan of metrics over sorted slices of samples, each with a margin of its neighbours' rows."""

@@ -1,4 +1,7 @@
-"""Samples as the engine takes them: whole series, one after another. A series is one GPU's samples in time order."""
+"""Define how the engine takes samples: in slices of time, each read as chunks of whole series.
+
+A series is one GPU's samples in time order.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +21,10 @@ CHUNK_ROWS = 700_000  # enough to outweigh the cost of calling polars and numpy;
 
 @dataclass(frozen=True)
 class Chunk:
-    """`samples` are aligned. They have `time` and any of the wanted columns, typed as users get them."""
+    """A chunk is some whole series of a slice, one after another, each beginning at a row in `starts`.
+
+    `samples` are aligned. They have `time` and any of the wanted columns, typed as users get them.
+    """
 
     samples: pl.DataFrame
     starts: Ints
@@ -31,13 +37,13 @@ class Chunk:
         return self.samples["time"].to_physical().to_numpy()
 
     def series(self, node_ids: Mapping[str, int]) -> Ints:
-        """The number of each series; negative for another node's."""
+        """Give the number of each series, which is negative if its node is not in `node_ids`."""
         numbers: Ints = np.array([node_ids.get(node, -1) for node in self.node_names])[self.nodes] * GPUS_PER_NODE
         return numbers + self.gpus
 
 
 class Slice(Protocol):
-    """The samples with `start` <= time < `end`."""
+    """A slice is the samples with `start` <= time < `end`."""
 
     @property
     def start(self) -> int: ...
@@ -46,14 +52,14 @@ class Slice(Protocol):
     def end(self) -> int: ...
 
     def chunks(self, nodes: Sequence[str] | None, columns: Collection[str]) -> Iterable[Chunk]:
-        """At least the series of the given nodes, whose names are sorted."""
+        """Read at least the series of the given nodes, whose names are sorted; or all series, for None."""
 
     def edges(self, nodes: Sequence[str] | None) -> pl.DataFrame:
-        """What `edges_of` gives of its samples: at least for the given nodes, whose names are sorted."""
+        """Give the slice's edges, as `edges_of` defines them, for at least the given nodes, whose names are sorted."""
 
 
 class Samples(NamedTuple):
-    """Slices in order of time, and the microseconds that a sample stands for if it has no neighbour.
+    """These are the engine's input: slices in order of time, and the span in microseconds of a lone sample.
 
     The slices before `since` are there only for the margins of the others.
     """

@@ -1,4 +1,4 @@
-"""Reduce a slice by the clock hour, with the time that no job held. That gives the jobs' partial and `gpu_hours`."""
+"""Reduce a slice by the clock hour, with the time that no job held, to the jobs' partial and rows of `gpu_hours`."""
 
 from dataclasses import dataclass, replace
 
@@ -13,12 +13,12 @@ from gputelemetry.engine.reduce import HeldSlice
 from gputelemetry.metrics.folding.partials import Partial, empty_partial, filtered, finish, merge
 from gputelemetry.metrics.plan import Plan
 
-_NOBODY = 2**32 - 1  # the job that holds all that no other does
+_NOBODY = 2**32 - 1  # a made-up job, which holds the GPU time that no real one does
 
 
 @dataclass(frozen=True)
 class Hourly:
-    """What is the same for all slices. `plan` has the folds of `hour_plan` and of `job_plan`."""
+    """This reduces slices by the hour, and holds what they all share. `plan` has the folds of both other plans."""
 
     plan: Plan
     hour_plan: Plan
@@ -28,7 +28,10 @@ class Hourly:
     models: pl.DataFrame
 
     def reduce(self, held: HeldSlice, seen: pl.DataFrame, keys: pl.DataFrame) -> tuple[Partial, pl.DataFrame]:
-        """`seen` has each GPU's `first` and `last` sample in the slice, and `keys` the `JOB_KEY` of each `job`."""
+        """Give the jobs' partial of a slice, and its rows of `gpu_hours`.
+
+        `seen` has each GPU's `first` and `last` sample in the slice, and `keys` has the `JOB_KEY` of each `job`.
+        """
         part, seen = held.part, seen.join(self.nodes, on="node")
         unheld = as_pieces(_cut_at_hours(_unheld(part, seen, held.pieces), part), self.models)
         pieces = pl.concat([_cut_at_hours(held.pieces, part), unheld]).sort("series", "from")
@@ -48,7 +51,7 @@ class Hourly:
     def _rows(self, folds: pl.DataFrame, pieces: pl.DataFrame, part: Slice) -> pl.DataFrame:
         """Finish each piece as a job of its own."""
         hour = _hour_of("from")
-        # A holding that ends with its job's samples lasts as long as its last one stands for.
+        # A holding that ends with its job's samples lasts until the end of its last sample's span.
         until = pl.col("sampled_until").clip(upper_bound=hour + HOUR).clip("to", part.end)
         is_same_gpu = pl.col("series") == pl.col("series").shift(-1)
         next_held = pl.when(is_same_gpu, pl.col("job").shift(-1) != _NOBODY).then(pl.col("from").shift(-1))
@@ -75,7 +78,7 @@ class Hourly:
 
 
 def _unheld(part: Slice, seen: pl.DataFrame, pieces: pl.DataFrame) -> pl.DataFrame:
-    """The time between each GPU's pieces, from the hour of its first sample to that of its last."""
+    """Give the time between each GPU's pieces, from the hour of its first sample to the hour of its last."""
     seen = seen.select(series(), "first", "last")
     ends = seen.select("series", pl.lit(part.end, pl.Int64).alias("from"), to=pl.lit(part.end, pl.Int64))
     since = pl.when(pl.col("series") == pl.col("series").shift()).then(pl.col("to").shift()).otherwise(part.start)

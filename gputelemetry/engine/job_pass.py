@@ -29,14 +29,15 @@ _SLICES_PER_LOOKUP = 48
 def compute(
     samples: Samples, allocation: Allocation, plan: Plan, workers: Workers, progress: Progress = no_progress
 ) -> pl.DataFrame:
-    """A row for each job, with its facts and the plan's formulas."""
+    """Give a row for each job of the allocation, with its facts and the plan's formulas."""
 
-    def table_of(run: JobPass) -> pl.DataFrame:
-        tasks = (partial(_reduce, held, plan) for held in run.held_slices())
+    def table_of(job_pass: JobPass) -> pl.DataFrame:
+        tasks = (partial(_reduce, held, plan) for held in job_pass.held_slices())
         # One slice gains nothing from another thread, and a short trace would notice the handing over.
-        return run.table(shown(workers.in_order(tasks) if len(samples.slices) > 1 else (task() for task in tasks)))
+        partials = workers.in_order(tasks) if len(samples.slices) > 1 else (task() for task in tasks)
+        return job_pass.table(with_progress(partials))
 
-    def shown(results: Iterator[tuple[int, Partial]]) -> Iterator[tuple[int, Partial]]:
+    def with_progress(results: Iterator[tuple[int, Partial]]) -> Iterator[tuple[int, Partial]]:
         for until, result in results:
             yield until, result
             progress(
@@ -57,15 +58,15 @@ def _reduce(held: HeldSlice, plan: Plan) -> tuple[int, Partial]:
 def held_samples(
     samples: Samples, allocation: Allocation, columns: Collection[str], settings: Settings
 ) -> Iterator[pl.DataFrame]:
-    """The samples that the jobs held, with their spans, a chunk at a time. Each GPU's come in order of time."""
+    """Yield the samples that the jobs held, with their spans, a chunk at a time. Each GPU's come in order of time."""
     for held in JobPass(samples, allocation, Plan(settings)).held_slices():
         yield from held.samples(columns, settings)
 
 
 class JobPass:
-    """What an allocation asks of each slice, and the way from the slices' partials to its jobs' rows.
+    """A job pass goes once over the slices: it finds the jobs' pieces in each, and makes job rows of the partials.
 
-    `windows` has the `window_us` of each `job` for which that is known. The others' is guessed.
+    `windows` has the `window_us` of each `job` for which that is known. For the other jobs it is guessed.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class JobPass:
         self.timing = self.jobs.select("job", pl.col("start", "end").cast(pl.Int64), "window_us", "is_open")
 
     def held_slices(self) -> Iterator[HeldSlice]:
-        """The slices in which a job held anything."""
+        """Yield the slices in which a job held anything."""
         nodes = self.allocation.nodes()
         margins = Margins(self.samples.slices, nodes if len(nodes) < self.nodes.height else None)
         for part, pieces in self.pieces_in([part for part in self.samples.slices if part.end > self.samples.since]):
@@ -91,7 +92,7 @@ class JobPass:
         return HeldSlice(part, margin, pieces, dict(named.iter_rows()), self.samples.default_interval)
 
     def pieces_in(self, slices: Sequence[S]) -> Iterator[tuple[S, pl.DataFrame]]:
-        """Each slice, with the pieces that reach into it."""
+        """Yield each slice, with the pieces that reach into it."""
         for at in range(0, len(slices), _SLICES_PER_LOOKUP):
             near = slices[at : at + _SLICES_PER_LOOKUP]
             holdings = self.allocation.holdings.filter(pl.col("from") < near[-1].end, pl.col("to") > near[0].start)
@@ -100,7 +101,7 @@ class JobPass:
                 yield part, nearby.filter(pl.col("from") < part.end, pl.col("to") > part.start)
 
     def table(self, partials: Iterable[tuple[int, Partial]]) -> pl.DataFrame:
-        """Partials come in order, each with the time until which all samples have then been seen."""
+        """Make the jobs' rows of partials that come in order, each with the time up to which its samples go."""
         plan = self.plan
         summaries, unmerged, rows = [], list[Partial](), 0
         for until, reduced in partials:
@@ -118,7 +119,7 @@ class JobPass:
         return plan.completed(with_tails(jobs, tail).drop("tail"), found.drop("tail"))
 
     def _summaries(self, ended: Partial) -> pl.DataFrame:
-        """With each job's `tail`: the time that its last sample stands for."""
+        """Finish the jobs that have ended, and add each one's `tail`, which is the span of its last sample."""
         tails = ended["pieces"].group_by("job").agg(tail=pl.max("sampled_until") - pl.max("last_sample"))
         timing = self.timing.join(tails, on="job").with_columns(
             pl.col("end") + (pl.col("tail") - 1) * pl.col("is_open")
@@ -127,7 +128,7 @@ class JobPass:
 
 
 def as_pieces(holdings: pl.DataFrame, models: pl.DataFrame) -> pl.DataFrame:
-    """The columns `PIECES` and `is_open`, from holdings of one `series` each that have their job's timing."""
+    """Make the columns `PIECES` and `is_open` from holdings of one `series` each that have their job's timing."""
     limits = models.select("series", "first", "last", MODEL_LIMIT)
     return (
         holdings.lazy()

@@ -1,4 +1,4 @@
-"""A slice's *margin*: the rows of other slices that its own samples' spans and steps depend on.
+"""Find a slice's *margin*: the rows of other slices that its own samples' spans and steps depend on.
 
 With its margin, a slice is reduced by itself, and gives what it would if the samples had never been cut.
 """
@@ -23,7 +23,7 @@ _ANY = len(KINDS)  # the bit that every row has
 
 
 class Margins:
-    """Finds the margins of slices that are in order of time, for the sorted `nodes` or for all.
+    """This finds the margins of slices that are in order of time, for the sorted `nodes` or for all nodes.
 
     It keeps the edges near the slice that was last asked for, so ask in order.
     """
@@ -34,12 +34,12 @@ class Margins:
         self._edges: dict[int, pl.DataFrame] = {}
 
     def of(self, part: Slice) -> pl.DataFrame:
-        """The rows on both sides. Each GPU's are in order of time."""
+        """Give a slice's margin on both sides, with each GPU's rows in order of time."""
         rows = self.beside(part, earlier=True) | self.beside(part, earlier=False)
         return pl.concat([KEYS.to_frame(), *(rows[at] for at in sorted(rows))], how="diagonal")
 
     def beside(self, part: Slice, *, earlier: bool) -> dict[int, pl.DataFrame]:
-        """The rows on one side, by their slice's place: all that are near, and more for a GPU that those lack."""
+        """Give one side of a margin, by slice number: all near edges, and further ones for GPUs that lack rows."""
         own, near, far = bisect_left(self._starts, part.start), self._within(part, NEAR), self._within(part, FURTHEST)
         self._edges = {at: edges for at, edges in self._edges.items() if at in near}
         side = range(own - 1, far.start - 1, -1) if earlier else range(own + 1, far.stop)
@@ -55,7 +55,7 @@ class Margins:
         return found
 
     def nodes_short_of_later_rows(self, part: Slice) -> list[str]:
-        """The nodes whose margin may yet grow, if more slices come."""
+        """List the nodes whose margin may yet grow, if more slices come."""
         own = self.edges(bisect_left(self._starts, part.start))
         wanted = _still_wanted(_wanted_by(own), list(self.beside(part, earlier=False).values()))
         return wanted["node"].cast(pl.String).unique().to_list()
@@ -74,7 +74,7 @@ class Margins:
 
 
 def _counts(edges: pl.DataFrame) -> pl.DataFrame:
-    """How many `rows` each GPU has of each `kind`, where it has any."""
+    """Count the `rows` that each GPU has of each `kind`, where it has any."""
     keys, kinds = edges.select(_KEY).to_series().to_numpy(), (kinds_in(edges) | 1 << _ANY).astype(np.uint8)
     starts = run_starts(keys)
     counts = np.add.reduceat(np.unpackbits(kinds[:, None], axis=1, bitorder="little"), starts, dtype=np.int32)
@@ -94,7 +94,7 @@ def _still_wanted(wanted: pl.DataFrame, found: list[pl.DataFrame]) -> pl.DataFra
 
 
 class Margin:
-    """The margin of the slice that begins at `start`, ready for each of its chunks."""
+    """This is the margin of the slice that begins at `start`, sorted so that each chunk can look up its GPUs."""
 
     def __init__(self, rows: pl.DataFrame, start: int) -> None:
         self._readings = None
@@ -105,7 +105,7 @@ class Margin:
             self._earlier = np.append(0, np.cumsum(self._readings.time < start))
 
     def around(self, chunk: Chunk, own: Readings) -> tuple[Readings, Bools | slice]:
-        """A chunk's readings with the margin's, and what picks its own rows out of those."""
+        """Give a chunk's readings together with the margin's, and an index that picks the chunk's own rows again."""
         if self._readings is None:
             return own, slice(None)
         codes = pl.Series(chunk.node_names, dtype=pl.Categorical).to_physical().to_numpy().astype(np.int64)

@@ -23,7 +23,7 @@ PIECES = ("piece", "job", "series", "from", "to", "held_from", "held_to", "start
 
 @dataclass(frozen=True)
 class HeldSlice:
-    """A slice with all that a worker needs to read the jobs' samples in it.
+    """A held slice is a slice with all that a worker needs to read the jobs' samples in it.
 
     A *piece* is the time `from` and `to` of a job on one GPU: all or part of a holding, which lasts from `held_from` to
     `held_to`. `pieces` has the columns `PIECES`, sorted by series and time. `node_ids` is in order of the names.
@@ -36,7 +36,7 @@ class HeldSlice:
     default_interval: int
 
     def reduce(self, plan: Plan, *more_keys: str) -> Partial:
-        """A row of "pieces" for each piece that has samples."""
+        """Reduce the slice to a partial, with a row of "pieces" for each piece that has samples."""
         keep_freed_memory()
 
         def reduced(samples: pl.DataFrame, segments: Segments) -> Reduced:
@@ -46,7 +46,7 @@ class HeldSlice:
         return stacked(list(starmap(reduced, self._held(plan.inputs, plan.settings))), plan, *more_keys)
 
     def samples(self, columns: Collection[str], settings: Settings) -> Iterator[pl.DataFrame]:
-        """The samples that are held, with their spans, a chunk at a time."""
+        """Yield the samples that jobs held, with their spans, a chunk at a time."""
         for rows, segments in self._held(columns, settings):
             yield rows[ranges(segments.first, segments.end - segments.first)]
 
@@ -57,7 +57,7 @@ class HeldSlice:
         )
 
     def _held_in(self, chunk: Chunk, margin: Margin, settings: Settings) -> tuple[pl.DataFrame, Segments] | None:
-        """A chunk's samples with their spans, and the segments of them that are held; None if none is."""
+        """Give a chunk's samples with their spans, and the segments that jobs held; None if there are none."""
         pieces = {name: self.pieces[name].to_numpy() for name in PIECES}
         series, ends = chunk.series(self.node_ids), [pieces["from"], pieces["to"]]
         found, (first, end) = stretches_of(series, chunk.starts, chunk.time, pieces["series"], ends)

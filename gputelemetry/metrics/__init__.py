@@ -1,4 +1,4 @@
-"""The job table's metrics, for samples that you group yourself.
+"""Give the job table's metrics for samples that you group yourself.
 
 `summarize(samples, by=...)` gives them all. The others are polars expressions, for `select` and `group_by`:
 
@@ -7,7 +7,7 @@
 >>> gpus.shape
 (4, 4)
 
-An expression takes its group for one job, with any number of GPUs, and counts a counter that the frame lacks as null.
+An expression treats its group as one job, with any number of GPUs, and a counter that the frame lacks as null.
 It weighs samples by `span_s` and sums `step_energy_j`, which `read` adds, so it gives what `summarize` does.
 Each takes `method=`, which is "default", "paper" or a `Settings`.
 """
@@ -15,9 +15,9 @@ Each takes `method=`, which is "default", "paper" or a `Settings`.
 from gputelemetry.metrics.activity import activity_mean
 from gputelemetry.metrics.energy import energy_j, energy_wh_per_gpu_hour
 from gputelemetry.metrics.groups import summarize
-from gputelemetry.metrics.imbalance import steadiness, temporal_imbalance
 from gputelemetry.metrics.memory import hbm_peak_mib
 from gputelemetry.metrics.roofline import busiest_pipe, compute_share, intensity_ratio, roof_fraction
+from gputelemetry.metrics.usage import steadiness, temporal_imbalance
 
 __all__ = [
     "activity_mean",

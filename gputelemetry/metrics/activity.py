@@ -1,4 +1,4 @@
-"""How busy each GPU was."""
+"""Measure how busy each GPU was."""
 
 import polars as pl
 
@@ -28,10 +28,10 @@ def indirect_activity(m: Scope) -> pl.Expr:
 
 @per_activity
 def sample_activity(m: Scope) -> pl.Expr:
-    """How busy a GPU is in each sample, from 0 to 1.
+    """Give a GPU's activity in each sample, from 0 to 1, or null.
 
-    The first of `gpu_util`, `gr_active` and `sm_active` that is known. On a GPU that has none of them, it is the
-    largest of the pipes and `dram_active`, which is only a lower bound. Otherwise null.
+    The activity is the first of `gpu_util`, `gr_active` and `sm_active` that is known. On a GPU that has none of them,
+    it is the largest of the pipes and `dram_active`, which is only a lower bound.
     """
     return pl.when(m[has_activity]).then(m.first_known(*DIRECT_ACTIVITY, indirect_activity))
 
@@ -40,8 +40,9 @@ def sample_activity(m: Scope) -> pl.Expr:
 def activity_mean(m: Scope) -> pl.Expr:
     """The mean over GPUs of each GPU's mean activity over time, from 0 to 1.
 
-    The activity is the first known of `gpu_util`, `gr_active` and `sm_active`; on a GPU without any, of pipes and DRAM.
-    A GPU without activity readings is left out, since silence is not idleness. Null if all are.
+    The activity is the first known of `gpu_util`, `gr_active` and `sm_active`; on a GPU without any of them, it is the
+    largest of the pipes and DRAM. A GPU without activity readings is left out, since silence is not idleness. The
+    result is null if all GPUs are left out.
 
     >>> samples = pl.DataFrame({"gpu": [0, 0, 1, 2], "gpu_util": [1.0, 0.5, 0.25, None]})
     >>> samples.select(gt.metrics.activity_mean()).item()
@@ -52,11 +53,11 @@ def activity_mean(m: Scope) -> pl.Expr:
 
 @per_job
 def observed_us(m: Scope) -> pl.Expr:
-    """The GPU time that has an activity reading."""
+    """Give the GPU time that has an activity reading."""
     return m.overall("count", sample_activity)
 
 
 @per_job
 def interval(m: Scope) -> pl.Expr:
-    """The microseconds that a sample's activity stands for, on average. Null without any."""
+    """Give the mean span of the samples that have an activity, in microseconds; null if there are none."""
     return ratio(m[observed_us], m.overall("add", has_activity)).round().cast(pl.Int64)

@@ -1,4 +1,4 @@
-"""What became of the busy hours: multiprocessors without work, work below the roofs, and work at a roof."""
+"""Split a job's busy hours into multiprocessors without work, work below the roofs, and work at a roof."""
 
 import polars as pl
 
@@ -12,7 +12,7 @@ BUSY_HOURS = ("busy_hours_sms_idle", "busy_hours_below_roof", "busy_hours_at_roo
 
 @per_sample
 def sms_busy(m: Scope) -> pl.Expr:
-    """`sm_active`, at most the activity: the counters are not read at the same instant."""
+    """Give `sm_active`, clipped to the activity, since the two counters are not read at the same instant."""
     return at_most(m["sm_active"], m[sample_activity])
 
 
@@ -23,14 +23,14 @@ def _most_work(m: Scope) -> pl.Expr:
 
 @per_sample
 def at_roof(m: Scope) -> pl.Expr:
-    """The busiest of a sample's pipes and DRAM, at most `sms_busy` and its activity. Null without DRAM and a pipe."""
+    """Give the busiest of a sample's pipes and DRAM, at most `sms_busy` and the activity; null if either is absent."""
     return at_most(work_of_all_pipes(m), m[_most_work])
 
 
 def busy_hours(m: Scope) -> dict[str, pl.Expr]:
-    """The `BUSY_HOURS`, as shares of `hours_busy`. Each is null where the counters cannot tell it.
+    """Give the columns `BUSY_HOURS`, which are parts of `hours_busy`. Each is null where the counters cannot tell it.
 
-    A share comes from the GPUs that have its counters, so one that lacks them is taken to be like the others.
+    A share comes from the GPUs that have its counters, so a GPU that lacks them is taken to be like the others.
     """
     activity, seen = m.mean(sample_activity), m.count(sample_activity)
 

@@ -1,4 +1,4 @@
-"""The job table's columns, which follow from what the subjects declare, and the plan that makes them."""
+"""List the job table's columns, which follow from the declared metrics, and build the plan that makes them."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -7,22 +7,24 @@ import polars as pl
 
 from gputelemetry.core.schema import AVERAGED, FINDING, HOURS, JOB_FACTS, JOB_KEY, SAMPLES
 from gputelemetry.core.settings import Settings
-from gputelemetry.metrics import activity, coverage, energy, imbalance, memory, roofline, roofline_class, usage
+from gputelemetry.metrics import activity, coverage, energy, memory, roofline, roofline_class, usage
 from gputelemetry.metrics.busy_hours import BUSY_HOURS, busy_hours
 from gputelemetry.metrics.definitions import DEFINITIONS, Value
-from gputelemetry.metrics.finding_columns import symptoms
+from gputelemetry.metrics.finding_columns import finding_columns
 from gputelemetry.metrics.hours import hours
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.windows import fitting_window_us
 
-_SUBJECTS = (coverage, roofline_class, activity, usage, imbalance, memory, roofline, energy)
+# The job table has the metrics of these modules, in this order.
+_METRIC_MODULES = (coverage, roofline_class, activity, usage, memory, roofline, energy)
+# The counters whose mean leaves out impossible readings, each with the term that does so.
 _CHECKED: dict[str, Value] = {"power_w": believed_power_w}
 _METRICS = {
-    getattr(subject, name): definition.dtype
-    for subject in _SUBJECTS
+    getattr(module, name): definition.dtype
+    for module in _METRIC_MODULES
     for name, definition in DEFINITIONS.items()
-    if definition.dtype is not None and definition.formula.__module__ == subject.__name__
+    if definition.dtype is not None and definition.formula.__module__ == module.__name__
 }
 
 METRICS = pl.Schema(
@@ -43,7 +45,7 @@ JOB_TABLE = pl.Schema(
 
 
 def plan_metrics(settings: Settings, *, in_detail: bool, extra: Mapping[str, pl.Expr] | None = None) -> Plan:
-    """Plan `METRICS` and the `extra_columns`; `in_detail`, also the hours and what findings need."""
+    """Plan the `METRICS` and the `extra_columns`; with `in_detail`, also the hours and the working columns."""
     plan = _standard_plan(settings, in_detail).copy()
     for name, expression in (extra or {}).items():
         if expression.meta.has_multiple_outputs():  # it has a selector, which could match any column
@@ -58,13 +60,13 @@ def plan_metrics(settings: Settings, *, in_detail: bool, extra: Mapping[str, pl.
 def _standard_plan(settings: Settings, in_detail: bool) -> Plan:
     plan = Plan(settings)
     for kernel in _METRICS:
-        plan[kernel]
+        plan[kernel]  # looking a declaration up adds it to the plan
     plan[fitting_window_us]
     more = {f"{name}_mean": plan.mean_over_gpus(_CHECKED.get(name, name)) for name in AVERAGED}
     more["gpu_model"] = pl.coalesce(plan.over_gpus(pl.col("gpu_model").drop_nulls().mode().min()), "gpu_model")
     if in_detail:
         plan[energy.stale_us]
-        more |= hours(plan) | busy_hours(plan) | symptoms(plan)
+        more |= hours(plan) | busy_hours(plan) | finding_columns(plan)
     for name, formula in more.items():
         plan.formulas.add(name, formula)
     return plan

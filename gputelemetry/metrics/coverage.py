@@ -1,4 +1,4 @@
-"""How much GPU time a job held, and how much of it was seen."""
+"""Measure how much GPU time a job held, and how much of that was sampled."""
 
 import polars as pl
 
@@ -13,13 +13,13 @@ def is_ambiguous() -> pl.Expr:
 
 @per_job
 def sampled_gpu_us(m: Scope) -> pl.Expr:
-    """The GPU time that the job's samples stand for. Null for a job without samples."""
+    """Give the GPU time that the job's samples stand for; null for a job without samples."""
     return m.overall("count", "span_s")
 
 
 @metric()
 def duration_s(m: Scope) -> pl.Expr:
-    """From the job's start to its end. A trace without clock times has one too."""
+    """The seconds from the job's start to its end, also for a trace without clock times."""
     return pl.col("elapsed_us") / SECOND
 
 
@@ -43,5 +43,5 @@ def coverage(m: Scope) -> pl.Expr:
 
 @metric(pl.String)
 def attribution(m: Scope) -> pl.Expr:
-    """How we know the job's GPUs: `exact`, `ambiguous` or `label`."""
+    """The way in which the job's GPUs are known: `exact`, `ambiguous` or `label`."""
     return pl.col("attribution")

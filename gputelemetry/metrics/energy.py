@@ -1,4 +1,4 @@
-"""A job's energy, and the time in which a frozen sampler hid it. `samples/steps.py` has the rules for each step."""
+"""Measure a job's energy, and the time in which a frozen sampler hid it. samples/steps.py has the rules for a step."""
 
 import polars as pl
 
@@ -18,7 +18,7 @@ def is_frozen(m: Scope) -> pl.Expr:
 
 @per_sample
 def stale_s(m: Scope) -> pl.Expr:
-    """The frozen time in which the energy counter stood still, as against that in which only power repeated."""
+    """Give a step's frozen time if the energy counter stood still; null if it was only power that repeated."""
     return pl.when(m[is_frozen], ~m[has_energy]).then(m["step_frozen_s"])
 
 
@@ -44,7 +44,7 @@ def stale_us(m: Scope) -> pl.Expr:
 
 @metric()
 def energy_j(m: Scope) -> pl.Expr:
-    """The sum of `step_energy_j`, so gaps lower it. Null if no step was measured.
+    """The energy in joules: the sum of `step_energy_j`, so gaps lower it. Null if no step was measured.
 
     A step has the rise of the `energy_j` counter where that can be believed, and otherwise the trapezoid of `power_w`.
     The frame must come from `read`, `job.samples` or a store, which work the steps out.
@@ -58,7 +58,7 @@ def energy_j(m: Scope) -> pl.Expr:
 
 @metric()
 def energy_wh_per_gpu_hour(m: Scope) -> pl.Expr:
-    """`energy_j` over the GPU time that was measured, so gaps do not bias it. It is also the mean watts of a GPU.
+    """The energy per GPU-hour that was measured, so gaps do not bias it. It equals a GPU's mean power in watts.
 
     >>> samples = gt.read(pl.DataFrame({"time": [0, 10, 20, 900], "power_w": [100, 100, 300, 50]}))
     >>> samples.select(gt.metrics.energy_wh_per_gpu_hour()).item()

@@ -1,4 +1,4 @@
-"""What the findings need to know of a job, beyond the job table's own columns."""
+"""Declare the working columns: what the findings need to know of a job, beyond the job table's own columns."""
 
 import polars as pl
 
@@ -13,11 +13,33 @@ from gputelemetry.metrics.power import believed_power_w, is_impossible_power
 from gputelemetry.metrics.usage import is_used
 from gputelemetry.samples.steps import LEAST_OF_POWER
 
-_SPINNING_ABOVE, _WORKING_ABOVE = 0.9, 0.01
+_SPINNING_ABOVE = 0.9  # activity: a kernel that waits runs nonstop, but the counter may read a little less
+_WORKING_ABOVE = 0.01  # of a pipe or DRAM: polling a flag, as a waiting kernel does, stays under this
+_STUCK_ABOVE = 0.9  # of a GPU's time spent spinning: the rest allows for its start-up
 _SLOWDOWN_BITS = 0x8 | 0x20 | 0x40 | 0x80  # hardware slowdown, software and hardware thermal, power brake
 _POWER_CAP_BIT = 0x4
-_MOST_GPUS_NAMED = 16
-_LEAST_LOADED = 0.25
+_MOST_GPUS_NAMED = 16  # a longer list helps no reader, and would swell the rows of wide jobs
+_MEDIAN = 0.5  # as a quantile, which unlike `median` can pick one GPU's own value
+_BYTES_PER_GB = 1e9
+
+# Is a GPU's low clock holding the others up?
+_LEAST_LOADED = 0.25  # activity: below this, a healthy GPU lowers its clock to save power
+_MOSTLY_CAPPED = 0.5  # of its time: then the power cap is what sets its mean clock
+_NEAR_CAP = 0.85  # of the power limit, while active: a card at its cap averages somewhat under it
+_WORKS_HARDER_ABOVE = 1.1  # times the median power: cards that do equal work differ by less
+_AS_BUSY_FROM = 0.95  # times the median activity, which allows for noise
+_CLEARLY_BUSIER_ABOVE = 1.2  # times the median activity: the others then wait for it, however light the load
+
+_ZEROS_ARE_DEAD_ABOVE = 0.1  # `gpu_util`: that many kernels would leave some trace in the profiling counters
+_LEAST_COMPARED_US = 300 * SECOND  # over less time, a few readings of power say little of the energy
+_LEAST_COMPARED_SHARE = 0.8  # of the measured time must have readings, so that both figures are of the same work
+
+# Which GPUs does a finding name? These limits keep out those that differ from the rest only by noise.
+_NAMED_SLOW_BELOW = 0.97  # times the others' clock
+_NAMED_UNEVEN_BELOW = 0.9  # the least activity over the most
+_NAMED_MISFIT_ABOVE = 0.05  # the usual tolerance of a card's power sensor
+_NAMED_FULLEST_WITHIN = 0.01  # of capacity, from the fullest GPU
+_NAMED_FULL_FROM = 0.5  # of capacity
 
 
 @per_sample
@@ -32,13 +54,13 @@ def memory_traffic(m: Scope) -> pl.Expr:
 
 @per_sample
 def is_working(m: Scope) -> pl.Expr:
-    """Null without a reading of memory traffic, unless a pipe shows work."""
+    """Tell whether a sample shows memory traffic or arithmetic; null if traffic is unknown and no pipe is busy."""
     return (m[memory_traffic] > _WORKING_ABOVE) | (m[busiest_of_all_pipes] > _WORKING_ABOVE).fill_null(False)
 
 
 @per_activity
 def is_spinning(m: Scope) -> pl.Expr:
-    """A GPU that waits in a collective runs a kernel all the time, yet moves and computes nothing."""
+    """Tell whether a GPU runs a kernel nonstop but moves and computes nothing, as when it waits in a collective."""
     return (m[sample_activity] > _SPINNING_ABOVE) & ~m[is_working]
 
 
@@ -49,7 +71,7 @@ def spinning_power_w(m: Scope) -> pl.Expr:
 
 @per_sample
 def throttle_bits(m: Scope) -> pl.Expr:
-    """All that we ask about are in the lowest byte, which is quicker to test."""
+    """Give the lowest byte of `throttle_reasons`, which has all the bits that we test, and is quicker to test."""
     return m["throttle_reasons"].cast(pl.UInt8, wrap_numerical=True)
 
 
@@ -65,31 +87,37 @@ def is_capped(m: Scope) -> pl.Expr:
 
 @per_gpu
 def _is_stuck(m: Scope) -> pl.Expr:
-    """Whether a GPU spun throughout, and never worked."""
-    return (m.mean(is_spinning) > 0.9) & m.fold("last", is_working).is_null()
+    """Tell whether a GPU spun throughout, and never worked."""
+    return (m.mean(is_spinning) > _STUCK_ABOVE) & m.fold("last", is_working).is_null()
 
 
 def _clock(m: Scope) -> pl.Expr:
-    """Of the used GPUs, if they are of one model."""
+    """Give each used GPU's mean clock, if the used GPUs are all of one model and so can be compared."""
     is_one_model = pl.col("gpu_model").filter(is_used(m)).n_unique() == 1
     return pl.when(is_used(m), is_one_model).then(m.mean("sm_clock_mhz"))
 
 
 def _clock_if_it_holds_others_up(m: Scope, clock: pl.Expr) -> pl.Expr:
-    """A healthy GPU has a low clock too: when it has little to do, or when heavier work takes it to its power cap."""
+    """Give a GPU's clock, or null if a low one would be innocent.
+
+    A healthy GPU has a low clock too when it has little to do, or when heavier work takes it to its power cap.
+    """
     level, power = (pl.when(is_used(m)).then(m.mean(term)) for term in (sample_activity, believed_power_w))
     limit = pl.coalesce(m.max("power_limit_w"), "model_power_limit_w")
-    is_at_cap = (m.mean(is_capped) > 0.5) | (power > 0.85 * limit * level)
-    works_harder = (power > 1.1 * power.quantile(0.5, "lower")) & is_at_cap & ~(m.mean(is_slowed) > 0).fill_null(False)
-    is_as_busy = (level >= (0.95 * level.median()).clip(_LEAST_LOADED)) | (level > 1.2 * level.median())
+    is_at_cap = (m.mean(is_capped) > _MOSTLY_CAPPED) | (power > _NEAR_CAP * limit * level)
+    draws_more = power > _WORKS_HARDER_ABOVE * power.quantile(_MEDIAN, "lower")
+    works_harder = draws_more & is_at_cap & ~(m.mean(is_slowed) > 0).fill_null(False)
+    is_as_busy = level >= (_AS_BUSY_FROM * level.median()).clip(_LEAST_LOADED)
+    is_as_busy |= level > _CLEARLY_BUSIER_ABOVE * level.median()
     return pl.when(is_as_busy, ~works_harder.fill_null(False)).then(clock)
 
 
 @per_gpu
 def _is_dead(m: Scope) -> pl.Expr:
-    """Whether a GPU's counters read zero although its utilization or power shows work."""
+    """Tell whether a GPU's counters read zero although its utilization or power shows work."""
     profiling = [m.mean(name) for name in ("gr_active", "sm_active", "sm_occupancy", *INDIRECT_ACTIVITY)]
-    is_zeroed = (m.mean("gpu_util") > 0.1) & (m.mean("dram_active") == 0) & (pl.max_horizontal(profiling) == 0)
+    is_zeroed = (m.mean("dram_active") == 0) & (pl.max_horizontal(profiling) == 0)
+    is_zeroed &= m.mean("gpu_util") > _ZEROS_ARE_DEAD_ABOVE
     # A rank that spins moves and computes nothing either, but it is cool, and `gr_active` and `sm_active` would see it.
     is_cool = m.mean(believed_power_w) < usage.idle_below_w(m)
     may_spin = _is_stuck(m) & is_cool & (m.count("gr_active") + m.count("sm_active") == 0)
@@ -99,15 +127,15 @@ def _is_dead(m: Scope) -> pl.Expr:
 
 @per_gpu
 def _energy_misfit(m: Scope) -> pl.Expr:
-    """By what fraction a GPU's energy counter differs from what its power readings imply."""
+    """Give the fraction by which a GPU's energy counter differs from what its power readings imply."""
     measured_us = m.fold("add", "step_measured_s") * SECOND
-    is_comparable = (measured_us >= 300 * SECOND) & (m.fold("add", energy.stale_s) == 0)
-    # The counter spans gaps and the power readings do not, so after a long gap they may rightly differ.
-    is_comparable &= m.count(believed_power_w) >= 0.8 * measured_us
+    is_comparable = (measured_us >= _LEAST_COMPARED_US) & (m.fold("add", energy.stale_s) == 0)
+    # The counter bridges gaps and the power readings do not, so after a long gap they may rightly differ.
+    is_comparable &= m.count(believed_power_w) >= _LEAST_COMPARED_SHARE * measured_us
     # Where the counter rises far too slowly, the steps have power's energy in its place.
     joules, counter_range = m.fold("add", "step_energy_j"), m.max("energy_j") - m.fold("min", "energy_j")
     counted_j = (
-        pl.when(counter_range < LEAST_OF_POWER * joules, m.count("energy_j") >= 0.8 * measured_us)
+        pl.when(counter_range < LEAST_OF_POWER * joules, m.count("energy_j") >= _LEAST_COMPARED_SHARE * measured_us)
         .then(counter_range)
         .otherwise(joules)
     )
@@ -115,15 +143,19 @@ def _energy_misfit(m: Scope) -> pl.Expr:
     return pl.when(is_comparable).then(ratio(counted_w, m.mean(believed_power_w)) - 1).abs()
 
 
-def symptoms(m: Scope) -> dict[str, pl.Expr]:
-    """Those that end in `_at` list the GPUs that a finding would point at."""
+def finding_columns(m: Scope) -> dict[str, pl.Expr]:
+    """Give the formulas of the working columns.
+
+    A column that ends in `_at` lists the GPUs that a finding would name.
+    """
     level = pl.when(is_used(m)).then(m.mean(sample_activity))
     slowed, misfit, fullness = m.mean(is_slowed), _energy_misfit(m), gpu_peak_fraction(m)
     is_in_use = is_used(m) | usage.is_only_copying(m)
     frozen_from, clock = m.fold("first", energy.is_frozen), m.among_gpus("clock", _clock(m))
     slow_clock = m.among_gpus("slow clock", _clock_if_it_holds_others_up(m, clock))
-    peer_clock = clock.quantile(0.5, "higher")
+    peer_clock = clock.quantile(_MEDIAN, "higher")
     is_above = level > (level.min() + level.max()) / 2
+    busy_are_fewer = is_above.mean() <= 1 / 2
     is_stuck = _is_stuck(m)
     aggregates = {
         # The mean weighted by itself: the level at which a GPU runs when it runs, whatever its rare spikes.
@@ -134,7 +166,10 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "work_mean_square": pl.when(is_used(m)).then(m.mean(squared_at_roof)).mean(),
         "work_squared_mean": pl.when(is_used(m)).then(m.mean(at_roof) ** 2).mean(),
         "work_running_level": ratio(m.sum(squared_at_roof).sum(), m.sum(at_roof).sum()),
-        **{f"{link}_gb_s": usage.link_bytes_s(m, link).filter(is_in_use).mean() / 1e9 for link in ("nvlink", "pcie")},
+        **{
+            f"{link}_gb_s": usage.link_bytes_s(m, link).filter(is_in_use).mean() / _BYTES_PER_GB
+            for link in ("nvlink", "pcie")
+        },
         "video_activity": usage.video_activity(m).filter(is_in_use).mean(),
         "least_activity": level.min(),
         "most_activity": level.max(),
@@ -153,7 +188,7 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "slowed_from": m.fold("first", is_slowed).min(),
         "energy_misfit": misfit.max(),
         "frozen_from": frozen_from.min(),
-        "names_the_busy": is_above.mean() <= 0.5,
+        "names_the_busy": busy_are_fewer,
         "peer_clock_mhz": peer_clock,
         "slow_clock_mhz": slow_clock.min(),
         "slow_temp_c": m.mean("gpu_temp_c").filter(slow_clock == slow_clock.min()).max(),
@@ -164,12 +199,12 @@ def symptoms(m: Scope) -> dict[str, pl.Expr]:
         "dead_at": _is_dead(m),
         "stuck_at": is_stuck,
         "frozen_at": frozen_from.is_not_null(),
-        "slow_at": (slow_clock < 0.97 * peer_clock) & (slow_clock <= (slow_clock.min() + peer_clock) / 2),
+        "slow_at": (slow_clock < _NAMED_SLOW_BELOW * peer_clock) & (slow_clock <= (slow_clock.min() + peer_clock) / 2),
         # Of the busier and the quieter GPUs, the smaller group is the one to look at.
-        "uneven_at": (level.min() < 0.9 * level.max()) & (is_above == (is_above.mean() <= 0.5)),
+        "uneven_at": (level.min() < _NAMED_UNEVEN_BELOW * level.max()) & (is_above == busy_are_fewer),
         "slowed_at": (slowed > 0) & (slowed >= slowed.max() / 2),
-        "misfit_at": (misfit > 0.05) & (misfit >= misfit.max() / 2),
-        "fullest_at": fullness >= (fullness.max() - 0.01).clip(0.5),
+        "misfit_at": (misfit > _NAMED_MISFIT_ABOVE) & (misfit >= misfit.max() / 2),
+        "fullest_at": fullness >= (fullness.max() - _NAMED_FULLEST_WITHIN).clip(_NAMED_FULL_FROM),
     }
     named = {name: m.over_gpus(pl.col("gpu_name").filter(at).head(_MOST_GPUS_NAMED)) for name, at in places.items()}
     return {

@@ -1,4 +1,4 @@
-"""The measures of `gpu_hours`. Each of its rows is a job of one GPU, which lasts an hour at most."""
+"""Declare the measures of the table `gpu_hours`. Each row is measured as a job of one GPU and at most an hour."""
 
 import polars as pl
 
@@ -37,13 +37,13 @@ def work_under_load(m: Scope) -> pl.Expr:
 
 @per_sample
 def unstepped_s(m: Scope) -> pl.Expr:
-    """The span of a reading from which no step leads on, as at the end of a job."""
+    """Give the span of a power or energy reading from which no step leads on, as at the end of a job."""
     is_reading = m[believed_power_w].is_not_null() | m["energy_j"].is_not_null()
     return pl.when(~m[energy.has_energy], ~m[energy.is_frozen], is_reading).then(m["span_s"])
 
 
 def with_hourly_measures(plan: Plan) -> Plan:
-    """Add the formulas, each under the name "hourly <column>"."""
+    """Add the measures' formulas to a plan, each under the name "hourly <column>"."""
     for name, formula in _measures(plan).items():
         plan.formulas.add(f"hourly {name}", formula)
     return plan
@@ -80,7 +80,7 @@ def _hours_in_which(m: Scope, condition: Kernel) -> pl.Expr:
 
 
 def _energy_j(m: Scope) -> pl.Expr:
-    """The mean power of the row's steps, for their time and for that of its last reading."""
+    """Give a row's energy: the mean power of its steps, times their time and the span of its last reading."""
     mean_w = pl.coalesce(m[energy.energy_wh_per_gpu_hour], m.mean_over_gpus(believed_power_w))
     seconds = (m[energy.measured_s] + m.overall("add", unstepped_s)).clip(upper_bound=pl.col("gpu_time") / SECOND)
     return pl.when(seconds > 0).then(mean_w * seconds)

@@ -1,4 +1,4 @@
-"""`summarize`: the job table's metrics for any grouping of samples."""
+"""Work out the job table's metrics for any grouping of samples, which is what `summarize` does."""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -80,7 +80,10 @@ def summarize_groups(
     origin: int | None = None,
     until: int = FOREVER,
 ) -> pl.DataFrame:
-    """Durations count from `origin`, or from the first sample. No group lasts beyond `until`."""
+    """Do the work of `summarize` with settings that are already chosen.
+
+    Groups by duration count from `origin`, or from the first sample. No group lasts beyond `until`.
+    """
     rows = _typed(samples)
     extra = checked_extra(extra, rows.columns)
     elapsed = rows["time"] - (rows["time"].min() if origin is None else origin)
@@ -91,7 +94,7 @@ def summarize_groups(
     groups, numbers = _numbered(keys) if keys.width else (None, np.zeros(rows.height, np.uint32))
 
     rows = _in_order(rows.with_columns(job=numbers))
-    if "span_s" not in rows or (rows["span_s"] > 0).all():  # a mark's row is no part of the sample before it
+    if "span_s" not in rows or (rows["span_s"] > 0).all():  # aligning would merge a mark's row into a sample
         rows = aligned(rows)
     if any(name not in rows for name in SPANS):
         rows = with_spans(rows, SECOND, settings).with_columns(rows[name] for name in SPANS if name in rows)
@@ -102,15 +105,19 @@ def summarize_groups(
 
 
 def _numbered(keys: pl.DataFrame) -> tuple[pl.DataFrame, Ints]:
-    """The distinct keys in order, and each row's place among them. Keys mostly come in runs, which are few."""
+    """Give the distinct keys in order, and each row's place among them.
+
+    Only the rows where a key changes are joined.
+    """
     starts = run_starts(*(column.rle_id().to_numpy() for column in keys))
-    groups = (runs := keys[starts]).unique().sort(keys.columns, nulls_last=True)
-    places = runs.join(groups.with_row_index("group number"), on=keys.columns, nulls_equal=True, maintain_order="left")
+    groups = (changed := keys[starts]).unique().sort(keys.columns, nulls_last=True)
+    numbered = groups.with_row_index("group number")
+    places = changed.join(numbered, on=keys.columns, nulls_equal=True, maintain_order="left")
     return groups, np.repeat(places["group number"].to_numpy(), run_ends(starts, keys.height) - starts)
 
 
 def _in_order(rows: pl.DataFrame) -> pl.DataFrame:
-    """Each GPU's samples together and in order of time, as they mostly are already."""
+    """Put each GPU's samples together and in order of time, without sorting if they are so already."""
     starts, goes_back = series_starts(rows), np.diff(rows["time"].to_numpy()) < 0
     goes_back[starts[1:] - 1] = False
     is_sorted = not goes_back.any() and rows[starts, ["node", "gpu"]].n_unique() == len(starts)
@@ -118,7 +125,7 @@ def _in_order(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _typed(samples: pl.DataFrame) -> pl.DataFrame:
-    """The columns that we know, in our own types. Samples that name no node or GPU are of one."""
+    """Select the columns that we know, in our own types. Samples without `node` or `gpu` are of one node or GPU."""
     if samples.is_empty():
         raise TelemetryError("there are no samples to summarize.", "Check the filter that made the frame.")
     if "time" not in samples.columns or not set(COUNTERS) & set(samples.columns):
@@ -138,15 +145,15 @@ def _typed(samples: pl.DataFrame) -> pl.DataFrame:
                 for column in samples
                 if column.name in COUNTERS
             ),
-            # Frames with and without these, when put together, have nulls in them.
-            *(samples[name].cast(pl.Float64).fill_nan(None) for name in SPANS if _has_whole(samples, name)),
+            # A concatenation of frames with and without spans has nulls in them, and gets new ones.
+            *(samples[name].cast(pl.Float64).fill_nan(None) for name in SPANS if _has_complete_column(samples, name)),
         ).with_columns(pl.col("^throttle_reasons$").cast(pl.Int64))
     except pl.exceptions.PolarsError as error:
         raise TelemetryError(f"the samples cannot be read: {str(error).splitlines()[0]}.", cure) from error
     return rows.with_columns(pl.coalesce(pl.col(f"^{name}$"), value).alias(name) for name, value in defaults.items())
 
 
-def _has_whole(samples: pl.DataFrame, name: str) -> bool:
+def _has_complete_column(samples: pl.DataFrame, name: str) -> bool:
     beside = "step_measured_s" if name == "step_energy_j" else name
     return name in samples and not (beside in samples and samples[beside].has_nulls())
 

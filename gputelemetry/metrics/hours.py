@@ -1,4 +1,4 @@
-"""Where a job's GPU-hours went: seven parts that add up to its allocation.
+"""Split a job's GPU-hours into seven parts that add up to its allocation.
 
 A window keeps only the sum, count and peak of its GPUs' activities, because which GPUs count as used is not known
 until the job ends. Each window's time is therefore shared out in proportion to the job's observed time on used,
@@ -13,12 +13,13 @@ from gputelemetry.core.schema import HOUR
 from gputelemetry.metrics.activity import direct_activity, interval, sample_activity
 from gputelemetry.metrics.coverage import gpu_hours
 from gputelemetry.metrics.definitions import Scope, per_activity, per_sample, ratio
-from gputelemetry.metrics.imbalance import is_active_window
-from gputelemetry.metrics.usage import is_only_copying, is_unused, is_used, used_gpus
+from gputelemetry.metrics.usage import is_active_window, is_only_copying, is_unused, is_used, used_gpus
 
-# Fewer idle samples at the edge of a window may as well be a pause. A window of samples 10 s apart never has as many.
+# Fewer idle samples at either end of a window may as well be a pause. A window of samples 10 s apart never has as many.
 _LEAST_IDLE_SAMPLES = 5.5
-_LOADED_ABOVE = 0.5
+_LOADED_ABOVE = 0.5  # activity: a sample that is busy for most of its span shows real work, not a blip
+_FLAT_OUT_FROM = 0.75  # a GPU's activity while it runs: so far above `_LOADED_ABOVE` that its work always counts
+_ROUNDING_SHARE = 1e-12  # of the GPU-hours: a remainder this small is an error of floating point, not unobserved time
 
 
 @per_sample
@@ -37,16 +38,16 @@ def activity_squared(m: Scope) -> pl.Expr:
 
 
 def _first_work(m: Scope, work_from: pl.Expr) -> pl.Expr:
-    """On a GPU that runs nearly flat out, the blips of loading a model just before that are still start-up."""
+    """Give the time of a job's first work. On a GPU that then runs flat out, blips of loading a model do not count."""
     first = pl.when(is_used(m)).then(m.fold("first", is_active))
-    runs_high = m.sum(activity_squared) >= 0.75 * m.sum(sample_activity)
+    runs_high = m.sum(activity_squared) >= _FLAT_OUT_FROM * m.sum(sample_activity)
     in_earnest = m.over_gpus(pl.when(is_used(m), runs_high).then(m.fold("first", is_loaded)).otherwise(first).min())
     is_in_first_window = in_earnest < work_from + pl.col("window_us")
     return pl.when(is_in_first_window).then(in_earnest).otherwise(m.over_gpus(first.min()))
 
 
-def _idle_edges(m: Scope, work_from: pl.Expr, work_until: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
-    """The sampled time in the first window with work before that begins, and in the last after it ends."""
+def _idle_in_outer_windows(m: Scope, work_from: pl.Expr, work_until: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
+    """Give the sampled time before the work in its first window, and after the work in its last window."""
     span, last = m[interval], pl.when(is_used(m)).then(m.fold("last", is_active))
     sampled_from = m.over_gpus(pl.col("first_sample").min())
     before = _first_work(m, work_from) - pl.max_horizontal(work_from, sampled_from)
@@ -58,7 +59,7 @@ def _idle_edges(m: Scope, work_from: pl.Expr, work_until: pl.Expr) -> tuple[pl.E
 
 
 def hours(m: Scope) -> dict[str, pl.Expr]:
-    """The `hours_*` columns, and the span from the first to the last window in which a GPU works."""
+    """Give the `hours_*` columns, and the stretch from `work_from` to `work_until` in which the GPUs worked."""
     over_windows, gpus = partial(m.over_windows, sample_activity), pl.col("gpus")
     start, end = pl.col("window_start"), pl.col("window_end")
     work_from, work_until = (
@@ -88,7 +89,7 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
     ).clip(0)
     observed, pauses = before + working + after, m.once("pauses", (used * working - peak).clip(0))
     work_from, work_until = over_windows(work_from), over_windows(work_until)
-    late, early = map(m.once, ("late", "early"), _idle_edges(m, work_from, work_until))
+    late, early = map(m.once, ("late", "early"), _idle_in_outer_windows(m, work_from, work_until))
     startup = pl.min_horizontal(late * m[used_gpus], pauses)
     tail = pl.min_horizontal(early * m[used_gpus], pauses - startup)
     # Without a direct counter, a GPU that is not seen at work may be working in a pipe that nobody watched.
@@ -106,7 +107,7 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
     is_known, rest = m[gpu_hours].is_not_null(), m[gpu_hours] - pl.sum_horizontal(list(times))
     return {
         **{name: pl.when(is_known).then((time * scale).fill_null(0).clip(0)) for name, time in times.items()},
-        "hours_unobserved": pl.when(rest > 1e-12 * m[gpu_hours]).then(rest).when(is_known).then(0.0),
+        "hours_unobserved": pl.when(rest > _ROUNDING_SHARE * m[gpu_hours]).then(rest).when(is_known).then(0.0),
         "work_from": work_from + late,
         "work_until": work_until - early,
     }

@@ -1,4 +1,4 @@
-"""How much of the GPUs' HBM a job used at its peak."""
+"""Measure how much of the GPUs' HBM a job used at its peak."""
 
 import polars as pl
 
@@ -30,7 +30,7 @@ def hbm_peak_mib(m: Scope) -> pl.Expr:
 
 @metric()
 def hbm_capacity_mib(m: Scope) -> pl.Expr:
-    """That of the GPU with the highest peak: from `hbm_total_mib`, else the settings, else the model.
+    """The HBM capacity of the GPU with the highest peak: from `hbm_total_mib`, else the settings, else the model.
 
     Among GPUs with equal peaks, or without readings, it is the smallest. Null if nothing tells.
     """
@@ -40,7 +40,7 @@ def hbm_capacity_mib(m: Scope) -> pl.Expr:
 
 @metric()
 def hbm_peak_fraction(m: Scope) -> pl.Expr:
-    """The largest of the GPUs' peak / capacity. Null if either is unknown.
+    """The largest share of its HBM capacity that any GPU used. Null if the peak or the capacity is unknown.
 
     >>> samples = pl.DataFrame({"gpu_model": "Tesla T4", "hbm_used_mib": 7680})
     >>> gt.metrics.summarize(gt.read(samples)).select("hbm_capacity_mib", "hbm_peak_fraction").row(0)

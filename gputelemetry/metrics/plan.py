@@ -1,4 +1,4 @@
-"""Take declarations apart into stages, so that each term is worked out once, and samples can come in pieces."""
+"""Take declarations apart into stages, so that each term is worked out once, and samples can come in chunks."""
 
 from collections.abc import Collection, Mapping
 from copy import copy
@@ -23,22 +23,22 @@ from gputelemetry.metrics.definitions import (
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 PUBLIC_SAMPLES = to_public(SAMPLES.to_frame()).schema
 _NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in PUBLIC_SAMPLES.items()}
-_PASSING = "passing "
-Folds: TypeAlias = dict[str, set[Fold]]  # those of each term
+_TEMPORARY = "passing "  # the prefix of formulas that are left out of the result
+Folds: TypeAlias = dict[str, set[Fold]]  # the folds that are wanted of each term
 
 
 def each_fold(folds: Folds) -> list[tuple[str, Fold, str]]:
-    """The name of each fold's column, how it folds, and its term."""
+    """List each fold as the name of its column, its kind, and its term."""
     return [(f"{term}_{how}", how, term) for term, hows in folds.items() for how in sorted(hows)]
 
 
 def collected(query: pl.LazyFrame) -> pl.DataFrame:
-    """Run it as it is written. Our stages are a plan already, and optimizing them costs more than it saves."""
+    """Collect a query without optimizing it. Our stages are a plan already, so that would cost more than it saves."""
     return query.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
 
 
 class Stages:
-    """Named expressions, which may use the names before them. Those of one stage do not need each other."""
+    """Stages are named expressions, which may use the names added before them. Those of one stage are independent."""
 
     def __init__(self) -> None:
         self.stage_of: dict[str, int] = {}
@@ -54,7 +54,7 @@ class Stages:
         self.stages[stage][name] = expression.alias(name)
 
     def added_to(self, frame: Frame, but: Collection[str] = ()) -> Frame:
-        for stage in self.stages:  # callers have a thread for each core already
+        for stage in self.stages:  # sequentially, since callers have a thread for each core already
             frame = frame.with_columns_seq(stage[name] for name in stage if name not in but)
         return frame
 
@@ -68,7 +68,7 @@ class Stages:
 
 
 class Plan(Scope):
-    """All that the declarations which were looked up in it need.
+    """A plan gathers the terms, folds and formulas of every declaration that is looked up in it.
 
     Whoever runs it adds `terms` to the samples and their `SPANS`, and makes two kinds of table:
 
@@ -88,7 +88,7 @@ class Plan(Scope):
         self.window_aggregates: dict[str, list[pl.Expr]] = {}
 
     def copy(self) -> "Plan":
-        """One that more can be looked up in."""
+        """Give a copy, in which more can be looked up without changing this plan."""
         twin = copy(self)
         for name, part in vars(self).items():
             if isinstance(part, Stages | dict | list):
@@ -105,7 +105,7 @@ class Plan(Scope):
         return pl.col(name)
 
     def largest(self, *terms: Value) -> pl.Expr:
-        """Two at a time, which is faster than `max_horizontal`, and free for a counter that is absent."""
+        """Compare terms two at a time, which is faster than `max_horizontal`, and free for an absent counter."""
         best, *others = map(self._needed, terms)
         for other in others:
             a, b, best = pl.col(best), pl.col(other), f"{best} or {other}"
@@ -127,7 +127,7 @@ class Plan(Scope):
         return self.of_gpu(name, lambda _: value.over("job"))
 
     def once(self, name: str, value: pl.Expr) -> pl.Expr:
-        self.formulas.add(name := f"{_PASSING}{name}", value)
+        self.formulas.add(name := f"{_TEMPORARY}{name}", value)
         return pl.col(name)
 
     def over_gpus(self, aggregate: pl.Expr) -> pl.Expr:
@@ -140,11 +140,11 @@ class Plan(Scope):
 
     @property
     def inputs(self) -> set[str]:
-        """The columns of samples that it reads."""
+        """The names of the sample columns that the plan reads."""
         return self.terms.inputs - {MODEL_LIMIT, *SPANS}
 
     def terms_of(self, samples: pl.DataFrame, model_limit: pl.Expr, but: Collection[str] = ()) -> pl.DataFrame:
-        """Add the terms to samples, `but` for those that they have already. `model_limit` is 0 where it is unknown."""
+        """Add the terms to samples, except those named in `but`. `model_limit` is 0 where it is unknown."""
         absent = (_NULLS[name] for name in self.inputs - set(samples.columns))
         return self.terms.evaluated(samples.lazy().with_columns_seq(model_limit.alias(MODEL_LIMIT), *absent), but)
 
@@ -155,9 +155,9 @@ class Plan(Scope):
         return collected(jobs)
 
     def completed(self, jobs: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
-        """Add the formulas to jobs, which have the columns of an `Allocation`'s."""
+        """Join the `summaries` to `jobs`, which has the columns of `Allocation.jobs`, and add the formulas."""
         table = jobs.lazy().join(summaries.lazy(), on="job", how="left", maintain_order="left")
-        lasting = (name for name in self.formulas.stage_of if not name.startswith(_PASSING))
+        lasting = (name for name in self.formulas.stage_of if not name.startswith(_TEMPORARY))
         return self.formulas.evaluated(table)[list({*jobs.columns, *lasting})]
 
     def _needed(self, term: Value) -> str:

@@ -1,4 +1,4 @@
-"""Power readings, checked against the card's limit and its activity."""
+"""Check power readings against the card's limit and its activity."""
 
 import polars as pl
 
@@ -6,12 +6,15 @@ from gputelemetry.core.schema import DIRECT_ACTIVITY
 from gputelemetry.metrics.definitions import Scope, per_sample
 
 _MOST_TIMES_THE_LIMIT = 2  # a card does overshoot its limit for a moment
-_BUSY_ABOVE = 0.05
+_BUSY_ABOVE = 0.05  # activity: more than a blip, so the GPU cannot have been asleep
 
 
 @per_sample
 def is_impossible_power(m: Scope) -> pl.Expr:
-    """A cap can be set far below the model's limit, and it does not hold back a short peak."""
+    """Tell whether a power reading is far above the card's limit, or 0 W on a GPU that was on.
+
+    The limit is the higher of the model's and the cap, since a cap does not hold back a short peak.
+    """
     power, limit = m["power_w"], pl.max_horizontal(m["power_limit_w"], m["model_power_limit_w"].cast(pl.Float32))
     is_spike = (limit > 0) & (power > _MOST_TIMES_THE_LIMIT * limit)
     # A GPU that answers is powered. Only an energy counter that stands still too can bear out an idle one's zero.

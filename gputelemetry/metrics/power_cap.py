@@ -1,4 +1,4 @@
-"""What a power cap would do to a job, from the power samples of a run without it."""
+"""Forecast what a power cap would do to a job, from the power samples of a run without it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,12 +11,16 @@ from gputelemetry.metrics.finding_columns import is_capped
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
 
-_AT_THE_LIMIT = 0.95
+_AT_THE_LIMIT = 0.95  # of the limit: a card that regulates its power hovers a few percent under it
+_PLATEAU_ABOVE = 0.2  # about the share of its time that a GPU must spend near its peak power: more than short spikes
 LOWEST_CAP_SHARE = 0.25  # of its limit: about the least that a card can be held to
 
 
 class Response(NamedTuple):
-    """A sample of power P above the cap draws the cap, and lasts ((P − P0) / (cap − P0))^k times as long."""
+    """A response describes how a card slows down under a cap.
+
+    A sample of power P above the cap draws the cap, and lasts ((P − P0) / (cap − P0))^k times as long.
+    """
 
     base_share: float  # P0, the power that no lower clock saves, as a share of the card's limit
     exponent: float  # k
@@ -28,7 +32,8 @@ FITTED = Response(0.225, 0.275)  # by benchmarks/power_cap.py, to an A100 and an
 def plan_caps(
     caps_w: Sequence[float], given_limit_w: float | None, assumed_limit_w: float | None, response: Response = FITTED
 ) -> Plan:
-    """Plan `time_ratios` and `energy_ratios`, with an item for each cap, and what tells how far to trust them.
+    """Plan `time_ratios` and `energy_ratios`, with an item for each cap, and the columns that tell how far to trust
+    them.
 
     A card's limit is the one given, else what its model or its samples say, else the one assumed.
     """
@@ -60,8 +65,8 @@ def plan_caps(
     time_ratios, energy_ratios = [], []
     for at, cap_w in enumerate(caps_w):
         cap = (LOWEST_CAP_SHARE * limit).clip(cap_w)
-        stretch = term(f"stretch {at}", ((demand - base) / (cap - base)).clip(1) ** response.exponent)
-        term(f"capped {at}", stretch * power * (cap / demand).clip(upper_bound=1))
+        slowdown = term(f"stretch {at}", ((demand - base) / (cap - base)).clip(1) ** response.exponent)
+        term(f"capped {at}", slowdown * power * (cap / demand).clip(upper_bound=1))
         # The slowest GPU sets the job's time, and the others wait for it.
         own = plan.mean(f"stretch {at}")
         capped_w = plan.mean(f"capped {at}") + (own.max() - own) * waiting_w
@@ -69,7 +74,9 @@ def plan_caps(
         energy_ratios.append(plan.over_gpus(ratio(capped_w.sum(), drawn_w.sum())))
 
     # Where no counter tells of a cap, it shows as power that stays at its peak while the clock is down.
-    is_plateau = (plan.mean("near_peak") > 0.2 * plan.max("near_peak")) & (plan.max("load") > LOWEST_CAP_SHARE)
+    is_plateau = (plan.mean("near_peak") > _PLATEAU_ABOVE * plan.max("near_peak")) & (
+        plan.max("load") > LOWEST_CAP_SHARE
+    )
     plateau_clock = ratio(plan.sum("clock_near_peak"), plan.sum("near_peak"))
     aggregates = {
         "limit_w": plan.max("card_limit").max(),

@@ -1,4 +1,4 @@
-"""Where a job's work lies on the roofline.
+"""Place a job's work on the roofline.
 
 A sample's arithmetic intensity is (pipe activity × peak FLOP/s) / (DRAM activity × peak bandwidth), and the
 ridge is peak FLOP/s / peak bandwidth. The peaks cancel: on any GPU, a sample lies right of the ridge exactly
@@ -37,19 +37,19 @@ def busiest_pipe(m: Scope) -> pl.Expr:
 
 @per_sample
 def is_right_of_ridge(m: Scope) -> pl.Expr:
-    """Null for a sample that cannot be placed, because it lacks `dram_active` or all pipes."""
+    """Tell whether a sample's busiest pipe exceeds its DRAM activity; null if it lacks `dram_active` or all pipes."""
     return m[busiest_pipe] > m["dram_active"]
 
 
 @per_sample
 def work(m: Scope) -> pl.Expr:
-    """How near a sample is to the nearer roof."""
+    """Give a sample's *work*: the larger of its busiest pipe and its DRAM activity, so its nearness to a roof."""
     # The pipe is named once, since an expression works it out again at each use.
     return pl.when(m["dram_active"].is_not_null()).then(m[busiest_pipe].clip(m["dram_active"]))
 
 
 def work_of_all_pipes(m: Scope) -> pl.Expr:
-    """`work`, whichever pipes the method counts for the class."""
+    """Give `work` from all pipes, even if the method counts only some of them for the class."""
     if counts_all_pipes(m.settings):
         return m[work]
     pipe, dram = m[busiest_of_all_pipes], m["dram_active"]
@@ -58,7 +58,10 @@ def work_of_all_pipes(m: Scope) -> pl.Expr:
 
 @per_sample
 def vote(m: Scope) -> pl.Expr:
-    """By a plain vote, the long quiet copy phases of a GEMM benchmark would outvote its GEMM."""
+    """Give a sample's weight in the class.
+
+    With equal weights, a GEMM benchmark's long copies would outvote its GEMM.
+    """
     return m[work] if m.settings.weigh_by_work else m[work] > 0
 
 
@@ -103,7 +106,7 @@ def compute_share(m: Scope) -> pl.Expr:
 
 @metric()
 def roof_fraction(m: Scope) -> pl.Expr:
-    """Work / activity, at most 1: how near its roof the job runs while it is busy.
+    """The job's work over its activity, at most 1: how near its roof it runs while it is busy.
 
     It takes samples with `dram_active`, a pipe and a direct activity counter. Null without them, or if no GPU was used.
 

@@ -1,4 +1,4 @@
-"""A job's class, and the sentence that says why."""
+"""Decide a job's class, and give the sentence that says why."""
 
 import polars as pl
 
@@ -9,10 +9,12 @@ from gputelemetry.metrics.definitions import Scope, metric, whole
 from gputelemetry.metrics.roofline import compute_share, placed_samples, votes
 from gputelemetry.metrics.usage import copying_gpus, doubtful_gpus, used_gpus, video_gpus
 
+_COMPUTE_ABOVE = 0.5  # the class is that of most of the work
+
 
 @metric(pl.String)
 def bound(m: Scope) -> pl.Expr:
-    """`compute` if `compute_share` is above 0.5, and otherwise `memory`; or `idle` or `unknown`. Never null.
+    """The job's class: `compute` if `compute_share` is above 0.5, else `memory`; or `idle` or `unknown`. Never null.
 
     >>> samples = pl.DataFrame({"gpu_util": 0.9, "fp32_active": 0.1, "dram_active": 0.7})
     >>> gt.metrics.summarize(gt.read(samples))["bound"].item()
@@ -23,7 +25,7 @@ def bound(m: Scope) -> pl.Expr:
 
 @metric(pl.String)
 def bound_reason(m: Scope) -> pl.Expr:
-    """Why `bound` is what it is; and if it is unknown, what to do."""
+    """A sentence that says why the job has its class and, if that is unknown, what to do."""
     reasons = (pl.when(case).then(pl.lit(why) if isinstance(why, str) else why) for case, _, why in _cases(m))
     return pl.coalesce("obstacle", *reasons)
 
@@ -34,7 +36,7 @@ def _in_words(pipes: list[str], conjunction: str) -> str:
 
 
 def _cases(m: Scope) -> list[tuple[pl.Expr, str, str | pl.Expr]]:
-    """A condition, a class and a reason. The first that applies decides."""
+    """List the cases of the class, each as a condition, a class and a reason. The first that applies decides."""
     share, none_used = m[compute_share], (m[observed_us] > 0) & (m[used_gpus] == 0)
     counted = [pipe for pipe in PIPES if pipe in m.settings.roofline_pipes]
     left_out = [pipe for pipe in PIPES if pipe not in counted]
@@ -83,7 +85,7 @@ def _cases(m: Scope) -> list[tuple[pl.Expr, str, str | pl.Expr]]:
             " limits it." + (caveat or " Collect all of DCGM fields 1004 to 1008, or profile it for latency."),
         ),
         (
-            share > 0.5,
+            share > _COMPUTE_ABOVE,
             "compute",
             pl.format(
                 f"In {{}}% {of_what}, {the_pipe or 'an arithmetic pipe'} was busier than the memory interface.",

@@ -30,7 +30,7 @@ def _power_plan() -> Plan:
 
 @dataclass(frozen=True)
 class Readings:
-    """All that spans and steps depend on, for whole series that begin at `starts`. NaN stands for null.
+    """Readings are all that spans and steps depend on, for whole series that begin at `starts`. NaN stands for null.
 
     `tenants` numbers the job labels, where those are what tells one job from the next.
     """
@@ -44,7 +44,10 @@ class Readings:
 
     @classmethod
     def of(cls, samples: pl.DataFrame, starts: Ints, model_limit: pl.Expr | None = None) -> "Readings":
-        """Without a `model_limit`, the samples' own columns tell the models and the jobs."""
+        """Take the readings from samples.
+
+        Without a `model_limit`, the samples' columns tell the models and the jobs.
+        """
         tenants = tenants_of(samples, starts) if model_limit is None else None
         limit = model_limits(samples, starts) if model_limit is None else model_limit
         terms = _power_plan().terms_of(samples, limit)
@@ -52,9 +55,10 @@ class Readings:
         return cls(starts, samples["time"].to_physical().to_numpy(), kinds_in(samples), power_w, energy_j, tenants)
 
     def within(self, margin: "Readings", first: Ints, own: Ints, end: Ints) -> tuple["Readings", Bools]:
-        """Put each series between its rows of a `margin`: those from `first`, and from `own` up to `end`.
+        """Surround each series with its rows of the `margin`, and tell which rows of the result are not the margin's.
 
-        Also returns which rows are not the margin's.
+        For each series, the margin's rows from `first` up to `own` go before it, and those from `own` up to `end` after
+        it.
         """
         rows, counts = ranges(first, end - first), np.column_stack([own - first, end - own]).ravel()
         places = np.repeat(np.append(self.starts, len(self.time)).repeat(2)[1:-1], counts) + np.arange(len(rows))
@@ -73,7 +77,7 @@ class Readings:
         return Readings(self.starts + np.cumsum(end - first) - (end - first), *arrays, tenants), is_own  # type: ignore[call-arg]
 
     def spans(self, settings: Settings, default_interval: int, cuts: Ints | None = None) -> list[Floats]:
-        """The columns of `SPANS`. A job begins or ends at each of the `cuts`, and wherever the tenant changes."""
+        """Work out the columns of `SPANS`. A job begins or ends at each of the `cuts`, and where the tenant changes."""
         borders = [self.starts, np.array([len(self.time)]), *([] if cuts is None else [cuts])]
         borders += [] if self.tenants is None else [np.flatnonzero(changes(self.tenants))]
         timeline = Timeline(self.time, self.starts, union(*borders))
@@ -94,7 +98,7 @@ def with_spans(samples: pl.DataFrame, default_interval: int, settings: Settings 
 
 
 def model_limits(samples: pl.DataFrame, starts: Ints) -> pl.Expr:
-    """The power limit of the model that each sample's GPU was last named as, or first; 0 where that is unknown."""
+    """Give each sample the power limit of its GPU's model, as last named or else as first named; 0 if unknown."""
     names: list[str] = samples["gpu_model"].unique().drop_nulls().to_list() if "gpu_model" in samples else []
     limits = {name: model.power_limit_w if (model := find_model(name)) else 0 for name in names}
     if not any(limits.values()):

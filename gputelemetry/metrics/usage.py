@@ -1,42 +1,45 @@
-"""Whether each of a job's GPUs was used at all."""
+"""Measure how a job used its GPUs: whether each was used at all, and how evenly across GPUs and over time."""
 
 import polars as pl
 
 from gputelemetry.metrics.activity import direct_activity, observed_us, sample_activity
+from gputelemetry.metrics.coverage import sampled_gpu_us
 from gputelemetry.metrics.definitions import Scope, metric, per_gpu, per_job
+from gputelemetry.metrics.energy import frozen_us
 from gputelemetry.metrics.power import believed_power_w
 
-# An idle GPU whose counters are polled ten times a second shows a fifth of this.
+_IDLE_BELOW_CAP_SHARE = 0.8  # a GPU that works at its power cap draws nearly all of it
+# An idle GPU whose counters are polled ten times a second shows a fifth of this traffic over PCIe.
 _COPYING_ABOVE_BYTES_S = 0.25e9
 
 
 @per_gpu
 def is_used(m: Scope) -> pl.Expr:
-    """For each GPU. Like `is_unused` and `is_doubtful`, it is null without activity readings."""
+    """Tell whether each GPU was used. Like `is_unused` and `is_doubtful`, this is null without activity readings."""
     return m.mean(sample_activity) > m.settings.used_above
 
 
 @per_gpu
 def idle_below_w(m: Scope) -> pl.Expr:
-    """Half of what the card can draw. One that is capped below that is not idle at its cap."""
+    """Give the power under which a GPU can be idle: half of what the card can draw, and well under any cap on it."""
     limit, fallback = m.max("power_limit_w"), m.settings.idle_power_below_w
     half = pl.coalesce(pl.col("model_power_limit_w") / 2, pl.max_horizontal(limit / 2, fallback))
-    return pl.min_horizontal(half, pl.when(limit > 0).then(0.8 * limit))
+    return pl.min_horizontal(half, pl.when(limit > 0).then(_IDLE_BELOW_CAP_SHARE * limit))
 
 
 def link_bytes_s(m: Scope, link: str) -> pl.Expr:
-    """Each GPU's mean traffic over "pcie" or "nvlink", in the busier direction."""
+    """Give each GPU's mean traffic over "pcie" or "nvlink", in the busier direction."""
     return pl.max_horizontal(m.mean(f"{link}_tx_bytes_s"), m.mean(f"{link}_rx_bytes_s"))
 
 
 @per_gpu
 def is_only_copying(m: Scope) -> pl.Expr:
-    """The copy engines work without a kernel, so activity does not show them."""
+    """Tell whether a GPU only copied data. The copy engines work without a kernel, so activity does not show them."""
     return ~is_used(m) & (link_bytes_s(m, "pcie") > _COPYING_ABOVE_BYTES_S).fill_null(False)
 
 
 def video_activity(m: Scope) -> pl.Expr:
-    """Each GPU's mean, in the busier of its encoder and decoder. Activity does not show these either."""
+    """Give each GPU's mean use of the busier of its video encoder and decoder, which activity does not show."""
     return pl.max_horizontal(m.mean("encoder_util"), m.mean("decoder_util"))
 
 
@@ -51,13 +54,14 @@ def _shows_nothing(m: Scope) -> pl.Expr:
 
 @per_gpu
 def is_unused(m: Scope) -> pl.Expr:
-    """A GPU that seems to do nothing is only called unused on direct evidence, and at the power of an idle one."""
+    """Tell whether a GPU surely did nothing: a direct counter says so, and it drew no more power than an idle one."""
     is_believable = (m.count(direct_activity) > 0) & (m.mean(believed_power_w) < idle_below_w(m)).fill_null(True)
     return pl.when(is_used(m).is_not_null()).then(_shows_nothing(m) & is_believable)
 
 
 @per_gpu
 def is_doubtful(m: Scope) -> pl.Expr:
+    """Tell whether a GPU shows no work, but its power or the lack of a direct counter leaves that in doubt."""
     return _shows_nothing(m) & ~is_unused(m)
 
 
@@ -83,10 +87,55 @@ def doubtful_gpus(m: Scope) -> pl.Expr:
 
 @metric(pl.Int32)
 def unused_gpus(m: Scope) -> pl.Expr:
-    """How many GPUs are shown to have done nothing. Null without activity readings.
+    """The number of GPUs that are shown to have done nothing. Null without activity readings.
 
     >>> samples = pl.DataFrame({"gpu": [0, 1, 2], "gpu_util": [0.9, 0.0, 0.0], "power_w": [300, 50, 300]})
     >>> gt.metrics.summarize(gt.read(samples))["unused_gpus"].item()
     1
     """
     return pl.when(m[observed_us] > 0).then(m.over_gpus(is_unused(m).sum()))
+
+
+def is_active_window(m: Scope) -> pl.Expr:
+    return pl.col("peak") > m.settings.window_active_above
+
+
+@metric()
+def spatial_imbalance(m: Scope) -> pl.Expr:
+    """1 − mean / max of the GPUs' mean activities in each window, averaged over the windows in which any GPU works.
+
+    0 is even. Null if no GPU was used.
+
+    >>> one_of_four = pl.DataFrame({"gpu": [0, 1, 2, 3], "gpu_util": [0.8, 0.0, 0.0, 0.0]})
+    >>> gt.metrics.summarize(gt.read(one_of_four))["spatial_imbalance"].item()
+    0.75
+    """
+    imbalance = pl.when(is_active_window(m)).then(1 - pl.col("sum") / pl.col("gpus") / pl.col("peak"))
+    return pl.when(m[used_gpus] > 0).then(m.over_windows(sample_activity, imbalance.mean()).clip(0, 1))
+
+
+@metric()
+def temporal_imbalance(m: Scope) -> pl.Expr:
+    """1 − mean / max of a used GPU's activity, on the GPU where that is largest.
+
+    0 is constant. Null if no GPU was used, or if the counters were frozen for over half of the time: a frozen sampler
+    would pass for perfectly steady work.
+
+    >>> samples = pl.DataFrame({"gpu_util": [1.0, 0.5, 0.0, 0.5]})
+    >>> samples.select(gt.metrics.temporal_imbalance()).item()
+    0.5
+    """
+    imbalance = pl.when(is_used(m)).then(1 - m.mean(sample_activity) / m.max(sample_activity))
+    is_mostly_frozen = (m[frozen_us] > m[sampled_gpu_us] / 2).fill_null(False)
+    return pl.when(~is_mostly_frozen).then(m.over_gpus(imbalance.max()).clip(0, 1))
+
+
+@metric()
+def steadiness(m: Scope) -> pl.Expr:
+    """1 − `temporal_imbalance`: mean / max of the activity on the least steady GPU. Null where that metric is null.
+
+    >>> samples = pl.DataFrame({"gpu": [0, 0, 1, 1], "gpu_util": [1.0, 0.5, 0.5, 0.5]})
+    >>> samples.select(gt.metrics.steadiness()).item()
+    0.75
+    """
+    return 1 - m[temporal_imbalance]

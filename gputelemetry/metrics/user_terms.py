@@ -11,12 +11,13 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.metrics.columns import JOB_TABLE, extra_columns
 from gputelemetry.metrics.plan import PUBLIC_SAMPLES
 
+_ALIKE_FROM = 0.7  # difflib's ratio: a typing error or a missing unit stays above it, and another counter mostly not
 _EXAMPLE = 'extra={"hot": pl.col("gpu_temp_c") > 80}'
 
 
 def unknown_column(name: str, known: Iterable[str], also: str = "") -> TelemetryError:
     known = list(known)
-    guess = "".join(f"Did you mean {close}? " for close in get_close_matches(name.lower(), known, 1, 0.7))
+    guess = "".join(f"Did you mean {close}? " for close in get_close_matches(name.lower(), known, 1, _ALIKE_FROM))
     return TelemetryError(f"the samples have no {quoted(name)}.", f"{guess}They have: {', '.join(known)}.{also}")
 
 
@@ -31,7 +32,7 @@ def evaluated(expression: pl.Expr, samples: pl.DataFrame, what: str) -> pl.DataF
 
 
 def checked_extra(extra: Mapping[str, Any] | None, columns: Iterable[str]) -> dict[str, pl.Expr]:
-    """The terms by name. A counter that these samples lack is refused like any unknown name."""
+    """Check the user's `extra` terms, and give them as expressions by name. A counter not in `columns` is refused."""
     if extra is None:
         return {}
     no_samples = PUBLIC_SAMPLES.to_frame().select(name for name in PUBLIC_SAMPLES if name in columns)
@@ -53,14 +54,15 @@ def checked_extra(extra: Mapping[str, Any] | None, columns: Iterable[str]) -> di
 
 
 def _is_elementwise(term: pl.Expr, no_samples: pl.DataFrame) -> bool:
-    """Samples come in pieces, so a term must not look at other rows. Only then can polars filter before it."""
-    rows, some = no_samples.lazy(), pl.col("gpu") == 0
-    return rows.with_columns(term=term).filter(some).explain() == rows.filter(some).with_columns(term=term).explain()
+    """Tell whether a term gives each sample a value from that sample alone, as it must since samples come in chunks."""
+    meta, schema = term.meta, no_samples.schema
+    fills_rows = meta.is_length_preserving(schema=schema) or meta.is_scalar(schema=schema)
+    return fills_rows and meta.is_row_separable(schema=schema)
 
 
 @contextmanager
 def failures_named(extra: Mapping[str, pl.Expr] | None) -> Iterator[None]:
-    """A term can pass every check, and still fail on some value."""
+    """Turn a polars error into our own if there are `extra` terms, which can pass every check and fail on a value."""
     try:
         yield
     except pl.exceptions.PolarsError as error:

@@ -1,4 +1,4 @@
-"""How long a job's windows are, which depends on how often its activity was sampled."""
+"""Choose the length of a job's windows, which depends on how often its activity was sampled."""
 
 from itertools import pairwise
 from math import sqrt
@@ -21,13 +21,13 @@ _HALFWAY_US = pl.Series([sqrt(shorter * longer) for shorter, longer in pairwise(
 
 
 def window_for(interval_us: pl.Expr, settings: Settings) -> pl.Expr:
-    """A window has room for two samples, so that jitter leaves none empty."""
+    """Give the window for a sampling interval. It has room for two samples, so that jitter leaves no window empty."""
     nearest = pl.lit(_HALFWAY_US).search_sorted(interval_us.cast(pl.Float64).fill_null(0))
     return pl.max_horizontal(round(settings.window_s * SECOND), 2 * pl.lit(_USUAL_US).gather(nearest))
 
 
 def misfit_windows(table: pl.DataFrame) -> pl.DataFrame:
-    """The right `window_us` of each `job` in a plan's result that was folded by another.
+    """Give the right `window_us` of each `job` in a plan's result whose samples were folded by another window.
 
     Samples are folded by a window that is guessed from their spacing, since only the result tells which one fits.
     """
@@ -42,7 +42,7 @@ def activity_span(m: Scope) -> pl.Expr:
 
 @per_job
 def fitting_window_us(m: Scope) -> pl.Expr:
-    """The window that fits the job's slowest sampling. Null without an activity."""
+    """Give the window that fits the job's slowest sampling; null without activity readings."""
     longest = m.max(activity_span)
     slowest = (
         pl.when(longest > _SURELY_THE_RATE_S)

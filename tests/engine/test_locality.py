@@ -15,7 +15,7 @@ END_S = JOBS * JOB_S
 
 
 def node_samples(rng, name, indices, start, count, step, label_of, **more):
-    """One node's samples, with a card and a level of work of each GPU's own."""
+    """Make one node's samples, with a card and a level of work of each GPU's own."""
     return together(
         *(
             gpu(
@@ -37,7 +37,10 @@ def node_samples(rng, name, indices, start, count, step, label_of, **more):
 
 
 def past(rng, folder):
-    """Jobs in turn on whole nodes, parts of nodes, and a silent node; some named in a log. Labels are the node's."""
+    """Make jobs in turn on whole nodes, parts of nodes and a silent node, some named in a log.
+
+    Labels are the node's.
+    """
     sizes = {"n1": rng.randint(1, 4), "n2": rng.randint(2, 4)}
     samples, jobs, log = [], [], []
     for number, (name, size) in enumerate(sizes.items()):
@@ -55,7 +58,10 @@ def past(rng, folder):
 
 
 def later(rng, steps, labels):
-    """Other cards, more or fewer GPUs, a stray index, and labels of single GPUs, at once or days afterwards."""
+    """Make later samples with other cards, more or fewer GPUs, a stray index and labels of single GPUs.
+
+    They come at once or days afterwards.
+    """
     parts = []
     for name in ("n1", "n2", "silent", "a-new-one"):
         start = END_S + rng.choice([0, 0, 600, 86_400, 30 * 86_400])

@@ -89,7 +89,7 @@ def test_one_job_equals_its_row(seed, tmp_path):
 
 @pytest.mark.parametrize("slice_seconds", [200, 3600])
 def test_a_counter_that_is_stale_by_a_jobs_end_is_so_across_slices(slice_seconds, tmp_path):
-    """It stands still from 190 s on, and the job ends at 520 s, in the middle of a slice and of that standstill."""
+    """The counter stands still from 190 s on, and the job ends at 520 s, inside a slice and that standstill."""
     start, seconds = 1_700_000_000, pl.int_range(0, 900, 5, eager=True)
     samples = pl.DataFrame({"time": start + seconds, "energy_j": 100.0 * seconds.clip(0, 190)})
     samples = samples.with_columns(node=pl.lit("n1"), gpu=0, gpu_util=0.5, power_w=100)

@@ -17,7 +17,7 @@ SHARED = [name for name in SUMMARY if name != "samples"]
 
 
 def labelled(seed, folder):
-    """Messy samples in which each node has two jobs, one after the other."""
+    """Make messy samples in which each node has two jobs, one after the other."""
     samples = gt.read(messy_machine(seed, folder)[0])
     is_late = pl.col("time") > pl.col("time").min() + pl.duration(seconds=700)
     return gt.read(samples.with_columns(job_id=pl.format("{}-{}", pl.col("node") > "n1", is_late)))
@@ -153,3 +153,9 @@ def test_one_group_is_the_verdict():
 def test_a_mistake_is_named(samples, by, message):
     with pytest.raises(gt.TelemetryError, match=message):
         summarize(samples, by)
+
+
+def test_an_extra_term_may_not_look_at_other_samples_of_its_gpu():
+    extra = {"above": pl.col("gpu_util") > pl.col("gpu_util").mean().over("gpu")}
+    with pytest.raises(gt.TelemetryError, match="not one value for each sample"):
+        summarize(gpu(gpu_util=[0.25, 0.75]), extra=extra)

@@ -14,7 +14,7 @@ from gputelemetry.samples.consolidate import label_runs, series_starts
 
 
 def run_plan(samples: pl.DataFrame, plan: Plan, until: int) -> pl.DataFrame:
-    """A row for each `job`, in order, of consolidated samples that have their spans. None lasts beyond `until`."""
+    """Give a row for each `job`, in order, from consolidated samples that have spans. No job lasts beyond `until`."""
     starts, job = series_starts(samples), samples["job"].to_numpy()
     series = np.repeat(np.arange(len(starts)), run_ends(starts, len(job)) - starts)
     samples = samples.with_columns(limit=model_limits(samples, starts), **_following(samples, starts))
@@ -44,7 +44,7 @@ def run_plan(samples: pl.DataFrame, plan: Plan, until: int) -> pl.DataFrame:
 
 
 def _following(samples: pl.DataFrame, starts: Ints) -> dict[str, pl.Series]:
-    """The microseconds to each GPU's next row, and whether that is a phase's mark, which stands for no time."""
+    """Give the microseconds to each row's next, and whether either row is a phase's mark, which has no span."""
     time, span_s = samples["time"].to_numpy(), samples["span_s"].to_numpy()
     to_next, is_mark = np.diff(time, append=time[-1]), span_s == 0
     ends_at_next = is_mark | np.roll(is_mark, -1)
@@ -53,7 +53,7 @@ def _following(samples: pl.DataFrame, starts: Ints) -> dict[str, pl.Series]:
 
 
 def _models(samples: pl.DataFrame, series: Ints, starts: Ints) -> pl.DataFrame:
-    """From when each series is of which model. The first that it names holds from the beginning."""
+    """Tell from when each series is of which model. The first model that it names holds from the beginning."""
     names = samples.get_column("gpu_model", default=pl.Series([None], dtype=pl.Categorical))
     rows = union(starts, label_runs(names)) if names.count() else starts[:0]
     named = pl.DataFrame(
@@ -64,7 +64,10 @@ def _models(samples: pl.DataFrame, series: Ints, starts: Ints) -> pl.DataFrame:
 
 
 def _jobs(samples: pl.DataFrame, pieces: Segments, until: int) -> pl.DataFrame:
-    """A group runs from its first sample to the end of its last one's span or step, less its time in other groups."""
+    """Make up a job's facts for each group.
+
+    A group lasts from its first sample to the end of its last sample's span or step, less its time in other groups.
+    """
     last, to_next = pieces.end - 1, samples["to_next"].to_numpy()
     first_sample, last_sample = pl.col("first_sample"), pl.col("last_sample")
     stepped_until = last_sample + (pl.col("step_measured_s") * SECOND).round().cast(pl.Int64)

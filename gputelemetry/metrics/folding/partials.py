@@ -16,10 +16,11 @@ from gputelemetry.metrics.plan import Plan, collected, each_fold
 from gputelemetry.samples.consolidate import nans_for_nulls
 from gputelemetry.samples.hardware import with_models
 
-# All that a plan needs from some samples: "pieces", "cells <term>" and "windows <term>". Every table has a `job`.
+# A partial is all that a plan needs from some samples: the tables "pieces", "cells <term>" and "windows <term>".
+# Every table has a `job`.
 # "pieces" can lack the folds of a term that was null throughout, as most are where few counters are collected.
 Partial: TypeAlias = dict[str, pl.DataFrame]
-Reduced: TypeAlias = dict[str, dict[str, Array]]  # the same of one chunk, in numpy
+Reduced: TypeAlias = dict[str, dict[str, Array]]  # the partial of one chunk, in numpy
 
 _EXTENTS = {"first_sample": "min", "last_sample": "max", "sampled_until": "max"}
 _MERGES: dict[str, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
@@ -28,7 +29,7 @@ _KEYS = {"job": pl.UInt32, **dict.fromkeys(("series", *_EXTENTS), pl.Int64)}
 
 
 def reduce_segments(terms: pl.DataFrame, segments: Segments, plan: Plan) -> Reduced:
-    """`terms` are samples with their spans and the plan's terms."""
+    """Fold the plan's terms over the segments of one chunk. `terms` are its samples, with their spans and terms."""
     time, weights = terms["time"].to_physical().to_numpy(), weights_of(terms)
     tables = {"pieces": segments.piece | segments.extents(time, weights) | segments.folds(plan.folds, terms, weights)}
     for term in plan.window_aggregates:
@@ -38,7 +39,7 @@ def reduce_segments(terms: pl.DataFrame, segments: Segments, plan: Plan) -> Redu
 
 
 def stacked(chunks: Sequence[Reduced], plan: Plan, *more_keys: str) -> Partial:
-    """A row of "pieces" for each segment. A column that a chunk lacks is null there, and so is a NaN."""
+    """Stack the chunks' results into a partial, with a row of "pieces" for each segment. Missing values become null."""
     known = {name for chunk in chunks for name in chunk["pieces"]}
     folds = {name: pl.Float64 for name, _, _ in each_fold(plan.folds) if name in known or not chunks}
     schemas = {
@@ -71,13 +72,16 @@ def filtered(tables: Partial, wanted: pl.Expr) -> Partial:
 
 
 def negated(partial: Partial, plan: Plan) -> Partial:
-    """The partial that, merged with any other, takes these samples' sums out of it. Their extremes stay."""
+    """Give the partial that, merged with another, takes these samples' sums out of it. Their extremes stay in it."""
     sums = ["sum", "count", "gpus", *_sums(plan)]
     return {name: table.with_columns(-pl.selectors.by_name(sums, require_all=False)) for name, table in partial.items()}
 
 
 def merge(partials: Sequence[Partial], plan: Plan, is_whole: pl.Expr | None = None) -> Partial:
-    """One row for each job and GPU. The cells that `is_whole` marks, to which no more will come, become windows."""
+    """Merge partials into one, with a row of "pieces" for each job and GPU.
+
+    The cells that `is_whole` marks, to which no more samples will come, become windows.
+    """
     merged = {name: _joined([part[name] for part in partials]) for name in partials[0]}
     merged["pieces"] = _by_job_and_gpu(merged["pieces"], plan)
     if is_whole is None:
@@ -96,7 +100,7 @@ def _joined(tables: list[pl.DataFrame]) -> pl.DataFrame:
 
 
 def _by_job_and_gpu(pieces: pl.DataFrame, plan: Plan) -> pl.DataFrame:
-    """Groups have a row or two each, and for such polars takes several times as long as this does."""
+    """Merge the rows of each job and GPU. For groups of a row or two, numpy is several times faster than polars."""
     job, series = pieces["job"].to_numpy(), pieces["series"].to_numpy()
     order = np.lexsort((series, job))
     starts = run_starts(job[order], series[order])
@@ -126,13 +130,13 @@ def _sums(plan: Plan) -> list[str]:
 
 @cache
 def _where_unknown(fold: str, merged_by: str, is_present: bool) -> pl.Expr:
-    """A sum of no samples is 0, and an extreme of none is null."""
+    """Fill in a fold where it had no samples: a sum is then 0, and an extreme is null."""
     value = pl.lit(0 if merged_by == "sum" else None, pl.Float64)
     return pl.col(fold).fill_null(value) if is_present else value.alias(fold)
 
 
 def finish(ended: Partial, gpus: pl.DataFrame, models: pl.DataFrame, timing: pl.DataFrame, plan: Plan) -> pl.DataFrame:
-    """The plan's summary of each job in a merged partial. `timing` has each job's `end` and `window_us`."""
+    """Give the plan's summary of each job in a merged partial. `timing` has each job's `end` and `window_us`."""
     pieces, merges = ended["pieces"], _merges(plan)
     keys = pieces.lazy().select("job", "series", "last_sample", row=pl.row_index())
     keys = with_models(keys.join(gpus.lazy(), on="series", how="left"), models, at="last_sample", by=["series"])

@@ -15,7 +15,7 @@ from gputelemetry.metrics.plan import Folds
 
 
 def weights_of(samples: pl.DataFrame) -> dict[str, Floats]:
-    """Each column that `weight_of` names, in whole microseconds. Sums of those are exact, as is a constant's mean."""
+    """Give each column that `weight_of` names in whole microseconds, so that sums and a constant's mean are exact."""
     span_s, activity_s = (samples.get_column(name).to_numpy() for name in ("span_s", "activity_span_s"))
     span = np.rint(span_s * SECOND)
     return {
@@ -26,9 +26,10 @@ def weights_of(samples: pl.DataFrame) -> dict[str, Floats]:
 
 @dataclass(frozen=True)
 class Segments:
-    """Runs of rows in order, each from `first` up to but not including `end`.
+    """Segments are ranges of a chunk's rows, in order, each from `first` up to but not including `end`.
 
-    `piece` says whose each is: it has at least `piece`, `job` and `series`, and the job's `start` and `window_us`.
+    `piece` has the columns of each segment's piece: at least `piece`, `job`, `series`, and the job's `start` and
+    `window_us`.
     """
 
     first: Ints
@@ -39,32 +40,33 @@ class Segments:
         return len(self.first)
 
     def folds(self, folds: Folds, terms: pl.DataFrame, weights: dict[str, Floats]) -> dict[str, Array]:
-        """NaN stands for null. The folds of a term that is all null are left out."""
+        """Fold the terms over each segment. NaN stands for null, and the folds of an all-null term are left out."""
         time, bounds = terms.get_column("time").to_physical().to_numpy(), self.bounds
         totals = {name: TermValues(own, np.zeros(0, np.uint8)).sums(bounds) for name, own in weights.items()}
         results: dict[str, Array] = {}
-        done: dict[Hashable, tuple[TermValues, Array]] = {}  # the columns are kept, or their memory could be used again
+        # Each term's values are kept beside its result, so that no later term can get their address.
+        done: dict[Hashable, tuple[TermValues, Array]] = {}
 
-        def folded(column: TermValues, how: Fold, weight: str) -> Array:
+        def folded(values: TermValues, how: Fold, weight: str) -> Array:
             match how:
                 case "count":
-                    return column.known_weights(bounds, weights[weight], totals[weight])
+                    return values.known_weights(bounds, weights[weight], totals[weight])
                 case "sum" | "add":
-                    return column.sums(bounds, weights[weight] if how == "sum" else None)
+                    return values.sums(bounds, weights[weight] if how == "sum" else None)
                 case "first" | "last":  # floats hold times exactly until the year 2255
-                    return np.where((rows := column.outermost(how, bounds)) < 0, np.nan, time[rows])
-            return column.extremes(how, bounds)
+                    return np.where((rows := values.outermost(how, bounds)) < 0, np.nan, time[rows])
+            return values.extremes(how, bounds)
 
         for term in (term for term in map(terms.get_column, folds) if term.null_count() < terms.height):
-            column, weight = TermValues.of(term), weight_of(term.name)
+            values, weight = TermValues.of(term), weight_of(term.name)
             for how in folds[term.name]:
-                if (key := (column.identity, how, id(weights[weight]))) not in done:
-                    done[key] = column, folded(column, how, weight)
+                if (key := (values.identity, how, id(weights[weight]))) not in done:
+                    done[key] = values, folded(values, how, weight)
                 results[f"{term.name}_{how}"] = done[key][1]
         return results
 
     def extents(self, time: Ints, weights: dict[str, Floats]) -> dict[str, Array]:
-        """The times of each segment's outermost samples, and until when its last sample or last activity lasts."""
+        """Give the times of each segment's first and last sample, and the end of its last span."""
         span, activity = weights["span_s"], weights["activity_span_s"]
         active = last = self.end - 1
         if not activity[last].all():
@@ -74,7 +76,10 @@ class Segments:
         return {"first_sample": time[self.first], "last_sample": time[last], "sampled_until": until}
 
     def fact(self, name: str, rows: int) -> pl.Expr:
-        """A column of the pieces, for each row. Nearly always all have one value, which then costs nothing."""
+        """Give a column of the pieces for each row.
+
+        Nearly always all pieces have one value, which is then a literal.
+        """
         values = self.piece[name]
         return pl.lit(values[0].item() if (values == values[0]).all() else self.spread(values, 0, rows)).alias(name)
 

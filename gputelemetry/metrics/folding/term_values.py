@@ -1,4 +1,4 @@
-"""A term of a chunk, handed from polars to numpy, and folded there over segments of rows."""
+"""Hand a chunk's term from polars to numpy, and fold it there over segments of rows."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _TYPES: dict[type, Any] = {pl.Float32: np.float32, pl.Float64: np.float64, pl.In
 
 @dataclass(frozen=True)
 class TermValues:
-    """Numbers or truth values, and a bitmap of the rows in which they are known. It can be empty if all are.
+    """This holds a term's values, and a bitmap of the rows in which they are known, which may be empty if all are.
 
     The folds take `bounds`, which has the first row and the end of each segment in turn. NaN stands for null.
     """
@@ -50,7 +50,7 @@ class TermValues:
         return _set_bits(self.validity, len(self.values))
 
     def filled(self, value: float = 0, dtype: Any = np.float64) -> Array:
-        """A copy with one more row, so that `reduceat` can be given the end."""
+        """Copy the values with nulls filled in, and with one more row, so that `reduceat` can be given the end."""
         values = np.empty(len(self.values) + 1, dtype)
         values[:-1] = self.values
         values[self.missing] = values[-1] = value
@@ -62,7 +62,7 @@ class TermValues:
         )
 
     def known_weights(self, bounds: Ints, weights: Floats, totals: Floats) -> Floats:
-        """The sums of the weights of the rows that are known, given the `totals` of all rows' weights."""
+        """Sum the weights of each segment's known rows, given the `totals` of all its rows' weights."""
         rows = self.known if self.is_sparse else self.missing
         if not len(rows):
             return np.zeros(len(totals)) if self.is_sparse else totals
@@ -70,14 +70,14 @@ class TermValues:
         return sums if self.is_sparse else totals - sums
 
     def weighted(self, weights: Floats | None) -> Floats:
-        """As `filled` gives it, times the weights. In 32 bits, a long sum would be percents off."""
+        """Give the `filled` values times the weights, in 64 bits: in 32, a long sum would be percents off."""
         values = self.filled()
         if weights is not None:
             values[:-1] *= weights
         return values
 
     def sums(self, bounds: Ints, weights: Floats | None = None) -> Floats:
-        if self.values.dtype == bool and not self.values.any():  # as for most signs of a fault
+        if self.values.dtype == bool and not self.values.any():  # as is usual for a term that flags a fault
             return np.zeros(len(bounds) // 2)
         if self.is_sparse:
             return self._only_known().sums(self.known.searchsorted(bounds), _of(weights, self.known))
@@ -85,7 +85,10 @@ class TermValues:
 
     @property
     def identity(self) -> Hashable:
-        """Equal for terms that are one another's very buffers, as when no counter had to fill in for another."""
+        """A key that is equal for terms in the very same memory, as when no counter had to fill in for another.
+
+        It only saves folding the same values twice. Results do not depend on whether polars shares the memory.
+        """
         return self.values.__array_interface__["data"], self.values.dtype, self.validity.tobytes()
 
     def extremes(self, how: Fold, bounds: Ints) -> Array:
@@ -96,15 +99,15 @@ class TermValues:
         return np.where(self.counts(bounds), function.reduceat(values, bounds)[::2], np.nan)
 
     def outermost(self, how: Fold, bounds: Ints) -> Ints:
-        """The "first" or the "last" row of each segment in which a condition holds, or -1."""
+        """Find the "first" or the "last" row of each segment in which a condition holds, or -1."""
         first, end = bounds[::2], bounds[1::2]
-        runs = np.diff(self.filled(False, bool), prepend=False).nonzero()[0]  # the bounds of those in which it does
+        flips = np.diff(self.filled(False, bool), prepend=False).nonzero()[0]  # the rows at which the condition changes
         if how == "last":
-            at = runs.searchsorted(end)
-            rows = np.where(at % 2, end, np.append(0, runs)[at]) - 1
+            at = flips.searchsorted(end)
+            rows = np.where(at % 2, end, np.append(0, flips)[at]) - 1
         else:
-            at = runs.searchsorted(first, "right")
-            rows = np.where(at % 2, first, np.append(runs, len(self.values))[at])
+            at = flips.searchsorted(first, "right")
+            rows = np.where(at % 2, first, np.append(flips, len(self.values))[at])
         return np.where((rows >= first) & (rows < end), rows, -1)
 
     def _only_known(self) -> "TermValues":
@@ -124,7 +127,7 @@ def _unpacked(bitmap: Array) -> Array:
 
 
 def _set_bits(bitmap: Array, rows: int) -> Ints:
-    """They are few, so only the bytes that have any are unpacked.
+    """Give the positions of a bitmap's set bits. They are few, so only the bytes that have any are unpacked.
 
     >>> _set_bits(np.array([0b00000010, 0, 0b00000011], np.uint8), rows=17)
     array([ 1, 16])

@@ -21,7 +21,7 @@ _NO_JOB = -(2**62)  # an origin that puts a row past every bin
 def reduce(
     time: Ints, segments: Segments, term: TermValues, weights: Floats
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Return the open cells, which another segment may add to, and the windows of all the other cells."""
+    """Give each segment's first and last cell, which other segments may add to, and the windows of all other cells."""
     bins, length = _Bins(time, segments), segments.piece["window_us"]
     # Dividing by one number is several times faster than by an array, and nearly all jobs share it.
     lengths = length[0] if (length == length[0]).all() else segments.spread(length, 1, len(time))
@@ -37,9 +37,9 @@ def reduce(
     counts = np.diff(np.cumsum(known, dtype=np.int64)[run_ends(starts, len(time)) - 1], prepend=0)
 
     first_cell, last_cell = np.searchsorted(starts, segments.first), np.searchsorted(starts, segments.end) - 1
-    spans_two = np.flatnonzero(last_cell > first_cell)
-    owner: Array = np.append(np.arange(len(segments)), spans_two)
-    cell: Array = np.append(first_cell, last_cell[spans_two])
+    has_two_cells = np.flatnonzero(last_cell > first_cell)
+    owner: Array = np.append(np.arange(len(segments)), has_two_cells)
+    cell: Array = np.append(first_cell, last_cell[has_two_cells])
     open_cells = {
         "job": segments.piece["job"][owner],
         "series": segments.piece["series"][owner],
@@ -55,7 +55,7 @@ def reduce(
 
 
 class _Bins:
-    """A number for each window of each job in a chunk: counting into bins beats any group-by.
+    """Bins number each window of each job in a chunk, since counting into bins is faster than any group-by.
 
     A row's bin is (time − its segment's origin) // window. The bin `count` takes what is not wanted.
     """
@@ -103,7 +103,7 @@ def close_cells(cells: pl.DataFrame) -> pl.DataFrame:
 
 
 def joined_windows(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """One row for each window, in order. The parts are sorted in long runs, which are quicker to merge than to hash."""
+    """Merge the parts into one row for each window, in order. They are mostly sorted, so sorting beats hashing."""
     if (rows := pl.concat(parts, rechunk=True)).is_empty():
         return rows
     job, end = rows["job"].to_numpy(), rows["window_end"].to_numpy()
@@ -117,7 +117,7 @@ def joined_windows(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
 
 
 def whole_windows(parts: pl.DataFrame, cells: pl.DataFrame, timing: pl.DataFrame) -> pl.LazyFrame:
-    """The windows of jobs that have ended, each with its `window_start`. `timing` has those jobs."""
+    """Give the windows of jobs that have ended, each with its `window_start`. `timing` has those jobs."""
     rows, timing = joined_windows([parts, close_cells(cells)]).filter(pl.col("gpus") > 0), timing.sort("job")
     own = timing.select("window_us", "end")[timing["job"].to_numpy().searchsorted(rows["job"].to_numpy())]
     end = pl.col("window_end")
