@@ -1,4 +1,4 @@
-"""How `ingest` does on untidy forms of the same two simulated hours, and `classify` on one large file.
+"""Time `ingest` on untidy forms of the same two simulated hours, and `classify` on one large file.
 
 python benchmarks/awkward.py [--seed S] [--nodes N]    a few minutes, and 5 GB of TMPDIR
 """

@@ -1,4 +1,4 @@
-"""What everything.py times: every command and public function, each under the rival that it is held against.
+"""List what everything.py times: every command and public function, each under the rival that it is held against.
 
 A function's parameters, and a command's {fields}, name attributes of `Inputs`, which are fetched outside the clock.
 A case's name starts with the public name that it covers. The first entry of each group is the rival.
@@ -17,7 +17,7 @@ from gputelemetry import metrics, plot, training
 
 
 class Program(NamedTuple):
-    """Python code that runs in a fresh process, with these arguments in `sys.argv`."""
+    """A program is Python code that runs in a fresh process, with these arguments in `sys.argv`."""
 
     code: str
     arguments: str = ""

@@ -1,4 +1,4 @@
-"""The collector's overhead and rates on eight simulated GPUs, and the speed of reading a trace: collector.py [SECONDS]
+"""Measure the collector's overhead on eight simulated GPUs, and the speed of reading a trace: collector.py [SECONDS]
 
 It takes about 70 s. The driver is the tests' stand-in. That blocks where nvml.h says that the real one does, but its
 other calls cost next to nothing, so these figures leave the real driver's time out; hardware.py measures that.
@@ -20,7 +20,7 @@ GPUS = 8
 
 
 def plain_loop(path: str) -> None:
-    """The rival: what people write by hand. It has 11 counters, against the collector's 27."""
+    """Sample as people do by hand, which is the rival. It has 11 counters, against the collector's 27."""
     import pynvml as nvml
 
     nvml.nvmlInit()
@@ -38,7 +38,7 @@ def plain_loop(path: str) -> None:
 
 
 def usage(root: int) -> tuple[float, float]:
-    """CPU seconds and peak resident MB, summed over a process and all below it but the command and dcgmi."""
+    """Sum the CPU seconds and peak resident MB of a process and all below it, except the command and dcgmi."""
     from standins.fixtures import descendants
 
     ours = [
@@ -52,7 +52,7 @@ def usage(root: int) -> tuple[float, float]:
 
 
 def watch(contestants: dict[str, tuple[list, dict]], seconds: float) -> dict[str, tuple[float, float, float, float]]:
-    """Run all at once. Gives CPU seconds to start, then the share of a core, and MB at the start and at the end."""
+    """Run all contestants at once, and give each one's CPU seconds to start, share of a core, and first and last MB."""
     from standins.fixtures import wait_for
 
     def has_rows(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""What the limiter and the findings make of other people's recordings, at the full rate and resampled.
+"""Show what the limiter and the findings make of other people's recordings, at the full rate and resampled.
 
 python benchmarks/diagnosis.py ../shared/real [--verdicts]
 """
@@ -42,7 +42,7 @@ _FOLDERS = (
 
 
 def resamplings(samples: pl.DataFrame, seconds: int, offsets: int) -> pl.DataFrame:
-    """What a sampler with that interval would have read, as points and as means, had it begun at several offsets.
+    """Give what a sampler with that interval would have read, as points and as means, from several offsets.
 
     Each is a job on a node of its own, named as in "10 s points 3".
     """
@@ -67,7 +67,7 @@ def advice(job: dict) -> set[str]:
 
 
 def stories(path: Path, offsets: int = 10) -> pl.DataFrame:
-    """A row for the full rate and for each resampling, with its `limiter` and the `new` advice that it brings."""
+    """Give a row for the full rate and for each resampling, with its `limiter` and the `new` advice that it brings."""
     samples = gt.read(path)
     whole = gt.classify(samples).to_dict()
     allowed = advice(whole) | (_PAUSES if advice(whole) & _PAUSES else set())
@@ -79,7 +79,7 @@ def stories(path: Path, offsets: int = 10) -> pl.DataFrame:
 
 
 def runs_with_little_dram(folder: Path) -> pl.DataFrame:
-    """The rows of those whose DRAM is under 20% busy at its running level, Σd² / Σd."""
+    """Give the rows of the runs whose DRAM is under 20% busy at its running level, Σd² / Σd."""
     jobs = gt.characterize(folder, extra={"dram_squared": pl.col("dram_active") ** 2})
     return jobs.filter(pl.col("dram_squared_mean") <= 0.2 * pl.col("dram_active_mean"))
 

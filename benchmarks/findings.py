@@ -1,4 +1,4 @@
-"""How well the findings and the limiter recover what the simulator planted, and how its default mix comes out.
+"""Score how well the findings and the limiter recover what the simulator planted, and show its default mix.
 
 python benchmarks/findings.py [SEED]
 """
@@ -22,13 +22,13 @@ def job_table(machine: Machine, folder: Path) -> pl.DataFrame:
 
 
 def troubled(seed: int, folder: Path) -> pl.DataFrame:
-    """The job table of a machine with many problems, beside its truth."""
+    """Give the job table of a machine with many problems, beside its truth."""
     machine = Machine(nodes=14, hours=250, job_hours=0.4, seed=seed, trouble=8, sick_gpus=["gross"])
     return job_table(machine, folder).join(machine.truth(), on=["job_id", "attempt"], suffix="_planted")
 
 
 def scores(jobs: pl.DataFrame) -> pl.DataFrame:
-    """For each finding: how often it was planted, and the precision and recall."""
+    """Give how often each finding was planted, and its precision and recall."""
     planted, found = (
         jobs.select("job_id", "attempt", id=column).explode("id").drop_nulls().with_columns(pl.lit(True).alias(name))
         for name, column in (("planted", "findings_planted"), ("found", "findings"))
@@ -43,7 +43,7 @@ def scores(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def limiter_scores(jobs: pl.DataFrame) -> pl.DataFrame:
-    """For each planted limiter: how often we gave it, gave none, and gave another."""
+    """Count, for each planted limiter, how often we gave it, gave none, and gave another."""
     is_right, is_unknown = pl.col("limiter") == pl.col("limiter_planted"), pl.col("limiter") == "unknown"
     shares = {"right": is_right, "unknown": is_unknown & ~is_right, "wrong": ~is_unknown & ~is_right}
     by_limiter = jobs.drop_nulls("limiter_planted").group_by(planted="limiter_planted")

@@ -79,13 +79,16 @@ MOST_CORE_SHARE, MOST_MB, MOST_SLOWDOWN = 0.02, 100, 0.03
 
 
 def keep_to_one_gpu() -> None:
-    """The first, numbered as NVML does, so that PyTorch and the collector mean the same card. CUDA reads this once."""
+    """Show CUDA only the first GPU in NVML's order, so that PyTorch and the collector mean the same card.
+
+    This must come before CUDA starts, which reads the setting once.
+    """
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 class TorchWork:
-    """A method for each workload, which sets it up and gives its `Step`. On a CPU they are tiny, to try the script."""
+    """Each method sets a workload up and gives its `Step`. On a CPU the workloads are tiny, to try the script."""
 
     def __init__(self, device: str) -> None:
         import torch
@@ -176,7 +179,7 @@ class TorchWork:
 
 @contextmanager
 def running(step: Step, settling_s: float) -> Iterator[Callable[[float], float]]:
-    """Keep a workload going, so that a trace has neither its start nor its end. Gives a measure of its speed."""
+    """Keep a workload going, so that a trace has neither its start nor its end, and give a measure of its speed."""
     is_stopped, latest = threading.Event(), (time.monotonic(), 0.0)
 
     def repeat() -> None:
@@ -217,7 +220,7 @@ def nvidia_smi(path: Path) -> Iterator[None]:
 
 
 def record_trace(step: Step, path: Path, interval: float, seconds: float, settling_s: float) -> dict[str, float]:
-    """The workload's speed, and what the sampling process costs once it has started."""
+    """Record a workload's trace, and give its speed and what the sampling process costs once it has started."""
     with running(step, settling_s) as speed_over, gt.Collector(path, interval=interval) as collector:
         pid, start = collector._sampler._process.pid, time.monotonic()
         before, speed, after = process_usage(pid), speed_over(seconds), process_usage(pid)
@@ -225,14 +228,14 @@ def record_trace(step: Step, path: Path, interval: float, seconds: float, settli
 
 
 def process_usage(pid: int) -> tuple[float, float]:
-    """CPU seconds and resident MB."""
+    """Give a process's CPU seconds and resident MB."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     ticks, pages = int(fields[11]) + int(fields[12]), int(fields[21])
     return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 def record_slowdown(step: Step, seconds: float) -> dict[str, list[float]]:
-    """The workload's speed without the collector and with it, in turns."""
+    """Measure the workload's speed without the collector and with it, in turns."""
     speeds: dict[str, list[float]] = {"alone": [], "collected": []}
     with running(step, seconds) as speed_over:
         for _ in range(TURNS):
@@ -243,7 +246,7 @@ def record_slowdown(step: Step, seconds: float) -> dict[str, list[float]]:
 
 
 def record_driver(step: Step, seconds: float) -> dict[str, dict[str, Any]]:
-    """How long the driver takes over each of the collector's calls, and which it refuses."""
+    """Measure how long the driver takes over each of the collector's calls, and find which it refuses."""
     import pynvml
 
     from gputelemetry.collect.request import Request
@@ -273,7 +276,7 @@ def record_driver(step: Step, seconds: float) -> dict[str, dict[str, Any]]:
 
 
 def record(folder: Path, work: Callable[[str], Step], facts: dict[str, Any], seconds: float) -> bool:
-    """Whether every part was recorded."""
+    """Record every part into a folder, and tell whether all succeeded."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.glob("*.csv")):
         raise gt.TelemetryError("this folder has a recording, which is kept.", "Name a new one.", folder)
@@ -307,7 +310,7 @@ def record(folder: Path, work: Callable[[str], Step], facts: dict[str, Any], sec
 
 
 class Check(NamedTuple):
-    """`passed` is None where the recording cannot tell."""
+    """A check is one comparison with what was expected. `passed` is None where the recording cannot tell."""
 
     what: str
     found: str
@@ -394,7 +397,7 @@ def check_collector(folder: Path, run: dict[str, Any]) -> Iterator[Check]:
 
 
 def check(folder: Path) -> dict[str, list[Check]]:
-    """The checks of each part of a recording."""
+    """Check each part of a recording."""
     try:
         run = json.loads((folder / "run.json").read_text())
     except (OSError, ValueError) as error:
@@ -405,7 +408,7 @@ def check(folder: Path) -> dict[str, list[Check]]:
 
     @contextmanager
     def part(name: str) -> Iterator[list[Check]]:
-        """A part that was not recorded, or cannot be read, fails alone."""
+        """Guard one part's checks, so that a part that was not recorded, or cannot be read, fails alone."""
         found = checks[name] = []
         with warnings.catch_warnings(record=True, action="always", category=gt.TelemetryWarning) as notes:
             try:
@@ -436,7 +439,7 @@ def check(folder: Path) -> dict[str, list[Check]]:
 
 
 def report(checks: dict[str, list[Check]]) -> bool:
-    """Whether no check failed."""
+    """Print the checks, and tell whether none failed."""
     words, outcomes = {True: "ok", False: "FAILED", None: "-"}, []
     for name, found in checks.items():
         for each in found:

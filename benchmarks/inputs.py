@@ -1,4 +1,4 @@
-"""The simulated inputs of everything.py, at one size. Each is made when a case first asks for it."""
+"""Make the simulated inputs of everything.py, at one size. Each is made when a case first asks for it."""
 
 import shutil
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ ROWS_PER_NODE_HOUR = 4 * 360
 
 @dataclass
 class Inputs:
-    """The sizes of the inputs, and the inputs themselves as attributes."""
+    """This holds the sizes of the inputs, and gives the inputs themselves as attributes."""
 
     name: str
     folder: Path
@@ -48,7 +48,7 @@ class Inputs:
 
     @cached_property
     def half_trace(self) -> Path:
-        """The same job on half of its GPUs."""
+        """A trace of the job in `trace`, on half of its GPUs."""
         rows = pl.read_csv(self.trace, infer_schema=False)
         return self._written("half.csv", rows.filter(pl.col("^gpu(_id)?$").is_in(["0", "1"])))
 

@@ -1,4 +1,4 @@
-"""A store's life, for `run.py --month`: ingest, ask, add an hour, recompute, prune, and ask again."""
+"""Follow a store's life, for `run.py --month`: ingest, ask, add an hour, recompute, prune, and ask again."""
 
 import math
 import shutil

@@ -1,4 +1,4 @@
-"""DuckDB's side of the race, and the simulated dumps that both sides read.
+"""Run DuckDB's side of the race, and write the simulated dumps that both sides read.
 
 The dumps are made here and not by `Machine`, because they need any interval and any number of GPUs on a node, and
 must be clean enough for DuckDB's statement to be right.

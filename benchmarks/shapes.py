@@ -1,4 +1,4 @@
-"""The shapes of simulated machines, drawn from a seed so that nothing is tuned to one of them."""
+"""Draw the shapes of simulated machines from a seed, so that nothing is tuned to one of them."""
 
 import argparse
 import random
@@ -20,7 +20,10 @@ KINDS = {  # the range of nodes; GPUs on each; seconds between samples; seconds 
 
 @dataclass(frozen=True)
 class Shape:
-    """A machine and its samplers. `jitter`, `drift` and `loss` are shares, as `Machine` takes them."""
+    """A shape describes a machine and its samplers.
+
+    `jitter`, `drift` and `loss` are shares, as `Machine` takes them.
+    """
 
     seed: int
     nodes: int

@@ -1,4 +1,4 @@
-"""Whether `gpu_health` finds real slow GPUs from clock, temperature and power alone, and how fast it is.
+"""Test whether `gpu_health` finds real slow GPUs from clock, temperature and power alone, and how fast it is.
 
 python benchmarks/sick_gpus.py longhorn_sgemm.csv.gz     rank the GPUs of TACC's Longhorn (hal-uw/blox-pal)
 python benchmarks/sick_gpus.py                           time a simulated month of 7,168 GPUs
@@ -21,7 +21,10 @@ NODES, HOURS, REPEATS = 1792, 6, 120
 
 
 def longhorn(path: Path, folder: Path) -> pl.DataFrame:
-    """Its GPUs in our order, each with its measured `slowdown`, which the store is never told. A run is a sample."""
+    """Give Longhorn's GPUs in our order, each with its measured `slowdown`, which the store is never told.
+
+    Each run of its benchmark becomes one sample.
+    """
     runs = pl.read_csv(path, infer_schema_length=None)
     samples = runs.select(
         time=1_591_000_000 + 240 * pl.int_range(pl.len()).over("uuid"),  # a run takes four minutes
@@ -38,7 +41,7 @@ def longhorn(path: Path, folder: Path) -> pl.DataFrame:
 
 
 def month(folder: Path) -> None:
-    """Six simulated hours of history, repeated as other jobs."""
+    """Make a month of history by repeating six simulated hours as other jobs."""
     machine = Machine(nodes=NODES, hours=HOURS, job_hours=1.3, faults=False, sick_gpus=["gross", "subtle"] * 10)
     (folder / "sacct.txt").write_text(machine.sacct())
     store = gt.ingest(machine.frames(), folder / "store", jobs=folder / "sacct.txt")

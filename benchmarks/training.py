@@ -1,4 +1,4 @@
-"""The accuracy of the training tools on other people's measurements, each beside a naive baseline.
+"""Measure the accuracy of the training tools on other people's measurements, each beside a naive baseline.
 
 python benchmarks/training.py [FOLDER]    # by default ../shared/real
 """
@@ -122,7 +122,7 @@ def _by_formula(runs: pl.DataFrame, method: str) -> pl.DataFrame:
 
 
 def _accuracy(name: str, ours: pl.DataFrame, peaks: pl.Series, naive: pl.Series, target: str = "") -> Iterator[Figure]:
-    """A run that gets no estimate counts as a miss."""
+    """Score estimates of peaks against the naive ones. A run that gets no estimate counts as a miss."""
     error = np.nan_to_num(errors(ours["peak_mib"], peaks), nan=np.inf)
     yield Figure(f"{name}: median error", np.median(error), np.median(errors(naive, peaks)), target)
     covered = (ours["request_mib"] >= peaks).fill_null(False).mean()

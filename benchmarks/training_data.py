@@ -1,4 +1,4 @@
-"""Other people's measurements, under the names that the training tools take. They are read in place."""
+"""Read other people's measurements in place, under the names that the training tools take."""
 
 import ast
 import re
@@ -35,7 +35,7 @@ def core_curves(real: Path) -> list[pl.DataFrame]:
 
 
 def networks(real: Path, family: str) -> tuple[pl.DataFrame, int]:
-    """The runs that trained, and how many others there were."""
+    """Give a family's runs that trained, and the number of those that did not."""
     rows = _read(real, f"memory_{family}.csv.gz")
     peak = pl.col("Max GPU Memory (MiB)")
     trained = rows.filter(pl.col("Status") == "SUCCESSFUL", peak > 500) if family == "cnn" else rows
@@ -57,7 +57,7 @@ def networks(real: Path, family: str) -> tuple[pl.DataFrame, int]:
 
 
 def is_chain(run: dict) -> bool:
-    """Whether a network can be rebuilt: its list of layers does not show strides or branches."""
+    """Tell whether a network can be rebuilt from its list of layers, which does not show strides or branches."""
     if not (found := re.match(r"input_channels:(\d+).*input_size:(\d+)", run["name"])):
         return True
     width, side = map(int, found.groups())
@@ -68,7 +68,7 @@ def is_chain(run: dict) -> bool:
 
 
 def rebuilt(run: dict) -> tuple[object, tuple[int, ...]]:
-    """A run's network and the shape of its batch, from its list of (layer, outputs, parameters)."""
+    """Rebuild a run's network and the shape of its batch, from its list of (layer, outputs, parameters)."""
     from torch import nn
 
     def setting(name: str) -> int:
@@ -99,7 +99,7 @@ def rebuilt(run: dict) -> tuple[object, tuple[int, ...]]:
 
 
 def timm_models(real: Path, *, with_full: bool = False) -> tuple[list[pl.DataFrame], int]:
-    """Each model's runs up to the first that filled the GPU, and how many runs that leaves out."""
+    """Give each model's runs up to the first that filled the GPU, and the number of runs that this leaves out."""
     rows = _read(real, "memory_timm.csv.gz").select(
         model=pl.col("Filename").str.replace(r"_\d+\.out$", ""),
         batch_size="Batch Size",
@@ -110,7 +110,7 @@ def timm_models(real: Path, *, with_full: bool = False) -> tuple[list[pl.DataFra
 
 
 def collocations(real: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Solo figures as rows of a job table, and the pairs that were run together."""
+    """Give the jobs' figures alone as rows of a job table, and the pairs that were run together."""
 
     def job(suffix: str) -> pl.Expr:
         return pl.concat_str([f"{name}{suffix}" for name in ("model", "batchsize", "amp")], separator="/")

@@ -1,4 +1,4 @@
-"""The `collect` command."""
+"""Define the `collect` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -36,9 +36,9 @@ def collect(
     no_verdict: Annotated[bool, Option("--no-verdict", help="Do not classify the trace at the end.")] = False,
 ) -> None:
     """Record this node's GPUs while a command runs, and say what it did."""
-    from gputelemetry.collect import command as running
+    from gputelemetry.collect import command as collect_command
     from gputelemetry.collect.request import Request, why_dcgm_is_off
 
     off = why_dcgm_is_off(dcgm, command or [])
     request = Request(str(output.expanduser()), interval, duration, all_gpus, job, once_per_step=True, dcgm_is_off=off)
-    raise Exit(running.collect(request, command or [], with_verdict=not no_verdict))
+    raise Exit(collect_command.collect(request, command or [], with_verdict=not no_verdict))

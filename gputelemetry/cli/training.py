@@ -1,4 +1,4 @@
-"""The commands under `gputelemetry training`."""
+"""Define the commands under `gputelemetry training`."""
 
 import json
 import sys
@@ -40,7 +40,7 @@ def epochs(
     """Show time, stall share and energy per epoch."""
     from gputelemetry.report.export import as_json as table_as_json
 
-    _check(output, plot)
+    _check_destinations(output, plot)
     table = gt.training.epochs(steps, trace or None, offset_s=offset, **vars(reading))
     _write(table, output)
     if as_json:
@@ -120,7 +120,7 @@ def sweep(
     """Measure more and more workers, and pick the fewest that do about as well as any."""
     from gputelemetry.training.user_code import find_function
 
-    _check(output, plot)
+    _check_destinations(output, plot)
     if Path(source).is_file() or ":" not in source:
         result = gt.training.choose_workers(source, throughput=throughput, tolerance=tolerance)
     else:
@@ -223,7 +223,7 @@ def collocate(
     reading: ReadFlags,
 ) -> None:
     """Screen jobs for pairs that could share a GPU. It is not a forecast."""
-    _check(output, plot)
+    _check_destinations(output, plot)
     screen = gt.training.collocate(
         paths, gpu=_capacity(gpu), margin_mib=margin_mib, max_activity=max_activity, **vars(reading)
     )
@@ -260,7 +260,7 @@ def _capacity(gpu: str | None) -> float | str | None:
         return gpu
 
 
-def _check(output: Path | None, plot: Path | None) -> None:
+def _check_destinations(output: Path | None, plot: Path | None) -> None:
     from gputelemetry.report.export import check_destination
 
     if output:

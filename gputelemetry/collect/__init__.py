@@ -1,4 +1,4 @@
-"""Live traces.
+"""Record live traces of a node's GPUs.
 
     collector, command ─ link ═ pipes ═ sampler ─► trace_file
                                            ▲

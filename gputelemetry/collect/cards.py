@@ -27,7 +27,7 @@ _DRIVER_FAULTS = {
 
 @dataclass(frozen=True)
 class Instance:
-    """A MIG device. Several can share a GPU instance, and with it their memory and `slices`."""
+    """An instance is a MIG device. Several can share a GPU instance, and with it their memory and `slices`."""
 
     handle: Any
     uuid: str | None
@@ -37,7 +37,10 @@ class Instance:
 
 @dataclass(frozen=True)
 class Card:
-    """A physical GPU. NVML's `index` may count only the GPUs of our cgroup. `instances` is None without MIG."""
+    """A card is a physical GPU.
+
+    NVML's `index` may count only the GPUs of our cgroup. `instances` is None without MIG.
+    """
 
     handle: Any
     index: int
@@ -49,7 +52,7 @@ class Card:
 
 
 def call_or_none(call: Callable[..., Any], *arguments: object) -> Any:
-    """The result of an NVML call, or None if it fails."""
+    """Give the result of an NVML call, or None if it fails."""
     try:
         return call(*arguments)
     except (pynvml.NVMLError, UnicodeDecodeError):  # under WSL, drivers 555.85 and 555.99 garble the name
@@ -57,7 +60,7 @@ def call_or_none(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 def find_cards(note: Note) -> tuple[list[Card], int]:
-    """The cards that we may use, and how many NVML counts."""
+    """Give the cards that we may use, and the number of GPUs that NVML counts."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -104,5 +107,5 @@ def _instances(card: Any) -> tuple[Instance, ...]:
 
 
 def gpu_instances(card: Card) -> list[Instance]:
-    """One MIG device for each GPU instance, so that nothing they share is counted twice."""
+    """List one MIG device for each GPU instance, so that nothing that devices share is counted twice."""
     return list({instance.gpu_instance: instance for instance in card.instances or ()}.values())

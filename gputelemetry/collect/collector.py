@@ -1,4 +1,4 @@
-"""`Collector`: a live trace from Python."""
+"""Record a live trace from Python, with `Collector`."""
 
 import os
 import shutil
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from gputelemetry.api.profile import JobProfile
 
 _LONGEST_MARK = 200  # so that its message is written to the pipe in one piece
-_running: "set[Collector]" = set()  # so that one goes on after its last name is gone
+_running: "set[Collector]" = set()  # keeps a collector sampling after the user's last reference to it is gone
 
 
 class Collector:
-    """Records this node's GPUs while a `with` block runs, or from `start` to `stop`.
+    """A collector records this node's GPUs while a `with` block runs, or from `start` to `stop`.
 
-    It stands for its trace wherever a path can: `gt.classify(collector)`, `gt.read(collector)`. Once it has started,
+    It can be given wherever its trace's path can: `gt.classify(collector)`, `gt.read(collector)`. Once it has started,
     whatever goes wrong in it is a `TelemetryWarning`, never an exception in your code.
 
     Args:
@@ -81,13 +81,13 @@ class Collector:
 
     @property
     def path(self) -> Path:
-        """The file of this run."""
+        """The path of the trace that this collector writes."""
         if (path := self._started().path) is None:
             raise TelemetryError("the collector failed to start, so there is no trace.", "See its warning for why.")
         return path
 
     def start(self) -> Self:
-        """Begin, and return once the first samples are written. With no GPU to record, raise `TelemetryError`."""
+        """Start sampling, and return once the first samples are written. With no GPU, raise `TelemetryError`."""
         if self._sampler:
             raise TelemetryError("this collector has already been started.", "Make a new one for each run.")
         request = self._request
@@ -122,19 +122,19 @@ class Collector:
             warn(self._notes.pop(0))
 
     def samples(self) -> "pl.DataFrame":
-        """The samples so far, as `read` gives them."""
+        """Give the samples so far, as `read` gives them."""
         from gputelemetry.api.read import read
 
         return read(self.path)
 
     def classify(self) -> "JobProfile":
-        """The verdict so far."""
+        """Give the verdict on the samples so far."""
         from gputelemetry.api.analysis import classify
 
         return classify(self.path)
 
     def phases(self) -> "pl.DataFrame":
-        """A row for each phase so far, as `phases` gives them."""
+        """Give a row for each phase so far, as `phases` gives them."""
         from gputelemetry.api.phases import phases
 
         return phases(self.path)

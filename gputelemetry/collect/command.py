@@ -1,4 +1,4 @@
-"""`gputelemetry collect`: sample around a command, or until told to stop, and then give the verdict."""
+"""Run `gputelemetry collect`: sample around a command, or until told to stop, and then give the verdict."""
 
 import os
 import select
@@ -14,13 +14,13 @@ from gputelemetry.collect.signals import RELAYED, STOPPING, Relay, Signals
 from gputelemetry.core.errors import quoted
 from gputelemetry.core.text import printable
 
-# As in a shell.
+# These exit codes mean what they do in a shell.
 _CANNOT_RUN, _NOT_FOUND, _KILLED_BY = 126, 127, 128
 _COLLECTOR_FAILED = 1
 
 
 def collect(request: Request, command: list[str], *, with_verdict: bool) -> int:
-    """Returns the exit code: the command's if there is one, whatever happened to the collector."""
+    """Record a trace, and give the exit code: the command's if there is one, whatever happened to the collector."""
     if command and not shutil.which(command[0]) and not (os.sep in command[0] and os.path.lexists(command[0])):
         _say(f"error: there is no command {quoted(command[0])}.\nCheck its name and PATH; the form is -- COMMAND ...")
         return _NOT_FOUND
@@ -77,7 +77,7 @@ def _next_signals(sampler: SamplerLink, signals: Signals) -> list[int]:
 
 
 def _users_environment() -> dict[bytes, bytes] | None:
-    """The environment that we were given. Since then, Python has set a locale, and we have limited BLAS to a thread."""
+    """Give the environment that we were started with, before Python set a locale and we limited BLAS to a thread."""
     try:
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     except OSError:
@@ -86,7 +86,7 @@ def _users_environment() -> dict[bytes, bytes] | None:
 
 
 def _print_verdict(trace: Path) -> None:
-    """In a process of its own, so that running out of memory on a long trace cannot cost the command's exit code."""
+    """Classify the trace in another process, so that running out of memory cannot cost the command's exit code."""
     _say("")
     command, environment = own_module("gputelemetry", "classify", "--", str(trace))
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Pipe and DRAM activity from `dcgmi dmon`, for GPUs before Hopper.
+"""Read pipe and DRAM activity from `dcgmi dmon`, for GPUs before Hopper.
 
 While it watches any GPU, DCGM holds a lock in the driver that every profiler on the node needs.
 """
@@ -31,7 +31,7 @@ Fields = tuple[int, ...]
 
 
 def open_dcgm(uuids: Collection[str], interval: float, note: Note) -> Feed | str:
-    """A feed of these GPUs' activity by UUID, or the reason why there is none."""
+    """Start a feed of these GPUs' activity by UUID, or give the reason why there is none."""
     if not shutil.which("dcgmi"):
         return "dcgmi is not installed"
     if isinstance(rows := _sweep(_dmon(()), time.monotonic() + _TIMEOUT_S), str):
@@ -61,7 +61,7 @@ def open_dcgm(uuids: Collection[str], interval: float, note: Note) -> Feed | str
 
 
 def _accepted(kept: Fields, candidates: Fields, is_accepted: Callable[[Fields], bool]) -> Fields:
-    """`kept`, and all the candidates that can join it. Each question starts a dcgmi, so they are asked by halves."""
+    """Give `kept` and all the candidates that DCGM accepts with it. Each try starts a dcgmi, so they go by halves."""
     if is_accepted(kept + candidates):
         return kept + candidates
     if not (half := len(candidates) // 2):
@@ -74,7 +74,7 @@ def _dmon(fields: Fields) -> list[str]:
 
 
 def _sweep(dmon: list[str], deadline: float) -> list[re.Match[str]] | str:
-    """The cards' rows from one reading, or what went wrong."""
+    """Take one sweep with dcgmi, and give the cards' rows, or the reason why that failed."""
     try:
         listing = subprocess.run(
             [*dmon, "-c", "1", "-d", "100"],

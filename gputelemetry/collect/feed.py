@@ -1,4 +1,4 @@
-"""A tool that prints readings for ever, run as a child."""
+"""Run a tool that prints readings for ever as a child process, and keep its latest ones."""
 
 import subprocess
 import threading
@@ -14,7 +14,7 @@ _LONGEST_PAUSE_S = 60.0
 
 
 class Feed:
-    """Keeps each GPU's latest reading. `parse` gives a line's GPU and values, or None if it is no reading.
+    """A feed runs a tool and keeps each GPU's latest reading. `parse` gives a line's GPU and values, or None.
 
     A tool that has worked is started again when it ends: Slurm signals every process of a job, and daemons restart.
     With `skip_first`, a GPU's first reading after each start is not believed.
@@ -46,7 +46,7 @@ class Feed:
         return self._failure if has_answered else "it gave no reading in time"
 
     def latest(self, gpu: str) -> Values:
-        """Nothing once it is stale: a tool that hangs must not pass for a steady GPU."""
+        """Give a GPU's latest values, or none once they are stale: a tool that hangs must not pass for a steady GPU."""
         then, values = self._latest.get(gpu, (0, {}))
         return values if time.monotonic() - then <= 1.5 * self._interval + 0.25 else {}
 
@@ -71,7 +71,7 @@ class Feed:
             pause = min(2 * pause, _LONGEST_PAUSE_S)
 
     def _run_once(self) -> bool:
-        """Whether the tool gave any reading before it ended."""
+        """Run the tool until it ends, and tell whether it gave any reading."""
         try:
             self._child = child = subprocess.Popen(
                 self._command,

@@ -1,4 +1,4 @@
-"""Pipe and DRAM activity from NVML's GPU performance monitoring, which Hopper and later have."""
+"""Read pipe and DRAM activity from NVML's GPU performance monitoring (GPM), which Hopper and later have."""
 
 import math
 import time
@@ -16,12 +16,12 @@ from gputelemetry.core.mig import share_of_slices, share_that_weighs
 from gputelemetry.readers.trace_format import Values
 
 _METRICS = {name: getattr(pynvml, f"NVML_GPM_METRIC_{each.gpm}") for name, each in COUNTERS.items() if each.gpm}
-_SHORTEST_SPAN_S = 0.1001  # the driver refreshes its counters every 100 ms, so nvml.h wants snapshots further apart
+_SHORTEST_STEP_S = 0.1001  # the driver refreshes its counters every 100 ms, so nvml.h wants snapshots further apart
 _TRIES = 3
 
 
 def open_gpm(cards: dict[int, Card], node: str, interval: float, note: Note) -> "dict[int, Monitor | str]":
-    """For each card that has GPM, a reader of its activity or the reason why that does not work."""
+    """Give a monitor for each card that has GPM, or the reason why it does not work there."""
     monitors: dict[int, Monitor] = {}
     found: dict[int, Monitor | str] = {}
     for index, card in cards.items():
@@ -30,17 +30,17 @@ def open_gpm(cards: dict[int, Card], node: str, interval: float, note: Note) -> 
                 monitors[index] = Monitor(card, f"GPU {index} of {node}", interval, note)
             except pynvml.NVMLError as error:
                 found[index] = str(error)
-    # Each has its first snapshot by now, so they wait out their first span together.
+    # Each has its first snapshot by now, so they wait for their second together.
     return found | {index: monitor.failure() or monitor for index, monitor in monitors.items()}
 
 
 class Monitor:
-    """Means between two snapshots of a card's counters or, under MIG, of each of its `instances`."""
+    """A monitor gives the means between two snapshots of a card's counters or, under MIG, of its instances'."""
 
     def __init__(self, card: Card, name: str, interval: float, note: Note) -> None:
         self._card, self._name, self._note = card, name, note
         # Samples 0.1 s apart are a hair too close for GPM, so a sample waits a little for it.
-        self._patience_s = min(interval, _SHORTEST_SPAN_S) / 4
+        self._patience_s = min(interval, _SHORTEST_STEP_S) / 4
         self._instances = [each for each in gpu_instances(card) if each.slices and each.gpu_instance is not None]
         self._fills = [partial(pynvml.nvmlGpmMigSampleGet, card.handle, each.gpu_instance) for each in self._instances]
         if card.instances is None:
@@ -55,7 +55,7 @@ class Monitor:
         call_or_none(self._measure)
 
     def failure(self) -> str | None:
-        """Take a first reading, and ask from then on only for what the driver gives. If that is no activity, why."""
+        """Take a first reading, and say why if it has no activity. Later readings ask only for what this one gave."""
         if not self._fills or len(self._instances) < len(gpu_instances(self._card)):
             return "the driver does not describe the MIG instances"
         reason, answered = "it gives no activity", list[str]()
@@ -75,7 +75,7 @@ class Monitor:
         return None
 
     def read(self) -> Values:
-        """The latest means. Samples that come faster than the driver's refresh share them."""
+        """Give the latest means. Samples that come faster than the driver's refresh share them."""
         if self._wait_s() <= self._patience_s:
             try:
                 self._measure()
@@ -87,14 +87,14 @@ class Monitor:
 
     @property
     def keeps_failing(self) -> bool:
-        """Whether with an error, or by answering without any activity."""
+        """True once several readings in a row have raised an error or given no activity."""
         return self._failures_in_a_row >= _TRIES
 
     def _wait_s(self) -> float:
-        return max(self._snapshot_at + _SHORTEST_SPAN_S - time.monotonic(), 0)
+        return max(self._snapshot_at + _SHORTEST_STEP_S - time.monotonic(), 0)
 
     def _measure(self) -> list[str]:
-        """Take a snapshot as soon as the driver allows. Returns the columns that it answered for."""
+        """Take a snapshot as soon as the driver allows, and list the columns that it answered for."""
         if wait_s := self._wait_s():
             time.sleep(wait_s)
         # After a failure, a mean back to the last good snapshot would be put down to one sample.
@@ -111,7 +111,7 @@ class Monitor:
         # If the driver's refresh was late, activity is NaN, and a rate is a false 0.
         if not known.keys().isdisjoint(FRACTIONS):
             self._values, self._values_at = known, self._snapshot_at
-        elif self._snapshot_at - self._values_at > 2.5 * _SHORTEST_SPAN_S:
+        elif self._snapshot_at - self._values_at > 2.5 * _SHORTEST_STEP_S:
             self._values = {}
         return list(means)
 
@@ -130,7 +130,7 @@ class Monitor:
 
 
 class _Request:
-    """What `nvmlGpmMetricsGet` takes, for these columns."""
+    """This wraps the structure with which `nvmlGpmMetricsGet` is asked for some columns."""
 
     def __init__(self, columns: Iterable[str]) -> None:
         self._request = pynvml.c_nvmlGpmMetricsGet_t()

@@ -1,4 +1,4 @@
-"""The owner's end of the sampling process."""
+"""Start the sampling process, and talk to it from the process that owns it."""
 
 import json
 import os
@@ -22,13 +22,13 @@ _STOP_TIMEOUT_S = 10.0
 
 
 def own_module(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run a module of this very package, whatever the working folder holds."""
+    """Give the command and environment that run a module of this very package, whatever the working folder holds."""
     search_path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
     return [sys.executable, "-P", "-m", module, *arguments], {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
 
 
 class SamplerLink:
-    """Starts the sampler, and waits for its first samples. Only a user's error raises; any other failure is a note.
+    """A link starts the sampler and waits for its first samples. Only a user's error raises; other failures are notes.
 
     `path` is None if there is no trace, and `has_failed` says whether anything was lost.
     """
@@ -83,7 +83,7 @@ class SamplerLink:
             self._fail("its sampling process died")
 
     def mark(self, name: str) -> bool:
-        """Whether the sampler took the mark. One that hangs is waited for once only."""
+        """Send a mark, and tell whether the sampler took it. A sampler that hangs is waited for only once."""
         now = time.monotonic()
         if self._is_closed or not self.inbox.is_open:
             return False
@@ -91,7 +91,7 @@ class SamplerLink:
         return send(self._outbox, mark=name, at=now)
 
     def stop(self) -> None:
-        if self._is_closed or os.getpid() != self._owner:  # a fork, such as a DataLoader's worker, is only a guest
+        if self._is_closed or os.getpid() != self._owner:  # a fork, such as a DataLoader's worker, must not stop it
             return
         try:
             if self.inbox.is_open and is_ready(self._outbox, select.POLLOUT, _STOP_TIMEOUT_S):

@@ -1,4 +1,4 @@
-"""Lines of JSON over a pipe, between the sampler and the process that owns it."""
+"""Send lines of JSON over a pipe, between the sampler and the process that owns it."""
 
 import json
 import os
@@ -10,7 +10,10 @@ Message = dict[str, Any]
 
 
 def send(descriptor: int, **message: object) -> bool:
-    """Whether it was sent. One short write is atomic, so threads and forks can share the pipe."""
+    """Send a message, and tell whether that worked.
+
+    One short write is atomic, so threads and forks can share a pipe.
+    """
     try:
         os.write(descriptor, f"\n{json.dumps(message)}\n".encode())
     except OSError:
@@ -24,7 +27,7 @@ class Inbox:
         self._unfinished = b""
 
     def receive(self, timeout_s: float) -> list[Message]:
-        """What has arrived, after waiting that long for anything."""
+        """Give the messages that have arrived, waiting up to `timeout_s` for the first."""
         if not self.is_open or not is_ready(self.descriptor, select.POLLIN, timeout_s):
             return []
         data = os.read(self.descriptor, 2**16)
@@ -39,7 +42,7 @@ class Inbox:
 
 
 def is_ready(descriptor: int, event: int, timeout_s: float) -> bool:
-    """Not `select`, which fails in a process with over 1,024 open files, as a training job can be."""
+    """Wait until a descriptor is ready, and tell if it is. `select` would fail in a job with over 1,024 open files."""
     poller = select.poll()
     poller.register(descriptor, event)
     return bool(poller.poll(1000 * max(timeout_s, 0)))

@@ -1,4 +1,4 @@
-"""The counters that NVML gives on any GPU."""
+"""Read the counters that NVML gives on any GPU."""
 
 import time
 from collections.abc import Callable
@@ -32,7 +32,10 @@ SHORTEST_INTERVAL_FOR_PCIE_S = 0.1
 
 
 class NvmlCounters:
-    """Reads one card. `profiler` gives its pipes, if anything does, and `name` is what notes call it."""
+    """This reads one card's counters.
+
+    `profiler` gives its pipes, if anything does, and `name` is what notes call it.
+    """
 
     def __init__(self, card: Card, name: str, profiler: Query | None, interval: float, note: Note) -> None:
         self._card, self._name, self._profiler, self._note = card, name, profiler, note

@@ -1,4 +1,4 @@
-"""What the sampler needs of a GPU, whatever reads it."""
+"""Define what the sampler needs of a GPU, whichever source reads it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ Query = Callable[[], Values]
 
 @dataclass(frozen=True)
 class Probe:
-    """`read` gives the counters that are known now. `facts` are for the trace's description of the GPU."""
+    """A probe reads one GPU.
+
+    `read` gives the counters that are known now, and `facts` describe the GPU in the trace.
+    """
 
     index: int
     model: str | None
@@ -24,7 +27,7 @@ class Probe:
 
 
 def subject(column: str) -> str:
-    """A counter's label, for the middle of a sentence."""
+    """Give a counter's label as it is written in the middle of a sentence."""
     label = COUNTERS[column].label
     return label if label[:2].isupper() else label.lower()
 

@@ -1,4 +1,4 @@
-"""What the user asked the sampler for, and what the scheduler's environment adds."""
+"""Hold what the user asked the sampler for, and what the scheduler's environment adds."""
 
 import os
 import re
@@ -17,9 +17,10 @@ _SET_BY_PROFILERS = {"NV_COMPUTE_PROFILER_PERFWORKS_DIR": "ncu", "NSYS_PROFILING
 
 @dataclass(frozen=True)
 class Request:
-    """With `once_per_step`, a GPU is left to any other task of the Slurm step that already records it.
+    """A request says what the sampler is to record, and where.
 
-    `dcgm_is_off` is the reason not to start DCGM, if there is one.
+    With `once_per_step`, a GPU is left to any other task of the Slurm step that already records it. `dcgm_is_off` is
+    the reason not to start DCGM, if there is one.
     """
 
     path: str
@@ -45,7 +46,9 @@ class Request:
 
 
 def why_dcgm_is_off(wanted: bool | None, command: Sequence[str] = ()) -> str | None:
-    """Unless the user has chosen, DCGM gives way to a profiler that we run or that runs us: both need one lock.
+    """Give the reason not to start DCGM, or None.
+
+    Unless the user has chosen, DCGM gives way to a profiler that we run or that runs us, since both need one lock.
 
     >>> why_dcgm_is_off(None, ["srun", "/opt/cuda/bin/ncu", "./a.out"])
     'DCGM is left off, since it would lock ncu out (--dcgm starts it anyway)'
@@ -60,5 +63,5 @@ def why_dcgm_is_off(wanted: bool | None, command: Sequence[str] = ()) -> str | N
 
 
 def node_name() -> str:
-    """Slurm's name for this node, which is the one in its records, or else the host's."""
+    """Give Slurm's name for this node, which is the one in its job records, or else the host's name."""
     return re.sub(r"[^\w.-]", "_", short_host(os.environ.get("SLURMD_NODENAME") or socket.gethostname())) or "node"

@@ -1,7 +1,7 @@
-"""The sampling process.
+"""Sample the GPUs and write the trace, as a process of its own.
 
-Its owner sends `mark` and `stop`. It sends a `note` at any time; `ready` or, for a user's error, `refused`; and at the
-end the count of `lost` lines, or why it `failed`.
+Its owner sends `mark` and `stop`. The sampler sends a `note` at any time; `ready` or, for a user's error, `refused`;
+and at the end the count of `lost` lines, or why it `failed`.
 """
 
 import json
@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,6 @@ from pathlib import Path
 from gputelemetry.collect.messages import Inbox, send
 from gputelemetry.collect.probe import Probe
 from gputelemetry.collect.request import Request, node_name
-from gputelemetry.collect.schedule import Schedule
 from gputelemetry.collect.signals import RELAYED
 from gputelemetry.collect.sources import open_probes
 from gputelemetry.collect.trace_file import TraceFile
@@ -28,7 +28,39 @@ from gputelemetry.readers.trace_format import Remark, label_cells, row
 
 _MOST_NOTES = 100  # so that they fit in the pipe even if the owner never looks
 _DRIVER_TIMEOUT_S = 3.0
+# A closing sample so soon after the last would add nothing: the sensors are no faster.
+_CLOSING_GAP_S = 0.1
 _tell_owner = partial(send, 1)
+
+
+class Schedule:
+    """A schedule ticks at `origin` + n × `interval`, however long each sample takes, and once more on being stopped.
+
+    `is_stopped_within` sleeps for so many seconds, or until the stop. Ticks that are overrun are `missed`, and never
+    made up in a burst.
+    """
+
+    def __init__(
+        self,
+        origin: float,
+        interval: float,
+        is_stopped_within: Callable[[float], bool],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._origin, self._interval, self._is_stopped_within, self._clock = origin, interval, is_stopped_within, clock
+        self.missed = 0
+
+    def __iter__(self) -> Iterator[float]:
+        number = 0
+        while True:
+            yield (last := self._clock())
+            next_number = max(number + 1, round((self._clock() - self._origin) / self._interval))
+            self.missed += next_number - number - 1
+            number = next_number
+            if self._is_stopped_within(max(self._origin + number * self._interval - self._clock(), 0)):
+                break
+        if (now := self._clock()) - last >= _CLOSING_GAP_S:
+            yield now
 
 
 class Sampler:
@@ -107,7 +139,7 @@ class Sampler:
         return Remark(kind, (at or time.monotonic()) + self._utc_offset, self._node, text)
 
     def _note(self, text: str) -> None:
-        """Say, once, something that whoever reads the trace later should hear too."""
+        """Send a note to the owner and write it into the trace, unless it has been sent before."""
         if self._note_to_owner(text):
             if self._trace:
                 self._trace.write(self._remark("note", text).line())

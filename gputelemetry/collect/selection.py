@@ -1,4 +1,4 @@
-"""Which cards are the job's, and what the rest of the node calls them."""
+"""Find which cards are the job's, and which numbers the rest of the node knows them by."""
 
 import errno
 import hashlib
@@ -14,7 +14,7 @@ from gputelemetry.collect.cards import Card, Instance
 from gputelemetry.collect.probe import Note
 from gputelemetry.core.errors import TelemetryError, quoted
 
-# Neither a cgroup nor a container hides anything in here.
+# This folder lists all of the node's GPUs, even inside a cgroup or a container.
 _DRIVERS_DEVICES = Path("/sys/bus/pci/drivers/nvidia")
 _BUS_ID = re.compile(r"([0-9a-f]+):([0-9a-f]{2}):([0-9a-f]{2})\.[0-7]", re.I)
 # Before driver 470, an instance was MIG-<its card's UUID>/<GPU instance>/<compute instance>.
@@ -43,7 +43,7 @@ def by_node_index(
 
 
 def cards_of_job(cards: dict[int, Card], environment: Environment, note: Note) -> dict[int, Card]:
-    """The cards that CUDA would show the job, each with only the MIG instances that are the job's."""
+    """Give the cards that CUDA would show the job, each with only the MIG instances that are the job's."""
     listed = environment.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         granted = _slurm_indices(environment)
@@ -53,7 +53,7 @@ def cards_of_job(cards: dict[int, Card], environment: Environment, note: Note) -
         return cards
     chosen: dict[int, list[str]] = {}
     for entry in entries:
-        if (index := _named(entry, cards)) is None:
+        if (index := _card_named_by(entry, cards)) is None:
             if chosen and entry:
                 note(f"{quoted(entry)} in CUDA_VISIBLE_DEVICES is no GPU here, so as in CUDA the list ends there.")
             break
@@ -68,7 +68,7 @@ def cards_of_job(cards: dict[int, Card], environment: Environment, note: Note) -
 
 
 def is_first_to_record(index: int, folder: str, node: str, cleanup: ExitStack) -> bool:
-    """Whether we are the first task of our Slurm step to record this GPU into this folder.
+    """Tell whether we are the first task of our Slurm step to record this GPU into this folder.
 
     The first takes a name in Linux's abstract socket namespace, on which nothing listens. Unlike a lock file, it needs
     nothing of a shared file system, and goes when the process does.
@@ -84,7 +84,7 @@ def is_first_to_record(index: int, folder: str, node: str, cleanup: ExitStack) -
     return True
 
 
-def _named(entry: str, cards: dict[int, Card]) -> int | None:
+def _card_named_by(entry: str, cards: dict[int, Card]) -> int | None:
     if entry.isdecimal():
         return list(cards)[int(entry)] if int(entry) < len(cards) else None
     prefix = old[1] if (old := _OLD_MIG_ID.match(entry.lower())) else entry.lower()
@@ -95,12 +95,14 @@ def _named(entry: str, cards: dict[int, Card]) -> int | None:
 
 
 def _with_instances(card: Card, entries: list[str]) -> Card:
-    """Entries that name only the card leave it every instance that the driver shows."""
-    named = tuple(each for each in card.instances or () if any(_names(entry.lower(), each) for entry in entries))
+    """Keep only the card's MIG instances that the entries name; or all, if the entries name only the card."""
+    named = tuple(
+        each for each in card.instances or () if any(_names_instance(entry.lower(), each) for entry in entries)
+    )
     return replace(card, instances=named) if named else card
 
 
-def _names(entry: str, instance: Instance) -> bool:
+def _names_instance(entry: str, instance: Instance) -> bool:
     if old := _OLD_MIG_ID.match(entry):
         return int(old[2]) == instance.gpu_instance
     return (instance.uuid or "").lower().startswith(entry)
@@ -116,5 +118,5 @@ def _slurm_indices(environment: Environment) -> list[int]:
 
 
 def _address(bus_id: str) -> tuple[int, ...]:
-    """NVML and Linux spell a bus id with different widths and case. Empty if it is none."""
+    """Parse a bus id, which NVML and Linux spell with different widths and case. Other text gives an empty tuple."""
     return tuple(int(part, 16) for part in found.groups()) if (found := _BUS_ID.fullmatch(bus_id)) else ()

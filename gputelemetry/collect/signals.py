@@ -12,7 +12,9 @@ _WITNESS_TIMEOUT_S = 0.2
 
 
 class Signals:
-    """Turns signals into bytes on a pipe, which can be waited for along with others. It is for the process's life."""
+    """This turns signals into bytes on a pipe, which can be polled with other pipes, for the rest of the process's
+    life.
+    """
 
     def __init__(self) -> None:
         self.descriptor, writer = os.pipe()
@@ -35,7 +37,7 @@ class Signals:
 
 
 class Relay:
-    """Passes on the signals that the command has not had itself.
+    """A relay passes on to the user's command the signals that the command has not received itself.
 
     Ctrl-C and Slurm signal a whole group, and to many programs a second signal means "quit without saving". Nothing in
     a signal says who else got it, so an idle process stands in the group as a witness: if it died of it, all got it.

@@ -23,7 +23,7 @@ from gputelemetry.readers.trace_format import Values
 
 
 def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> list[Probe]:
-    """A probe for each GPU to record. There are none only if other tasks record them all."""
+    """Open a probe for each GPU to record. There are none only if other tasks record them all."""
     if shutil.which("tegrastats") and not _nvml_sees_utilization():
         return [open_tegra(request.interval, note, cleanup)]
     cards = by_node_index(*find_cards(note), os.environ)
@@ -47,7 +47,7 @@ def open_probes(request: Request, node: str, note: Note, cleanup: ExitStack) -> 
 
 
 def _nvml_sees_utilization() -> bool:
-    """Recent Jetsons have an NVML, but it answers next to nothing."""
+    """Tell whether NVML gives any GPU's utilization. Recent Jetsons have an NVML that answers next to nothing."""
     try:
         cards, _ = find_cards(lambda note: None)
     except TelemetryError:
@@ -58,7 +58,7 @@ def _nvml_sees_utilization() -> bool:
 def _profilers(
     cards: dict[int, Card], request: Request, node: str, note: Note, cleanup: ExitStack
 ) -> dict[int, tuple[str, Query]]:
-    """What gives each card's pipe activity, and its name: GPM where that works, or else DCGM."""
+    """Give the name and the reader of each card's source of pipe activity: GPM where that works, or else DCGM."""
 
     def in_place_of_gpm(index: int) -> Query | None:
         dcgm = _dcgm({index: cards[index]}, request, note, cleanup)[index]
@@ -94,7 +94,7 @@ def _profilers(
 
 
 class _GpmWithFallback:
-    """Once GPM keeps failing, another source is opened, and is read whenever GPM gives nothing."""
+    """This reads GPM. Once that keeps failing, it opens another source, and reads it whenever GPM gives nothing."""
 
     def __init__(self, gpm: Monitor, open_fallback: Callable[[], Query | None]) -> None:
         self._gpm, self._open_fallback = gpm, open_fallback
@@ -114,7 +114,7 @@ class _GpmWithFallback:
 
 
 def _dcgm(cards: dict[int, Card], request: Request, note: Note, cleanup: ExitStack) -> dict[int, Query | str]:
-    """For each card, a reader of its activity or the reason why there is none."""
+    """Give a reader of each card's activity from DCGM, or the reason why there is none."""
     found: dict[int, Query | str] = dict.fromkeys(cards, "DCGM's would include other jobs' MIG instances")
     if not (uuids := {index: card.uuid or "" for index, card in cards.items() if request.all_gpus or _is_whole(card)}):
         return found
@@ -126,7 +126,7 @@ def _dcgm(cards: dict[int, Card], request: Request, note: Note, cleanup: ExitSta
 
 
 def _is_whole(card: Card) -> bool:
-    """Whether no other job can have a MIG instance on it."""
+    """Tell whether the job has a whole card, so that no other job can have a MIG instance on it."""
     slices = sum(each.slices or 0 for each in gpu_instances(card))
     return card.instances is None or share_of_slices(slices, card.model).compute >= 1
 

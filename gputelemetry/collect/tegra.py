@@ -1,4 +1,4 @@
-"""A Jetson's GPU, which NVML does not serve, through `tegrastats`."""
+"""Read a Jetson's GPU, which NVML does not serve, through `tegrastats`."""
 
 from contextlib import ExitStack
 from functools import partial

@@ -1,4 +1,4 @@
-"""The file that a run appends to. It is always a new one, and a failed write never raises."""
+"""Write the collector's trace. It always goes to a new file, and a failed write never raises."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ _NOT_THE_USERS_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 class TraceFile:
-    """Lines go to the operating system at once. Those that it refuses wait in a backlog, and are offered again."""
+    """A trace file hands lines to the operating system at once. Lines that fail wait in a backlog for another try."""
 
     def __init__(self, given: Path, node: str, job: str | None, note: Note) -> None:
         self._note, self._lock = note, threading.Lock()
@@ -37,7 +37,7 @@ class TraceFile:
             self._note(f"{self.path} cannot be written ({error.strerror}); the collector keeps trying.")
 
     def close(self, end: Remark) -> int:
-        """Write the last line. Returns how many lines never reached the file."""
+        """Write the last line, and give the number of lines that never reached the file."""
         with self._lock:
             if self._dropped:
                 text = f"{self._dropped:,} lines of {end.node}'s trace were lost while it could not be written."

@@ -1,4 +1,4 @@
-"""How a simulated machine's GPUs differ from one another, in health and in sickness."""
+"""Simulate how a machine's GPUs differ from one another, in health and in sickness."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,12 +21,12 @@ class _Sickness(NamedTuple):
     loaded_temp_c: float = 0  # the least, whatever it draws
 
 
-# Neither sets a throttle bit. The subtle one is as real slow GPUs are: some 14 °C hotter, and 3% slower.
+# Neither sickness sets a throttle bit. The subtle one is as real slow GPUs are: some 14 °C hotter, and 3% slower.
 SICKNESSES = {"gross": _Sickness(0.5, _DEGREES_PER_W, 88), "subtle": _Sickness(0.97, 0.185)}
 
 
 class Cards:
-    """Each array has a value for each GPU. `sick` maps a GPU's number to its sickness."""
+    """Cards are the machine's GPUs, as arrays with a value for each. `sick` maps a GPU's number to its sickness."""
 
     def __init__(self, rng: np.random.Generator, nodes: int, sicknesses: Iterable[str]) -> None:
         gpus, kinds = nodes * GPUS_PER_NODE, list(sicknesses)
@@ -55,7 +55,7 @@ class Cards:
         return np.asarray(np.maximum(self._inlet_c + self._degrees_per_w * power_w, is_working * self._loaded_temp_c))
 
     def slowed(self, run: Run) -> Run:
-        """A slow GPU takes longer over its part of each step, and the job's others wait for it."""
+        """Give a run as it goes on these cards: a slow GPU takes longer over its work, and the others wait for it."""
         load, speeds = run.workload, self._speed[run.gpus]
         if not (self.sick and load.levels[speeds < 1].any()):
             return run

@@ -1,4 +1,4 @@
-"""The counters of a simulated machine, under DCGM's names."""
+"""Make the counters of a simulated machine, under DCGM's names."""
 
 from collections.abc import Iterator
 
@@ -29,11 +29,11 @@ def hbm_used_mib(run: Run, capacity_mib: int) -> int:
 
 
 def blocks(
-    runs: list[Run], cards: Cards, span_s: int, seed: int, faults: bool, irregularity: Irregularity
+    runs: list[Run], cards: Cards, simulated_s: int, seed: int, faults: bool, irregularity: Irregularity
 ) -> Iterator[pl.DataFrame]:
     """Yield the rows sweep by sweep, in blocks whose sweeps are due in the same hour."""
     rng, instants = np.random.default_rng([seed, 1]), np.random.default_rng([seed, 4])
-    gpus, sweeps = len(cards.capacities_mib), -(-span_s // INTERVAL_S)
+    gpus, sweeps = len(cards.capacities_mib), -(-simulated_s // INTERVAL_S)
     nodes = gpus // GPUS_PER_NODE
     samplers = Samplers(np.random.default_rng([seed, 5]), nodes, irregularity)
     per_block = next((n for n in (360, 180, 120, 60, 30, 15, 5) if n * gpus <= _ROWS_PER_BLOCK), 1)
@@ -44,7 +44,7 @@ def blocks(
     for first in range(0, sweeps, per_block):
         seconds = np.arange(first, min(first + per_block, sweeps)) * INTERVAL_S
         active = [runs[at] for at in np.flatnonzero((starts <= seconds[-1]) & (ends > seconds[0]))]
-        activity, owner, label = _plan(instants, active, seconds, gpus)
+        activity, owner, label = _planted_activity(instants, active, seconds, gpus)
         columns = _counters(rng, active, seconds, activity, owner, cards)
 
         steps = np.rint(columns["power_usage"] * (1000 * INTERVAL_S)).astype(np.int64)
@@ -79,8 +79,10 @@ def blocks(
         yield rows.filter(delivered.ravel())
 
 
-def _plan(rng: np.random.Generator, runs: list[Run], seconds: Array, gpus: int) -> tuple[Floats, Array, Array]:
-    """Grids of sweep × GPU: the planted activity, the run that causes it (from 1), and the node's job label."""
+def _planted_activity(
+    rng: np.random.Generator, runs: list[Run], seconds: Array, gpus: int
+) -> tuple[Floats, Array, Array]:
+    """Give grids of sweep × GPU: the planted activity, the run that causes it (from 1), and the node's job label."""
     shape = (len(seconds), gpus)
     activity, owner = np.zeros(shape, np.float32), np.zeros(shape, np.intp)
     label = np.zeros((len(seconds), gpus // GPUS_PER_NODE), np.int32)

@@ -1,4 +1,4 @@
-"""What goes wrong with a simulated machine's counters, which are grids of sweep × GPU."""
+"""Plant faults in a simulated machine's counters, which are grids of sweep × GPU."""
 
 from collections.abc import Iterator
 
@@ -48,7 +48,7 @@ def _random_cells(rng: np.random.Generator, sweeps: int, places: int, rate: floa
 
 
 def reset_counters(rng: np.random.Generator, counter: Array) -> None:
-    """The driver reloads, and the energy counter starts again from zero."""
+    """Set the energy counter back to zero at random times, as a reload of the driver does."""
     for sweep, gpu in sorted(_random_cells(rng, len(counter), counter.shape[1], rate=1e-4)):
         counter[sweep:, gpu] -= counter[sweep, gpu]
 
@@ -66,7 +66,7 @@ def blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
 
 
 def draw_deliveries(rng: np.random.Generator, sweeps: int, nodes: int) -> Array:
-    """A node misses a sweep now and then, and sometimes several in a row."""
+    """Draw which samples arrive. A node misses a sweep now and then, and sometimes several in a row."""
     arrived = rng.random((sweeps, nodes)) > 0.002
     for sweep, node in _random_cells(rng, sweeps, nodes, rate=2e-4):
         arrived[sweep : sweep + rng.integers(3, 9), node] = False

@@ -1,4 +1,4 @@
-"""What holds a simulated job back. The ranges bracket real traces of each kind."""
+"""Choose what holds each simulated job back. The ranges bracket real traces of each kind."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -49,7 +49,7 @@ _SHARES = {name: style.share_of_jobs for name, style in STYLES.items()}
 
 
 class Limit(NamedTuple):
-    """`is_clear` is false near a threshold, where noise may rightly give another answer."""
+    """This is a job's true limiter. `is_clear` is false near a threshold, where noise may rightly give another."""
 
     limiter: str
     is_costly: bool
@@ -93,7 +93,7 @@ def _styled(rng: np.random.Generator, load: Workload, name: str, duration_s: flo
 
 
 def findings_of(load: Workload, duration_s: float) -> set[str]:
-    """The problems that were planted, and those that follow from what limits the job."""
+    """Give the findings that a job should get: the problems that were planted, and those that its limiter implies."""
     limit, found = limit_of(load, duration_s), set(load.problems)
     if limit.is_costly and limit.limiter in _FINDING_OF:
         found.add(_FINDING_OF[limit.limiter])
@@ -107,7 +107,7 @@ def findings_of(load: Workload, duration_s: float) -> set[str]:
 
 
 def _plain_fp32(load: Workload, duration_s: float) -> float:
-    """How busy the FP32 pipe is while the job works, if it is the busiest and the tensor cores are idle. Else 0."""
+    """Give the FP32 pipe's activity while the job works, if it is the busiest and the tensor cores are idle; else 0."""
     fp64, fp32, _, tensor = load.pipes
     if tensor or fp32 < fp64 or load.kind == "idle":
         return 0
@@ -115,7 +115,7 @@ def _plain_fp32(load: Workload, duration_s: float) -> float:
 
 
 def limit_of(load: Workload, duration_s: float) -> Limit:
-    """The job's limiter, from the shares of its used GPUs' time between its first and its last work."""
+    """Work out a job's limiter, from the shares of its used GPUs' time between its first and its last work."""
     if load.kind == "idle":
         return Limit("idle", is_costly=False, is_clear=True)
     levels, pace = load.levels[load.levels > 0], load.mean_pace(duration_s)

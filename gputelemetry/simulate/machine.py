@@ -1,4 +1,4 @@
-"""The simulated machine, and the files that it writes."""
+"""Put the simulated machine together, and write its files."""
 
 import math
 import os
@@ -32,7 +32,7 @@ _RUN_NAMES = ("{}_{}", "{}-{:03}", "{}.{}", "{}")
 
 
 class Machine:
-    """Nodes of four A100s, a seventh of them with 80 GB, sampled every 10 s from 2026-03-01 on.
+    """A simulated machine has nodes of four A100s, a seventh with 80 GB, sampled every 10 s from 2026-03-01 on.
 
     Args:
         nodes: How many nodes. Perlmutter has 1,792.
@@ -81,31 +81,31 @@ class Machine:
         if not (1 <= nodes <= 100_000 and 0.1 <= hours <= 10_000 and seed >= 0):
             cause = f"cannot simulate {nodes} nodes for {hours:g} hours with seed {seed}."
             raise TelemetryError(cause, "Give 1 to 100,000 nodes, 0.1 to 10,000 hours and a seed of 0 or more.")
-        self._nodes, self._span_s, self._seed, self._faults = nodes, math.ceil(hours * 3600), seed, faults
-        self._sampled_s = min(self._span_s, math.ceil((sampled_hours or hours) * 3600))
+        self._nodes, self._simulated_s, self._seed, self._faults = nodes, math.ceil(hours * 3600), seed, faults
+        self._sampled_s = min(self._simulated_s, math.ceil((sampled_hours or hours) * 3600))
         if job_hours is not None and not job_hours > 0:
             raise TelemetryError(f"job_hours is {job_hours:g}.", "Give the median length of a job, above 0.")
         self._irregularity = Irregularity(jitter, drift, loss)
         # A short simulation gets shorter jobs, so that it still has many.
-        median_s = 3600 * job_hours if job_hours else min(4600, self._span_s / 14)
-        runs = schedule(np.random.default_rng([seed, 0]), nodes, self._span_s, median_s, trouble if faults else 0)
+        median_s = 3600 * job_hours if job_hours else min(4600, self._simulated_s / 14)
+        runs = schedule(np.random.default_rng([seed, 0]), nodes, self._simulated_s, median_s, trouble if faults else 0)
         self._cards = Cards(np.random.default_rng([seed, 3]), nodes, sick_gpus)
         runs = _with_limiters(np.random.default_rng([seed, 2]), runs, improvements or {})
         self._quirks = Quirks(quirks, [self._cards.slowed(run) for run in runs], nodes)
         self._runs = self._quirks.runs
 
     def frames(self) -> Iterator[pl.DataFrame]:
-        """The samples, a few hundred thousand at a time, for `ingest` to take without any file between."""
+        """Yield the samples, a few hundred thousand at a time, for `ingest` to take without any file between."""
         for rows in self._blocks():
             # The prefix tells the reader that these have DCGM's units.
             yield rows.rename({name: f"dcgm_{name}" for name in rows.columns[4:] if name != "gpu_model"})
 
     def truth(self) -> pl.DataFrame:
-        """What the job table should say of each job, but for noise and gaps."""
+        """Give what the job table should say of each job, but for noise and gaps."""
         return truth(self._runs, self._cards.capacities_mib, self._quirks.swapped())
 
     def gpu_truth(self) -> pl.DataFrame:
-        """The sick GPUs, in the order of `sick_gpus`: `gpu` as node:index, and `sickness`.
+        """List the sick GPUs, in the order of `sick_gpus`: `gpu` as node:index, and `sickness`.
 
         >>> Machine(nodes=1, hours=1, sick_gpus=["gross"]).gpu_truth().rows()
         [('nid001000:0', 'gross')]
@@ -115,7 +115,7 @@ class Machine:
         return pl.DataFrame(rows, {"gpu": pl.String, "sickness": pl.String}, orient="row")
 
     def sacct(self) -> str:
-        """The job records, as `sacct -P` prints them with times in epoch seconds."""
+        """Give the job records, as `sacct -P` prints them with times in epoch seconds."""
         return "\n".join([_SACCT_HEADER, *(line for run in self._runs for line in _sacct_lines(run)), ""])
 
     def write(self, folder: str | os.PathLike[str]) -> None:
@@ -145,10 +145,12 @@ class Machine:
 
     def _blocks(self) -> Iterator[pl.DataFrame]:
         tidy = blocks(self._runs, self._cards, self._sampled_s, self._seed, self._faults, self._irregularity)
-        return map(self._quirks.played, tidy) if self._quirks else tidy
+        return map(self._quirks.applied_to, tidy) if self._quirks else tidy
 
     def _description(self) -> str:
-        command = f"gputelemetry simulate DIR --nodes {self._nodes} --hours {self._span_s / 3600:g} --seed {self._seed}"
+        command = (
+            f"gputelemetry simulate DIR --nodes {self._nodes} --hours {self._simulated_s / 3600:g} --seed {self._seed}"
+        )
         command += "".join(f" --{name} {share:g}" for name, share in vars(self._irregularity).items() if share)
         return (
             f"# Simulated data\n\nNo real machine, job or user is in these files. They come from\n`{command}`.\n\n"

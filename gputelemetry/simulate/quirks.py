@@ -1,4 +1,4 @@
-"""What real telemetry does and tidy telemetry does not. Each quirk strikes one node, and leaves the work as it was."""
+"""Add the quirks of real telemetry to tidy samples. Each quirk strikes one node, and leaves the work as it was."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -31,7 +31,7 @@ _LIMIT_W, _SPIKE_W, _SWEEPS_PER_SPIKE = 400.0, 2500.0, 23
 
 
 class Quirks:
-    """The chosen quirks of one schedule. The first is on node 0, the next on node 1, and so on around."""
+    """These are the chosen quirks of one schedule. The first is on node 0, the next on node 1, and so on around."""
 
     def __init__(self, names: Iterable[str], runs: list[Run], nodes: int) -> None:
         self._node_of = {name: number % nodes for number, name in enumerate(names)}
@@ -49,12 +49,12 @@ class Quirks:
         return bool(self._node_of)
 
     def swapped(self) -> tuple[int, int] | None:
-        """The node that gets cards of 80 GB, and when."""
+        """Give the node that gets cards of 80 GB and the time at which it does; or None."""
         node = self._node_of.get("swapped_cards")
         return None if node is None else (node, self._midway("swapped_cards"))
 
-    def played(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """A block of tidy rows, as they are with the quirks."""
+    def applied_to(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Give a block of tidy rows as they are with the quirks."""
         time, free_mib = pl.col("time_us"), pl.col("fb_free")
         sweep = (time // SECOND - START) // INTERVAL_S
         is_skipped = sweep % _SLOWER != 0
@@ -83,7 +83,7 @@ class Quirks:
         return [run for run in self.runs if self._node_of.get(quirk) in run.nodes]
 
     def _runs_alone(self, quirk: str) -> list[Run]:
-        """Those that have all of the quirk's node and no other, and have only one attempt."""
+        """List the runs that have all of the quirk's node and no other node, and are their job's only attempt."""
         own = (run for run in self._runs_on(quirk) if len(run.nodes) == 1 and not run.is_shared)
         return [run for run in own if run.attempt == 1 and run.state != "REQUEUED"]
 
@@ -91,7 +91,7 @@ class Quirks:
         self.runs = [replace(run, **changes) if run is old else run for run in self.runs]
 
     def _midway(self, quirk: str) -> int:
-        """The start of the middle one of the node's runs."""
+        """Give the start of the middle one of the runs on the quirk's node."""
         own = self._runs_on(quirk)
         return own[len(own) // 2].start if own else 0
 
@@ -106,7 +106,7 @@ class Quirks:
         return self._on(quirk) & self._since(self._midway(quirk))
 
     def _is_behind(self) -> pl.Expr:
-        """The clock steps back in the middle of the node's longest run, and is put right at its end."""
+        """Tell the rows whose clock is behind: from the middle of the node's longest run until its end."""
         if not (own := self._runs_on("clock_step")):
             return pl.lit(False)
         run = max(own, key=lambda run: run.end - run.start)

@@ -1,4 +1,4 @@
-"""Which simulated job runs where and when."""
+"""Decide which simulated job runs where and when."""
 
 import heapq
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _FIRST_ID = 40_000_001
 
 @dataclass(frozen=True)
 class Run:
-    """One attempt of a job. Times are whole seconds from the machine's start."""
+    """A run is one attempt of a job. Times are whole seconds from the machine's start."""
 
     job_id: str
     raw_id: int
@@ -40,11 +40,11 @@ class Run:
 
 
 def large_nodes(nodes: int) -> int:
-    """How many nodes, at the end of the numbering, have 80 GB cards: one in seven."""
+    """Count the nodes, at the end of the numbering, that have 80 GB cards: one in seven."""
     return max(nodes // 7, 1) if nodes > 1 else 0
 
 
-def schedule(rng: np.random.Generator, nodes: int, span_s: int, median_s: float, trouble: float) -> list[Run]:
+def schedule(rng: np.random.Generator, nodes: int, simulated_s: int, median_s: float, trouble: float) -> list[Run]:
     """Fill each of the two kinds of node, first come first served, and list the runs in order of start."""
     small = nodes - large_nodes(nodes)
     runs: list[Run] = []
@@ -53,11 +53,11 @@ def schedule(rng: np.random.Generator, nodes: int, span_s: int, median_s: float,
         heapq.heapify(free)
         requeued: Run | None = None
         array: tuple[int, int] | None = None
-        while free and free[0][0] < span_s - _SHORTEST_S:
+        while free and free[0][0] < simulated_s - _SHORTEST_S:
             size = len(requeued.nodes) if requeued else _draw_size(rng, len(pool))
             taken = [heapq.heappop(free) for _ in range(size)]
             start = max(taken[-1][0], requeued.end if requeued else 0) + int(rng.integers(SHORTEST_GAP_S, 60))
-            end = min(start + _draw_duration(rng, median_s), span_s)
+            end = min(start + _draw_duration(rng, median_s), simulated_s)
             if end - start >= _SHORTEST_S:
                 raw_id = requeued.raw_id if requeued else _FIRST_ID + len(runs)
                 array = _next_task(rng, array, raw_id) if size == 1 and not requeued else None
@@ -70,7 +70,7 @@ def schedule(rng: np.random.Generator, nodes: int, span_s: int, median_s: float,
             else:
                 requeued = None
                 # Too late for this job, but its nodes that were free earlier can still take smaller ones.
-                end, taken, spare = span_s, taken[-1:], taken[:-1]
+                end, taken, spare = simulated_s, taken[-1:], taken[:-1]
                 for entry in spare:
                     heapq.heappush(free, entry)
             for _, node in taken:

@@ -1,4 +1,4 @@
-"""What each simulated job really did, worked out from its plan and never from its samples."""
+"""Work out what each simulated job really did, from its workload and never from its samples."""
 
 from typing import Any
 
@@ -22,7 +22,10 @@ _OVER_TIME = ("activity_mean", "temporal_imbalance", "energy_wh_per_gpu_hour")
 
 
 def truth(runs: list[Run], capacities_mib: Array, swapped: tuple[int, int] | None) -> pl.DataFrame:
-    """`swapped` is a node that gets the larger cards, and when. Only then do the samples name a `gpu_model`."""
+    """Give each run's true row of the job table.
+
+    `swapped` is a node that gets the larger cards, and when. Only then do the samples name a `gpu_model`.
+    """
     rows = []
     for run in runs:
         cards = capacities_mib[run.gpus]
@@ -64,7 +67,7 @@ def _row(run: Run, planned_mib: int, cards_mib: Array) -> dict[str, Any]:
         "unused_gpus": int((load.levels == 0).sum()),
         "findings": sorted(problems),
     }
-    if load.fault:  # its counters do not follow its plan
+    if load.fault:  # its counters do not follow its workload
         return row
 
     limit = limit_of(load, duration_s)

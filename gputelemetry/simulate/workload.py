@@ -1,4 +1,4 @@
-"""What a simulated job does with its GPUs."""
+"""Draw what a simulated job does with its GPUs."""
 
 from bisect import bisect
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ _PIPE_MIXES = {
 
 @dataclass(frozen=True)
 class Fault:
-    """Something that alters the counters of `gpu` (or of all) from `start_s` to `end_s` into the job."""
+    """A fault alters the counters of `gpu`, or of all GPUs, from `start_s` to `end_s` into the job."""
 
     id: str
     start_s: float
@@ -50,9 +50,11 @@ class Fault:
 
 @dataclass(frozen=True)
 class Workload:
-    """A GPU's activity is its `level` times the job's `time_profile`; its other counters follow its activity.
+    """A workload is what a job does with its GPUs.
 
-    A job whose steps are shorter than the sampling interval is caught at work by only `caught_share` of the samples.
+    A GPU's activity is its entry in `levels` times the job's `time_profile`, and its other counters follow its
+    activity. A job whose bursts are shorter than the sampling interval is caught at work by only `caught_share` of the
+    samples.
     """
 
     kind: str
@@ -80,26 +82,26 @@ class Workload:
         return max(self.dram, *self.pipes)
 
     def mean_pace(self, duration_s: float) -> float:
-        """The mean of `time_profile` between start-up and the tail."""
+        """Give the mean of `time_profile` between start-up and the tail."""
         working_s, full_s = duration_s - self.start_up_s - self.tail_s, self.duty * self.period_s
         periods, rest_s = divmod(working_s, self.period_s)
         return self.quiet_level + (1 - self.quiet_level) * (periods * full_s + min(rest_s, full_s)) / working_s
 
     def time_profile(self, since_start_s: Floats | Ints, duration_s: float) -> Floats:
-        """0 during start-up and the tail; between them 1, or `quiet_level` in the quiet part of each period."""
+        """Give the job's pace: 0 in start-up and the tail, `quiet_level` in each cycle's quiet part, and else 1."""
         running = since_start_s - self.start_up_s
         phase = np.where(running % self.period_s < self.duty * self.period_s, 1.0, self.quiet_level)
         return np.where((running >= 0) & (since_start_s < duration_s - self.tail_s), phase, 0.0)
 
 
 def draw_one(rng: np.random.Generator, shares: Mapping[T, float]) -> T:
-    """As `rng.choice` would, in a tenth of its time."""
+    """Draw a key with the probability of its share, as `rng.choice` would, but in a tenth of the time."""
     cumulative = list(accumulate(shares.values()))
     return list(shares)[bisect(cumulative, rng.random() * cumulative[-1])]
 
 
 def draw_workload(rng: np.random.Generator, gpus: int, duration_s: float, trouble: float) -> Workload:
-    """`trouble` multiplies the rates of the rarer problems. Severities come from wide ranges."""
+    """Draw a job's workload, with severities from wide ranges. `trouble` multiplies the rates of the rarer problems."""
     kind = draw_one(rng, _KINDS)
     fault = _draw_fault(rng, gpus, duration_s, trouble) if kind in ("memory", "compute") else None
     if fault and fault.id == "partial_counters":

@@ -1,10 +1,10 @@
-"""Decisions for training jobs. The names in `__all__` are the public interface.
+"""Make decisions for training jobs. The names in `__all__` are the public interface.
 
     loader = record(loader, "steps.csv")         note each step's wait and compute time
     epochs("steps.csv", trace)                   time, stall share and energy per epoch
     fit_power(profile).best("energy")            the power limit or clocks to run at
     advise_workers("steps.csv")                  how many DataLoader workers could hide loading
-    sweep_workers(loader, step)                  how many do
+    sweep_workers(loader, step)                  how many workers hide it in a real run
     estimate_memory, estimate_module_memory      peak memory before any run
     fit_memory(runs).largest_batch(40960)        peak memory and utilization from your own runs
     collocate(jobs)                              which jobs could share a GPU

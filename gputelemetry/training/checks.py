@@ -1,4 +1,4 @@
-"""Checks of the numbers and names that users pass as arguments."""
+"""Check the numbers and names that users pass as arguments."""
 
 import math
 from collections.abc import Collection

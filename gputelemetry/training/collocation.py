@@ -1,4 +1,4 @@
-"""Which jobs could share a GPU, going by what each did alone. It is a screen, not a forecast."""
+"""Find which jobs could share a GPU, going by what each did alone. This is a screen, not a forecast."""
 
 from functools import cached_property
 from typing import Any, Unpack
@@ -19,7 +19,7 @@ from gputelemetry.training.solo_jobs import LOADS, solo_jobs
 
 # CARMA holds a GPU to be full when its SMs are this active, and either this occupied or this busy with DRAM.
 _SM_ACTIVE, _SM_OCCUPANCY, _DRAM_ACTIVE = 0.8, 0.45, 0.4
-_KEPT_SPEED = 0.8
+_KEPT_SPEED = 0.8  # the share of its speed alone that a job is assumed to keep on a shared GPU
 _ROUNDING = 1e-6  # counters are 32-bit floats
 _MOST_LISTED = 2000
 _SUMMED = ("hbm_peak_mib", *LOADS)
@@ -87,17 +87,17 @@ def _warn_of_other_gpus(jobs: pl.DataFrame, gpu: float | str) -> None:
 
 
 def _are_unlike(capacity_mib: Floats, other_mib: Floats | float) -> Bools:
-    """Reported capacities of one model vary by a few percent with the driver and ECC."""
+    """Tell whether capacities are of different models. Those of one model vary by a few percent with driver and ECC."""
     return np.maximum(capacity_mib, other_mib) > 1.1 * np.minimum(capacity_mib, other_mib)
 
 
 class Collocation:
-    """What `collocate` returns. Printing it gives a summary.
+    """A collocation is the result of `collocate`: the pairs of jobs that could share a GPU. It prints a summary.
 
     Attributes:
         jobs: The figures of each job, and why it was `set_aside` if it was.
         plan: Pairs that pass the screen, with no job in two. The longest jobs are paired first.
-        gpu_hours_saved: By the plan, if each job keeps 0.8 of its speed. None if no pair's hours are known.
+        gpu_hours_saved: What the plan saves, if each job keeps 0.8 of its speed. None if no pair's hours are known.
     """
 
     def __init__(self, jobs: pl.DataFrame, margin_mib: float, max_activity: float) -> None:

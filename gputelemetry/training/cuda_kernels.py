@@ -30,9 +30,10 @@ _IN_32_BITS = (
 
 @contextmanager
 def cuda_kernels() -> Iterator[None]:
-    """They go into the dispatcher, which also sees the calls inside PyTorch's own layers and in recomputation.
+    """Put stand-ins for CUDA's kernels into PyTorch's dispatcher, for the length of a `with` block.
 
-    It serves every thread, so real tensors are passed on as usual.
+    The dispatcher also sees the calls inside PyTorch's own layers and in recomputation. It serves every thread, so real
+    tensors are passed on as usual.
     """
     with _scoped_library("aten", "IMPL") as library:
         library.impl(_ATTENTION, _attention, "AutogradCPU")
@@ -52,7 +53,10 @@ def _in_32_bits(operator: Any, *args: Any, **kwargs: Any) -> Any:
 def _attention(
     query: Any, key: Any, value: Any, mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **options: Any
 ) -> Any:
-    """A fused kernel keeps no matrix of scores. The CPU's does not take dropout, and CUDA's keep only its seed."""
+    """Run attention on fake tensors with the kernel that CUDA would choose.
+
+    A fused kernel keeps no matrix of scores. The CPU's does not take dropout, and CUDA's keep only its seed.
+    """
     inputs = (query, key, value)
     if not isinstance(query, FakeTensor):
         return _ATTENTION.decompose(*inputs, mask, dropout_p, is_causal, **options)

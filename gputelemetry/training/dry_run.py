@@ -1,4 +1,4 @@
-"""A forward and backward pass on PyTorch's fake tensors, counting the bytes that real ones would hold.
+"""Run a forward and backward pass on PyTorch's fake tensors, counting the bytes that real ones would hold.
 
 Only this module and `cuda_kernels` import PyTorch at their top.
 """
@@ -23,8 +23,8 @@ _BLOCK_BYTES = 512  # the CUDA allocator's smallest unit
 
 
 @dataclass(frozen=True)
-class Step:
-    """`final_bytes` are still held after the backward pass, when the optimizer runs."""
+class StepMemory:
+    """This is what a training step holds. `final_bytes` are still held after the backward pass, for the optimizer."""
 
     peak_bytes: int
     final_bytes: int
@@ -36,7 +36,7 @@ class Step:
 
 
 class _Meter(TorchDispatchMode):  # type: ignore[misc]
-    """Follows each storage from the operation that makes it until it is freed. Views share one."""
+    """The meter counts each storage's bytes from the operation that makes it until it is freed. Views share one."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class _Meter(TorchDispatchMode):  # type: ignore[misc]
         self.held_bytes -= self._sizes.pop(key)
 
 
-def dry_run(module: Any, inputs: Any, loss: Callable[[Any], Any] | None, autocast: bool) -> Step:
+def dry_run(module: Any, inputs: Any, loss: Callable[[Any], Any] | None, autocast: bool) -> StepMemory:
     if not isinstance(module, torch.nn.Module):
         raise TelemetryError(f"a {type(module).__name__} is not a PyTorch module.", "Give a torch.nn.Module.")
     inputs = _as_batch(inputs, module)
@@ -72,7 +72,7 @@ def dry_run(module: Any, inputs: Any, loss: Callable[[Any], Any] | None, autocas
                 total = (loss or _sum_of_squares)(result)
             total.backward()
             gradients = [weights.grad for weights in twin.parameters() if weights.grad is not None]
-            return Step(
+            return StepMemory(
                 peak_bytes=meter.peak_bytes,
                 final_bytes=meter.held_bytes,
                 weight_bytes=weight_bytes,
@@ -101,7 +101,7 @@ def _tensors(tree: Any) -> list[Any]:
 
 
 def _as_batch(inputs: Any, module: Any) -> Any:
-    """Positional or keyword arguments."""
+    """Turn a shape, a tensor or a collection of tensors into the module's positional or keyword arguments."""
     if isinstance(inputs, tuple | list) and inputs and all(isinstance(size, Integral) for size in inputs):
         dtype = next((weights.dtype for weights in module.parameters() if weights.is_floating_point()), None)
         inputs = torch.empty([checks.count("a size of the input", size) for size in inputs], dtype=dtype, device="meta")
@@ -113,7 +113,7 @@ def _as_batch(inputs: Any, module: Any) -> Any:
 
 
 def _fake(tensor: Any) -> Any:
-    """Fakes pose as CPU tensors, because a build without CUDA cannot take gradients of any other kind."""
+    """Make a fake of a tensor. It poses as a CPU tensor, since a build without CUDA takes gradients of no other."""
     fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(fake, tensor.requires_grad)
@@ -121,14 +121,14 @@ def _fake(tensor: Any) -> Any:
 
 
 def _fake_copy(module: Any) -> Any:
-    """A copy with fakes for its tensors, so that whatever the pass caches or updates never reaches the original."""
+    """Copy a module with fakes for its tensors, so that what the pass caches or updates never reaches the original."""
     plain = [value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor)]
     originals = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers(), *plain)}
     return copy.deepcopy(module, {key: _fake(tensor) for key, tensor in originals.items()})
 
 
 def _count_outputs(module: Any) -> list[int]:
-    """A list that gets the size of each innermost layer's output as the layer runs."""
+    """Give a list to which the size of each innermost layer's output is appended as the layer runs."""
     sizes: list[int] = []
     for layer in module.modules():
         # Attention uses its child's weights without calling it.

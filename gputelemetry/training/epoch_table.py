@@ -1,4 +1,4 @@
-"""Time, stall share and energy per epoch, from a step log and a trace."""
+"""Work out the time, stall share and energy of each epoch, from a step log and a trace."""
 
 from typing import Any, Unpack
 
@@ -63,7 +63,7 @@ def epochs(
 
 
 def _lined_up(given: Any, table: pl.DataFrame, offset_s: float | None, options: ReadOptions) -> pl.DataFrame:
-    """The trace's samples, on the clock of the steps."""
+    """Read the trace's samples, and put them on the clock of the training steps."""
     from gputelemetry.readers.context import Clock
     from gputelemetry.readers.inputs import find_inputs
     from gputelemetry.readers.trace import read_trace
@@ -95,13 +95,13 @@ def _with_energy(table: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
     starts, times_s = table["start"].to_numpy(), table["time_s"].to_numpy()
     ends, sampled = starts + np.rint(times_s * SECOND).astype(np.int64), readings["time"].to_numpy()
     if sampled.max() <= starts.min() or sampled.min() >= ends.max():
-        cause = f"the trace runs {_period(sampled, sampled)}, and the steps {_period(starts, ends)}."
+        cause = f"the trace runs {_from_to(sampled, sampled)}, and the steps {_from_to(starts, ends)}."
         raise TelemetryError(cause, "Give the trace's zone with --tz, or line the two up with --offset.")
 
     # The power is NaN if any GPU was not measured at all. The coverage is that of the GPU where it is least.
-    spans = _energy_between(readings, starts, ends).group_by("span", maintain_order=True)
-    totals = spans.agg((pl.col("joules") / pl.col("measured_s")).sum(), pl.min("measured_s"))
-    power, measured_s = totals.drop("span").to_numpy(writable=True).T
+    stretches = _energy_between(readings, starts, ends).group_by("stretch", maintain_order=True)
+    totals = stretches.agg((pl.col("joules") / pl.col("measured_s")).sum(), pl.min("measured_s"))
+    power, measured_s = totals.drop("stretch").to_numpy(writable=True).T
     coverage = np.divide(measured_s, times_s, out=np.zeros(len(starts)), where=times_s > 0)
     coverage = coverage.round(4)  # seconds since 1970 carry a rounding error
     power[coverage < _LEAST_COVERAGE] = np.nan
@@ -115,14 +115,14 @@ def _with_energy(table: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
 
 
 def _energy_between(samples: pl.DataFrame, starts: Ints, ends: Ints) -> pl.DataFrame:
-    """A row for each `span` and GPU, with `joules` and `measured_s`. A step that a span cuts is shared out by time."""
-    spans = []
+    """Give `joules` and `measured_s` for each `stretch` and GPU. A step that a stretch cuts is shared out by time."""
+    stretches = []
     for gpu in samples.partition_by("node", "gpu"):
         steps = gpu.select(joules=pl.col("step_energy_j").fill_null(0), measured_s="step_measured_s")
         time, so_far = gpu["time"], steps.select(pl.all().cum_sum().shift(fill_value=0))
         within = {total.name: np.interp(ends, time, total) - np.interp(starts, time, total) for total in so_far}
-        spans.append(pl.DataFrame({"span": np.arange(len(starts)), **within}))
-    return pl.concat(spans)
+        stretches.append(pl.DataFrame({"stretch": np.arange(len(starts)), **within}))
+    return pl.concat(stretches)
 
 
 def _warn_of_gaps(coverage: Any) -> None:
@@ -132,5 +132,5 @@ def _warn_of_gaps(coverage: Any) -> None:
         warn(f"the trace misses part of {counted(filled, 'epoch')}; that part is counted at the epoch's mean power.")
 
 
-def _period(starts: Ints, ends: Ints) -> str:
+def _from_to(starts: Ints, ends: Ints) -> str:
     return f"from {as_datetime(int(starts.min())):%F %T} to {as_datetime(int(ends.max())):%F %T} UTC"

@@ -1,4 +1,4 @@
-"""Peak GPU memory of a training step, before any run: by formula, or from a PyTorch module."""
+"""Estimate the peak GPU memory of a training step before any run, by formula or from a PyTorch module."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -19,11 +19,11 @@ _OPTIMIZERS = {"sgd": (0, 0), "momentum": (1, 0), "adagrad": (1, 1), "rmsprop": 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class MemoryEstimate:
-    """The likely peak, and a margin against an underestimate.
+    """A memory estimate is a training step's likely peak, with a margin against an underestimate.
 
     Attributes:
-        parameters: The model's count of them.
-        activations: The values that its layers put out for one sample.
+        parameters: The number of the model's parameters.
+        activations: The number of values that the model's layers put out for one sample.
         weights_mib, gradients_mib, optimizer_mib, activations_mib, context_mib: Parts that add up to the peak.
             They are not all held at once, so the activations count for what they add to the weights and gradients,
             and the optimizer for what it adds to those three.
@@ -42,7 +42,7 @@ class MemoryEstimate:
 
     @property
     def request_mib(self) -> float:
-        """The peak and the margin: what the GPU should have."""
+        """The memory that the GPU should have: the peak plus the margin."""
         return self.peak_mib + self.margin_mib
 
     def to_dict(self) -> dict[str, Any]:
@@ -72,8 +72,8 @@ def estimate_memory(
     """Estimate the peak by formula, for 32-bit weights.
 
     Args:
-        parameters: The model's count of them.
-        activations: The values that its layers put out for one sample.
+        parameters: The number of the model's parameters.
+        activations: The number of values that the model's layers put out for one sample.
         batch_size: Samples in a step, on one GPU.
         optimizer: "sgd", "momentum", "adagrad", "rmsprop", "adam" or "adamw".
         activation_bytes: 2 for mixed precision.
@@ -86,13 +86,13 @@ def estimate_memory(
     parameters, batch_size = checks.count("parameters", parameters), checks.count("batch_size", batch_size)
     activations = checks.count("activations", activations)
     batch_bytes = checks.number("activation_bytes", activation_bytes, least=0.5, most=8) * batch_size * activations
-    kept, passing = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
+    kept, scratch = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
     context_mib = checks.number("context_mib", context_mib)
     weight_bytes = 4 * parameters
     if checks.choice("method", method, ("default", "horus")) == "horus":
         parts = (weight_bytes, batch_size * weight_bytes, 0, batch_bytes, 0.0)
     else:
-        parts = (weight_bytes, weight_bytes, (kept + passing) * weight_bytes, batch_bytes, context_mib * MIB)
+        parts = (weight_bytes, weight_bytes, (kept + scratch) * weight_bytes, batch_bytes, context_mib * MIB)
     return _from_parts(parts, batch_size, parameters, activations)
 
 
@@ -110,7 +110,7 @@ def estimate_module_memory(
     Args:
         module: A `torch.nn.Module`, which is not changed. Built under `torch.device("meta")`, it takes no memory.
         inputs: A batch: its shape, a tensor, or a tuple or dict of tensors. The first dimension is the batch size.
-        loss: From the module's output to a scalar. By default, their sum of squares.
+        loss: A function from the module's output to a scalar. By default, the output's sum of squares.
         optimizer: "sgd", "momentum", "adagrad", "rmsprop", "adam" or "adamw".
         autocast: Whether the forward pass runs in 16-bit mixed precision.
         context_mib: What a process takes on the GPU before its first tensor.
@@ -119,7 +119,7 @@ def estimate_module_memory(
     >>> estimate_module_memory(layer, (64, 1000)).parameters  # doctest: +SKIP
     10010
     """
-    kept, passing = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
+    kept, scratch = _OPTIMIZERS[checks.choice("optimizer", optimizer, _OPTIMIZERS)]
     context_mib = checks.number("context_mib", context_mib)
     require_torch()
     from gputelemetry.training.dry_run import dry_run
@@ -127,7 +127,7 @@ def estimate_module_memory(
     step = dry_run(module, inputs, loss, autocast)
     weights, gradients = step.weight_bytes, step.gradient_bytes
     # The optimizer's scratch counts only where it is more than the activations that were freed before it.
-    optimizer_bytes = kept * gradients + max(step.final_bytes + passing * gradients - step.peak_bytes, 0)
+    optimizer_bytes = kept * gradients + max(step.final_bytes + scratch * gradients - step.peak_bytes, 0)
     parts = (weights, gradients, optimizer_bytes, step.peak_bytes - weights - gradients, context_mib * MIB)
     return _from_parts(parts, step.batch_size, step.parameters, step.activations)
 

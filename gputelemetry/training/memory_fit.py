@@ -1,4 +1,4 @@
-"""Peak memory and utilization, fitted to the user's own runs."""
+"""Fit peak memory and utilization to the user's own runs."""
 
 import math
 from bisect import bisect_right
@@ -20,12 +20,12 @@ from gputelemetry.training.memory import RESERVE_MIB
 from gputelemetry.training.other_columns import Setup, check_repeats, other_columns
 from gputelemetry.training.peak_curve import NOISE, Curve, Design, held_out_ratios
 from gputelemetry.training.tables import UserTable, listed
-from gputelemetry.training.utilization import LEAST_RUNS, Neighbours
 
 _SIZES = ("parameters", "activations")
 _UTILIZATIONS = ("gpu_util", "sm_active", "sm_occupancy", "dram_active")
 _MEASURED = ("peak_mib", "hbm_peak_mib", "oom", *_UTILIZATIONS)
 _FALLBACK_SHARE = 0.1  # with RESERVE_MIB, the least margin where the runs cannot vouch for a smaller one
+_LEAST_RUNS = 4  # to estimate a utilization: the run that is left out, and a few neighbours
 _FURTHEST = 8  # times the largest batch that was run
 
 
@@ -92,7 +92,7 @@ def fit_memory(runs: Any, *, coverage: float = 0.95, settings: str | Sequence[st
 
 
 def _find_settings(runs: pl.DataFrame, features: list[str], others: list[str]) -> list[str]:
-    """Add the column that explains most of what the curve misses, until none explains much."""
+    """List the other columns that the peak depends on, taking the one that explains most until none explains much."""
 
     def is_count(values: pl.Series) -> bool:  # fractions are more often measured than set
         return values.dtype.is_float() and bool(((values > 0) & (values % 1 == 0)).fill_null(False).all())
@@ -112,7 +112,7 @@ def _find_settings(runs: pl.DataFrame, features: list[str], others: list[str]) -
 
 
 def _recorded(table: UserTable, name: str) -> pl.Series:
-    """A script that failed to measure a size often writes zero."""
+    """Read a column of sizes, with null for zero, which a script that failed to measure one often writes."""
     values = table.numbers(name, optional=True)
     return values.set(values == 0, None)
 
@@ -130,7 +130,7 @@ def _design(runs: pl.DataFrame, features: list[str]) -> Design:
 
 
 def capacity_of(gpu: Any) -> float:
-    """MiB, from a number of them or from a model's name."""
+    """Give a GPU's memory in MiB, from a number of MiB or from a model's name."""
     if not isinstance(gpu, str):
         return checks.number("the GPU's memory in MiB", gpu, least=256)
     if (model := find_model(gpu)) is None:
@@ -140,7 +140,7 @@ def capacity_of(gpu: Any) -> float:
 
 
 class MemoryModel:
-    """What `fit_memory` returns.
+    """A memory model is the result of `fit_memory`. It predicts peaks, and finds the largest batch that fits.
 
     Attributes:
         runs: The distinct runs that were fitted.
@@ -168,13 +168,13 @@ class MemoryModel:
         worst = np.concatenate([ratios, peaks / self._curve.peak(self._design)]).max()
         self._margin_share = max(float(ratios[rank - 1] if self._is_calibrated else worst) - 1, 0)
 
-        self._utilizations: dict[str, Neighbours] = {}
+        self._utilizations: dict[str, _Neighbours] = {}
         for name in (name for name in _UTILIZATIONS if name in self.runs.columns):
             known = runs.drop_nulls(name)
-            if known.height < LEAST_RUNS:
-                warn(f"{name} is not estimated: {counted(known.height, 'run')} had it, and it takes {LEAST_RUNS}.")
+            if known.height < _LEAST_RUNS:
+                warn(f"{name} is not estimated: {counted(known.height, 'run')} had it, and it takes {_LEAST_RUNS}.")
             else:
-                self._utilizations[name] = Neighbours(known.select(features).to_numpy(), known[name].to_numpy())
+                self._utilizations[name] = _Neighbours(known.select(features).to_numpy(), known[name].to_numpy())
             self.errors[name] = self._utilizations[name].error if name in self._utilizations else None
 
     def __repr__(self) -> str:
@@ -213,7 +213,7 @@ class MemoryModel:
         activations: int | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> int:
-        """The largest batch size whose peak and margin fit a GPU, given by its MiB or its name.
+        """Find the largest batch size whose peak and margin fit a GPU, which is given by its MiB or its name.
 
         For a fit to several models, say which by its `parameters` and `activations`.
         For one with settings, give them as in `settings={"seq_len": 2048}`.
@@ -253,7 +253,7 @@ class MemoryModel:
         return batch_size
 
     def _checked(self, runs: Any) -> tuple[pl.DataFrame, Bools, bool]:
-        """The request's features, and what `Setup.covers` says of its other columns."""
+        """Give the features of the runs to predict, and what `Setup.covers` says of their other columns."""
         cure = "Give a value for each; on the command line, --batch-size, --parameters, --activations or --at NAME=N."
         table = UserTable(runs, "the request", ["batch_size", *self._varied], also=self._features, if_missing=cure)
         batch_sizes = table.numbers("batch_size", positive=True, whole=True).to_frame()
@@ -283,24 +283,50 @@ class MemoryModel:
             **{name: np.where(inside, model.predict(features), np.nan) for name, model in self._utilizations.items()},
         ).fill_nan(None)
 
-    def _is_within(self, runs: pl.DataFrame, stretch: int) -> Bools:
-        """Whether each run is in the fitted range. A `stretch` opens it downwards, and widens it upwards."""
+    def _is_within(self, runs: pl.DataFrame, widening: int) -> Bools:
+        """Tell whether each run is in the fitted range.
+
+        A `widening` above 1 multiplies its top, and drops its bottom.
+        """
         within = np.ones(runs.height, bool)
         for name in self._features:
             least, most, values = self._least[name], self._most[name], runs[name].to_numpy()
             # Runs of one size of model say nothing of another.
-            if stretch > 1 and (least < most or name == "batch_size"):
-                least, most = 0, most * stretch
+            if widening > 1 and (least < most or name == "batch_size"):
+                least, most = 0, most * widening
             within &= (values >= least) & (values <= most)
         return within
 
     def _overreach(self, design: Design) -> Floats:
-        """The factor by which each run's settings, taken together, lie outside their ranges."""
+        """Give the factor by which each run's settings, taken together, lie outside their ranges."""
         asked, seen = design.logarithms, self._design.logarithms
         factors: Floats = np.exp(np.abs(asked - asked.clip(seen.min(axis=0), seen.max(axis=0))).sum(axis=1))
         return factors
 
     def _grows(self) -> bool:
-        """Whether the batch accounts for more than noise would."""
+        """Tell whether the peak grows with the batch size by more than noise would."""
         growth_mib = np.ptp(self._curve.batch_part(self._design))
         return bool(growth_mib > 0.005 * self._least["peak_mib"])
+
+
+class _Neighbours:
+    """This estimates a utilization as a weighted mean of the nearest runs. It saturates, so no line would fit it.
+
+    `error` is the mean absolute error when each run is estimated from the others.
+    """
+
+    def __init__(self, features: Floats, values: Floats) -> None:
+        from scipy.spatial import KDTree
+
+        # Sizes span orders of magnitude, and each should count alike.
+        logarithms = np.log(features)
+        self._scale = np.where(np.ptp(logarithms, axis=0) > 0, logarithms.std(axis=0), 1)
+        self._tree, self._values = KDTree(logarithms / self._scale), values
+        self._count = int(np.clip(len(values) // 10, 2, 5))
+        self.error = float(np.abs(self.predict(features, skip=1) - values).mean())
+
+    def predict(self, features: Floats, skip: int = 0) -> Floats:
+        """Estimate each run's utilization. `skip` leaves out the nearest runs, such as a fitted run itself."""
+        distances, rows = self._tree.query(np.log(features) / self._scale, range(1 + skip, 1 + skip + self._count))
+        estimates: Floats = np.average(self._values[rows], axis=1, weights=1 / (distances + 1e-12))
+        return estimates

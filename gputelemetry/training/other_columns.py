@@ -1,4 +1,4 @@
-"""The columns of a user's table that a fit has no place for. They may be why its runs differ."""
+"""Check the columns of a user's table that a fit has no place for, since they may be why its runs differ."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ _SETUP_OF_A_JOB = ("gpu_model", "gpus", "nodes")
 
 
 def other_columns(table: UserTable, own: Iterable[str]) -> dict[str, pl.Series]:
-    """Those beside the fit's `own` that may say how a run was set up, by the `spelling` of their names."""
+    """Give the columns beside the fit's `own` that may say how a run was set up, by the `spelling` of their names."""
     known = {"", *map(spelling, own)}
     headers = {spelling(header): header for header in table.columns}
     names = [name for name in headers if name not in known and not _RECORD.fullmatch(name)]
@@ -46,9 +46,10 @@ def check_repeats(
     most: Mapping[str, float],
     cure: str,
 ) -> None:
-    """Runs with the same `keys` are about to become one. Each measure in `most` may differ by that factor among them.
+    """Check that runs with the same `keys` are alike enough to be merged into one.
 
-    If one differs by more, the runs are refused where one of the `others` tells them apart, and otherwise warned of.
+    Each measure in `most` may differ among them by the factor given there. If one differs by more, the runs are refused
+    where one of the `others` tells them apart, and otherwise warned of.
     """
     spreads = runs.select((pl.max(measure) / pl.min(measure)).over(keys) for measure in most)
     for measure, factor in most.items():
@@ -63,7 +64,7 @@ def check_repeats(
 
 
 class Setup:
-    """What the runs had in the columns that a fit does not use. It cannot speak for a run that has something else.
+    """A setup is what the runs had in the columns that a fit does not use. The fit holds only for the same values.
 
     Args:
         runs: A row for each run, with the fit's `keys` and the `others`.
@@ -78,7 +79,7 @@ class Setup:
             self._seen[name] = set(_as_text(runs.select(name, *([] if is_tested else keys)))), is_tested
 
     def covers(self, table: UserTable, request: pl.DataFrame) -> tuple[Bools, bool]:
-        """Which rows of a request have a setup that was run, and whether the runs had all of its columns."""
+        """Tell which rows of a request have a setup that was run, and whether the runs had all of its columns."""
         covered, others = np.ones(request.height, bool), other_columns(table, self._ignored)
         for name in others.keys() & self._seen.keys():
             seen, is_tested = self._seen[name]

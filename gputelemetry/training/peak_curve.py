@@ -1,4 +1,7 @@
-"""The curve that `fit_memory` fits: peak = c₀ + c₁·P + (c₂·B·A + c₃) × a power of each setting."""
+"""Fit the curve of `fit_memory`: peak = c₀ + c₁·P + (c₂·B·A + c₃) × a power of each setting.
+
+P is a model's parameters, A its activations for one sample, and B the batch size.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -15,7 +18,7 @@ _HIGHEST_POWER = 4
 
 
 class Design(NamedTuple):
-    """A row for each run: the terms that no setting changes, B·A, and the logarithm of each setting."""
+    """A design has a row for each run: the terms that no setting changes, B·A, and the logarithm of each setting."""
 
     fixed: Floats
     batch: Floats
@@ -23,7 +26,7 @@ class Design(NamedTuple):
 
     @classmethod
     def of(cls, runs: pl.DataFrame, varied: Sequence[str]) -> Self:
-        """`varied` names those of the sizes and settings that differ among the fitted runs."""
+        """Make the design of some runs. `varied` names the sizes and settings that differ among the fitted runs."""
         batch = runs["batch_size"] * (runs["activations"] * 4 / MIB if "activations" in runs.columns else 1.0)
         weights = [runs["parameters"].to_numpy() * 4 / MIB] if "parameters" in varied else []
         settings = [runs[name].to_numpy() for name in varied if name not in ("parameters", "activations")]
@@ -34,7 +37,7 @@ class Design(NamedTuple):
         return Design(*(part[chosen] for part in self))
 
     def count_spare(self) -> int:
-        """How many more distinct runs there are than the curve has unknowns, without c₃."""
+        """Count how many more distinct runs there are than the curve has unknowns, without c₃."""
         columns = np.column_stack(self)
         return len(np.unique(columns, axis=0)) - int(columns.shape[1])
 
@@ -54,7 +57,7 @@ def _has_full_rank(terms: Floats) -> bool:
 
 
 class Curve:
-    """Least squares on the relative error, so that large runs do not drown small ones. No term can free memory."""
+    """A curve is fitted on the relative error, so that large runs do not drown small ones. No term can be negative."""
 
     def __init__(self, design: Design, peaks: Floats) -> None:
         self._has_c3 = False
@@ -91,7 +94,7 @@ class Curve:
         return design.fixed @ self._coefficients[: design.fixed.shape[1]]
 
     def load(self, design: Design) -> Floats:
-        """What c₂ multiplies."""
+        """Give the term that c₂ multiplies: B·A, times the settings' powers."""
         return self._terms(design)[:, -1]
 
     def batch_part(self, design: Design) -> Floats:
@@ -103,7 +106,7 @@ class Curve:
 
 
 def held_out_ratios(design: Design, peaks: Floats) -> Floats:
-    """Measured over predicted, for each run that the others suffice to predict."""
+    """Give measured over predicted peak in cross-validation, for each run that the others suffice to predict."""
     folds = np.random.default_rng(0).permutation(len(peaks)) % _FOLDS
     ratios = [
         peaks[test] / Curve(design.rows(~test), peaks[~test]).peak(design.rows(test))

@@ -1,4 +1,4 @@
-"""Plots of the training tools' results. Each takes `ax=`, or makes a figure, and returns the axes."""
+"""Plot the training tools' results. Each function takes `ax=`, or makes a figure, and returns the axes."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ _MOST_PAIRS = 20
 
 
 def epochs(table: Any, *, ax: Axes | None = None) -> Axes:
-    """Each epoch's time computing and waiting, from the table of `training.epochs`. A few also show their energy.
+    """Plot each epoch's time computing and waiting, from `training.epochs`. If there is room, bars show their energy.
 
     >>> table = gt.training.epochs({"epoch": [0, 1], "wait_s": [9, 2], "compute_s": [20, 20]})
     >>> gt.training.plot.epochs(table).figure.savefig("epochs.png")
@@ -46,7 +46,7 @@ def epochs(table: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def power(model: PowerModel, *, ax: Axes | None = None) -> Axes:
-    """Energy against time over the profiled range, with the best setting for each.
+    """Plot energy against time over the profiled range, and mark the best setting for each.
 
     >>> profile = {"limit_w": [100, 150, 300], "time_s": [40, 20, 16], "power_w": [100, 145, 250]}
     >>> gt.training.plot.power(gt.training.fit_power(profile)).figure.savefig("power.png")
@@ -72,7 +72,7 @@ def power(model: PowerModel, *, ax: Axes | None = None) -> Axes:
 
 
 def workers(sweep: WorkerSweep, *, ax: Axes | None = None) -> Axes:
-    """Throughput at each count of workers, the band that counts as good enough, and the choice.
+    """Plot the throughput at each count of workers, the band that counts as good enough, and the choice.
 
     >>> sweep = gt.training.choose_workers({"workers": [0, 2, 4, 8], "throughput": [100, 180, 290, 300]})
     >>> gt.training.plot.workers(sweep).figure.savefig("workers.png")
@@ -93,7 +93,7 @@ def workers(sweep: WorkerSweep, *, ax: Axes | None = None) -> Axes:
 
 
 def memory(model: MemoryModel, *, gpu: float | str | None = None, ax: Axes | None = None) -> Axes:
-    """One model's peak against batch size, to twice the largest run; for several, measured against fitted.
+    """Plot one model's peak against batch size, to twice the largest run; for several models, measured against fitted.
 
     >>> model = gt.training.fit_memory({"batch_size": [8, 32, 64], "peak_mib": [2000, 5000, 9000]})
     >>> gt.training.plot.memory(model, gpu="T4").figure.savefig("memory.png")
@@ -122,7 +122,7 @@ def memory(model: MemoryModel, *, gpu: float | str | None = None, ax: Axes | Non
 
 
 def collocation(screen: Collocation, *, ax: Axes | None = None) -> Axes:
-    """The summed activity of the plan's first pairs, which are its longest.
+    """Plot the summed activity of the plan's first pairs, which are its longest.
 
     >>> solo = {"job_id": ["a", "b"], "activity_mean": [0.3, 0.4], "hbm_peak_mib": 5000, "gpu_hours": 8}
     >>> gt.training.plot.collocation(gt.training.collocate(solo, gpu="T4")).figure.savefig("pairs.png")

@@ -1,4 +1,4 @@
-"""Time, power and energy at settings between those that were profiled."""
+"""Predict time, power and energy at settings between those that were profiled."""
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
@@ -18,7 +18,7 @@ from gputelemetry.training.other_columns import Setup, check_repeats, other_colu
 from gputelemetry.training.tables import UserTable
 
 MEASURES = ("time_s", "power_w", "energy_j")
-# What `epochs` measures besides, so that its rows can be a profile as they are.
+# The other columns of `epochs` are no settings either, so that its rows can be a profile as they are.
 _NOT_SETTINGS = (*MEASURES, "epoch", "start", "steps", "wait_s", "compute_s", "stall_share", "coverage", "unnamed_0")
 _GOALS = {"energy": "energy_j", "time": "time_s"}
 _MOST_SPREAD = 1.25  # between repeats of a setting
@@ -84,20 +84,20 @@ def _check_design(table: UserTable, points: pl.DataFrame, varied: list[str]) -> 
 
 
 def _interpolant(x: Floats, y: Floats) -> Callable[[Floats], Floats]:
-    """A smooth function through the points. In one dimension it never overshoots them."""
+    """Give a smooth function through the points. In one dimension it never overshoots them."""
     from scipy.interpolate import PchipInterpolator, RBFInterpolator
 
     if x.shape[1] == 1:
         order = x[:, 0].argsort()
         curve = PchipInterpolator(x[order, 0], y[order])
         return lambda at: curve(at[:, 0])
-    span = np.ptp(x, axis=0)  # or megahertz would outweigh cores
-    surface = RBFInterpolator(x / span, y, kernel="thin_plate_spline", degree=1)
-    return lambda at: surface(at / span)
+    extent = np.ptp(x, axis=0)  # or megahertz would outweigh cores
+    surface = RBFInterpolator(x / extent, y, kernel="thin_plate_spline", degree=1)
+    return lambda at: surface(at / extent)
 
 
 class PowerModel:
-    """What `fit_power` returns.
+    """A power model is the result of `fit_power`. It predicts other settings, and finds the best one.
 
     Attributes:
         settings: The names of the settings.
@@ -118,7 +118,7 @@ class PowerModel:
         return f"PowerModel of {counted(self.profile.height, 'profiled setting')}: {self._ranges}"
 
     def predict(self, settings: Any) -> pl.DataFrame:
-        """The settings, with `time_s`, `power_w` and `energy_j`. Outside the profiled range those are null.
+        """Give the settings with `time_s`, `power_w` and `energy_j`, which are null outside the profiled range.
 
         Args:
             settings: A table, such as `{"power_limit": [150, 200]}`; or plain numbers, if only one setting varies.
@@ -144,7 +144,7 @@ class PowerModel:
         max_slowdown: float | None = None,
         among: Any = None,
     ) -> dict[str, float]:
-        """The setting with the least "energy" or "time", and its prediction.
+        """Find the setting with the least "energy" or "time", and give it with its prediction.
 
         Args:
             goal: What to make least.
@@ -181,7 +181,7 @@ class PowerModel:
         return candidates.sort(measure, "power_w").row(0, named=True)
 
     def _checked(self, settings: Any) -> tuple[pl.DataFrame, Bools]:
-        """Every setting of each row, and whether its other columns are as they were in the profile."""
+        """Give every setting of each row, and whether the row's other columns are as they were in the profile."""
         is_list = isinstance(settings, list | tuple | range) and not any(isinstance(row, Mapping) for row in settings)
         if len(self._varied) == 1 and (is_list or isinstance(settings, Real) or getattr(settings, "ndim", 0) == 1):
             settings = {self._varied[0]: np.ravel(settings)}
@@ -199,20 +199,20 @@ class PowerModel:
         return settings.with_columns(**dict(zip(MEASURES, measures, strict=True))).fill_nan(None)
 
     def _encloses(self, settings: pl.DataFrame) -> Bools:
-        """Whether each setting is in the convex hull of the profile, where a prediction has points on all sides."""
+        """Tell whether each setting is in the profile's convex hull, where a prediction has points on all sides."""
         from scipy.spatial import ConvexHull
 
         enclosed = np.ones(settings.height, bool)
         if len(self._varied) > 1:
             known, x = (frame.select(self._varied).to_numpy() for frame in (self.profile, settings))
-            span = np.ptp(known, axis=0)
-            x = x / span
-            for face in np.unique(ConvexHull(known / span).equations.round(12), axis=0):
+            extent = np.ptp(known, axis=0)
+            x = x / extent
+            for face in np.unique(ConvexHull(known / extent).equations.round(12), axis=0):
                 enclosed &= x @ face[:-1] + face[-1] <= 1e-9
         return enclosed
 
     def _grid(self) -> pl.DataFrame:
-        """The profiled settings and an even grid between them, in whole numbers where the profile has only those."""
+        """Give the profiled settings and an even grid between them, in whole numbers where the profile has those."""
         per_axis = min(int(_MOST_CANDIDATES ** (1 / len(self._varied))), 1001)
         axes = []
         for name in self.settings:

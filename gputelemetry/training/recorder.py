@@ -45,7 +45,7 @@ def record(
 
 
 class StepRecorder(Generic[Batch]):
-    """What `record` returns: the loader's batches, length and attributes, and a log of its steps."""
+    """A step recorder is the result of `record`. It has the loader's batches, length and attributes, and logs steps."""
 
     def __init__(self, loader: Iterable[Batch], path: Path | None, wait: Callable[[], object] | None) -> None:
         self._loader, self._path, self._wait = loader, path, wait
@@ -101,14 +101,14 @@ class StepRecorder(Generic[Batch]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Accelerate knows its own loaders by `isinstance`, as when it resumes inside an epoch."""
+        """Pose as a loader of Accelerate's, which finds its own by `isinstance`, as when it resumes an epoch."""
         return type(self._loader) if resources.is_prepared(self._loader) else type(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), vars(self)  # by itself, pickle would go by `__class__`
 
     def to_frame(self) -> pl.DataFrame:
-        """The steps that this recorder has seen, with the columns of the log."""
+        """Give the steps that this recorder has seen, with the columns of the log."""
         rows = np.array(self._values).reshape(-1, len(step_log.STEPS))
         return pl.DataFrame(rows, schema=list(step_log.STEPS), orient="row").fill_nan(None).cast(step_log.STEPS)
 
@@ -126,5 +126,5 @@ class StepRecorder(Generic[Batch]):
 
 
 def steps_of(source: Any) -> pl.DataFrame:
-    """The checked steps of a recorder, a log or a frame."""
+    """Read and check the steps of a recorder, a log or a frame."""
     return step_log.read_steps(source.to_frame() if isinstance(source, StepRecorder) else source)

@@ -1,4 +1,4 @@
-"""The CPU cores, streaming multiprocessors and share of the data that this process has."""
+"""Find the CPU cores, streaming multiprocessors and share of the data that this process has."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from gputelemetry.core.executors import cores
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Logical CPUs in the affinity mask, or the whole cores of the tightest cgroup quota if those are fewer."""
+    """Count the logical CPUs in the affinity mask, or the whole cores of the tightest cgroup quota if fewer."""
     return max(1, int(min([cores(), *_quotas(root)])))
 
 
@@ -35,7 +35,7 @@ def _content(path: Path) -> str:
 
 
 def _cuda_in_use() -> Any:
-    """`torch.cuda`, if the user's program has started it. Starting it ourselves would take GPU memory."""
+    """Give `torch.cuda` if the user's program has started it, else None. Starting it would take GPU memory."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda is not None and cuda.is_initialized() else None
 
@@ -46,23 +46,23 @@ def multiprocessors() -> int | None:
 
 
 def is_data_loader(loader: Any) -> bool:
-    """A program that has not imported PyTorch has none, and should not wait for the import."""
+    """Tell whether this is a PyTorch DataLoader, without importing PyTorch for a program that has not."""
     return "torch.utils.data" in sys.modules and isinstance(loader, sys.modules["torch.utils.data"].DataLoader)
 
 
 def is_prepared(loader: Any) -> bool:
-    """Whether Accelerate made it. Its loaders have a `__class__` that is not their own."""
+    """Tell whether Accelerate made a loader. This goes by `type`, since such a loader's `__class__` is not its own."""
     return any(kind.__module__.startswith("accelerate.") for kind in type(loader).__mro__)
 
 
 def is_left_unprepared(loader: Any) -> bool:
-    """Whether the program has an `Accelerator`, and a DataLoader that this has not prepared."""
+    """Tell whether the program has an `Accelerator` that has not prepared this DataLoader."""
     state = sys.modules.get("accelerate.state")
     return bool(state and state.is_initialized() and is_data_loader(loader) and not is_prepared(loader))
 
 
 def is_unsharded(loader: Any) -> bool:
-    """Whether this is one of several ranks, and its DataLoader goes through the whole of its dataset."""
+    """Tell whether this process is one of several ranks, and its DataLoader goes through the whole dataset."""
     if not is_data_loader(loader) or is_prepared(loader):
         return False
     data, distributed = sys.modules["torch.utils.data"], sys.modules["torch"].distributed
@@ -72,6 +72,6 @@ def is_unsharded(loader: Any) -> bool:
 
 
 def wait_for_gpu() -> None:
-    """CUDA calls return at once, so without this a step's work would be charged to whatever waits for it later."""
+    """Wait for the GPU's work. CUDA calls return at once, so a step's work would otherwise count in a later one."""
     if cuda := _cuda_in_use():
         cuda.synchronize()

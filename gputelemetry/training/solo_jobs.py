@@ -1,4 +1,4 @@
-"""What the collocation screen needs to know of each job, from traces or from rows of the job table."""
+"""Gather what the collocation screen needs to know of each job, from traces or from rows of the job table."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ _NEEDED = ("activity_mean", "hbm_peak_mib")
 
 
 def solo_jobs(given: Any, options: Mapping[str, Any]) -> pl.DataFrame:
-    """A row for each job, with a `job` name that no other has."""
+    """Give a row for each job, with a `job` name that no other has."""
     parts = [_figures(table, name) for name, source in _sources(given) for table in _tables(source, options)]
     if not parts:
         raise TelemetryError("there are no jobs.", "Give solo traces, or a job table.")
@@ -72,7 +72,7 @@ def _jobs_of_trace(trace: Any, options: Mapping[str, Any]) -> pl.DataFrame:
 
 
 def _is_job_table(source: Any) -> bool:
-    """One of these columns is enough, so that the message names the others instead of calling it a bad trace."""
+    """Tell a job table from a trace. One of its columns is enough, so that the error can name those that it lacks."""
     marks = (*_NEEDED, "gpu_hours")
     if isinstance(source, list):  # rows, or the files of one trace
         return all(isinstance(row, Mapping) for row in source)

@@ -1,4 +1,4 @@
-"""The step log: a CSV file with a line for each step. Every later release must read what this one writes."""
+"""Write and read the step log, a CSV file with a line for each training step. Later releases must read it too."""
 
 import errno
 import os
@@ -27,7 +27,7 @@ _TAIL_BYTES = 2**16
 
 
 def start_log(path: Path) -> int:
-    """Make the file, or check that it is a step log. Returns the number of its next epoch."""
+    """Make the file, or check that it is a step log, and give the number of its next epoch."""
     try:
         with path.open("a+b") as file:
             if not (size := file.seek(0, os.SEEK_END)):
@@ -44,7 +44,7 @@ def start_log(path: Path) -> int:
 
 
 def append(path: Path, values: Sequence[float]) -> None:
-    """Add row after row of `STEPS`, with NaN for unknown. It avoids polars, whose threads do not mix with forks."""
+    """Append rows of `STEPS`, with NaN for unknown. This avoids polars, whose threads do not mix with forks."""
     lines = _LINE * (len(values) // len(STEPS)) % tuple(values)
     with path.open("a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
@@ -58,7 +58,7 @@ def append(path: Path, values: Sequence[float]) -> None:
 
 
 def read_steps(given: Any) -> pl.DataFrame:
-    """Only `wait_s` and `compute_s` are needed, so that a log of the user's own making serves too."""
+    """Read and check a step log. Only `wait_s` and `compute_s` are needed, so a log of the user's own serves too."""
     table = UserTable(given, "the step log", ("wait_s", "compute_s"), also=list(STEPS), is_log=True)
     steps = pl.DataFrame(
         [

@@ -26,7 +26,7 @@ _MOST_SPREAD = 1.25  # between repeats of a count
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class WorkerSweep:
-    """What `sweep_workers` and `choose_workers` return.
+    """A worker sweep is the result of `sweep_workers` or `choose_workers`: the counts tried, and the one chosen.
 
     Attributes:
         workers: The smallest count whose throughput is within `tolerance` of the best.
@@ -129,7 +129,7 @@ def try_counts(
 
 
 def _is_hidden(stall_share: float | None, tolerance: float) -> bool:
-    """Whether even a loader that took no time could not gain enough to count."""
+    """Tell whether the stalls are so short that even a loader that took no time would not gain enough to count."""
     return stall_share is not None and stall_share < tolerance / 2
 
 
@@ -145,7 +145,7 @@ def _loader_maker(loader: Any) -> Callable[[int], Iterable[Any]]:
 
 
 def _with_workers(loader: Any, workers: int) -> Any:
-    """A copy keeps a subclass and every option, which calling the constructor again would not."""
+    """Copy a loader with another count of workers. Unlike a new one, a copy keeps its subclass and every option."""
     copied = copy.copy(loader)
     changes: dict[str, Any] = {"num_workers": workers, "prefetch_factor": loader.prefetch_factor or 2}
     if not workers:
@@ -156,7 +156,7 @@ def _with_workers(loader: Any, workers: int) -> Any:
 
 
 def _measure(loader: Any, step: Callable[[Any], object] | None, workers: int, seconds: float) -> tuple[float, float]:
-    """Steps a second, and the stall share."""
+    """Run a loader for some seconds, and give its steps a second and its stall share."""
     # Workers deliver in bursts of one batch each, so only whole rounds are timed. The warm-up
     # uses up what they prefetched while the first step was still slow.
     per_round = max(workers, 1)
@@ -186,7 +186,7 @@ def _measure(loader: Any, step: Callable[[Any], object] | None, workers: int, se
 
 
 def _endless_batches(loader: Any, workers: int) -> Generator[Any, None, None]:
-    """Epoch after epoch. Starting workers again is then part of the measure, as it would be of the training."""
+    """Yield batches epoch after epoch, so that starting workers again is measured too, as it happens in training."""
     while True:
         is_empty = True
         for batch in loader:

@@ -1,4 +1,4 @@
-"""Checked columns from a table of the user's own. A bad cell is an error that names its line."""
+"""Read checked columns from a table of the user's own. A bad cell is an error that names its line."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,10 +17,10 @@ _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no
 
 
 class UserTable:
-    """A table that has the `needed` columns and some rows. Names match whatever their case and punctuation.
+    """A user's table has the `needed` columns and some rows. Names match whatever their case and punctuation.
 
     Args:
-        what: Its name in messages, such as "the profile".
+        what: The table's name in messages, such as "the profile".
         also: More names by which its header can be recognized.
         is_log: Whether a crash may have cut lines short. They are then counted, not refused.
         if_missing: The cure for a column that it lacks.
@@ -67,19 +67,19 @@ class UserTable:
         )
 
     def text(self, name: str) -> pl.Series:
-        """Null where a cell is empty, and throughout if there is no such column."""
+        """Give a column as text: null where a cell is empty, and throughout if there is no such column."""
         cells = self._column(name).cast(pl.String).str.strip_chars()
         if self._cells.lines is not None:
             cells = unguarded(cells)
         return cells.replace("", None)
 
     def holds_numbers(self, name: str) -> bool:
-        """Whether most of a column is numbers. A typing error in one cell must not turn it into a label."""
+        """Tell whether most of a column is numbers. A typing error in one cell must not turn it into text."""
         dtype = self._cells.frame.schema[name]
         return (dtype.is_numeric() or dtype == pl.String) and self._parsed(name).count() > self.text(name).count() / 2
 
     def values(self, name: str) -> pl.Series:
-        """A column that may hold anything: numbers if every cell is one, or else text. Lists and the like are null."""
+        """Give a column as numbers if every cell is one, or else as text. Lists and the like are null."""
         if not _is_plain(self._cells.frame.schema[name]):
             return pl.Series(name, dtype=pl.String).clear(self.height)
         numbers, text = self._parsed(name), self.text(name)
@@ -88,7 +88,7 @@ class UserTable:
     def numbers(
         self, name: str, *, positive: bool = False, whole: bool = False, optional: bool = False, most: float = 1e18
     ) -> pl.Series:
-        """Numbers from zero up. If `optional`, cells and the column itself may be missing."""
+        """Give a column as numbers from zero up. If `optional`, cells and the column itself may be missing."""
         if optional and name not in self:
             return pl.Series(name, [], pl.Int64 if whole else pl.Float64).clear(self.height)
         values = self._parsed(name)
@@ -103,7 +103,7 @@ class UserTable:
         return values.cast(pl.Int64) if whole else values
 
     def fractions(self, name: str) -> pl.Series:
-        """An optional column from 0 to 1; or to 100, if it is marked with a percent sign."""
+        """Give an optional column as fractions from 0 to 1. One marked with a percent sign is divided by 100."""
         if name not in self:
             return self.numbers(name, optional=True)
         marked = self.text(name).str.ends_with("%").any() or "%" in (self._header(name) or "")
@@ -113,7 +113,7 @@ class UserTable:
         return self.numbers(name, optional=True, most=scale) / scale
 
     def flags(self, name: str) -> pl.Series:
-        """False where a cell or the column is missing."""
+        """Give a column as true and false, with false where a cell or the column is missing."""
         if name not in self:
             return pl.Series(name, np.zeros(self.height, bool))
         flags = self.text(name).fill_null("no").str.to_lowercase().replace_strict(_FLAGS, default=None)
@@ -142,7 +142,7 @@ class UserTable:
         return cells.alias(name.lstrip("^"))  # polars would take ^...$ for a pattern
 
     def _parsed(self, name: str) -> pl.Series:
-        """Null where a cell is no number. A cell may repeat the unit that ends the column's name."""
+        """Parse a column's numbers, with null for other cells. A cell may repeat the unit that ends the name."""
         cells = self._column(name)
         if cells.dtype.is_numeric():
             return pl.Series(cells.name, cells.cast(pl.Float64).to_numpy(), nan_to_null=True)

@@ -1,4 +1,4 @@
-"""The user's own functions and modules, from their names on the command line."""
+"""Load the user's own functions and modules, from their names on the command line."""
 
 import importlib
 import inspect
@@ -40,7 +40,7 @@ def find_function(target: str) -> Callable[[], Any]:
 
 
 def module_and_batch(target: str, shape: list[int], dtype: str) -> tuple[Any, Any]:
-    """Build both on the meta device, where they take no memory."""
+    """Build the user's module and a batch for it on the meta device, where they take no memory."""
     torch, build = require_torch(), find_function(target)
     if not isinstance(kind := getattr(torch, dtype, None), torch.dtype):
         raise TelemetryError(f"PyTorch has no type {quoted(dtype)}.", "Give one such as float32 or int64.")

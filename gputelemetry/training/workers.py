@@ -1,4 +1,4 @@
-"""How many DataLoader workers could hide loading, going by one run's step log."""
+"""Work out how many DataLoader workers could hide loading, going by one run's step log."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -21,10 +21,10 @@ _MOST_SPREAD = 1.5  # between the epochs of one run
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class WorkerAdvice:
-    """What `advise_workers` returns, with None for unknown. Printing it gives the advice in words.
+    """Worker advice is the result of `advise_workers`, with None for unknown. Printing it gives it in words.
 
     Attributes:
-        stall_share: Waiting over waiting and computing, in all steps.
+        stall_share: The share of all steps' time that was spent waiting for a batch.
         startup_share: The part of `stall_share` that is the wait for each epoch's first batches.
         sms, cores, workers: The run's streaming multiprocessors, usable CPU cores and loader workers.
         load_s: One worker's time to load a batch. A run without stalls does not show it.
@@ -45,7 +45,7 @@ class WorkerAdvice:
 
     @property
     def ratio(self) -> str:
-        """SMs : CPU cores : workers."""
+        """The run's resources as text, in the form "SMs : CPU cores : workers"."""
         return " : ".join("?" if part is None else str(part) for part in (self.sms, self.cores, self.workers))
 
     def to_dict(self) -> dict[str, Any]:
@@ -137,7 +137,7 @@ def advise_workers(
 
 
 def _latest_setup(log: pl.DataFrame) -> pl.DataFrame:
-    """A log that was added to may hold runs with other workers, cores or GPUs."""
+    """Keep the steps with the same workers, cores and SMs as the last one, since a log can hold several runs."""
     sms = pl.col("sms").backward_fill().over("epoch")  # not known until the program starts CUDA
     latest = log.filter(column.eq_missing(column.last()) for column in (pl.col("workers"), pl.col("cores"), sms))
     if earlier := log.height - latest.height:
@@ -146,7 +146,7 @@ def _latest_setup(log: pl.DataFrame) -> pl.DataFrame:
 
 
 def _without_epoch_ends(steps: pl.DataFrame) -> pl.DataFrame:
-    """Lightning and the Hugging Face Trainer validate and save before they let go of an epoch's last batch."""
+    """Drop an epoch's last step if it is far the longest: Lightning and the Hugging Face Trainer validate in it."""
     compute_s, is_last = pl.col("compute_s"), pl.col("epoch").is_last_distinct()
     is_long = (compute_s > 2 * compute_s.shift().max().over("epoch")).fill_null(False)
     kept = steps.filter(~(is_last & is_long))
@@ -156,7 +156,7 @@ def _without_epoch_ends(steps: pl.DataFrame) -> pl.DataFrame:
 
 
 def _warn_of_unlike_epochs(steady: pl.DataFrame) -> None:
-    """The log does not say what model or batch size an epoch had, but its compute time does."""
+    """Warn if epochs differ much in compute time, which is the log's only sign of another model or batch size."""
     epochs = steady.group_by("epoch").agg(pl.mean("compute_s"), pl.len()).filter(pl.col("len") >= _LEAST_STEPS)
     times_ms = 1000 * epochs["compute_s"].to_numpy()
     if len(times_ms) and times_ms.max() > _MOST_SPREAD * times_ms.min():

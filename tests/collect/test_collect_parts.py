@@ -10,13 +10,13 @@ import gputelemetry as gt
 from gputelemetry.collect import trace_file
 from gputelemetry.collect.cards import Card, Instance
 from gputelemetry.collect.request import why_dcgm_is_off
-from gputelemetry.collect.schedule import Schedule
+from gputelemetry.collect.sampler import Schedule
 from gputelemetry.collect.selection import by_node_index, cards_of_job
 from gputelemetry.readers.trace_format import Remark, label_cells, row
 
 
 def ticks(costs):
-    """When samples that take so long begin, at 1 Hz, on a clock whose every sleep is 10 ms too long."""
+    """Give the start times of samples that take `costs` seconds, at 1 Hz, if every sleep is 10 ms too long."""
     now, times = [100.0], []
 
     def is_stopped_within(seconds):

@@ -33,7 +33,7 @@ PIPES = ["fp64_active", "fp32_active", "fp16_active", "tensor_active", "dram_act
 
 
 def collected(count=1, *, gpus=(0,), having="time", **options):
-    """A finished collector with so many rows for each of these GPUs, and its warnings."""
+    """Give a finished collector with `count` rows for each of these GPUs, and its warnings."""
     with warnings.catch_warnings(record=True, action="always") as caught, gt.Collector(interval=0.06, **options) as c:
         for gpu in gpus:
             wait_for_rows(c.path, count, gpu=gpu, having=having)

@@ -21,13 +21,13 @@ def phases(*minutes_and_counters, gpus=4):
 
 
 def levels(activity, sms=None, work=None, **others):
-    """Steady counters of a GPU with all pipes, whose work is in DRAM."""
+    """Give steady counters of a GPU with all pipes, whose work is in DRAM."""
     counters = {"gpu_util": activity, "sm_active": sms, **dict.fromkeys(PIPES, 0), "dram_active": work, **others}
     return {name: value for name, value in counters.items() if value is not None}
 
 
 def from_array(activity, step=10):
-    """A row of activities for each GPU."""
+    """Make samples from an array that has a row of activities for each GPU."""
     gpus, count = activity.shape
     time = pl.from_epoch(pl.Series(np.tile(T0 + step * np.arange(count), gpus))).dt.replace_time_zone("UTC")
     columns = {"gpu": np.repeat(np.arange(gpus), count), "gpu_util": activity.ravel().astype(float)}
@@ -35,7 +35,7 @@ def from_array(activity, step=10):
 
 
 def judged(cases, **options):
-    """Each case's row. It is a job on nodes of its own, which keep their names in its findings."""
+    """Give each case's row, as a job on nodes of its own. Its findings name the nodes as the case does."""
     frames = [
         samples.with_columns(pl.format(f"case{number}-{{}}", "node").alias("node"), job_id=pl.lit(name))
         for number, (name, samples) in enumerate(cases.items())

@@ -12,7 +12,7 @@ from gputelemetry.diagnosis.findings import BY_ID
 
 
 def peers(odd_one, others):
-    """An hour of four GPUs, of which the third is the odd one."""
+    """Make an hour of four GPUs, of which the third is the odd one."""
     return together(*(gpu(index, count=360, **(odd_one if index == 2 else others)) for index in range(4)))
 
 

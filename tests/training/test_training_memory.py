@@ -112,7 +112,7 @@ def test_the_parts_of_a_modules_estimate(torch):
 
 @pytest.fixture
 def kept_mib(torch):
-    """What one more call of a function keeps for the backward pass."""
+    """Measure what one more call of a function keeps for the backward pass."""
 
     class Repeated(torch.nn.Module):
         def __init__(self, function, times):

@@ -219,7 +219,7 @@ def test_accelerate_must_prepare_the_loader_first(torch, request):
 
 
 def test_only_a_prepared_loader_lends_the_recorder_its_type(torch, monkeypatch):
-    """With a stand-in for Accelerate."""
+    """A stand-in takes the place of Accelerate."""
     plain = torch.utils.data.DataLoader
     shard = type("DataLoaderShard", (plain,), {"__module__": "accelerate.data_loader"})
     monkeypatch.setitem(sys.modules, "accelerate.state", types.SimpleNamespace(is_initialized=lambda: True))

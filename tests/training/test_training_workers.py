@@ -134,7 +134,7 @@ def test_loaders_that_cannot_be_swept():
 
 
 class SlowDisk:
-    """It sleeps, so that workers help however few cores are free."""
+    """This dataset sleeps for each item, so that workers help however few cores are free."""
 
     def __len__(self):
         return 400
