@@ -55,3 +55,10 @@ def test_an_empty_export_does_not_stop_an_ingest(lines, tmp_path):
     with pytest.warns(gt.TelemetryWarning, match="sacct: passed over: the file is empty"):
         store = gt.ingest(node(count=3, gpu_util=0.5), tmp_path / "store", jobs=write(tmp_path / "sacct", *lines))
     assert store.scan().collect().height == 12
+
+
+def test_a_record_with_zero_bytes_is_reported(tmp_path):
+    rows = [f"{job}|{SPAN}|n1|gres/gpu=2|{name}\n" for job, name in enumerate(["a", "b\0", "c"], 1)]
+    (tmp_path / "sacct").write_text("JobID|Start|End|NodeList|AllocTRES|JobName\n" + "".join(rows))
+    with pytest.warns(gt.TelemetryWarning, match="1 job record set aside: the line is damaged by zero bytes"):
+        assert gt.read_jobs(tmp_path / "sacct")["job_id"].to_list() == ["1", "3"]

@@ -63,6 +63,8 @@ def read(source: Source, context: RecordsContext) -> Iterator[pl.DataFrame]:
         cells, width = _split(text, section.separator), len(section.names)
         if len(cells) != width or not cells[section.id_at][:1].isdigit():
             if not any(map(str.isalnum, text)):
+                if "\0" in text:  # all that is left of a line with a hole
+                    context.skip_lines("the line is damaged by zero bytes", 1, number)
                 continue
             if other := _header_in([text]):
                 key = (other.separator, *other.names)
