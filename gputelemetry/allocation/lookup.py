@@ -17,7 +17,7 @@ from gputelemetry.records.merge import runs_in
 from gputelemetry.samples.census import Census
 
 
-class Dataset(Protocol):
+class JobSource(Protocol):
     """Samples with their job records, if they have any: all that is needed to find a job."""
 
     @property
@@ -42,7 +42,7 @@ def recorded_jobs(runs: pl.DataFrame, census: Census) -> Allocation:
     return with_shared_gpus(allocation, census.labels, runs) if runs.height else allocation
 
 
-def one_job(dataset: Dataset, job: str | int | None, attempt: int | None) -> Allocation:
+def one_job(dataset: JobSource, job: str | int | None, attempt: int | None) -> Allocation:
     """Find the job with that id; or without an id, the only job that there is."""
     records = runs_in(dataset.records_around(job := None if job is None else str(job).strip()))
     labelled = cache(lambda: all_jobs(dataset.name, records.clear(), dataset.census(labels=True)))
@@ -94,7 +94,7 @@ def _as_one(parts: Allocation, records: pl.DataFrame) -> Allocation:
     return replace(parts, jobs=conform(whole, parts.jobs.schema), holdings=holdings if is_known else holdings.clear())
 
 
-def _candidates(dataset: Dataset, records: pl.DataFrame) -> pl.Series:
+def _candidates(dataset: JobSource, records: pl.DataFrame) -> pl.Series:
     """List the ids of the jobs that a user who names none may mean.
 
     They are the jobs whose labels the samples carry; or else those that ran where and when there are samples; or all.
@@ -130,6 +130,6 @@ def needs_labels(records: pl.DataFrame, census: Census) -> bool:
     return records["hosts"].has_nulls() or census.gpus["has_own_labels"].any()
 
 
-def _census_for(records: pl.DataFrame, dataset: Dataset) -> Census:
+def _census_for(records: pl.DataFrame, dataset: JobSource) -> Census:
     census = dataset.census(labels=False)
     return dataset.census(labels=True) if needs_labels(records, census) else census

@@ -100,6 +100,21 @@ def first_line_of(head: Sequence[str]) -> tuple[int, str]:
     return next(((number, line) for number, line in enumerate(head, 1) if line.strip()), (1, ""))
 
 
+def with_cells_unbroken(lines: pl.DataFrame, separator: str) -> pl.DataFrame:
+    """Join the rows of `line` and `text` over which a quoted cell runs. A stray quote, as in 5", joins nothing.
+
+    >>> with_cells_unbroken(pl.DataFrame({"line": [2, 3, 4], "text": ['1,"a', 'b"', "2,c"]}), ",").rows()
+    [(2, '1,"a\\nb"'), (4, '2,c')]
+    """
+    is_odd = lines["text"].str.count_matches('"', literal=True) % 2 == 1
+    ends_open = is_odd.cum_sum() % 2 == 1
+    opens_a_cell = lines["text"].filter(is_odd & ends_open).str.contains(rf'(^|{re.escape(separator)})"([^"]|"")*$')
+    if not is_odd.any() or ends_open[-1] or not opens_a_cell.all():
+        return lines
+    row = (~ends_open.shift(fill_value=False)).cum_sum().alias("row")
+    return lines.group_by(row, maintain_order=True).agg(pl.first("line"), pl.col("text").str.join("\n")).drop("row")
+
+
 def split_rows(text: pl.Series, separator: str, names: Sequence[str]) -> tuple[pl.DataFrame, pl.Series]:
     """Split lines into a column for each of the names. Returns the cells of the lines that fit, and a mask of those."""
     cells = _split_cells(text, separator)
@@ -118,7 +133,7 @@ def _split_cells(text: pl.Series, separator: str) -> pl.Series:
         return text.str.split(separator)
     mark = re.escape(separator)
     fields = (text + separator).str.extract_all(rf" *{_QUOTED} *{mark}|[^{mark}]*{mark}")
-    unquoted = pl.element().str.strip_suffix(separator).str.strip_chars(" ").str.replace(r'^"(.*)"$', "$1")
+    unquoted = pl.element().str.strip_suffix(separator).str.strip_chars(" ").str.replace(r'(?s)^"(.*)"$', "$1")
     return fields.list.eval(unquoted.str.replace_all('""', '"', literal=True))
 
 

@@ -71,7 +71,7 @@ def _column(name: str, cells: list[Any]) -> pl.Series:
     kinds = set(map(type, cells)) - {type(None)}
     try:
         if kinds <= {int, float}:
-            return pl.Series(name, cells, dtype=pl.Float64 if float in kinds else pl.Int64)
+            return pl.Series(name, cells, dtype=pl.Int64 if kinds == {int} else pl.Float64)
         if kinds in ({str}, {bool}):
             return pl.Series(name, cells).cast(pl.String)
     except (TypeError, OverflowError, ValueError):
@@ -105,5 +105,6 @@ def text_of(value: Any) -> str | None:
 
 
 def _encodable(value: object) -> str:
-    """Give a value's text without lone surrogates, which JSON can spell and UTF-8 cannot."""
-    return str(value).encode(errors="replace").decode()
+    """Give a value's text without lone surrogates, which JSON can spell and UTF-8 cannot. Lists and dicts stay JSON."""
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+    return text.encode(errors="replace").decode()

@@ -9,7 +9,15 @@ import numpy as np
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
-from gputelemetry.files.delimited import Header, find_header, first_line_of, has_decimal_commas, split_line, split_rows
+from gputelemetry.files.delimited import (
+    Header,
+    find_header,
+    first_line_of,
+    has_decimal_commas,
+    split_line,
+    split_rows,
+    with_cells_unbroken,
+)
 from gputelemetry.files.frames import is_frame, open_parquet, to_polars
 from gputelemetry.files.json_text import are_rows, documents, frame_of, items, json_head, read_json
 from gputelemetry.files.source import Block, Source
@@ -81,6 +89,7 @@ def _from_file(source: Source, is_wanted: Callable[[str], bool], most_lines: int
 
     content = source.read_all(_MOST_BYTES, "table", "Check that it is the right file.").rstrip(b"\x1a")
     lines = Block(content, 1, most_lines or content.count(b"\n") + 1).to_frame().filter(pl.col("line") > line)
+    lines = with_cells_unbroken(lines, separator)
     # A header recurs in files that were joined end to end.
     lines = lines.filter(pl.col("text") != head[line - 1], ~pl.col("text").str.contains(r"^\s*#\s"))
     cells, fits = split_rows(lines["text"], separator, names)

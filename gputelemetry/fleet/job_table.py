@@ -48,7 +48,7 @@ def read_job_table(table: Any) -> pl.DataFrame:
         jobs = _with_lists(cells.frame if cells.lines is None else _from_delimited(cells))
         if missing := [name for name in _NEEDED if name not in jobs.columns]:
             raise TelemetryError(f"this is not a job table: it has no {', '.join(missing)}.", _CURE, cells.path)
-        own = [column for column in jobs if column.name not in JOB_TABLE]
+        own = [_as_flags(column) for column in jobs if column.name not in JOB_TABLE]
         return conform(_from_text(jobs), JOB_TABLE).hstack(own)
     except (pl.exceptions.PolarsError, ValueError, TypeError) as error:
         cause = f"this cannot be read as a job table: {str(error).partition(chr(10))[0]}"
@@ -93,14 +93,19 @@ def _from_delimited(cells: Cells) -> pl.DataFrame:
                 cells.lines is not None and cells.lines[unread[0]],
             )
             raise TelemetryError(cause, "Correct that cell, or write the table again.", cells.path, line)
-        if name not in JOB_TABLE and text.count():
-            if text.str.to_lowercase().drop_nulls().is_in(["true", "false"]).all():
-                return (text.str.to_lowercase() == "true").alias(name)
-            if (whole := text.cast(pl.Int64, strict=False)).count() == text.count():
-                return whole.alias(name)
+        if name not in JOB_TABLE and 0 < text.count() == (whole := text.cast(pl.Int64, strict=False)).count():
+            return whole.alias(name)
         return numbers if numbers.count() == text.count() else text.alias(name)
 
     return pl.DataFrame([typed(column) for column in cells.frame])
+
+
+def _as_flags(column: pl.Series) -> pl.Series:
+    """Turn a column of the user's own that has only the words true and false into booleans."""
+    if column.dtype != pl.String or not column.count():
+        return column
+    words = column.str.to_lowercase()
+    return words == "true" if words.drop_nulls().is_in(["true", "false"]).all() else column
 
 
 def _with_lists(jobs: pl.DataFrame) -> pl.DataFrame:

@@ -147,7 +147,7 @@ def test_clock_temperature_and_power_are_enough():
     )
     health = health_table(hours, job_table().clear())
     assert health.filter("suspect")["gpu"].to_list() == ["n1:1"]
-    assert health.row(-1)[:2] == ("n3:3", False) and health["score"][-1] is None
+    assert health.select("gpu", "suspect").row(-1) == ("n3:3", False) and health["score"][-1] is None
 
 
 def test_without_a_history_the_findings_name_the_suspects():
