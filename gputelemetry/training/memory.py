@@ -11,7 +11,10 @@ from gputelemetry.training import checks
 RESERVE_MIB = 2048.0  # what CARMA keeps free beyond a job's need
 CONTEXT_MIB = 1024.0  # a round allowance for the CUDA context and its libraries
 # Workspaces and the allocator's cache grow with the tensors. docs/reference/training-memory.md has the coverage.
-_MARGIN_SHARE = 0.5
+_FORMULA_MARGIN_SHARE = 0.5
+# A dry run counts every tensor. It misses the libraries' buffers, which do not grow with the model; the blocks that the
+# allocator cannot reuse, which do; and the workspaces of convolutions, which grow with their activations.
+_BUFFERS_MIB, _FRAGMENTED_SHARE, _WORKSPACE_SHARE = 3072.0, 0.05, 0.5
 _PARTS = ("weights", "gradients", "optimizer", "activations", "context")
 # For each trained parameter: the values that the optimizer keeps, and those that it makes during its step.
 _OPTIMIZERS = {"sgd": (0, 0), "momentum": (1, 0), "adagrad": (1, 1), "rmsprop": (1, 1), "adam": (2, 1), "adamw": (2, 1)}
@@ -93,7 +96,8 @@ def estimate_memory(
         parts = (weight_bytes, batch_size * weight_bytes, 0, batch_bytes, 0.0)
     else:
         parts = (weight_bytes, weight_bytes, (kept + scratch) * weight_bytes, batch_bytes, context_mib * MIB)
-    return _from_parts(parts, batch_size, parameters, activations)
+    margin_mib = RESERVE_MIB + _FORMULA_MARGIN_SHARE * sum(parts) / MIB
+    return _from_parts(parts, margin_mib, batch_size, parameters, activations)
 
 
 def estimate_module_memory(
@@ -128,8 +132,21 @@ def estimate_module_memory(
     weights, gradients = step.weight_bytes, step.gradient_bytes
     # The optimizer's scratch counts only where it is more than the activations that were freed before it.
     optimizer_bytes = kept * gradients + max(step.final_bytes + scratch * gradients - step.peak_bytes, 0)
-    parts = (weights, gradients, optimizer_bytes, step.peak_bytes - weights - gradients, context_mib * MIB)
-    return _from_parts(parts, step.batch_size, step.parameters, step.activations)
+    activation_bytes = step.peak_bytes - weights - gradients
+    parts = (weights, gradients, optimizer_bytes, activation_bytes, context_mib * MIB)
+    margin_mib = module_margin_mib(sum(parts) / MIB, activation_bytes / MIB * _convolution_share(module))
+    return _from_parts(parts, margin_mib, step.batch_size, step.parameters, step.activations)
+
+
+def module_margin_mib(peak_mib: float, convolved_mib: float) -> float:
+    """Give the margin for a dry run's peak, of which `convolved_mib` are the activations of convolutions."""
+    return _BUFFERS_MIB + _FRAGMENTED_SHARE * peak_mib + _WORKSPACE_SHARE * convolved_mib
+
+
+def _convolution_share(module: Any) -> float:
+    """Give the share of convolutions among the layers that have a matrix of weights or a kernel."""
+    layers = [layer for layer in module.modules() if any(own.dim() > 1 for own in layer.parameters(recurse=False))]
+    return sum(hasattr(layer, "kernel_size") for layer in layers) / max(len(layers), 1)
 
 
 def require_torch() -> Any:
@@ -140,11 +157,12 @@ def require_torch() -> Any:
     return torch
 
 
-def _from_parts(parts_bytes: Sequence[float], batch_size: int, parameters: int, activations: int) -> MemoryEstimate:
-    peak_mib = sum(parts_bytes) / MIB
+def _from_parts(
+    parts_bytes: Sequence[float], margin_mib: float, batch_size: int, parameters: int, activations: int
+) -> MemoryEstimate:
     return MemoryEstimate(
-        peak_mib=peak_mib,
-        margin_mib=RESERVE_MIB + _MARGIN_SHARE * peak_mib,
+        peak_mib=sum(parts_bytes) / MIB,
+        margin_mib=margin_mib,
         batch_size=batch_size,
         parameters=parameters,
         activations=activations,

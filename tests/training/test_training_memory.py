@@ -10,6 +10,7 @@ import pytest
 
 import gputelemetry as gt
 from gputelemetry.training import estimate_memory, estimate_module_memory, fit_memory
+from gputelemetry.training.memory import module_margin_mib
 
 ONE_MODEL = pl.DataFrame({"batch_size": [8, 16, 32], "peak_mib": [1800, 2600, 4200]})  # 1000 + 100 a sample
 
@@ -51,6 +52,20 @@ def test_the_formula(options, parts):
 def test_the_formula_refuses_nonsense(bad):
     with pytest.raises(gt.TelemetryError, match=next(iter(bad))):
         estimate_memory(**{"parameters": 9, "activations": 9, "batch_size": 9} | bad)
+
+
+def test_a_modules_margin_covers_a_small_model_and_lets_a_large_one_fit():
+    """Real runs took 12.2 GiB where 9.7 were estimated, and fitted an H100 of 81,559 MiB where 74,662 were."""
+    assert module_margin_mib(9.7 * 1024, 0) > (12.2 - 9.7) * 1024
+    assert 74_662 + module_margin_mib(74_662, 0) < 81_559
+
+
+def test_convolutions_get_a_margin_for_their_workspaces(torch):
+    convolution, linear = torch.nn.Conv1d(64, 64, 1), torch.nn.Linear(1024, 1024)
+    for layers, share in (([linear], 0), ([convolution, linear], 0.5), ([convolution, torch.nn.MaxPool1d(1)], 1)):
+        estimate = estimate_module_memory(torch.nn.Sequential(*layers), (4096, 64, 1024))
+        workspaces_mib = 0.5 * share * estimate.activations_mib
+        assert estimate.margin_mib == pytest.approx(3072 + 0.05 * estimate.peak_mib + workspaces_mib)
 
 
 def test_a_module_of_terabytes_is_estimated_without_allocating_it(torch):
