@@ -77,17 +77,21 @@ def power_cap(
     ] = None,
     job: Annotated[str | None, Option(metavar="ID", help="Which job. Without it, a store is taken whole.")] = None,
     attempt: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job.")] = None,
+    site: Annotated[Path | None, Option(metavar="FILE", help="TOML file with rest_of_node_w or price_per_kwh.")] = None,
     as_json: JsonRows = False,
     period: PeriodFlags,
     reading: ReadFlags,
 ) -> None:
     """Forecast what a power cap would cost in time and save in energy."""
+    from gputelemetry.api.settings import settings_for
     from gputelemetry.report import export, what_if
 
     source = paths[0] if len(paths) == 1 else paths
-    table = gt.power_cap(source, cap, limit_w=limit, job=job, attempt=attempt, **vars(period), **vars(reading))
+    table = gt.power_cap(
+        source, cap, limit_w=limit, job=job, attempt=attempt, site=site, **vars(period), **vars(reading)
+    )
     if as_json:
         sys.stdout.write(export.as_json(table))
-        tell(what_if.measured_error())
+        tell("\n".join([*what_if.power_cap_caveats(table), what_if.measured_error()]))
     else:
-        print(what_if.power_cap_as_text(table))
+        print(what_if.power_cap_as_text(table, settings_for(source, None, site).currency))

@@ -61,6 +61,7 @@ class Settings(_RemembersItsKeywords):
         currency: For reports: what to write after a cost, such as "EUR".
         pue: For reports: the facility's energy over that of its computers, by which cost and CO2 are multiplied.
         co2_g_per_kwh: For reports: the grid's emissions. Without it, no CO2 is given.
+        rest_of_node_w: For `power_cap`: what a node draws besides its GPUs. Without it, only the GPUs are counted.
 
     >>> gt.classify("data/sample/one_job.csv").findings
     ['underfed', 'imbalanced']
@@ -90,6 +91,7 @@ class Settings(_RemembersItsKeywords):
     currency: str | None = None
     pue: float | None = None
     co2_g_per_kwh: float | None = None
+    rest_of_node_w: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -97,7 +99,8 @@ class Settings(_RemembersItsKeywords):
                 raise TelemetryError(f"the setting {name} is {value!r}.", f"Give {expected}.")
 
 
-REPORT_SETTINGS = ("tz", "installed_gpus", "price_per_kwh", "currency", "pue", "co2_g_per_kwh")  # in no job's row
+# These bear on no job's row.
+REPORT_SETTINGS = ("tz", "installed_gpus", "price_per_kwh", "currency", "pue", "co2_g_per_kwh", "rest_of_node_w")
 APPLIED_ON_READING = ("findings", "min_share_at_roof", "busy_nvlink_gb_s", "busy_pcie_gb_s", *REPORT_SETTINGS)
 _FRACTIONS = ("used_above", "window_active_above", "pipe_used_above", "min_roof_fraction", "min_share_at_roof")
 
@@ -115,7 +118,7 @@ def _unmet_expectation(name: str, value: Any) -> str | None:
     if name in ("tz", "currency"):
         return None if isinstance(value, str) else "text in quotes"
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-    if name in ("price_per_kwh", "co2_g_per_kwh"):
+    if name in ("price_per_kwh", "co2_g_per_kwh", "rest_of_node_w"):
         return None if is_number and 0 <= value <= 1e9 else "a number, 0 or more"
     if name == "pue":
         return None if is_number and 1 <= value <= 10 else "a number from 1 to 10"

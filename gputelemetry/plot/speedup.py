@@ -15,6 +15,8 @@ from gputelemetry.plot.style import BLUE, GREY, INK, VERMILION, log_axes
 def scaling(table: Any, *, ax: Axes | None = None) -> Axes:
     """Plot each run's speed-up against the ideal, labelled with its efficiency, from the table of `gt.scaling`.
 
+    Where the runs were judged by their working time, so is the labelled line, and the whole runs get a second.
+
     >>> runs = pl.DataFrame({"gpus": [1, 2, 4], "duration_s": [600, 400, 300]})
     >>> gt.plot.scaling(gt.scaling(runs)).figure.savefig("scaling.png")
     """
@@ -22,10 +24,16 @@ def scaling(table: Any, *, ax: Axes | None = None) -> Axes:
     runs = to_polars(table) if is_frame(table) else pl.DataFrame()
     if runs.is_empty() or not {"gpus", "speedup", "efficiency", "recommended"} <= set(runs.columns):
         raise TelemetryError("this is not a table of speed-ups.", "Give what gt.scaling returns.")
+    whole_runs = runs["speedup"]
+    by_working_time = "working_speedup" in runs.columns and not runs["working_speedup"].has_nulls()
+    if by_working_time:
+        runs = runs.with_columns(speedup="working_speedup", efficiency="working_efficiency")
     gpus, speedup, best = runs["gpus"], runs["speedup"], runs.filter("recommended")
     ax = axes(ax, "GPUs", "Speed-up (labels: efficiency)")
     ax.plot(gpus, speedup / runs["efficiency"], "--", color=GREY, label="ideal")
-    ax.plot(gpus, speedup, "o-", color=BLUE, label="measured")
+    if by_working_time:
+        ax.plot(gpus, whole_runs, "s:", color=GREY, markersize=4, label="whole run")
+    ax.plot(gpus, speedup, "o-", color=BLUE, label="working time" if by_working_time else "measured")
     ring: dict[str, Any] = {"markersize": 12, "fillstyle": "none", "markeredgewidth": 2, "color": VERMILION}
     ax.plot(best["gpus"], best["speedup"], "o", label="recommended", **ring)
     log_axes(ax, "xy")

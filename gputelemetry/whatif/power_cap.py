@@ -1,47 +1,27 @@
 """Complete the forecasts under a power cap: find the cards' limits, add up many jobs, and say how far to trust it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.hardware import MODELS, model_name, possible_models
 from gputelemetry.core.schema import JOULES_PER_KWH
+from gputelemetry.core.settings import Settings
 from gputelemetry.core.tally import counted
 from gputelemetry.metrics.definitions import ratio
-from gputelemetry.metrics.power_cap import LOWEST_CAP_SHARE
+from gputelemetry.metrics.power_cap import FORECASTS, LOWEST_CAP_SHARE, Responses
+from gputelemetry.whatif.tested_cards import TESTED, CappedCard
 
 _WRONG_LIMIT_ABOVE = 1.1  # mean power over the limit: a card overshoots for moments, but not by a tenth on average
 _LOWERED_BELOW = 0.97  # of the usual limit or clock: a few percent less is rounding, or a step of the clock
 _OFTEN_AT_LIMIT = 0.25  # of the time: an uncapped GPU touches its limit only in short peaks
 _LIMIT_CURE = "Give --limit W, the Default Power Limit that `nvidia-smi -q -d POWER` shows."
-
-
-class Errors(NamedTuple):
-    """The relative errors of a forecast's time ratio and energy ratio."""
-
-    time: float
-    energy: float
-
-
-class TestedCard(NamedTuple):
-    """A card on which the forecast was tested, with the errors that benchmarks/power_cap.py measured.
-
-    Each program was left out of the fit that was judged on it.
-    """
-
-    limit_w: int
-    deepest_cap_w: int
-    mean: Errors
-    mean_at_10_s: Errors
-    worst: Errors
-
-
-TESTED = {
-    "A100": TestedCard(250, 150, Errors(0.026, 0.033), Errors(0.029, 0.042), Errors(0.130, 0.116)),
-    "H100": TestedCard(700, 200, Errors(0.057, 0.057), Errors(0.065, 0.073), Errors(0.214, 0.280)),
-}
+_NEGLIGIBLE_SHARE = 0.02  # of the energy: jobs without a forecast that hold less move a total by less than its error
+NO_CHANGE_WITHIN = 0.005  # a ratio so near 1 is neither a saving nor a loss
+_TOO_DEEP = "no card of this kind was tested under so low a cap"
+_EITHER_WAY = "the cap is near or below the knee, where some programs save energy and others use more"
 
 
 def _family(gpu_model: str | None, capacity_mib: float | None) -> list[str]:
@@ -57,13 +37,25 @@ def with_cards(jobs: pl.DataFrame) -> pl.DataFrame:
     The assumed limit is the family's highest, so that no cap is wrongly said to change nothing.
     """
     kinds = jobs.select("gpu_model", "hbm_capacity_mib").unique()
-    families = [_family(*kind) for kind in kinds.rows()]
-    limits = [max((MODELS[model].power_limit_w for model in models), default=None) for models in families]
-    cards = kinds.with_columns(
-        family=pl.Series([models[0].split()[0] if models else None for models in families], dtype=pl.String),
-        assumed_limit_w=pl.Series(limits, dtype=pl.Float64),
-    )
+    schema = {"family": pl.String, "assumed_limit_w": pl.Float64}
+    cards = kinds.hstack(pl.DataFrame([_family_and_limit(*kind) for kind in kinds.rows()], schema, orient="row"))
     return jobs.join(cards, on=kinds.columns, nulls_equal=True, maintain_order="left")
+
+
+def _family_and_limit(gpu_model: str | None, capacity_mib: float | None) -> tuple[str | None, int | None]:
+    if models := _family(gpu_model, capacity_mib):
+        return models[0].split()[0], max(MODELS[model].power_limit_w for model in models)
+    named = (card for card in TESTED if card.family.upper() == model_name(gpu_model).removesuffix(" GENERATION"))
+    return next(((card.family, card.limit_w) for card in named), (None, None))
+
+
+def _of_tested_card(field: str) -> pl.Expr:
+    """Give a field of the tested card that a job ran on; null if its card was not tested."""
+
+    def is_on(card: CappedCard) -> pl.Expr:
+        return (pl.col("family") == card.family) & (pl.col("limit_w") == card.limit_w)
+
+    return pl.coalesce(pl.when(is_on(card)).then(getattr(card, field)) for card in TESTED)
 
 
 def usable(jobs: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
@@ -89,7 +81,7 @@ def usable(jobs: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     ]
 
 
-def doubts(jobs: pl.DataFrame, caps_w: Sequence[float]) -> list[str]:
+def doubts(jobs: pl.DataFrame) -> list[str]:
     """List notes on where the forecast rests on an assumption, or goes beyond what was tested."""
     notes = []
 
@@ -98,21 +90,12 @@ def doubts(jobs: pl.DataFrame, caps_w: Sequence[float]) -> list[str]:
 
     for (family, limit_w), some in _groups(jobs.filter("is_limit_assumed"), "family", "limit_w"):
         notes.append(f"the GPUs of {those(some)} are taken for {family}s with a limit of {limit_w:g} W (--limit).")
-    for (name,), some in _groups(jobs.filter(~pl.col("family").is_in(list(TESTED)).fill_null(False)), "gpu_model"):
+    for (name, limit_w), some in _groups(jobs.filter(_of_tested_card("limit_w").is_null()), "gpu_model", "limit_w"):
         notes.append(
-            f"the GPU model of {those(some)} is {'not known' if name is None else quoted(name)}. The forecast is"
-            f" untested on any but the {' and the '.join(TESTED)}, so its error may be larger."
+            f"the GPU model of {those(some)} is {'not known' if name is None else quoted(name)}, with a limit of"
+            f" {limit_w:g} W. The forecast is untested on it, and goes by other cards, so its error may be larger."
         )
     for (limit_w,), some in _groups(jobs, "limit_w"):
-        nearest = min(TESTED.values(), key=lambda card: abs(card.limit_w - limit_w))
-        deepest_w = limit_w * nearest.deepest_cap_w / nearest.limit_w
-        if deep := [f"{cap:g}" for cap in caps_w if cap < deepest_w]:
-            notes.append(
-                f"a cap of {' or '.join(deep)} W is deeper than was tested, which is down to {deepest_w / limit_w:.0%}"
-                f" of the limit: {deepest_w:.0f} of {limit_w:g} W. The slow-down may be much larger."
-            )
-        if min(caps_w) < (lowest_w := LOWEST_CAP_SHARE * limit_w):
-            notes.append(f"a card of {limit_w:g} W can hardly be held under {lowest_w:g} W. Lower caps count as that.")
         if (over := some.filter(pl.col("share_of_limit") > _WRONG_LIMIT_ABOVE)).height:
             notes.append(f"{those(over)} drew more than the limit of {limit_w:g} W, which must be wrong (--limit).")
 
@@ -136,28 +119,95 @@ def _groups(jobs: pl.DataFrame, *keys: str) -> list[tuple[tuple[Any, ...], pl.Da
 
 
 def by_cap(jobs: pl.DataFrame, caps_w: Sequence[float]) -> pl.DataFrame:
-    """Unfold the jobs' lists of ratios into a row for each job and cap."""
-    ratios = jobs.rename({"time_ratios": "time_ratio", "energy_ratios": "energy_ratio"})
-    ratios = ratios.with_columns(cap_w=pl.lit(list(caps_w), pl.List(pl.Float64)))
+    """Unfold the jobs' `FORECASTS` into a row for each job and cap, and mark those that the tests do not support."""
+    rows = jobs.with_columns(cap_w=pl.lit(list(caps_w), pl.List(pl.Float64))).explode("cap_w", *FORECASTS)
     # Without rounding, the ratio of a job that a cap does not change would differ from 1 in its last bits.
-    return ratios.explode("cap_w", "time_ratio", "energy_ratio").with_columns(pl.col("^.*_ratio$").round(9))
+    rows = rows.with_columns(pl.col(FORECASTS).round(9))
+    cap, deepest_w = pl.col("cap_w"), _of_tested_card("deepest_cap_w")
+    is_too_deep = (cap < deepest_w.fill_null(LOWEST_CAP_SHARE * pl.col("limit_w"))) & (pl.col("time_high") > 1)
+    goes_either_way = (pl.col("energy_low") < 1 - NO_CHANGE_WITHIN) & (pl.col("energy_high") > 1 + NO_CHANGE_WITHIN)
+    lacks_energy = is_too_deep | (goes_either_way & (cap < _of_tested_card("saves_down_to_w")).fill_null(True))
+    return rows.with_columns(
+        lacks_range=is_too_deep,
+        lacks_energy=lacks_energy,
+        lacks_time=is_too_deep | (lacks_energy & deepest_w.is_null()),
+    )
 
 
-def totals(forecasts: pl.DataFrame) -> pl.DataFrame:
+def for_one_job(forecasts: pl.DataFrame, rest_w_per_gpu: float | None) -> pl.DataFrame:
+    """Give a job's rows of `by_cap` as users see them, with nulls for what the tests do not support."""
+    if rest_w_per_gpu is not None:
+        forecasts = _with_nodes(forecasts, rest_w_per_gpu)
+    return _only_supported(forecasts.select("cap_w", *_ratios_in(forecasts), "^lacks_.*$"))
+
+
+def totals(forecasts: pl.DataFrame, rest_w_per_gpu: float | None, site: Settings) -> pl.DataFrame:
     """Add up the rows of `by_cap`: a row for each cap, with the same figures for each class in `by_class`."""
+    if rest_w_per_gpu is not None:
+        forecasts = _with_nodes(forecasts, rest_w_per_gpu)
     kwh, hours = pl.col("energy_j") / JOULES_PER_KWH, pl.col("gpu_hours")
-    capped_kwh, capped_hours = (kwh * pl.col("energy_ratio")).sum(), (hours * pl.col("time_ratio")).sum()
+    weights = {"time": hours, "energy": kwh, "node": pl.col("node_kwh")}
+
+    def mean(name: str) -> pl.Expr:
+        weight = weights[name.partition("_")[0]]
+        return ratio((weight * pl.col(name)).sum(), weight.sum()).round(12)
+
     figures = {
-        "time_ratio": ratio(capped_hours, hours.sum()),
-        "energy_ratio": ratio(capped_kwh, kwh.sum()),
+        **{name: mean(name) for name in _ratios_in(forecasts)},
         "jobs": pl.len(),
-        "energy_kwh": capped_kwh,
-        "saved_kwh": (kwh * (1 - pl.col("energy_ratio"))).sum(),
-        "gpu_hours": capped_hours,
+        "energy_kwh": (kwh * pl.col("energy_ratio")).sum(),
+        "saved_kwh": (saved_kwh := (kwh * (1 - pl.col("energy_ratio"))).sum()),
+        "gpu_hours": (hours * pl.col("time_ratio")).sum(),
         "added_gpu_hours": (hours * (pl.col("time_ratio") - 1)).sum(),
     }
-    classes = forecasts.group_by("cap_w", "bound").agg(**figures).sort("bound")
-    by_class = classes.group_by("cap_w").agg(by_class=pl.struct("bound", *figures))
-    return (
-        forecasts.group_by("cap_w", maintain_order=True).agg(**figures).join(by_class, "cap_w", maintain_order="left")
-    )
+    if rest_w_per_gpu is not None:
+        figures["node_saved_kwh"] = saved_kwh = (pl.col("node_kwh") * (1 - pl.col("node_energy_ratio"))).sum()
+    if site.price_per_kwh is not None:
+        figures["saved_cost"] = saved_kwh * (site.pue or 1) * site.price_per_kwh
+    for name in ("lacks_range", "lacks_energy", "lacks_time"):
+        figures[name] = kwh.filter(name).sum() > _NEGLIGIBLE_SHARE * kwh.sum()
+    classes = _only_supported(forecasts.group_by("cap_w", "bound").agg(**figures).sort("bound"))
+    by_class = classes.group_by("cap_w").agg(by_class=pl.struct(classes.columns[1:]))
+    whole = _only_supported(forecasts.group_by("cap_w", maintain_order=True).agg(**figures))
+    return whole.join(by_class, "cap_w", maintain_order="left")
+
+
+def unsupported(forecasts: pl.DataFrame) -> list[str]:
+    """List a note for each cap under which some of many jobs have no forecast of their own."""
+    return [
+        f"under a cap of {cap_w:g} W, the tests support no forecast of energy for {counted(some.height, 'job')}, with"
+        f" {some['gpu_hours'].sum():,.1f} GPU-hours. A total is null where they hold over"
+        f" {_NEGLIGIBLE_SHARE:.0%} of its energy."
+        for (cap_w,), some in _groups(forecasts.filter("lacks_energy"), "cap_w")
+    ]
+
+
+def _with_nodes(forecasts: pl.DataFrame, rest_w_per_gpu: float) -> pl.DataFrame:
+    """Add the energy ratios of whole nodes, whose other parts draw their power for as long as the job lasts."""
+    gpus_w = pl.col("energy_wh_per_gpu_hour")
+    node_w = gpus_w + rest_w_per_gpu
+    return forecasts.with_columns(
+        node_kwh=pl.col("energy_j") / JOULES_PER_KWH * ratio(node_w, gpus_w),
+        **{
+            f"node_energy_{end}": (gpus_w * pl.col(f"energy_{end}") + rest_w_per_gpu * pl.col(f"time_{end}")) / node_w
+            for end in Responses._fields
+        },
+    ).with_columns(pl.col("^node_energy_.*$").round(9))
+
+
+def _ratios_in(forecasts: pl.DataFrame) -> list[str]:
+    return [*FORECASTS, *(name for name in forecasts.columns if name.startswith("node_energy_"))]
+
+
+def _only_supported(table: pl.DataFrame) -> pl.DataFrame:
+    """Replace the `lacks_*` columns by nulls in the figures that they concern, and a `reason`."""
+
+    def lacks(name: str) -> pl.Expr:
+        if name.endswith(("_low", "_high")):
+            return pl.col("lacks_range")
+        return pl.col("lacks_time" if name == "time_ratio" or name.endswith("gpu_hours") else "lacks_energy")
+
+    figures = [name for name in table.columns if name not in ("cap_w", "bound", "jobs") and "lacks" not in name]
+    reason = pl.when("lacks_range").then(pl.lit(_TOO_DEEP)).when("lacks_energy").then(pl.lit(_EITHER_WAY))
+    supported = (pl.when(~lacks(name)).then(name).alias(name) for name in figures)
+    return table.with_columns(*supported, reason=reason).drop("^lacks_.*$")

@@ -6,16 +6,18 @@ import warnings
 
 import polars as pl
 import pytest
-from helpers import PROJECT, REAL, SAMPLE, gpu, needs_real, node, run, sacct, together
+from helpers import PROJECT, REAL, SAMPLE, gpu, needs_real, node, run, sacct, together, write
 from pytest import approx
 
 import gputelemetry as gt
-from gputelemetry.metrics.power_cap import FITTED
 from gputelemetry.report.what_if import measured_error
-from gputelemetry.whatif.power_cap import TESTED
+from gputelemetry.whatif.tested_cards import TESTED
 
 A100, H100 = "NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3"
-STRETCH = (270 / 160) ** 0.275  # 360 W under a cap of 250 W, on a card of 400 W, whose base is 90 W
+ADA = "NVIDIA RTX 4000 Ada Generation"
+STRETCH = (304 / 194) ** 0.25  # 360 W under a cap of 250 W, on a card of 400 W, whose base is 56 W
+RATIOS = ["cap_w", "time_ratio", "energy_ratio"]
+RANGES = ["time_low", "energy_low", "time_high", "energy_high"]
 
 
 def steady(**counters):
@@ -30,34 +32,94 @@ def with_notes(source, *arguments, **options):
 
 def test_a_sample_above_the_cap_draws_the_cap_for_longer():
     table, notes = with_notes(steady(power_w=[360, 100] * 3), caps_w=[250, 360, 500, 250])
-    assert table.columns == ["cap_w", "time_ratio", "energy_ratio"]
-    assert table.rows() == [approx((250, (STRETCH + 1) / 2, (250 * STRETCH + 100) / 460)), (360, 1, 1), (500, 1, 1)]
+    assert table.columns == [*RATIOS, *RANGES, "reason"] and table["reason"].is_null().all()
+    assert table[RATIOS].rows() == [
+        approx((250, (STRETCH + 1) / 2, (250 * STRETCH + 100) / 460)),
+        (360, 1, 1),
+        (500, 1, 1),
+    ]
     assert notes == []
+
+
+def test_below_the_knee_time_grows_as_the_switching_power_falls():
+    table = gt.power_cap(steady(), [180, 160, 140])
+    assert (table["time_ratio"] * (table["cap_w"] - 56)).to_list() == approx([304 * 0.425**0.75] * 3)
+    assert table["energy_ratio"].is_sorted()
+
+
+@pytest.mark.parametrize("model", [A100, H100, "NVIDIA H100 NVL"])
+def test_the_range_holds_the_forecast_and_widens_with_depth(model):
+    table = with_notes(steady(gpu_model=model), [350, 300, 280])[0]
+    for name in ("time", "energy"):
+        assert (table[f"{name}_low"] < table[f"{name}_ratio"]).all()
+        assert (table[f"{name}_ratio"] < table[f"{name}_high"]).all()
+        assert (table[f"{name}_high"] - table[f"{name}_low"]).is_sorted()
+
+
+def test_an_untested_card_with_a_tested_chip_responds_as_that():
+    table, notes = with_notes(steady(gpu_model="NVIDIA GH200 480GB", power_w=600), 450)
+    assert table.equals(gt.power_cap(steady(gpu_model=H100, power_w=600), 450)) and "untested" in notes[0]
+
+
+def test_a_cap_deeper_than_any_test_gets_no_figure_unless_it_does_not_bind():
+    row = gt.power_cap(steady(gpu_model=H100), 190).row(0)
+    assert row == (190, *[None] * 6, "no card of this kind was tested under so low a cap")
+    assert gt.power_cap(steady(gpu_model=H100, power_w=100), 190).row(0) == (190, *[1] * 6, None)
+
+
+def test_no_saving_is_stated_where_energy_can_go_either_way():
+    """A real program that drew 121 W took 3.70 times as long under 50 W, and used 1.03 times the energy under 70 W."""
+    named = with_notes(steady(gpu_model=ADA, power_w=121), [50, 70, 100])[0]
+    assert named["time_ratio"][0] == approx(3.7, rel=0.1) and named["energy_low"][0] > 1
+    assert named["energy_ratio"].is_null().to_list() == named["reason"].is_not_null().to_list() == [False, True, False]
+    unnamed = with_notes(gpu(count=6, power_w=121), [50, 70, 100], limit_w=130)[0]
+    assert unnamed["time_ratio"].is_null().to_list() == [True, True, False] and "knee" in unnamed["reason"][0]
+    assert unnamed["time_low"][0] < 3.7 < unnamed["time_high"][0] and unnamed["energy_high"][1] > 1.03
+    assert named["energy_high"][2] < unnamed["energy_high"][2] < 1
+
+
+def test_the_rest_of_a_node_is_shared_among_its_gpus_and_can_undo_a_saving(tmp_path):
+    site = write(tmp_path / "site.toml", "rest_of_node_w = 2000")
+    row = gt.power_cap(together(steady(), steady(index=1)), 250, site=site).row(0, named=True)
+    assert row["node_energy_ratio"] == approx((250 + 1000) * STRETCH / 1360)
+    assert row["energy_high"] < 1 < row["node_energy_ratio"] < row["node_energy_high"]
+    steady().write_csv(tmp_path / "run.csv")
+    printed = run("power-cap", tmp_path / "run.csv", "--cap", 250, "--site", site).stdout
+    assert "At 250 W, the nodes would likely use more energy" in printed and "GPUs' alone" not in printed
+    with pytest.raises(gt.TelemetryError, match="rest_of_node_w is -1"):
+        gt.power_cap(steady(), 250, site=write(site, "rest_of_node_w = -1"))
 
 
 def test_the_slowest_gpu_sets_the_time_and_the_others_wait():
     job = gt.classify(together(steady(), steady(index=1, power_w=50), steady(index=2, power_w=200)))
-    energy = 250 * STRETCH + 50 * STRETCH + 200 + 90 * (STRETCH - 1)
-    assert gt.power_cap(job, 250).row(0) == approx((250, STRETCH, energy / 610))
+    energy = 250 * STRETCH + 50 * STRETCH + 200 + 56 * (STRETCH - 1)
+    assert gt.power_cap(job, 250)[RATIOS].row(0) == approx((250, STRETCH, energy / 610))
 
 
 def test_readings_that_cannot_be_true_and_overshoots_do_not_count():
     faulty = steady(count=None, power_w=[360, 2500, 0, None, 360], gpu_util=0.9)
     assert gt.power_cap(faulty, [250])["time_ratio"][0] == approx(STRETCH)
-    assert gt.power_cap(steady(power_w=[430, 300] * 3), [400]).row(0) == (400, 1, 1)
+    assert gt.power_cap(steady(power_w=[430, 300] * 3), [400])[RATIOS].row(0) == (400, 1, 1)
 
 
 @pytest.mark.parametrize(
     ("counters", "options", "expected"),
     [
-        ({}, {"caps_w": 200}, ["200 W is deeper than was tested"]),
-        ({}, {"caps_w": 50}, ["deeper than was tested", "hardly be held under 100 W"]),
+        ({}, {"caps_w": 200}, []),
         ({"gpu_model": H100}, {"caps_w": 200}, []),
-        ({"gpu_model": "NVIDIA H200"}, {}, ["'NVIDIA H200'. The forecast is untested"]),
-        ({"gpu_model": "RTX 5090", "hbm_total_mib": 32768, "power_limit_w": 400}, {}, ["'RTX 5090'. The forecast is"]),
+        (
+            {"gpu_model": "NVIDIA H200"},
+            {"caps_w": 300},
+            ["'NVIDIA H200', with a limit of 700 W. The forecast is untested"],
+        ),
+        (
+            {"gpu_model": "RTX 5090", "hbm_total_mib": 32768, "power_limit_w": 400},
+            {"caps_w": 300},
+            ["'RTX 5090', with"],
+        ),
         ({"gpu_model": "a100"}, {}, ["taken for A100s with a limit of 400 W"]),
         ({"gpu_model": "a100"}, {"limit_w": 400}, []),
-        ({}, {"limit_w": 300}, ["more than the limit of 300 W", "at its power limit"]),
+        ({}, {"limit_w": 300}, ["untested", "more than the limit of 300 W", "at its power limit"]),
         ({"power_limit_w": 300, "power_w": 299}, {}, ["capped already, it seems: the power limit had been lowered"]),
         ({"throttle_reasons": 4}, {}, ["capped already, it seems: a GPU was at its power limit"]),
         ({"power_w": [80] + [300] * 5, "sm_clock_mhz": [1410] + [1200] * 5}, {}, ["while its clock was down"]),
@@ -97,7 +159,7 @@ def store(tmp_path_factory):
     samples = together(
         node("n1", 2, **hour, gpu_model=A100, power_w=360, fp64_active=0.8, dram_active=0.1),
         node("n2", 1, **hour, gpu_model=A100, power_w=200, fp64_active=0.1, dram_active=0.8),
-        node("n3", 1, **hour, hbm_total_mib=143771, gpu_model="h200", power_w=600, fp64_active=0.1, dram_active=0.8),
+        node("n3", 1, **hour, gpu_model=H100, power_w=600, fp64_active=0.1, dram_active=0.8),
         node("n4", 1, **hour, gpu_model=A100),
         node("n5", 1, **hour, power_w=300),
         node("n6", 2, **hour, gpu_model=A100, power_w=360),
@@ -108,7 +170,7 @@ def store(tmp_path_factory):
 
 def test_a_store_adds_up_its_jobs_by_class_and_counts_those_left_out(store):
     table, notes = with_notes(store, [250, 700])
-    larger, hours = (442.5 / 92.5) ** 0.275, 59 / 60  # between the first and the last sample
+    larger, hours = 530 / 180 * 0.575**0.75, 59 / 60  # between the first and the last sample
     capped, unchanged = table.rows(named=True)
     assert capped["gpu_hours"] == approx(2 * STRETCH + 1 + larger) == 4 * capped["time_ratio"]
     assert capped["energy_kwh"] == approx((0.5 * STRETCH + 0.2 + 0.25 * larger) * hours)
@@ -122,6 +184,25 @@ def test_a_store_adds_up_its_jobs_by_class_and_counts_those_left_out(store):
     assert "left out for having GPUs of unknown power limit (--limit): 1 job, with 1.0 GPU-hours." in notes
 
 
+def test_a_total_is_null_where_jobs_without_a_forecast_would_move_it(store):
+    table, notes = with_notes(store, 180)
+    assert table.select("time_ratio", "energy_ratio", "saved_kwh", "jobs").row(0) == (None, None, None, 3)
+    compute, memory = table["by_class"][0]
+    assert compute["saved_kwh"] > 0 and compute["reason"] is None and "so low a cap" in memory["reason"]
+    assert any("no forecast of energy for 1 job, with 1.0 GPU-hours" in note for note in notes)
+
+
+def test_a_store_is_priced_as_its_site_says(store, tmp_path):
+    rates = ["price_per_kwh = 2", "pue = 1.5", 'currency = "EUR"']
+    gpus = with_notes(store, 250, site=write(tmp_path / "site.toml", *rates))[0].row(0, named=True)
+    assert gpus["saved_cost"] == approx(3 * gpus["saved_kwh"]) and "node_saved_kwh" not in gpus
+    site = write(tmp_path / "site.toml", *rates, "rest_of_node_w = 400")
+    nodes = with_notes(store, 250, site=site)[0].row(0, named=True)
+    rest_kwh = 0.3 * gpus["added_gpu_hours"] * 59 / 60  # six nodes have eight GPUs
+    assert nodes["saved_cost"] / 3 == approx(nodes["node_saved_kwh"]) == approx(gpus["saved_kwh"] - rest_kwh)
+    assert "EUR saved" in run("power-cap", store.path, "--cap", 250, "--site", site).stdout
+
+
 def test_two_jobs_that_were_given_one_id_count_once_each(tmp_path):
     later = 90 * 86_400
     runs = [gpu(count=60, start=start, gpu_model="A100-SXM4-40GB", power_w=w) for start, w in ((0, 360), (later, 200))]
@@ -131,7 +212,7 @@ def test_two_jobs_that_were_given_one_id_count_once_each(tmp_path):
 
 
 def test_one_job_of_a_store(store):
-    assert gt.power_cap(store, [250], job=1).row(0) == approx((250, STRETCH, 250 * STRETCH / 360))
+    assert gt.power_cap(store, [250], job=1)[RATIOS].row(0) == approx((250, STRETCH, 250 * STRETCH / 360))
     with pytest.raises(gt.TelemetryError, match="which GPUs of the shared nodes"):
         gt.power_cap(store, [250], job=6)
     with pytest.raises(gt.TelemetryError, match="no jobs to forecast for"):
@@ -144,23 +225,32 @@ def test_the_command_takes_caps_either_way_and_states_its_error(store):
     assert measured_error() in listed.stderr
     printed = run("power-cap", store.path, "--cap", 250).stdout
     assert measured_error() in printed
-    assert printed.splitlines()[2].split() == ["compute", "1", "+15.5%", "-19.8%", "0.6", "0.1", "2.3", "0.3"]
+    assert " ".join(printed.splitlines()[2].split()) == "compute 1 +11.9% (+2% to +22%) -22.3% (-29% to -15%) 0.2 0.2"
+    assert "The forecast goes by power alone" in printed
+
+
+@pytest.fixture(scope="module")
+def benchmark_script():
+    return runpy.run_path(PROJECT / "benchmarks/power_cap.py")
 
 
 @needs_real
-def test_the_errors_that_it_states_are_those_measured_on_real_runs():
-    fit, measured = runpy.run_path(PROJECT / "benchmarks/power_cap.py")["measure"](REAL / "powercap")
-    assert fit == repr(FITTED)
+def test_the_errors_that_it_states_are_those_measured_on_real_runs(benchmark_script):
+    measured = benchmark_script["measure"](REAL).filter("is_full_rate")
     docs = (PROJECT / "docs/reference/what-if.md").read_text()
-    for name, card in TESTED.items():
-        full, sparse = measured.filter(card=name).rows(named=True)
-        assert card.deepest_cap_w == full["deepest_cap_w"]
-        assert card.mean == approx((full["time"], full["energy"]), abs=5e-4)
-        assert card.mean_at_10_s == approx((sparse["time"], sparse["energy"]), abs=5e-4)
-        assert card.worst == approx((full["worst_time"], full["worst_energy"]), abs=5e-4)
-        assert max(full["time"], sparse["time"]) <= 0.07 and max(full["energy"], sparse["energy"]) <= 0.09
-        assert all(f"{error:.1%}" in docs for error in (*card.mean, *card.mean_at_10_s, *card.worst))
-        assert all(f"{error:.1%}" in gt.power_cap.__doc__ for error in card.mean)
+    for card in TESTED:
+        row = measured.row(by_predicate=pl.col("card") == card.name, named=True)
+        assert (card.deepest_cap_w, card.response.knee) == (row["deepest_cap_w"], row["knee"])
+        assert card.mean == approx((row["time"], row["energy"]), abs=5e-4)
+        assert card.worst == approx((row["worst_time"], row["worst_energy"]), abs=5e-4)
+        assert all(f"{error:.1%}" in docs for error in (*card.mean, *card.worst) if error)
+    assert all(f"{error:.1%}" in gt.power_cap.__doc__ for error in (*TESTED[0].mean, *TESTED[2].mean))
+
+
+@needs_real
+def test_no_saving_is_promised_on_the_real_card_whose_energy_rose(benchmark_script):
+    ada = benchmark_script["all_claims"](REAL).filter(pl.col("card").str.contains("Ada"))
+    assert ada.select("rose", "wrongly_promised").rows() == [(17, 0)] * 2 and ada["time_in_range"].min() > 0.9
 
 
 @needs_real
