@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import gputelemetry as gt
+from gputelemetry.cli import tell
 from gputelemetry.cli.options import (
     Html,
     JobColumns,
@@ -114,6 +115,9 @@ def compare(
     ],
     job: Annotated[list[str] | None, Option(metavar="ID", help="Which job of each. Give it twice.")] = None,
     attempt: Annotated[list[int] | None, Option(metavar="N", help="Which attempt of each. Give it twice.")] = None,
+    work: Annotated[
+        tuple[float, float] | None, Option(metavar="X Y", help="How much each did, such as steps or tokens.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print both jobs' rows as a JSON list.")] = False,
     html: Html = None,
     settings: SettingsFlags,
@@ -129,7 +133,9 @@ def compare(
         gt.classify(path, job=which, attempt=number, **vars(settings), **vars(reading))
         for path, which, number in ([given[at] for given in choices] for at in (0, -1))
     )
-    comparison = gt.compare(a, b)
+    comparison = gt.compare(a, b, work=work)
     if html:
         comparison.save(html)
-    print(export.as_json(a.to_frame().vstack(b.to_frame())).rstrip() if as_json else comparison)
+    print(export.as_json(comparison._jobs()).rstrip() if as_json else comparison)
+    for caveat in comparison._caveats() if as_json else ():
+        tell(caveat)
