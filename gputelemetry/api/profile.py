@@ -16,9 +16,12 @@ from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.settings import Settings, measuring_method, method_name
 from gputelemetry.datasets.dataset import Origin, T
 from gputelemetry.datasets.one_job import JobChoice, OneJob
+from gputelemetry.diagnosis.rhythm import Rhythm
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
 from gputelemetry.plot.picture import Picture
 from gputelemetry.report.verdict import as_text
+
+_MOST_SAMPLES_UNASKED = 2_000_000  # reading more for the pauses would keep a verdict waiting for over a second
 
 
 class JobProfile:
@@ -43,7 +46,7 @@ class JobProfile:
         return isinstance(other, JobProfile) and self._row.equals(other._row)
 
     def __repr__(self) -> str:
-        return as_text(self.to_dict())
+        return as_text(self._for_verdict)
 
     def _repr_html_(self) -> str:
         from gputelemetry.report.pages import job_page
@@ -59,6 +62,42 @@ class JobProfile:
     @cached_property
     def _picture(self) -> Picture:
         return self._ask(lambda job: job.picture(self._row, self._settings))
+
+    @cached_property
+    def _rhythm(self) -> Rhythm:
+        is_believed = not {"dead_counters", "stale_counters"} & set(self.findings)
+        return self._ask(lambda job: job.rhythm(self._settings, is_believed=is_believed))
+
+    @cached_property
+    def _for_verdict(self) -> dict[str, Any]:
+        """Give the row with the site's `tz`, and with the job's `rhythm` if its samples are there and quickly read."""
+        is_wanted = self.activity_mean and self.limiter != "idle"
+        is_quick = is_wanted and self._ask(lambda job: job.has_all_samples and job.size() <= _MOST_SAMPLES_UNASKED)
+        rhythm = self._rhythm if is_quick else None
+        return self.to_dict() | {"tz": self._choice.part.tz or self._settings.tz, "rhythm": rhythm}
+
+    @property
+    def pauses(self) -> pl.DataFrame:
+        """The stretches of a second or more, between the job's first and last work, in which no GPU worked.
+
+        A GPU that spins does not work. The columns are `from_s`, counted from the job's start; `duration_s`; and
+        `waiting_for`, which lists the GPUs that the others spun for, as `node:index`, or is null.
+
+        >>> trace = pl.DataFrame({"time": range(60), "gpu_util": [0.9] * 20 + [0.0] * 15 + [0.9] * 25})
+        >>> gt.classify(trace).pauses.rows()
+        [(20.0, 15.0, None)]
+        """
+        return self._rhythm.pauses.clone()
+
+    @property
+    def period_s(self) -> float | None:
+        """The length of a step, in seconds. None if nothing repeats, or if the samples are too far apart to tell.
+
+        >>> trace = pl.DataFrame({"time": range(600), "gpu_util": ([0.9] * 15 + [0.3] * 5) * 30})
+        >>> round(gt.classify(trace).period_s)
+        20
+        """
+        return self._rhythm.steps.period_s if self._rhythm.steps else None
 
     def _ask(self, question: Callable[[OneJob], T]) -> T:
         """Find the job again, since a store may have moved on since it was classified."""

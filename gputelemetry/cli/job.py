@@ -78,7 +78,7 @@ def classify(
     if html:
         profile.save(html)
     if brief:
-        print(verdict.as_brief(profile.to_dict()))
+        print(verdict.as_brief(profile._for_verdict))
     elif parts is None:
         print(export.row_as_json(profile.to_frame()) if as_json else profile)
     elif as_json:

@@ -16,6 +16,7 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.text import shown_time
 from gputelemetry.datasets.dataset import Dataset, has_clock
 from gputelemetry.datasets.job_rows import TableSpec, count_silent, finished, measured
+from gputelemetry.diagnosis.rhythm import Rhythm, rhythm_of
 from gputelemetry.engine.job_pass import held_samples
 from gputelemetry.files.period import Period
 from gputelemetry.plot.picture import Picture, coarse_picture, picture_of
@@ -102,16 +103,34 @@ class OneJob:
         frames = [no_rows, *held_samples(dataset.samples, allocation, dataset.columns, settings)]
         return pl.concat(frames, how="diagonal").sort("node", "gpu", "time")
 
+    @property
+    def has_all_samples(self) -> bool:
+        return self._whole is not None and self._start >= self._line
+
+    def size(self) -> float:
+        """Estimate how many samples the chosen part has."""
+        interval, gpu_time = self._closed().jobs.select("spacing", "gpu_time").row(0)
+        return float(gpu_time / interval)
+
+    def _closed(self) -> Allocation:
+        return self.allocation().closed(self.dataset.samples.default_interval)
+
+    def rhythm(self, settings: Settings, *, is_believed: bool) -> Rhythm:
+        """Find the job's pauses and steps, in times that count from its start, or from that of the chosen part."""
+        start, _ = _start_and_end(self.allocation(may_be_cut=True).jobs)
+        return rhythm_of(self.samples(settings), start, settings, is_believed=is_believed)
+
     def picture(self, row: pl.DataFrame, settings: Settings) -> Picture:
         """Give what the job's plots show: from its samples, or from `gpu_hours` if its `row` began in pruned time."""
         dataset = self.dataset
         if dataset.pruned_before is not None and (ends := _start_and_end(row))[0] < self._line:
             own = dataset.gpu_hours(Period(*ends)).join(row.lazy(), on=JOB_KEY.names(), how="semi", nulls_equal=True)
             return coarse_picture(own.collect(), *ends)
-        allocation = self.allocation().closed(dataset.samples.default_interval)
-        interval, gpu_time = allocation.jobs.select("spacing", "gpu_time").row(0)
+        allocation = self._closed()
         frames = held_samples(dataset.samples, allocation, dataset.columns, settings)
-        return picture_of(frames, *_start_and_end(allocation.jobs), interval, gpu_time / interval, settings)
+        return picture_of(
+            frames, *_start_and_end(allocation.jobs), allocation.jobs["spacing"].item(), self.size(), settings
+        )
 
 
 def _start_and_end(job: pl.DataFrame) -> tuple[int, int]:

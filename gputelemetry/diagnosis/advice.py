@@ -3,6 +3,7 @@
 import polars as pl
 
 from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.diagnosis.next_steps import NEXT_STEPS, with_tools
 from gputelemetry.diagnosis.rule import Limits, Rule
 from gputelemetry.diagnosis.time_shares import (
     FEW_SAMPLES,
@@ -12,14 +13,8 @@ from gputelemetry.diagnosis.time_shares import (
     START,
     USED_HOURS,
     WORKING_HOURS,
-    counted,
-    minutes,
-    occupancy,
-    only_if,
-    percent,
-    sentences,
-    tenths,
 )
+from gputelemetry.diagnosis.wording import counted, minutes, named_gpus, occupancy, only_if, percent, sentences, tenths
 from gputelemetry.metrics.definitions import ratio, whole
 
 col = pl.col
@@ -30,6 +25,9 @@ _COPYING_FROM_GB_S = 0.25  # several times the PCIe traffic that polling an idle
 _MOSTLY_STALLED = 0.5  # a server that waits for requests pauses for longer than it works
 _MOST_CHANCE_OF_MISSED_WORK = 0.001  # at most one job in a thousand is wrongly told that it left a GPU unused
 _OTHER_TASK_BELOW = 0.25  # of the busiest GPU's activity: ranks that share one task seldom differ as much
+_ROOM_FOR_A_LARGER_BATCH = 0.5  # of HBM: even if all of it grew with the batch, twice the batch would fit
+_LEAST_SPINNING_SAMPLES = 3  # of each GPU: fewer may have caught moments between two kernels
+_MOSTLY_SPUN = 0.6
 _OFTEN_CAPPED = 0.5  # a GPU touches its power cap now and then in most jobs, which is not worth a remark
 
 _DURATION = col("elapsed_us")
@@ -40,7 +38,11 @@ _HOLDS_DATA = (col("hbm_peak_mib") >= _DATA_FROM_MIB).fill_null(False) & ~_IS_JE
 _MAY_SERVE = _HOLDS_DATA & col("state").ne_missing("COMPLETED")  # a server never finishes
 _WAITING = ratio(col("imbalance_share"), col("busy_share") + col("imbalance_share"))
 _BURSTINESS = 1 - ratio(col("used_activity") * USED_HOURS, col("running_level") * WORKING_HOURS)
-_BURSTY_HOURS = pl.min_horizontal(_BURSTINESS * WORKING_HOURS, "hours_stalled")
+# The GPUs that the others spin for lose that time too.
+_SPUN = col("spun_share") * ratio(col("used_gpus"), col("used_gpus") - col("waited_for_at").list.len())
+# Burstiness also counts the noise of the activity, so where spinning makes up most of it, that is the better measure.
+_PAUSED = pl.when(_SPUN.is_between(_MOSTLY_SPUN * _BURSTINESS, _BURSTINESS)).then(_SPUN).otherwise(_BURSTINESS)
+_BURSTY_HOURS = pl.min_horizontal(_PAUSED * WORKING_HOURS, "hours_stalled")
 _HUNG_TIME = pl.when("ends_hung").then(SPIN_TIME).otherwise(ratio(col("stuck_us"), col("stuck_gpus")))
 _FP32_BUSY = ratio(col("fp32_active_mean"), col("activity_mean")) * col("busy_share")
 _LOST = percent(col("loss_share"))
@@ -57,23 +59,19 @@ _STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours
 _IS_RUNNING = (col("is_open") & ~_HAS_NO_RECORD) | col("state").eq_missing("RUNNING")
 # In a server's trace without a job record, idle time at the start or the end is just one more wait for requests.
 _WAITS_FOR_REQUESTS = col("state").is_null() & _HOLDS_DATA & (col("stalled_share") >= _MOSTLY_STALLED)
-
-NEXT_STEPS = {
-    "host": "Record a minute with nsys profile --trace=cuda,nvtx,osrt, and see what the CPU does between kernels."
-    " The usual cures are more data-loading workers and CPU cores, input on fast local storage, larger batches, and"
-    " fewer calls that wait for the GPU.",
-    "imbalance": "Time each rank's step, and move work from the busy GPUs to the quiet ones.",
-    "transfer": "Find the largest copies with nsys profile --stats=true. Keep that data on the GPU; or copy it from"
-    " pinned memory on a second stream, so that kernels run meanwhile.",
-    "communication": "Record a few steps with nsys profile --trace=cuda,nvtx,mpi, and look for NCCL or MPI calls with"
-    " no computation beside them. Overlap the two, or give each GPU more work between exchanges. To see whether fewer"
-    " GPUs would do, run it on half as many and use gputelemetry scaling.",
-    "small_kernels": "List the longest kernels with nsys profile --stats=true, and check their grid and block sizes"
-    " with ncu --section LaunchStats. Use larger batches or grids, fuse kernels, or run several copies on one GPU with"
-    " MPS.",
-    "latency": "Profile the longest kernels with ncu --section Occupancy --section WarpStateStats, and see what their"
-    " warps wait for: scattered memory accesses, barriers, or too few warps to hide either.",
-}
+_SPINS_FOR_A_GPU = col("waited_for_at").is_not_null() & (col("stalled_share") >= col("spun_share") / 2)
+_MOSTLY_WAITS_FOR_A_GPU = (_SPINS_FOR_A_GPU & (_SPUN >= _PAUSED / 2)).fill_null(False)
+_SEE_THE_RANKS_LOG = (
+    "Look in that rank's log for what it does alone. If it writes checkpoints, write them less often, in the"
+    " background, or from all ranks at once. If it evaluates or loads data, share that out."
+)
+_MAY_TRAIN = _HOLDS_DATA & (col("dominant_pipe") != "fp64").fill_null(True)
+_MORE_WORKERS = only_if(
+    _MAY_TRAIN, "If it trains a network, gputelemetry training workers finds how many data-loading workers it needs."
+)
+_LARGER_BATCH = pl.when(_MAY_TRAIN, col("hbm_peak_fraction") < _ROOM_FOR_A_LARGER_BATCH).then(
+    pl.format("HBM was at most {} full, so a larger batch should fit.", percent(col("hbm_peak_fraction")))
+)
 
 
 def _gib(mib: pl.Expr) -> pl.Expr:
@@ -105,6 +103,15 @@ def _loses_to(limiter: str, limits: Limits) -> pl.Expr:
     return (col("limiter") == limiter) & (col("loss_share") >= limits["min_share"])
 
 
+def _works_in_bursts(limits: Limits) -> pl.Expr:
+    # GPUs that take turns pause too, but not all at once.
+    pauses_often = (_BURSTINESS >= limits["min_burstiness"]) & (col("stalled_share") >= _BURSTINESS / 2)
+    # Ranks that spin show full utilization, so even a small loss is news to their user.
+    spins = _SPINS_FOR_A_GPU & (col("spun_share") >= limits["min_spinning"])
+    is_sure = col("spun_share") * col("working_samples") >= _LEAST_SPINNING_SAMPLES
+    return (pauses_often | (spins & is_sure)) & (col("work_until") - col("work_from") >= limits["min_seconds"] * SECOND)
+
+
 def power_cap_remark() -> pl.Expr:
     """Give a sentence for jobs that often ran at the power cap. Heavy work reaches the cap, so that is no finding."""
     remark = "A GPU was at its power cap for {} of the time, which is normal under heavy load."
@@ -132,7 +139,10 @@ ADVICE = (
             )
         )
         .otherwise(
-            pl.lit("Check that the program is built for GPUs and can see them. If it needs none, run it on CPU nodes.")
+            sentences(
+                only_if(col("hbm_peak_mib").is_null(), "If it is a server that got no requests, share a GPU. If not:"),
+                "Check that the program is built for GPUs and can see them. If it needs none, run it on CPU nodes.",
+            )
         ),
         since=START,
         gpu_hours=col("hours_unused"),
@@ -191,6 +201,7 @@ ADVICE = (
             .when("names_the_busy")
             .then(pl.format("Among the busy ones is {}.", col("uneven_at").list.first()))
             .otherwise(pl.format("Among the quiet ones is {}.", col("uneven_at").list.first())),
+            only_if(col("spun_share") >= col("imbalance_share") / 2, "That leaves out their spinning while they wait."),
         ),
         advice=pl.when(col("uneven_at").is_null())
         .then(pl.lit("Let the stages overlap, as with micro-batches in a pipeline, or run them on fewer GPUs."))
@@ -201,7 +212,7 @@ ADVICE = (
                 " If not, time each rank's step, and move work to them."
             )
         )
-        .otherwise(pl.lit(NEXT_STEPS["imbalance"])),
+        .otherwise(with_tools(NEXT_STEPS["imbalance"])),
         where="uneven_at",
         since=col("work_from"),
         gpu_hours=col("hours_imbalance"),
@@ -240,24 +251,39 @@ ADVICE = (
     ),
     Rule(
         id="bursty",
-        summary="worked in bursts",
-        limits={"min_burstiness": 0.25, "min_seconds": 300},
-        applies=lambda limits: (
-            (_BURSTINESS >= limits["min_burstiness"])
-            & (col("stalled_share") >= _BURSTINESS / 2)  # GPUs that take turns pause too, but not all at once
-            & (col("work_until") - col("work_from") >= limits["min_seconds"] * SECOND)
-        ),
+        summary="paused between stretches of work",
+        limits={"min_burstiness": 0.25, "min_spinning": 0.03, "min_seconds": 300},
+        applies=_works_in_bursts,
         unless=("probable_hang", "transfer_bound"),
-        evidence=pl.format(
-            "The GPUs are {} active while they run, but they pause for {} of the time.",
-            percent(col("running_level") / col("used_gpus")),
-            percent(_BURSTINESS),
+        evidence=sentences(
+            pl.format(
+                "The GPUs are {} active while they run, but they pause for {} of the time.",
+                percent(col("running_level") / col("used_gpus")),
+                percent(_PAUSED),
+            ),
+            pl.when(_SPINS_FOR_A_GPU | (col("spun_share") >= _BURSTINESS / 2)).then(
+                pl.format(
+                    "{} spin{}, which shows as full utilization.",
+                    pl.format("While they wait for {}, the others", named_gpus("waited_for_at")).fill_null("They then"),
+                    pl.format(" at {} W", whole(col("waiting_power_w"))).fill_null(""),
+                )
+            ),
         ),
-        advice=sentences(
-            "Find the pauses in the job's timeline (gputelemetry classify --html), and look those times up in its log."
-            " If they are input, checkpoints, evaluation or CPU work, do that while the GPUs run.",
-            only_if(_MAY_SERVE, "If they are waits for requests, share the GPU."),
+        advice=pl.when(_MOSTLY_WAITS_FOR_A_GPU)
+        .then(pl.lit(_SEE_THE_RANKS_LOG))
+        .otherwise(
+            sentences(
+                "Look up the times of the pauses in the job's log; its page (classify --html) marks them."
+                " If they are input, checkpoints, evaluation or CPU work, do that while the GPUs run.",
+                pl.when(_SPINS_FOR_A_GPU).then(
+                    pl.lit("Where the others wait for one rank, see in its log what it does alone.")
+                ),
+                _MORE_WORKERS,
+                _LARGER_BATCH,
+                only_if(_MAY_SERVE & ~_SPINS_FOR_A_GPU, "If they are waits for requests, share the GPU."),
+            )
         ),
+        where="waited_for_at",
         since=col("work_from"),
         gpu_hours=_BURSTY_HOURS,
     ),
@@ -268,12 +294,16 @@ ADVICE = (
         applies=lambda limits: _loses_to("host", limits),
         unless=("probable_hang",),
         evidence=pl.format(
-            "Between its first and last work, the GPUs in use were {} active.", percent(col("busy_share"))
+            "Between its first and last work, the GPUs in use worked for {} of the time.", percent(col("busy_share"))
         ),
         advice=sentences(
             _UNLESS_IT_IS_MEANT_TO_COPY,
-            NEXT_STEPS["host"],
-            only_if(_MAY_SERVE, "If it is a server, it gets too few requests: share the GPU, or use fewer."),
+            pl.when(_MOSTLY_WAITS_FOR_A_GPU).then(pl.lit(_SEE_THE_RANKS_LOG)).otherwise(with_tools(NEXT_STEPS["host"])),
+            pl.when(~_MOSTLY_WAITS_FOR_A_GPU).then(sentences(_MORE_WORKERS, _LARGER_BATCH)).replace("", None),
+            only_if(
+                _MAY_SERVE & ~_MOSTLY_WAITS_FOR_A_GPU,
+                "If it is a server, it gets too few requests: share the GPU, or use fewer.",
+            ),
         ),
         since=col("work_from"),
         gpu_hours=col("hours_stalled") - pl.when("has_bursty").then(_BURSTY_HOURS).otherwise(0),
@@ -285,7 +315,7 @@ ADVICE = (
         applies=lambda limits: _loses_to("transfer", limits),
         unless=("probable_hang",),
         evidence=pl.format("Each GPU moved {}, and had no work for {} of its time.", _OVER_PCIE, _LOST),
-        advice=sentences(_UNLESS_IT_IS_MEANT_TO_COPY, NEXT_STEPS["transfer"]),
+        advice=sentences(_UNLESS_IT_IS_MEANT_TO_COPY, with_tools(NEXT_STEPS["transfer"])),
         since=col("work_from"),
         gpu_hours=pl.when(col("loss") == "stalled").then("hours_stalled").otherwise("busy_hours_sms_idle"),
     ),
@@ -301,7 +331,7 @@ ADVICE = (
             percent(col("busy_share") - col("sms_idle_share")),
             pl.concat_str(_OVER_NVLINK, _OVER_PCIE, separator=" and ", ignore_nulls=True),
         ),
-        advice=NEXT_STEPS["communication"],
+        advice=with_tools(NEXT_STEPS["communication"]),
         since=col("work_from"),
         gpu_hours=col("busy_hours_sms_idle"),
     ),
@@ -318,7 +348,7 @@ ADVICE = (
             ),
             occupancy(),
         ),
-        advice=NEXT_STEPS["small_kernels"],
+        advice=sentences(with_tools(NEXT_STEPS["small_kernels"]), _LARGER_BATCH),
         since=col("work_from"),
         gpu_hours=col("busy_hours_sms_idle"),
     ),
@@ -333,12 +363,12 @@ ADVICE = (
             tenths(100 * col("roof_fraction")),
         ),
         advice=pl.when(col("limiter") == "latency")
-        .then(pl.lit(NEXT_STEPS["latency"]))
+        .then(with_tools(NEXT_STEPS["latency"]))
         .otherwise(
             sentences(
-                "See with nsys profile --stats=true which kernels take the time. If they are many and short, use larger"
-                " batches or fuse them.",
-                only_if(col("used_gpus") > 1, "If they are NCCL's, the GPUs wait for each other."),
+                with_tools("See with {statistics} which kernels take the time."),
+                "If they are many and short, use larger batches or fuse them.",
+                only_if(col("used_gpus") > 1, "If they are collectives, the GPUs wait for each other."),
             )
         ),
     ),
@@ -379,7 +409,7 @@ ADVICE = (
         evidence=pl.format(
             "It asked for GPUs of {} and peaked at {}.", _gib(col("hbm_requested_mib")), _gib(col("hbm_peak_mib"))
         ),
-        advice="Try it without the constraint, on the smaller GPUs. Samples can miss a peak, so test with a"
+        advice="Run it without the constraint, on the smaller GPUs. Samples can miss a peak, so test with a"
         " short run first.",
     ),
     Rule(

@@ -2,9 +2,11 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import HOUR, SECOND
+from gputelemetry.core.schema import HOUR, PIPES, SECOND
+from gputelemetry.diagnosis.next_steps import to_collect
 from gputelemetry.diagnosis.rule import Rule
-from gputelemetry.diagnosis.time_shares import HAS_ALL_PIPES, MISSING_PIPES, SAMPLES, START, counted, minutes, percent
+from gputelemetry.diagnosis.time_shares import HAS_ALL_PIPES, MISSING_PIPES, SAMPLES, START
+from gputelemetry.diagnosis.wording import counted, minutes, percent
 from gputelemetry.metrics.definitions import whole
 
 col = pl.col
@@ -99,7 +101,7 @@ FAULTS = (
                 MISSING_PIPES,
             )
         ),
-        advice="Collect DCGM fields 203 and 1004 to 1008.",
+        advice=pl.format("Next time, {}.", to_collect("gpu_util", "dram_active", *PIPES)),
     ),
     Rule(
         id="impossible_power",

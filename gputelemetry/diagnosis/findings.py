@@ -14,7 +14,8 @@ from gputelemetry.diagnosis.advice import ADVICE, power_cap_remark
 from gputelemetry.diagnosis.faults import FAULTS, GAPS
 from gputelemetry.diagnosis.limiter import with_limiter
 from gputelemetry.diagnosis.rule import Rule, recoverable
-from gputelemetry.diagnosis.time_shares import sentences, with_time_shares
+from gputelemetry.diagnosis.time_shares import with_time_shares
+from gputelemetry.diagnosis.wording import sentences
 from gputelemetry.metrics.plan import collected
 
 RULES = (*ADVICE, *GAPS, *FAULTS)
@@ -42,12 +43,13 @@ def with_findings(jobs: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     )
     reason = sentences(pl.col("limiter_reason"), power_cap_remark())
     # The in-memory engine gives one contiguous frame. Otherwise, filling in the empty lists takes 80 times as long.
-    for more in (sampled.select("job", "limiter", limiter_reason=reason), per_job.collect(engine="in-memory")):
+    limiters = sampled.select("job", "limiter", "limiter_candidates", limiter_reason=reason)
+    for more in (limiters, per_job.collect(engine="in-memory")):
         jobs = jobs.join(more, on="job", how="left", maintain_order="left")
     return jobs.with_columns(
         pl.col("limiter").fill_null("unknown"),
         pl.coalesce("limiter_reason", "bound_reason"),
-        pl.col("findings").fill_null(pl.lit([], pl.List(pl.String))),
+        pl.col("limiter_candidates", "findings").fill_null(pl.lit([], pl.List(pl.String))),
         pl.col("finding_details").fill_null(pl.lit([], pl.List(FINDING))),
         recoverable(pl.col("at_stake").fill_null(0)),
     )
@@ -134,6 +136,7 @@ def without_blame(jobs: pl.DataFrame, is_doubted: pl.Expr, doubt: str) -> pl.Dat
     withheld = {
         **dict.fromkeys(("bound", "limiter"), pl.lit("unknown")),
         **dict.fromkeys(("bound_reason", "limiter_reason"), pl.lit(doubt[0].upper() + doubt[1:])),
+        "limiter_candidates": pl.lit([], pl.List(pl.String)),
         "recoverable_gpu_hours": pl.lit(None),
         "finding_details": about_data,
         "findings": about_data.list.eval(pl.element().struct["id"]),

@@ -1,75 +1,57 @@
-"""Find a job's limiter: the roof that it runs at, or else the largest loss of its working time."""
+"""Find a job's limiter: the roof that it runs at, or else the largest loss of its working time.
+
+`limiter` is only what the counters prove. Where they leave several open, those are its `limiter_candidates`.
+"""
 
 from functools import lru_cache
-from typing import NamedTuple
 
 import polars as pl
 
-from gputelemetry.core.schema import ANY_PIPES
+from gputelemetry.core.schema import ANY_PIPES, PIPES
 from gputelemetry.core.settings import Settings
+from gputelemetry.diagnosis import guesses
+from gputelemetry.diagnosis.guesses import HAS_QUIET_LINKS, IS_MULTI_GPU, is_possible
+from gputelemetry.diagnosis.next_steps import to_collect, with_tools
+from gputelemetry.diagnosis.outcomes import OUTCOME, Case, in_doubt, outcome, too_close
 from gputelemetry.diagnosis.time_shares import (
     FEW_SAMPLES,
     HAS_ALL_PIPES,
     LEAST_COVERAGE,
-    MISSING_PIPES,
     SAMPLES,
     USED_HOURS,
     WORKING_HOURS,
-    counted,
     has_faulty_counters,
-    occupancy,
-    only_if,
-    percent,
-    sentences,
-    tenths,
 )
+from gputelemetry.diagnosis.wording import named_gpus, occupancy, only_if, percent, sentences, tenths
 from gputelemetry.metrics.definitions import ratio, whole
 from gputelemetry.metrics.plan import collected
 from gputelemetry.metrics.roofline import counts_all_pipes
 
 col = pl.col
 
-# Each completes "limited by ...". The other limiters are `idle` and `unknown`.
-LIMITED_BY = {
-    "compute": "compute",
-    "bandwidth": "memory bandwidth",
-    "imbalance": "imbalance",
-    "host": "the host",
-    "transfer": "transfers over PCIe",
-    "communication": "communication",
-    "small_kernels": "small kernels",
-    "latency": "latency",
-}
 _LEAST_SAMPLES = 3  # of each GPU at work: fewer give no usable standard deviation
 _ROUNDING_SAMPLES = 0.01  # the count of samples is a quotient of sums, and can fall just short of a whole number
 _STANDARD_ERRORS = 2  # about 95% confidence
 _NEGLIGIBLE_SHARE = 0.01  # of the working time: an error this small changes nobody's decision
 _SURELY_IDLE_SAMPLES = 30  # so many idle samples are unlikely to have missed work between them
 _UNSEEN_WORK_ABOVE = 1.1  # the energy counter's watts over the sampled ones: the two sensors agree to within a tenth
+_TRACE_OF_WORK = 0.001  # `sm_active`: an idle GPU reads exactly 0, and tiny kernels that run half the time little more
 _NEAR_PEAK_BANDWIDTH = 0.6  # above this DRAM activity, a pipe that was not collected is unlikely to be busier
 _HUNG_HIDES_LIMITER = 0.25  # of the working time: that much spinning can pass for the job's largest loss
-
-
-class _Case(NamedTuple):
-    when: pl.Expr
-    limiter: str
-    reason: pl.Expr | str
+_LINKS = ("pcie_tx_bytes_s", "pcie_rx_bytes_s", "nvlink_tx_bytes_s", "nvlink_rx_bytes_s")
+_COLLECT_PIPES = to_collect("dram_active", *PIPES)
+_COLLECT_SMS_AND_PIPES = to_collect("sm_active", "dram_active", *PIPES)
+_COLLECT_ALL = to_collect("gpu_util", "sm_active", "dram_active", *PIPES)
 
 
 def with_limiter(shares: pl.LazyFrame, settings: Settings) -> pl.DataFrame:
-    """Add `limiter`, `limiter_reason`, the largest `loss` and its `loss_share` to the result of `with_time_shares`."""
+    """Add the `limiter` columns, the largest `loss` and its `loss_share` to the result of `with_time_shares`."""
     for stage in _stages(settings):
         shares = shares.with_columns_seq(stage)
     jobs, cases = collected(shares), _cases(settings)
     # Only a job's own reason is put into words: making every sentence for every job would take most of the time.
-    reasons = [
-        jobs.lazy()
-        .filter(case=number)
-        .select("job", limiter=pl.lit(cases[number].limiter), limiter_reason=sentences(cases[number].reason))
-        for number in jobs["case"].unique()
-    ]
-    none = pl.LazyFrame(schema={"job": pl.UInt32, "limiter": pl.String, "limiter_reason": pl.String})
-    return jobs.join(collected(pl.concat([none, *reasons])), on="job", maintain_order="left")
+    outcomes = [outcome(jobs.lazy().filter(case=number), cases[number]) for number in jobs["case"].unique()]
+    return jobs.join(collected(pl.concat([OUTCOME.to_frame().lazy(), *outcomes])), on="job", maintain_order="left")
 
 
 @lru_cache(maxsize=8)
@@ -81,19 +63,23 @@ def _stages(settings: Settings) -> list[list[pl.Expr]]:
     losses, cases = _losses(), _cases(settings)
     shares = {name: col(f"{name}_loss") for name in losses}
     others = (pl.when(col("loss") != name).then(share) for name, share in shares.items())
+    runners_up = (
+        only_if((share == col("next_loss_share")) & (col("loss") != name), name) for name, share in shares.items()
+    )
     return [
         [share.alias(f"{name}_loss") for name, share in losses.items()],
         [pl.max_horizontal(0, *shares.values()).alias("loss_share")],
         [pl.coalesce(only_if(share == col("loss_share"), name) for name, share in shares.items()).alias("loss")],
         [pl.max_horizontal(0, *others).alias("next_loss_share")],
+        [pl.coalesce(runners_up).alias("next_loss")],
         [pl.coalesce(pl.when(case.when).then(number) for number, case in enumerate(cases)).alias("case")],
     ]
 
 
 @lru_cache(maxsize=8)
-def _cases(settings: Settings) -> list[_Case]:
+def _cases(settings: Settings) -> list[Case]:
     """List the cases of the limiter in order. The first that applies to a job decides."""
-    return [*_without_a_verdict(), *_at_a_roof(settings), *_by_largest_loss(settings)]
+    return [*_without_a_verdict(settings), *_at_a_roof(settings), *_by_largest_loss(settings)]
 
 
 def _losses() -> dict[str, pl.Expr]:
@@ -106,11 +92,12 @@ def _losses() -> dict[str, pl.Expr]:
     return {name: share.round(6) for name, share in {"untold": col("busy_share") - parts, **told}.items()}
 
 
-def _without_a_verdict() -> list[_Case]:
-    in_use = col("used_gpus") + col("copying_gpus")
+def _without_a_verdict(settings: Settings) -> list[Case]:
+    in_use, level = col("used_gpus") + col("copying_gpus"), col("work_running_level")
+    sees_kernels = col("gpu_util_mean").is_not_null() | (col("gr_active_mean") > 0).fill_null(False)
     few_samples = only_if(SAMPLES < FEW_SAMPLES, "But a handful of samples is too little to go by.")
     return [
-        _Case(
+        Case(
             (col("bound") == "idle")
             & (SAMPLES < _SURELY_IDLE_SAMPLES)
             & (col("energy_wh_per_gpu_hour") > _UNSEEN_WORK_ABOVE * col("power_w_mean")),
@@ -118,8 +105,17 @@ def _without_a_verdict() -> list[_Case]:
             "None of its few samples shows work, but the energy counter says that there was some between them."
             " Sample more often.",
         ),
-        _Case(col("bound") == "idle", "idle", sentences(col("bound_reason"), few_samples)),
-        _Case(
+        *in_doubt(
+            (col("bound") == "idle") & ~sees_kernels & (col("sm_active_mean") >= _TRACE_OF_WORK),
+            pl.format(
+                "Kernels ran, but its multiprocessors were only {}% active.", tenths(100 * col("sm_active_mean"))
+            ),
+            guesses.of_a_trace_of_work(),
+            to_collect("gpu_util"),
+            settings,
+        ),
+        Case(col("bound") == "idle", "idle", sentences(col("bound_reason"), few_samples)),
+        Case(
             (col("attribution") == "label") & (col("nodes") > 1) & (SAMPLES <= 1) & (col("coverage") > LEAST_COVERAGE),
             "unknown",
             pl.format(
@@ -128,25 +124,45 @@ def _without_a_verdict() -> list[_Case]:
                 col("nodes"),
             ),
         ),
-        _Case(
+        Case(
             col("activity_mean").is_null(),
             "unknown",
-            "No counter says whether the GPUs were busy. Collect gpu_util, sm_active, dram_active and the pipes"
-            " (DCGM fields 203, 1002 and 1004 to 1008).",
+            pl.format("No counter says whether the GPUs were busy. To find out, {}.", _COLLECT_ALL),
         ),
-        _Case(has_faulty_counters(), "unknown", "The counters were dead or frozen, so they do not show what it did."),
-        _Case(
+        Case(has_faulty_counters(), "unknown", "The counters were dead or frozen, so they do not show what it did."),
+        Case(
             col("coverage") < LEAST_COVERAGE,
             "unknown",
             pl.format("Only {} of its GPU time has an activity reading.", percent(col("coverage"))),
         ),
-        _Case(in_use == 0, "unknown", col("bound_reason")),
-        _Case(
+        *in_doubt(
+            (in_use == 0) & (col("doubtful_gpus") > 0) & (SAMPLES >= FEW_SAMPLES),
+            "The pipes that were watched, and DRAM, did next to nothing.",
+            guesses.of_power_without_work(),
+            _COLLECT_ALL,
+            settings,
+        ),
+        Case(
+            (in_use == 0) & (col("doubtful_gpus") > 0),
+            "unknown",
+            pl.format(
+                "Next to no work shows, but no utilization counter confirms that. To find out, {}.", _COLLECT_ALL
+            ),
+        ),
+        Case(in_use == 0, "unknown", col("bound_reason")),
+        Case(
             ~col("is_trusted") & (col("inferred_gpus") < in_use),
             "unknown",
             "Some of its GPUs lack a utilization counter that can be believed. Collect gpu_util and power on all.",
         ),
-        _Case(
+        *in_doubt(
+            (col("inferred_gpus") > 0) & (level.round(6) < settings.min_share_at_roof) & (SAMPLES >= FEW_SAMPLES),
+            pl.format("While it worked, its busiest pipe or DRAM was only {} busy.", percent(level)),
+            guesses.of_little_work(),
+            _COLLECT_ALL,
+            settings,
+        ),
+        Case(
             ~(col("working_samples") >= _LEAST_SAMPLES - _ROUNDING_SAMPLES).fill_null(False),
             "unknown",
             "Too few samples show it at work to say where its time goes. Sample more often, or for longer.",
@@ -154,7 +170,7 @@ def _without_a_verdict() -> list[_Case]:
     ]
 
 
-def _at_a_roof(settings: Settings) -> list[_Case]:
+def _at_a_roof(settings: Settings) -> list[Case]:
     least, share, level = settings.min_share_at_roof, col("at_roof_share"), col("work_running_level")
     is_inferred = col("inferred_gpus") > 0
     height = pl.when(is_inferred).then(level).otherwise(share).round(6)
@@ -165,33 +181,32 @@ def _at_a_roof(settings: Settings) -> list[_Case]:
     def reached(unit: pl.Expr) -> pl.Expr:
         return (
             pl.when(is_inferred)
-            .then(pl.format("While it worked, {} was {} busy.", unit, percent(level)))
-            .otherwise(
-                pl.format("For {} of its working time it ran at a roof, mostly that of {}.", percent(share), unit)
-            )
+            .then(pl.format("While it worked, {} {} busy.", unit, percent(level)))
+            .otherwise(pl.format("Over its working time, {} {} busy.", unit, percent(share)))
         )
 
-    unwatched = pl.when(~HAS_ALL_PIPES, level < _NEAR_PEAK_BANDWIDTH).then(
-        pl.format("What was not collected may be busier: {}.", MISSING_PIPES)
-    )
-    pipe = pl.format("the {} pipe", col("dominant_pipe").str.replace("fp", "FP"))
+    pipe = pl.format("its {} pipe was", col("dominant_pipe").str.replace("fp", "FP"))
+    pipe = pl.when(col("dominant_pipe") == "tensor").then(pl.lit("its tensor cores were")).otherwise(pipe)
+    memory = reached(pl.lit("its memory interface was"))
+    roof = pl.when(is_compute).then(pl.lit("compute")).otherwise(pl.lit("bandwidth"))
+    loss, is_at_roof = _likeliest_cause(col("loss"), settings), height >= least
+    unseen = "Without a utilization counter, waiting cannot be told from work that was not watched. To find out, {}."
     return [
-        _Case(
-            is_inferred & (height < least).fill_null(True),
-            "unknown",
-            sentences(
-                pl.format("While it worked, its busiest pipe or DRAM was {} busy.", percent(level)),
-                "Without a utilization counter, waiting cannot be told from work in a pipe that was not collected."
-                " Collect gpu_util, sm_active and all pipes (DCGM fields 203, 1002 and 1004 to 1008).",
-            ),
-        ),
-        _Case(
+        Case(is_inferred & (height < least).fill_null(True), "unknown", pl.format(unseen, _COLLECT_ALL)),
+        too_close(
             ~is_inferred & _is_within_noise(height - least, col("work_deviation")),
-            "unknown",
-            _too_close(pl.format("whether a roof limits it: they put {} of its working time at one", percent(share))),
+            pl.format("whether a roof limits it: they put its busiest pipe or DRAM at {}", percent(share)),
+            [pl.when(is_at_roof).then(roof), loss, roof],
         ),
-        _Case((height >= least) & is_compute, "compute", reached(pipe)),
-        _Case(height >= least, "bandwidth", sentences(reached(pl.lit("the memory interface")), unwatched)),
+        Case(is_at_roof & is_compute, "compute", reached(pipe)),
+        *in_doubt(
+            is_at_roof & ~HAS_ALL_PIPES & (level < _NEAR_PEAK_BANDWIDTH),
+            sentences(memory, "A pipe that was not watched may have been busier."),
+            guesses.of_half_busy_memory(),
+            _COLLECT_PIPES,
+            settings,
+        ),
+        Case(is_at_roof, "bandwidth", memory),
     ]
 
 
@@ -201,27 +216,26 @@ def _is_within_noise(margin: pl.Expr, deviation: pl.Expr) -> pl.Expr:
     return (margin.abs() < error) & (error > _NEGLIGIBLE_SHARE)
 
 
-def _too_close(question: pl.Expr) -> pl.Expr:
-    samples = counted(whole(col("working_samples")), "sample")
-    return pl.format("{} of each GPU are too few to tell {}. Sample more often, or for longer.", samples, question)
+def _likeliest_cause(loss: pl.Expr, settings: Settings) -> pl.Expr:
+    """Name the limiter that would most likely be behind a loss, if that were surely the largest."""
+    return pl.coalesce(
+        only_if((loss == "stalled") & is_possible("transfer", settings), "transfer"),
+        only_if((loss == "sms_idle") & is_possible("communication", settings), "communication"),
+        only_if((loss == "untold") & col("at_roof_share").is_null(), "compute"),
+        loss.replace({"stalled": "host", "sms_idle": "small_kernels", "below_roof": "latency", "untold": "latency"}),
+    )
 
 
-def _by_largest_loss(settings: Settings) -> list[_Case]:
-    loss, share = col("loss"), percent(col("loss_share"))
-    nvlink, pcie = col("working_nvlink_gb_s"), col("working_pcie_gb_s")
-    is_nvlink_busy, is_pcie_busy = nvlink >= settings.busy_nvlink_gb_s, pcie >= settings.busy_pcie_gb_s
-    over_nvlink = pl.format("Each GPU moved {} GB/s over NVLink.", tenths(nvlink))
-    over_pcie = pl.format("Each GPU moved {} GB/s over PCIe.", tenths(pcie))
-    no_kernel = pl.format("For {} of its working time, no kernel ran.", share)
-    idle_sms = pl.format("For {} of its working time, a kernel ran but the multiprocessors had nothing to do.", share)
-    no_roof = pl.format("For {} of its working time, the multiprocessors had work, but neither DRAM nor", share)
+def _by_largest_loss(settings: Settings) -> list[Case]:
+    loss = col("loss")
     # Imbalance that noise could explain counts as stalled, but may yet be real.
     rival = pl.max_horizontal("next_loss_share", pl.when(loss == "stalled").then("lead_of_busiest"))
+    rival_loss = pl.when(rival > col("next_loss_share")).then(pl.lit("imbalance")).otherwise("next_loss")
     # An error in the activity counts twice: as it rises, waiting shrinks and the losses of the busy time grow.
     slope = 1 + ratio(rival, col("busy_share")).clip(upper_bound=1)
     deviation = pl.max_horizontal(slope * col("activity_deviation"), 2 * col("work_deviation"))
     return [
-        _Case(
+        Case(
             col("hung_hours") >= _HUNG_HIDES_LIMITER * WORKING_HOURS,
             "unknown",
             pl.format(
@@ -229,85 +243,109 @@ def _by_largest_loss(settings: Settings) -> list[_Case]:
                 percent(ratio(col("hung_hours"), USED_HOURS)),
             ),
         ),
-        _Case(
+        Case(
             col("video_activity") >= settings.min_share_at_roof,
             "unknown",
             pl.format("Its video engines were {} busy, and may be what it waits for.", percent(col("video_activity"))),
         ),
-        _Case(
-            (loss == "untold") & col("at_roof_share").is_not_null(),
-            "unknown",
-            pl.format(
-                "For {} of its working time a kernel ran below both roofs. Collect sm_active (DCGM field 1002) to tell"
-                " idle multiprocessors from latency.",
-                share,
-            ),
-        ),
-        _Case(
-            loss == "untold",
-            "unknown",
-            pl.format(
-                "For {} of its working time kernels ran, but no counter says what they did. On a data-centre GPU,"
-                " collect {}dram_active and the pipes (DCGM fields {}1004 to 1008), or use gputelemetry collect.",
-                share,
-                only_if(col("sm_active_mean").is_null(), "sm_active, ").fill_null(""),
-                only_if(col("sm_active_mean").is_null(), "1002 and ").fill_null(""),
-            ),
-        ),
-        _Case(
-            (loss == "stalled") & col("sms_idle_share").is_null() & col("sm_active_mean").is_not_null(),
-            "unknown",
-            pl.format(
-                "For {} of its working time the multiprocessors were idle: either no kernel ran, or one too small to"
-                " fill them. Collect gpu_util (DCGM field 203) to tell which.",
-                share,
-            ),
-        ),
-        _Case(
+        *_with_counters_missing(settings),
+        too_close(
             _is_within_noise((col("loss_share") - rival).clip(0), deviation),
-            "unknown",
-            _too_close(pl.lit("which of two losses is the larger")),
+            pl.lit("which of two losses is the larger"),
+            [_likeliest_cause(each, settings) for each in (loss, rival_loss)],
         ),
-        _Case(
-            loss == "imbalance",
-            "imbalance",
-            pl.format("For {} of their working time, its GPUs waited for the busiest one.", share),
+        *_while_waiting(settings),
+        *_while_kernels_run(settings),
+    ]
+
+
+def _with_counters_missing(settings: Settings) -> list[Case]:
+    loss, share = col("loss"), percent(col("loss_share"))
+    return [
+        *in_doubt(
+            (loss == "untold") & col("at_roof_share").is_not_null(),
+            pl.format("For {} of its working time, a kernel ran below both roofs.", share),
+            guesses.of_kernels_below_the_roofs(),
+            _COLLECT_SMS_AND_PIPES,
+            settings,
         ),
-        _Case((loss == "stalled") & is_pcie_busy, "transfer", sentences(no_kernel, over_pcie)),
-        _Case(
-            loss == "stalled",
+        *in_doubt(
+            loss == "untold",
+            pl.format("Kernels worked for {} of its working time, but no counter says at what.", share),
+            guesses.of_unseen_kernels(),
+            _COLLECT_SMS_AND_PIPES,
+            settings,
+        ),
+        *in_doubt(
+            (loss == "stalled") & col("sms_idle_share").is_null() & col("sm_active_mean").is_not_null(),
+            pl.format("Its multiprocessors were idle for {} of the working time.", share),
+            guesses.of_idle_sms_or_no_kernels(settings),
+            pl.when(IS_MULTI_GPU).then(to_collect("gpu_util", *_LINKS)).otherwise(to_collect("gpu_util")),
+            settings,
+        ),
+    ]
+
+
+def _while_waiting(settings: Settings) -> list[Case]:
+    share, is_stalled = percent(col("loss_share")), col("loss") == "stalled"
+    mostly_spins = col("spun_share") >= col("loss_share") / 2
+    at_watts = pl.format(" at {} W", whole(col("waiting_power_w"))).fill_null("")
+    spun = pl.format("They spun{}, which shows as full utilization.", at_watts)
+    no_kernel = pl.format("For {} of its working time, no kernel ran.", share)
+    for_the_busiest = pl.format("For {} of their working time, its GPUs waited for the busiest one.", share)
+    for_one = "For {} of its working time, no GPU worked: the others waited for {}, which ran next to no kernels then."
+    return [
+        Case(col("loss") == "imbalance", "imbalance", sentences(for_the_busiest, pl.when(mostly_spins).then(spun))),
+        Case(
+            is_stalled & mostly_spins & col("waited_for_at").is_not_null(),
             "host",
-            sentences(no_kernel, "The GPUs waited for input, CPU work, files or requests."),
+            pl.format(for_one, share, named_gpus("waited_for_at")),
         ),
-        _Case((loss == "sms_idle") & is_nvlink_busy, "communication", sentences(idle_sms, over_nvlink)),
-        _Case(
-            (loss == "sms_idle") & is_pcie_busy & (col("nodes") > 1),
+        *in_doubt(
+            is_stalled & mostly_spins,
+            sentences(pl.format("For {} of their working time, its GPUs did no work.", share), spun),
+            guesses.of_spinning_alike(),
+            with_tools("record a few steps of every rank with {timeline}"),
+            settings,
+        ),
+        Case(is_stalled & is_possible("transfer", settings), "transfer", sentences(no_kernel, _moved("PCIe"))),
+        Case(is_stalled, "host", sentences(no_kernel, "That is waiting for input, CPU work, files or requests.")),
+    ]
+
+
+def _moved(link: str) -> pl.Expr:
+    return pl.format(f"Each GPU moved {{}} GB/s over {link}.", tenths(col(f"working_{link.lower()}_gb_s")))
+
+
+def _while_kernels_run(settings: Settings) -> list[Case]:
+    share, has_idle_sms = percent(col("loss_share")), col("loss") == "sms_idle"
+    is_nvlink_busy = col("working_nvlink_gb_s") >= settings.busy_nvlink_gb_s
+    is_pcie_busy = is_possible("transfer", settings)
+    idle_sms = pl.format("For {} of its working time, a kernel ran but the multiprocessors had nothing to do.", share)
+    no_roof = pl.format("For {} of its working time, the multiprocessors had work, but neither DRAM nor", share)
+    profile = with_tools("see which kernels take the time with {statistics}")
+    return [
+        Case(has_idle_sms & is_nvlink_busy, "communication", sentences(idle_sms, _moved("NVLink"))),
+        Case(
+            has_idle_sms & is_pcie_busy & (col("nodes") > 1),
             "communication",
-            sentences(idle_sms, over_pcie, "That is also the way to the network."),
+            sentences(idle_sms, _moved("PCIe"), "That is also the way to the network."),
         ),
-        _Case((loss == "sms_idle") & is_pcie_busy, "transfer", sentences(idle_sms, over_pcie)),
-        _Case(
-            (loss == "sms_idle") & (col("used_gpus") > 1) & nvlink.is_null(),
-            "unknown",
-            sentences(
-                idle_sms,
-                "That is either communication or small kernels. Collect the PCIe and NVLink traffic"
-                " (DCGM fields 1009 to 1012) to tell which.",
-            ),
+        *in_doubt(
+            has_idle_sms & IS_MULTI_GPU & (is_pcie_busy | ~HAS_QUIET_LINKS),
+            idle_sms,
+            guesses.of_idle_sms_in_kernels(settings),
+            pl.when(is_pcie_busy).then(profile).otherwise(to_collect(*_LINKS)),
+            settings,
         ),
-        _Case(loss == "sms_idle", "small_kernels", idle_sms),
-        _Case(
-            HAS_ALL_PIPES,
-            "latency",
-            sentences(no_roof, "any arithmetic pipe was busy.", occupancy()),
-        ),
-        _Case(
+        Case(has_idle_sms & is_pcie_busy, "transfer", sentences(idle_sms, _moved("PCIe"))),
+        Case(has_idle_sms, "small_kernels", idle_sms),
+        Case(HAS_ALL_PIPES, "latency", sentences(no_roof, "any arithmetic pipe was busy.", occupancy())),
+        *in_doubt(
             pl.lit(True),
-            "unknown",
-            sentences(
-                no_roof,
-                pl.format("a collected pipe was busy. That is latency, or work in {}.", MISSING_PIPES),
-                "Collect all pipes (DCGM fields 1004 to 1008) to tell which.",
-            ),
+            sentences(no_roof, "any pipe that was watched was busy."),
+            guesses.of_busy_sms_with_a_pipe_missing(),
+            _COLLECT_PIPES,
+            settings,
         ),
     ]

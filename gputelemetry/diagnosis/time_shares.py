@@ -1,7 +1,6 @@
 """Work out the shares of a job's time and their uncertainty, which the limiter and the findings go by.
 
-The *working time* is that of the GPUs in use, between their first and last work. The helpers that put figures into
-sentences are here too.
+The *working time* is that of the GPUs in use, between their first and last work.
 """
 
 from functools import cache
@@ -9,7 +8,7 @@ from functools import cache
 import polars as pl
 
 from gputelemetry.core.schema import HOUR, PIPES, SECOND
-from gputelemetry.metrics.definitions import ratio, whole
+from gputelemetry.metrics.definitions import ratio
 
 col = pl.col
 
@@ -38,39 +37,6 @@ MISSING_PIPES = pl.concat_str(
 SPIN_TIME = col("last_sample") + col("interval") - col("spin_from")
 
 
-def percent(fraction: pl.Expr) -> pl.Expr:
-    return pl.format("{}%", whole(100 * fraction))
-
-
-def minutes(microseconds: pl.Expr) -> pl.Expr:
-    return pl.format("{} min", whole(microseconds / (60 * SECOND)))
-
-
-def tenths(number: pl.Expr) -> pl.Expr:
-    return number.round(6).round(1)
-
-
-def counted(count: pl.Expr | str, noun: str) -> pl.Expr:
-    count = col(count) if isinstance(count, str) else count
-    return pl.format(f"{{}} {noun}{{}}", count, pl.when(count == 1).then(pl.lit("")).otherwise(pl.lit("s")))
-
-
-def sentences(*parts: pl.Expr | str) -> pl.Expr:
-    """Join sentences with spaces. A sentence that quotes an unknown figure is null, and is left out."""
-    texts = (pl.lit(part) if isinstance(part, str) else part for part in parts)
-    return pl.concat_str(texts, separator=" ", ignore_nulls=True)
-
-
-def only_if(condition: pl.Expr, sentence: str) -> pl.Expr:
-    return pl.when(condition).then(pl.lit(sentence))
-
-
-def occupancy() -> pl.Expr:
-    """Give a sentence on the occupancy while kernels ran, or null. DCGM's counter also averages over idle time."""
-    while_busy = ratio(col("sm_occupancy_mean"), col("activity_mean")).clip(upper_bound=1)
-    return pl.format("While kernels ran, occupancy was {}%.", tenths(100 * while_busy))
-
-
 def with_time_shares(jobs: pl.LazyFrame) -> pl.LazyFrame:
     """Add the `*_share` columns, which are shares of the working time, with their uncertainty and the hung time."""
     for stage in _stages():
@@ -93,6 +59,7 @@ def _stages() -> list[dict[str, pl.Expr]]:
         **{f"{part}_share": ratio(col(f"busy_hours_{part}"), WORKING_HOURS) for part in shares},
         **{f"working_{link}": col(link) * used_per_working for link in ("nvlink_gb_s", "pcie_gb_s")},
         "busy_share": ratio(col("hours_busy"), WORKING_HOURS),
+        "spun_share": (col("spinning_activity") * used_per_working).fill_null(0),
         "working_samples": ratio(WORKING_HOURS * HOUR, col("interval") * gpus),
         "activity_deviation": deviation("activity"),
         "work_deviation": deviation("work"),

@@ -47,6 +47,19 @@ def limiters(jobs: pl.DataFrame) -> pl.DataFrame:
     return with_shares(table.sort("gpu_hours", "limiter", descending=True))
 
 
+def likeliest_limiter() -> pl.Expr:
+    """Give the likeliest limiter of a job whose counters do not prove one, or null."""
+    return pl.when(pl.col("limiter") == "unknown").then(pl.col("limiter_candidates").list.first())
+
+
+def likeliest_limiters(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Total the jobs whose limiter is unknown by their likeliest. The shares are of all jobs."""
+    table = jobs.group_by(likeliest=likeliest_limiter()).agg(*totals(), kwh())
+    if not table["likeliest"].count():
+        raise CannotTellError("no job's counters leave a choice of limiters")
+    return with_shares(table.sort("gpu_hours", "likeliest", descending=True)).drop_nulls("likeliest")
+
+
 def states(jobs: pl.DataFrame) -> pl.DataFrame:
     """Total the jobs by how they ended."""
     having(jobs, "state", "a record that says how it ended")
@@ -72,7 +85,13 @@ def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
     )
     by_limiter = jobs.group_by(column, main_limiter="limiter").agg(pl.sum("gpu_hours"))
     main = by_limiter.sort("gpu_hours", "main_limiter").unique(column, keep="last").drop("gpu_hours")
-    table = table.join(main, on=column, how="left", nulls_equal=True)
+    guessed = jobs.group_by(column, likeliest_limiter=likeliest_limiter()).agg(pl.sum("gpu_hours"))
+    likeliest = (
+        guessed.sort("gpu_hours", "likeliest_limiter").drop_nulls("likeliest_limiter").unique(column, keep="last")
+    )
+    for more in (main, likeliest.drop("gpu_hours")):
+        table = table.join(more, on=column, how="left", nulls_equal=True)
+    table = table.with_columns(pl.when(pl.col("main_limiter") == "unknown").then("likeliest_limiter"))
     return with_shares(table.sort("gpu_hours", column, descending=[True, False]))
 
 

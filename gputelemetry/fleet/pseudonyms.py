@@ -16,7 +16,17 @@ from gputelemetry.fleet.selection import LAST_DIGITS, UNNAMED, without_run_numbe
 from gputelemetry.metrics.columns import JOB_TABLE
 
 # Words that we choose, or that name a kind of hardware. Other text is replaced or emptied, so a new column is safe.
-_PLAIN_TEXT = ("gpu_model", "attribution", "bound", "pipes", "dominant_pipe", "limiter", "findings", "method")
+_PLAIN_TEXT = (
+    "gpu_model",
+    "attribution",
+    "bound",
+    "pipes",
+    "dominant_pipe",
+    "limiter",
+    "limiter_candidates",
+    "findings",
+    "method",
+)
 _NAMES = ("user", "account", "partition", "qos")
 _REASONS = ("bound_reason", "limiter_reason")
 _KNOWN_TEXT = (*_PLAIN_TEXT, *_NAMES, *_REASONS, "cluster", "job_id", "name", "state", "finding_details")

@@ -30,6 +30,7 @@ _OF_ALL_JOBS: dict[str, Analysis] = {
     "allocation": accounting.allocation,
     "findings": accounting.findings,
     "limiters": accounting.limiters,
+    "likeliest_limiters": accounting.likeliest_limiters,
     "states": accounting.states,
     "hardware_needs": purchase.hardware_needs,
     "hbm_fit": purchase.hbm_fit,
@@ -139,7 +140,8 @@ def study_of(
     method = _main_method(jobs, measuring_method(site))
     is_other = ((pl.col("method") != pl.lit(method, pl.String)) & (pl.col("coverage") > 0)).fill_null(False)
     kept, filters = _filtered(jobs, min_duration, is_other)
-    unknown = (pl.when(is_other).then(pl.lit("unknown")).otherwise(name).alias(name) for name in ("bound", "limiter"))
+    withheld = {"bound": pl.lit("unknown"), "limiter": pl.lit("unknown"), "limiter_candidates": pl.lit(None)}
+    unknown = (pl.when(is_other).then(value).otherwise(name).alias(name) for name, value in withheld.items())
 
     machine = capacity(source, site, is_whole_machine=not selection)
     tables = {"capacity": machine.table, "filters": filters, "suspect_gpus": suspects}

@@ -2,13 +2,24 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import ANY_PIPES, DIRECT_ACTIVITY
-from gputelemetry.metrics.definitions import Scope, metric, per_activity, per_job, per_sample, ratio
+from gputelemetry.core.schema import ANY_PIPES
+from gputelemetry.metrics.definitions import Scope, Value, metric, per_activity, per_job, per_sample, ratio
+
+LOADED_ABOVE = 0.5  # activity: a sample that is busy for most of its span shows real work, not a blip
+
+
+@per_sample
+def believed_gr_active(m: Scope) -> pl.Expr:
+    """Give `gr_active`, unless it is 0 while multiprocessors work. That cannot be, but is what it reads under MIG."""
+    return pl.when((m["gr_active"] > 0) | ~(m["sm_active"] > 0).fill_null(False)).then(m["gr_active"])
+
+
+_DIRECT: tuple[Value, ...] = ("gpu_util", believed_gr_active, "sm_active")
 
 
 @per_activity
 def direct_activity(m: Scope) -> pl.Expr:
-    return pl.when(m[has_activity]).then(m.first_known(*DIRECT_ACTIVITY))
+    return pl.when(m[has_activity]).then(m.first_known(*_DIRECT))
 
 
 @per_sample
@@ -33,7 +44,12 @@ def sample_activity(m: Scope) -> pl.Expr:
     The activity is the first of `gpu_util`, `gr_active` and `sm_active` that is known. On a GPU that has none of them,
     it is the largest of the pipes and `dram_active`, which is only a lower bound.
     """
-    return pl.when(m[has_activity]).then(m.first_known(*DIRECT_ACTIVITY, indirect_activity))
+    return pl.when(m[has_activity]).then(m.first_known(*_DIRECT, indirect_activity))
+
+
+@per_activity
+def is_loaded(m: Scope) -> pl.Expr:
+    return m[sample_activity] > LOADED_ABOVE
 
 
 @metric()

@@ -5,6 +5,7 @@ import polars as pl
 from gputelemetry.metrics.activity import observed_us, sample_activity
 from gputelemetry.metrics.definitions import Scope, at_most, per_sample, ratio
 from gputelemetry.metrics.roofline import work_of_all_pipes
+from gputelemetry.metrics.spinning import real_activity
 from gputelemetry.metrics.usage import doubtful_gpus, is_used, used_gpus
 
 BUSY_HOURS = ("busy_hours_sms_idle", "busy_hours_below_roof", "busy_hours_at_roof")
@@ -32,7 +33,7 @@ def busy_hours(m: Scope) -> dict[str, pl.Expr]:
 
     A share comes from the GPUs that have its counters, so a GPU that lacks them is taken to be like the others.
     """
-    activity, seen = m.mean(sample_activity), m.count(sample_activity)
+    activity, seen = real_activity(m), m.count(sample_activity)
 
     def share_of_activity(level: pl.Expr) -> pl.Expr:
         weight = pl.when(is_used(m), level.is_not_null()).then(seen)
@@ -41,7 +42,7 @@ def busy_hours(m: Scope) -> dict[str, pl.Expr]:
     roof = share_of_activity(m.mean(at_roof))
     sms = share_of_activity(m.mean(sms_busy)).clip(roof.fill_null(0))  # the two can be read at different times
     # Where `sm_active` is the activity, a kernel that leaves multiprocessors idle looks like no kernel.
-    sees_kernels = m.over_gpus((m.count("gpu_util") + m.count("gr_active")).sum()) > 0
+    sees_kernels = m.over_gpus(m.count("gpu_util").sum() + m.sum("gr_active").sum()) > 0
     shares = (pl.when(sees_kernels).then(1 - sms), sms - roof, roof)
     ran_no_kernels = (m[observed_us] > 0) & (m[used_gpus] + m[doubtful_gpus] == 0)
     return {

@@ -7,7 +7,7 @@ import polars as pl
 
 from gputelemetry.core.schema import AVERAGED, FINDING, HOURS, JOB_FACTS, JOB_KEY, SAMPLES
 from gputelemetry.core.settings import Settings
-from gputelemetry.metrics import activity, coverage, energy, memory, roofline, roofline_class, usage
+from gputelemetry.metrics import activity, coverage, energy, memory, roofline, roofline_class, spinning, usage
 from gputelemetry.metrics.busy_hours import BUSY_HOURS, busy_hours
 from gputelemetry.metrics.definitions import DEFINITIONS, Value
 from gputelemetry.metrics.finding_columns import finding_columns
@@ -36,6 +36,7 @@ JOB_TABLE = pl.Schema(
         **BRIEF_JOB_TABLE,
         **dict.fromkeys((*HOURS, *BUSY_HOURS), pl.Float64()),
         "limiter": pl.String(),
+        "limiter_candidates": pl.List(pl.String),
         "limiter_reason": pl.String(),
         "recoverable_gpu_hours": pl.Float64(),
         "findings": pl.List(pl.String),
@@ -65,7 +66,8 @@ def _standard_plan(settings: Settings, in_detail: bool) -> Plan:
     more = {f"{name}_mean": plan.mean_over_gpus(_CHECKED.get(name, name)) for name in AVERAGED}
     more["gpu_model"] = pl.coalesce(plan.over_gpus(pl.col("gpu_model").drop_nulls().mode().min()), "gpu_model")
     if in_detail:
-        plan[energy.stale_us]
+        for kernel in (energy.stale_us, spinning.spinning_activity, spinning.waiting_power_w):
+            plan[kernel]
         more |= hours(plan) | busy_hours(plan) | finding_columns(plan)
     for name, formula in more.items():
         plan.formulas.add(name, formula)

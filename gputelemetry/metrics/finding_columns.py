@@ -3,18 +3,17 @@
 import polars as pl
 
 from gputelemetry.core.schema import INDIRECT_ACTIVITY, SECOND
-from gputelemetry.metrics import energy, usage
-from gputelemetry.metrics.activity import busiest_of_all_pipes, direct_activity, interval, sample_activity
+from gputelemetry.metrics import energy, spinning, usage
+from gputelemetry.metrics.activity import direct_activity, interval, is_loaded, sample_activity
 from gputelemetry.metrics.busy_hours import at_roof
-from gputelemetry.metrics.definitions import Scope, per_activity, per_gpu, per_sample, ratio
+from gputelemetry.metrics.definitions import Scope, per_gpu, per_sample, ratio
 from gputelemetry.metrics.hours import activity_squared
 from gputelemetry.metrics.memory import gpu_peak_fraction
 from gputelemetry.metrics.power import believed_power_w, is_impossible_power
+from gputelemetry.metrics.spinning import is_working, power_without_work, runs_without_work
 from gputelemetry.metrics.usage import is_used
 from gputelemetry.samples.steps import LEAST_OF_POWER
 
-_SPINNING_ABOVE = 0.9  # activity: a kernel that waits runs nonstop, but the counter may read a little less
-_WORKING_ABOVE = 0.01  # of a pipe or DRAM: polling a flag, as a waiting kernel does, stays under this
 _STUCK_ABOVE = 0.9  # of a GPU's time spent spinning: the rest allows for its start-up
 _SLOWDOWN_BITS = 0x8 | 0x20 | 0x40 | 0x80  # hardware slowdown, software and hardware thermal, power brake
 _POWER_CAP_BIT = 0x4
@@ -48,25 +47,8 @@ def squared_at_roof(m: Scope) -> pl.Expr:
 
 
 @per_sample
-def memory_traffic(m: Scope) -> pl.Expr:
-    return pl.coalesce(m["dram_active"], m["mem_util"])
-
-
-@per_sample
-def is_working(m: Scope) -> pl.Expr:
-    """Tell whether a sample shows memory traffic or arithmetic; null if traffic is unknown and no pipe is busy."""
-    return (m[memory_traffic] > _WORKING_ABOVE) | (m[busiest_of_all_pipes] > _WORKING_ABOVE).fill_null(False)
-
-
-@per_activity
-def is_spinning(m: Scope) -> pl.Expr:
-    """Tell whether a GPU runs a kernel nonstop but moves and computes nothing, as when it waits in a collective."""
-    return (m[sample_activity] > _SPINNING_ABOVE) & ~m[is_working]
-
-
-@per_sample
-def spinning_power_w(m: Scope) -> pl.Expr:
-    return pl.when(m[is_spinning]).then(m[believed_power_w])
+def power_under_load(m: Scope) -> pl.Expr:
+    return pl.when(m[is_loaded]).then(m[believed_power_w])
 
 
 @per_sample
@@ -88,7 +70,7 @@ def is_capped(m: Scope) -> pl.Expr:
 @per_gpu
 def _is_stuck(m: Scope) -> pl.Expr:
     """Tell whether a GPU spun throughout, and never worked."""
-    return (m.mean(is_spinning) > _STUCK_ABOVE) & m.fold("last", is_working).is_null()
+    return (m.mean(runs_without_work) > _STUCK_ABOVE) & m.fold("last", is_working).is_null()
 
 
 def _clock(m: Scope) -> pl.Expr:
@@ -103,7 +85,7 @@ def _clock_if_it_holds_others_up(m: Scope, clock: pl.Expr) -> pl.Expr:
     A healthy GPU has a low clock too when it has little to do, or when heavier work takes it to its power cap.
     """
     level, power = (pl.when(is_used(m)).then(m.mean(term)) for term in (sample_activity, believed_power_w))
-    limit = pl.coalesce(m.max("power_limit_w"), "model_power_limit_w")
+    limit = usage.power_limit_w(m)
     is_at_cap = (m.mean(is_capped) > _MOSTLY_CAPPED) | (power > _NEAR_CAP * limit * level)
     draws_more = power > _WORKS_HARDER_ABOVE * power.quantile(_MEDIAN, "lower")
     works_harder = draws_more & is_at_cap & ~(m.mean(is_slowed) > 0).fill_null(False)
@@ -148,7 +130,8 @@ def finding_columns(m: Scope) -> dict[str, pl.Expr]:
 
     A column that ends in `_at` lists the GPUs that a finding would name.
     """
-    level = pl.when(is_used(m)).then(m.mean(sample_activity))
+    level, spun = spinning.real_activity(m), spinning.spinning_us(m)
+    squares = (m.sum(activity_squared) - spun).clip(0)  # the activity of a GPU that spins is 1
     slowed, misfit, fullness = m.mean(is_slowed), _energy_misfit(m), gpu_peak_fraction(m)
     is_in_use = is_used(m) | usage.is_only_copying(m)
     frozen_from, clock = m.fold("first", energy.is_frozen), m.among_gpus("clock", _clock(m))
@@ -159,9 +142,9 @@ def finding_columns(m: Scope) -> dict[str, pl.Expr]:
     is_stuck = _is_stuck(m)
     aggregates = {
         # The mean weighted by itself: the level at which a GPU runs when it runs, whatever its rare spikes.
-        "running_level": pl.when(is_used(m)).then(m.sum(activity_squared) / m.sum(sample_activity)).sum(),
+        "running_level": ratio(squares, m.sum(sample_activity) - spun).clip(level, 1).sum(),
         "used_activity": level.sum(),
-        "activity_mean_square": pl.when(is_used(m)).then(m.mean(activity_squared)).mean(),
+        "activity_mean_square": ratio(squares, m.count(sample_activity)).mean(),
         "activity_squared_mean": (level * level).mean(),
         "work_mean_square": pl.when(is_used(m)).then(m.mean(squared_at_roof)).mean(),
         "work_squared_mean": pl.when(is_used(m)).then(m.mean(at_roof) ** 2).mean(),
@@ -175,12 +158,15 @@ def finding_columns(m: Scope) -> dict[str, pl.Expr]:
         "most_activity": level.max(),
         "dead_gpus": _is_dead(m).sum(),
         "inferred_gpus": (is_used(m) & (m.count(direct_activity) == 0)).sum(),
-        "spinning_us": m.sum(is_spinning).sum(),
+        "spinning_us": m.sum(runs_without_work).sum(),
         "stuck_gpus": is_stuck.sum(),
-        "stuck_us": m.sum(is_spinning).filter(is_stuck).sum(),
+        "stuck_us": m.sum(runs_without_work).filter(is_stuck).sum(),
         "impossible_power_us": m.sum(is_impossible_power).sum(),
-        "spinning_w": ratio(m.sum(spinning_power_w).sum(), m.count(spinning_power_w).sum()),
+        "spinning_w": ratio(m.sum(power_without_work).sum(), m.count(power_without_work).sum()),
         "idle_below_w": usage.idle_below_w(m).max(),
+        "hot_from_w": usage.hot_from_w(m).filter(is_in_use | usage.is_doubtful(m)).mean(),
+        "knows_power_limit": usage.power_limit_w(m).is_not_null().any(),
+        "loaded_w": pl.coalesce(m.mean(power_under_load), m.mean(believed_power_w)).filter(~usage.is_unused(m)).mean(),
         "last_work": m.fold("last", is_working).max(),
         "last_sample": pl.col("last_sample").max(),
         "slowed_share": slowed.max(),
@@ -198,6 +184,7 @@ def finding_columns(m: Scope) -> dict[str, pl.Expr]:
         "impossible_power_at": m.sum(is_impossible_power) > 0,
         "dead_at": _is_dead(m),
         "stuck_at": is_stuck,
+        "waited_for_at": spinning.is_waited_for(m),
         "frozen_at": frozen_from.is_not_null(),
         "slow_at": (slow_clock < _NAMED_SLOW_BELOW * peer_clock) & (slow_clock <= (slow_clock.min() + peer_clock) / 2),
         # Of the busier and the quieter GPUs, the smaller group is the one to look at.

@@ -4,20 +4,14 @@ import polars as pl
 
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.metrics import energy
-from gputelemetry.metrics.activity import activity_mean, observed_us
+from gputelemetry.metrics.activity import activity_mean, is_loaded, observed_us
 from gputelemetry.metrics.busy_hours import at_roof
 from gputelemetry.metrics.coverage import gpu_hours
 from gputelemetry.metrics.definitions import Kernel, Scope, per_sample
-from gputelemetry.metrics.finding_columns import is_capped, is_slowed
-from gputelemetry.metrics.hours import is_loaded
+from gputelemetry.metrics.finding_columns import is_capped, is_slowed, power_under_load
 from gputelemetry.metrics.plan import Plan
 from gputelemetry.metrics.power import believed_power_w
 from gputelemetry.metrics.roofline import work
-
-
-@per_sample
-def power_under_load(m: Scope) -> pl.Expr:
-    return pl.when(m[is_loaded]).then(m[believed_power_w])
 
 
 @per_sample

@@ -15,9 +15,13 @@ from gputelemetry.core.settings import Settings, choose_settings
 from gputelemetry.files.frames import is_frame, to_polars
 from gputelemetry.files.paths import PathLike
 from gputelemetry.files.times import duration_us
+from gputelemetry.metrics import spinning
+from gputelemetry.metrics.activity import sample_activity
 from gputelemetry.metrics.columns import METRICS, extra_columns, plan_metrics
 from gputelemetry.metrics.folding.groups import run_plan
-from gputelemetry.metrics.spans import with_spans
+from gputelemetry.metrics.plan import Plan
+from gputelemetry.metrics.power import believed_power_w
+from gputelemetry.metrics.spans import model_limits, with_spans
 from gputelemetry.metrics.user_terms import checked_extra, evaluated, failures_named, unknown_column
 from gputelemetry.samples.align import aligned
 from gputelemetry.samples.consolidate import series_starts
@@ -102,6 +106,22 @@ def summarize_groups(
     with failures_named(extra):
         table = conform(found := run_plan(rows, plan, until), schema)
     return table if groups is None else groups[found["job"]].hstack(table)
+
+
+def with_real_work(samples: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """Add to one job's samples their `activity` and `power_w` as believed, and whether each `is_spinning`.
+
+    That is true only if spinning counts for the job, so the samples agree with its `hours_*` columns.
+    """
+    plan, rows = Plan(settings), _typed(samples).with_columns(job=pl.lit(0, pl.UInt32))
+    for kernel in (spinning.spinning_share, spinning.spins_below_w):
+        plan[kernel]  # looking a declaration up adds it to the plan
+    share, below_w = run_plan(rows, plan, FOREVER).select("spinning_share", "spins_below_w").row(0)
+    spins = pl.coalesce(plan[spinning.is_seen_spinning], plan[spinning.activity_per_watt] * below_w > 1)
+    terms = plan.terms_of(rows, model_limits(rows, series_starts(rows)))
+    return terms.with_columns(
+        activity=plan[sample_activity], power_w=plan[believed_power_w], is_spinning=spins & bool(share)
+    )
 
 
 def _numbered(keys: pl.DataFrame) -> tuple[pl.DataFrame, Ints]:

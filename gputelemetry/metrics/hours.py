@@ -6,19 +6,20 @@ unused and doubtful GPUs. That is exact unless the job has both gaps and GPUs th
 """
 
 from functools import partial
+from typing import Literal
 
 import polars as pl
 
 from gputelemetry.core.schema import HOUR
-from gputelemetry.metrics.activity import direct_activity, interval, sample_activity
+from gputelemetry.metrics.activity import direct_activity, interval, is_loaded, sample_activity
 from gputelemetry.metrics.coverage import gpu_hours
 from gputelemetry.metrics.definitions import Scope, per_activity, per_sample, ratio
+from gputelemetry.metrics.spinning import real_activity, spinning_share
 from gputelemetry.metrics.usage import is_active_window, is_only_copying, is_unused, is_used, used_gpus
 
 # Fewer idle samples at either end of a window may as well be a pause. A window of samples 10 s apart never has as many.
 _LEAST_IDLE_SAMPLES = 5.5
-_LOADED_ABOVE = 0.5  # activity: a sample that is busy for most of its span shows real work, not a blip
-_FLAT_OUT_FROM = 0.75  # a GPU's activity while it runs: so far above `_LOADED_ABOVE` that its work always counts
+_FLAT_OUT_FROM = 0.75  # the GPUs' activity while they run: so far above `LOADED_ABOVE` that work always counts
 _ROUNDING_SHARE = 1e-12  # of the GPU-hours: a remainder this small is an error of floating point, not unobserved time
 
 
@@ -28,34 +29,45 @@ def is_active(m: Scope) -> pl.Expr:
 
 
 @per_activity
-def is_loaded(m: Scope) -> pl.Expr:
-    return m[sample_activity] > _LOADED_ABOVE
-
-
-@per_activity
 def activity_squared(m: Scope) -> pl.Expr:
     return m[sample_activity] * m[sample_activity]
 
 
-def _first_work(m: Scope, work_from: pl.Expr) -> pl.Expr:
-    """Give the time of a job's first work. On a GPU that then runs flat out, blips of loading a model do not count."""
-    first = pl.when(is_used(m)).then(m.fold("first", is_active))
-    runs_high = m.sum(activity_squared) >= _FLAT_OUT_FROM * m.sum(sample_activity)
-    in_earnest = m.over_gpus(pl.when(is_used(m), runs_high).then(m.fold("first", is_loaded)).otherwise(first).min())
-    is_in_first_window = in_earnest < work_from + pl.col("window_us")
-    return pl.when(is_in_first_window).then(in_earnest).otherwise(m.over_gpus(first.min()))
+def _outermost_work(m: Scope, end: Literal["first", "last"], window_edge: pl.Expr) -> pl.Expr:
+    """Give the time of a job's first or last work, which lies in the window that has that edge.
+
+    In a job that runs flat out, the blips of loading or freeing a model do not count.
+    """
+    outermost = pl.Expr.min if end == "first" else pl.Expr.max
+    any_work, in_earnest = (
+        m.over_gpus(outermost(m.fold(end, term).filter(is_used(m)))) for term in (is_active, is_loaded)
+    )
+    squares, sums = (m.over_gpus(m.sum(term).filter(is_used(m)).sum()) for term in (activity_squared, sample_activity))
+    is_near = (in_earnest - window_edge).abs() < pl.col("window_us")
+    return pl.when(squares >= _FLAT_OUT_FROM * sums, is_near).then(in_earnest).otherwise(any_work)
 
 
 def _idle_in_outer_windows(m: Scope, work_from: pl.Expr, work_until: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
     """Give the sampled time before the work in its first window, and after the work in its last window."""
-    span, last = m[interval], pl.when(is_used(m)).then(m.fold("last", is_active))
-    sampled_from = m.over_gpus(pl.col("first_sample").min())
-    before = _first_work(m, work_from) - pl.max_horizontal(work_from, sampled_from)
+    span, sampled_from = m[interval], m.over_gpus(pl.col("first_sample").min())
+    before = _outermost_work(m, "first", work_from) - pl.max_horizontal(work_from, sampled_from)
     sampled_until = m.over_gpus(pl.col("last_sample").max()) + span
-    after = pl.min_horizontal(work_until, sampled_until) - (m.over_gpus(last.max()) + span)
+    after = pl.min_horizontal(work_until, sampled_until) - (_outermost_work(m, "last", work_until) + span)
     least = pl.when(work_from.is_not_null()).then(_LEAST_IDLE_SAMPLES * span)
     before, after = (pl.when(time > least).then(time).otherwise(0) for time in (before, after))
     return before, after
+
+
+def _without_spinning(m: Scope, busy: pl.Expr, peak: pl.Expr, used_time: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
+    """Take spinning out of the `busy` time, and out of `peak`, the time if all GPUs were as busy as the busiest.
+
+    Spinning is known for each GPU, not for each window. So the busiest GPU's lasting lead is worked out anew, and what
+    the windows show beyond that, which is GPUs taking turns, shrinks with the busy time.
+    """
+    kept, seeming = 1 - m[spinning_share].fill_null(0), pl.when(is_used(m)).then(m.mean(sample_activity))
+    lead, real_lead = (used_time * m.over_gpus(each.max() - each.mean()) for each in (seeming, real_activity(m)))
+    imbalance = (real_lead + kept * (peak - busy - lead)).clip(0, peak - kept * busy)
+    return kept * busy, m.once("peak", pl.when(kept < 1).then(kept * busy + imbalance).otherwise(peak))
 
 
 def hours(m: Scope) -> dict[str, pl.Expr]:
@@ -87,7 +99,9 @@ def hours(m: Scope) -> dict[str, pl.Expr]:
     busy = pl.min_horizontal(
         over_windows((working_length * pl.col("sum")).sum()) - stray_activity * working, peak
     ).clip(0)
-    observed, pauses = before + working + after, m.once("pauses", (used * working - peak).clip(0))
+    observed = before + working + after
+    busy, peak = _without_spinning(m, m.once("active", busy), peak, used * observed)
+    pauses = m.once("pauses", (used * working - peak).clip(0))
     work_from, work_until = over_windows(work_from), over_windows(work_until)
     late, early = map(m.once, ("late", "early"), _idle_in_outer_windows(m, work_from, work_until))
     startup = pl.min_horizontal(late * m[used_gpus], pauses)

@@ -9,6 +9,8 @@ from gputelemetry.metrics.energy import frozen_us
 from gputelemetry.metrics.power import believed_power_w
 
 _IDLE_BELOW_CAP_SHARE = 0.8  # a GPU that works at its power cap draws nearly all of it
+_NEAR_LIMIT = 0.7  # of the power limit: only busy arithmetic pipes or DRAM draw as much
+_HOT_TIMES_IDLE = 1.25  # times `idle_power_below_w`: 250 W, which no card draws while it waits
 # An idle GPU whose counters are polled ten times a second shows a fifth of this traffic over PCIe.
 _COPYING_ABOVE_BYTES_S = 0.25e9
 
@@ -25,6 +27,16 @@ def idle_below_w(m: Scope) -> pl.Expr:
     limit, fallback = m.max("power_limit_w"), m.settings.idle_power_below_w
     half = pl.coalesce(pl.col("model_power_limit_w") / 2, pl.max_horizontal(limit / 2, fallback))
     return pl.min_horizontal(half, pl.when(limit > 0).then(_IDLE_BELOW_CAP_SHARE * limit))
+
+
+@per_gpu
+def power_limit_w(m: Scope) -> pl.Expr:
+    return pl.coalesce(pl.when(m.max("power_limit_w") > 0).then(m.max("power_limit_w")), "model_power_limit_w")
+
+
+def hot_from_w(m: Scope) -> pl.Expr:
+    """Give the power from which a GPU surely works hard: most of its limit, or well above idle on an unknown card."""
+    return pl.coalesce(_NEAR_LIMIT * power_limit_w(m), _HOT_TIMES_IDLE * m.settings.idle_power_below_w)
 
 
 def link_bytes_s(m: Scope, link: str) -> pl.Expr:

@@ -6,18 +6,21 @@ import numpy as np
 import polars as pl
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 
 from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SAMPLES
+from gputelemetry.diagnosis.step_time import Steps
 from gputelemetry.plot.inputs import Job, NothingToPlotError, is_job
 from gputelemetry.plot.layout import axes, colour_bar, is_narrow, legend_above, note_size
 from gputelemetry.plot.picture import Picture
-from gputelemetry.plot.style import BLUE, GREY, INK, VERMILION, as_label
+from gputelemetry.plot.style import BLUE, GREY, INK, ORANGE, VERMILION, as_label
 
 _MOST_NAMED = 16
 _MOST_ROWS = 256
+_STRIP_FROM = 0.955  # of the height
 _SHORT_NAMES = {"power": "power_w", "memory": "hbm_used_mib"}
 # The lines of the timelines that have several: each one's column of the picture, and its name in the legend.
 _LINES = {
@@ -97,6 +100,8 @@ def heatmap_height(gpus: int) -> float:
 def timeline(job: Job, what: str = "activity", *, ax: Axes | None = None) -> Axes:
     """Plot a counter over time: the mean over the job's GPUs, in a band from the lowest to the highest.
 
+    A strip along the top marks the job's pauses.
+
     Args:
         job: What `classify` returned.
         what: "activity", "power", "memory", or any counter of the job's samples, such as "gpu_temp_c". "energy_j" is
@@ -127,10 +132,37 @@ def timeline(job: Job, what: str = "activity", *, ax: Axes | None = None) -> Axe
             ax.fill_between(steps, low, high, color=GREY, alpha=0.5, zorder=0, linewidth=0, label="range over GPUs")
     if measure.column == "hbm_used_mib" and (capacity := row["hbm_capacity_mib"]):
         ax.axhline(capacity * measure.scale, color=VERMILION, linestyle="--", linewidth=1, label="capacity")
+    if rhythm := job._for_verdict["rhythm"]:
+        _mark_pauses(ax, rhythm.pauses, picture, width)
     least, most = ax.dataLim.intervaly
-    top = 103 if measure.unit == "%" else 1.08 * most if most > 0 else 1
+    top = 107 if measure.unit == "%" else 1.08 * most if most > 0 else 1
     ax.set(xlim=(0, edges[-1]), ylim=(min(least, 0) - 0.02 * top, top))  # the axis would hide a line at 0
     legend_above(ax)
+    return ax
+
+
+def _mark_pauses(ax: Axes, pauses: pl.DataFrame, picture: Picture, bin_width: float) -> None:
+    """Draw the pauses as a strip along the top, which does not hide the lines however many they are."""
+    if pauses.height:
+        spans = (pauses.select("from_s", "duration_s") * (bin_width / picture.bin_s)).rows()
+        strip = PolyCollection(
+            [[(at, _STRIP_FROM), (at + length, _STRIP_FROM), (at + length, 1), (at, 1)] for at, length in spans],
+            color=ORANGE,
+            linewidth=0.3,
+            label="pause",
+            transform=ax.get_xaxis_transform(),
+        )
+        ax.add_collection(strip, autolim=False)
+
+
+def few_steps(steps: Steps, *, ax: Axes | None = None) -> Axes:
+    """Plot every reading of a few of a job's steps, with a line for each GPU that shows them."""
+    label, unit, scale = _in_units(steps.counter, steps.example["value"])
+    ax = axes(ax, "Time since the job's start (s)", f"{label} ({unit})", height=2.4)
+    for gpu in steps.example.partition_by("node", "gpu"):
+        ax.plot(gpu["from_s"], gpu["value"] * scale, color=BLUE, alpha=0.6, linewidth=1)
+    ax.margins(x=0)
+    ax.ticklabel_format(useOffset=False)
     return ax
 
 
@@ -146,10 +178,15 @@ def _measured(job: Job, what: str) -> tuple[Picture, _Measure]:
     if column not in present:
         raise NothingToPlotError(f"the job has no {what} readings.", cure)
 
+    return picture, _Measure(column, *_in_units(column, picture.cells[column]))
+
+
+def _in_units(column: str, values: pl.Series) -> tuple[str, str, float]:
+    """Give a column's label, the unit that suits its values, and the factor that converts them."""
     label, own_unit = _DERIVED.get(column) or (COUNTERS[column].label, COUNTERS[column].unit)
-    units, largest = _SHOWN_UNITS.get(own_unit, {own_unit: 1}), picture.cells.select(pl.max(column)).item()
+    units, largest = _SHOWN_UNITS.get(own_unit, {own_unit: 1}), values.to_frame().max().item()
     unit = next((name for name, size in units.items() if largest >= size), list(units)[-1])
-    return picture, _Measure(column, label, unit, 1 / units[unit])
+    return label, unit, 1 / units[unit]
 
 
 def _time_axis(picture: Picture) -> tuple[str, float]:

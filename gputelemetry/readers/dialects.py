@@ -40,6 +40,7 @@ _DIALECTS = (
         },
     ),
 )
+_ONLY_AMDS = frozenset(("gfx_activity", "umc_activity", "gfx", "gfx_util", "gpu_use", "temperature_sensor_edge_c"))
 _MOST_GIB = 512  # a smaller capacity is in GiB: no card has so few MiB, nor more GiB
 
 
@@ -56,6 +57,13 @@ def plain_names(keys: Sequence[str]) -> dict[str, str]:
     for found in filter(None, map(_WANDB.fullmatch, keys)):
         plain[found[0]] = f"gpu{found[1]} {_WANDB_NAMES.get(found[2], found[2].replace('watts', ' [W]'))}"
     return plain
+
+
+def with_maker(rows: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
+    """Call the GPUs "AMD" in a table that has headers of only that maker's tools, and names no model."""
+    if "gpu_model" in rows.columns or _ONLY_AMDS.isdisjoint(map(spelling, names)):
+        return rows
+    return rows.with_columns(gpu_model=pl.lit("AMD", pl.Categorical))
 
 
 def with_vram_in_mib(rows: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:

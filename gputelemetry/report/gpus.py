@@ -4,9 +4,9 @@ import polars as pl
 
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent
-from gputelemetry.diagnosis.time_shares import counted as number_of
-from gputelemetry.diagnosis.time_shares import only_if, sentences
-from gputelemetry.diagnosis.time_shares import percent as share
+from gputelemetry.diagnosis.wording import counted as number_of
+from gputelemetry.diagnosis.wording import only_if, sentences
+from gputelemetry.diagnosis.wording import percent as share
 from gputelemetry.metrics.definitions import whole
 from gputelemetry.report.terminal import Shown, in_columns, spelled
 

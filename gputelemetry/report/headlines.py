@@ -14,6 +14,7 @@ from gputelemetry.report.meanings import MISHAPS
 
 Tables = Mapping[str, pl.DataFrame]
 Answers = Iterator[tuple[str, str]]
+_UNPROVEN = ", though the counters do not prove it"
 _USUAL_COUNT = 5
 _MOST_HOURS = 0.8
 
@@ -30,13 +31,24 @@ def headlines_for_user(tables: Tables, row: tickets.Row, site: Settings, when: s
     """Answer one user's questions. `row` is that user's summary."""
     answers = [("How much did you use?", tickets.use(row, when)), *_cost(tables, site)]
     answers += [("Could your jobs do more?", sentence) for sentence in tickets.outlook(row)]
-    if "limiters" in tables and (known := tables["limiters"].remove(limiter="unknown")).height:
-        meaning, share = known.select("meaning", pl.col("gpu_hour_share").fill_null(0)).row(0)
-        answers.append(("What held them back?", f"Above all {meaning} ({percent(share)} of your GPU-hours)."))
+    answers += _main_limit(tables)
     answers += _mishaps(tables)
     if "change" in row:
         answers.append(("Did it get better?", tickets.progress(row["change"])))
     return dict(answers)
+
+
+def _main_limit(tables: Tables) -> Answers:
+    """Name the limiter with the most hours, which may be one that is only the likeliest."""
+    limits = [
+        (share or 0, f"{lead} {meaning} ({percent(share or 0)} of your GPU-hours){doubt}.")
+        for name, lead, doubt in (("limiters", "Above all", ""), ("likeliest_limiters", "Most likely", _UNPROVEN))
+        if name in tables
+        for key, meaning, share in tables[name].select(pl.first(), "meaning", "gpu_hour_share").rows()
+        if key != "unknown"
+    ]
+    if limits:
+        yield "What held them back?", max(limits)[1]
 
 
 def listed(parts: list[str], word: str = "and") -> str:

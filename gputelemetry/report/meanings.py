@@ -58,6 +58,7 @@ _OF_TABLES = {
     "hours": ("part", "part", _HOURS),
     "findings": ("id", "about", FINDINGS),
     "limiters": ("limiter", "limiter", _LIMITERS),
+    "likeliest_limiters": ("likeliest", "likeliest", _LIMITERS),
     "hardware_needs": ("limited_by", "limited_by", _NEEDS),
 }
 

@@ -18,7 +18,7 @@ from gputelemetry.core.version import __version__
 from gputelemetry.diagnosis.rule import at_stake, recoverable
 from gputelemetry.plot.cascade import cascade_height
 from gputelemetry.plot.inputs import Job, NothingToPlotError
-from gputelemetry.plot.job import heatmap_height
+from gputelemetry.plot.job import few_steps, heatmap_height
 from gputelemetry.report import tickets, verdict
 from gputelemetry.report.headlines import describe_ratio
 from gputelemetry.report.worded import WordedStudy
@@ -65,7 +65,7 @@ def fleet_page(worded: WordedStudy, *, whole: bool) -> str:
 
 
 def job_page(job: Job, method: str, *, whole: bool = True) -> str:
-    row = job.to_dict()
+    row = job._for_verdict
     return _render("job.html", whole, job.to_frame(), title=verdict.headline(row), row=row, job=job, method=method)
 
 
@@ -91,7 +91,7 @@ def _templates() -> jinja2.Environment:
         finalize=lambda value: printable(value, keep_lines=True) if type(value) is str else value,
     )
     templates.globals.update(plot=plot, verdict=verdict, tickets=tickets, draw=_draw, version=__version__)
-    templates.globals.update(cascade_height=cascade_height, heatmap_height=heatmap_height)
+    templates.globals.update(cascade_height=cascade_height, heatmap_height=heatmap_height, few_steps=few_steps)
     templates.filters.update(heading=_heading, cell=_cell, figure=figure, percent=percent, known=_known)
     return templates
 

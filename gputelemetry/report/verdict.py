@@ -1,21 +1,28 @@
-"""One job's row in words."""
+"""One job's verdict in words: what limits it, where it waits, and its findings."""
 
 import textwrap
-from typing import Any
 
-from gputelemetry.core.schema import DIRECT_ACTIVITY
+import polars as pl
+
 from gputelemetry.core.tally import counted
 from gputelemetry.core.text import figure, percent, printable
-from gputelemetry.diagnosis.advice import NEXT_STEPS
 from gputelemetry.diagnosis.findings import BY_ID
-from gputelemetry.diagnosis.limiter import LIMITED_BY
-
-Row = dict[str, Any]
+from gputelemetry.diagnosis.next_steps import NEXT_STEPS, next_step
+from gputelemetry.diagnosis.outcomes import LIMITED_BY
+from gputelemetry.report.facts import CLASS_OF_ROOF, Row, at_the_site, duration, facts, has_direct_counter
 
 _WIDTH = 100
 _MOST_IN_BRIEF = 2
-_ROOFS = {"compute": "compute", "bandwidth": "memory"}  # the class that each goes with
-_OPENINGS = {"job": "It", "hardware": "The hardware is at fault: the job", "data": "The data is at fault: the job"}
+_MOST_GPUS_NAMED = 8
+_NOTABLE_LOSS = 0.2  # of a job's GPU-hours
+_NOTABLE_END = 0.05  # of them, spent before the first work or after the last
+_NOTABLE_SPEEDUP = 1.03
+_SAME_CYCLE_WITHIN = 0.2  # pauses that come this nearly once a step are part of the step
+_OPENINGS = {
+    "job": "It",
+    "hardware": "Through no fault of its own, it",
+    "data": "A problem with the telemetry: the job",
+}
 _SAYS_WHAT_TO_TRY = {
     "host": {"underfed", "bursty"},
     "imbalance": {"imbalanced", "slow_gpu"},
@@ -24,13 +31,15 @@ _SAYS_WHAT_TO_TRY = {
     "small_kernels": {"small_kernels", "slow_gpu"},
     "latency": {"far_from_roofs"},
 }
+_SAVES_NO_TIME = {"idle", "unused_gpus", "probable_hang"}
 
 
 def as_text(job: Row) -> str:
     from gputelemetry.report.terminal import in_columns  # Rich is slow to import, and a job table does without it
 
-    lines = [_wrapped(line) for line in (headline(job), *explanation(job))]
-    return "\n\n".join(["\n".join(lines), *map(_bullet, findings(job)), in_columns(facts(job), indent=2)])
+    opening, *rest = explanation(job)
+    paragraphs = [f"{_wrapped(headline(job))}\n{_wrapped(opening)}", *map(_wrapped, rest)]
+    return "\n\n".join([*paragraphs, *map(_bullet, findings(job)), in_columns(facts(job), indent=2)])
 
 
 def as_brief(job: Row) -> str:
@@ -53,18 +62,28 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 
 def headline(job: Row) -> str:
-    """Word a job's limiter and its costliest finding."""
+    """Word a job's limiter, or its likeliest, and its costliest finding."""
     name = f" ({job['name']})" if job["name"] else ""
     attempt = f", attempt {job['attempt']}," if job["attempt"] > 1 else ""
-    states = {"idle": "is idle", "unknown": "has an unknown limiter"}
-    state = states.get(job["limiter"]) or f"is limited by {LIMITED_BY[job['limiter']]}"
-    opening = f"Job {job['job_id']}{name}{attempt} {state}."
+    subject, likeliest = f"{job['job_id']}{name}{attempt}", _likeliest(job)
+    if likeliest is None:
+        opening = f"The samples do not show what limits job {subject.rstrip(',')}."
+    elif likeliest == "idle":
+        opening = f"Job {subject} is idle."
+    else:
+        opening = (
+            f"Job {subject} is {'most likely ' * (job['limiter'] == 'unknown')}limited by {LIMITED_BY[likeliest]}."
+        )
     if not job["findings"]:
         return opening + " There is nothing to flag." * _seems_well(job)
     first = _in_order(job)[0]
-    if _may_be_anothers(first, job) or (first["about"] == "data" and job["limiter"] != "unknown"):
+    if _may_be_anothers(first, job) or (first["about"] == "data" and likeliest):
         return opening
     return f"{opening} It {BY_ID[first['id']].summary}."
+
+
+def _likeliest(job: Row) -> str | None:
+    return next(iter(job["limiter_candidates"]), None)
 
 
 def _may_be_anothers(finding: Row, job: Row) -> bool:
@@ -78,153 +97,121 @@ def _in_order(job: Row) -> list[Row]:
 
 
 def _seems_well(job: Row) -> bool:
-    """Tell whether the counters show that a job runs at a roof, and loses less than half of its time."""
-    if not _has_direct_counter(job) or not job["gpu_hours"] or job["limiter"] not in _ROOFS:
-        return False
-    return bool(job["hours_busy"] - (job["busy_hours_sms_idle"] or 0) > job["gpu_hours"] / 2)
+    """Tell whether the counters show that a job runs at a roof, and waits for little of its time."""
+    return has_direct_counter(job) and job["limiter"] in CLASS_OF_ROOF and _lost_share(job) < _NOTABLE_LOSS
+
+
+def _lost_share(job: Row) -> float:
+    return float(1 - job["hours_busy"] / job["gpu_hours"]) if job["gpu_hours"] else 1
+
+
+def _used_hours(job: Row) -> float:
+    return float((job["gpu_hours"] or 0) - (job["hours_unused"] or 0) - (job["hours_unobserved"] or 0))
 
 
 def explanation(job: Row) -> list[str]:
-    """Say why a job has its limiter; what to try, if no finding says so; and its class."""
-    lines = [job["limiter_reason"]]
-    if job["limiter"] in NEXT_STEPS and not _SAYS_WHAT_TO_TRY[job["limiter"]] & set(job["findings"]):
-        lines.append(f"To go further: {NEXT_STEPS[job['limiter']]}")
-    return [*lines, _class(job)]
+    """Say why a job has its limiter; where in time it waits; and what to try. Findings can say the last two."""
+    paragraphs, likeliest = [job["limiter_reason"]], _likeliest(job)
+    has_paragraph = bool(_SAYS_WHAT_TO_TRY["host"] & set(job["findings"]))
+    pauses = [] if has_paragraph else _pauses(job)
+    if waits := " ".join([*pauses, *_other_waits(job, are_stalls_told=has_paragraph or bool(pauses))]):
+        paragraphs.append(waits)
+    if likeliest in NEXT_STEPS and not _SAYS_WHAT_TO_TRY[likeliest] & set(job["findings"]):
+        lead = f"If it is {LIMITED_BY[likeliest]}" if job["limiter"] == "unknown" else "To go further"
+        step = next_step(likeliest, job["gpu_model"])
+        paragraphs.append(f"{lead}: {step[0].lower()}{step[1:]}")
+    return paragraphs
 
 
-def _class(job: Row) -> str:
-    bound = job["bound"]
-    if _ROOFS.get(job["limiter"]) == bound:
-        bound += "-bound"
-    elif bound in _ROOFS.values():
-        bound += (
-            f" (its side of the roofline, {'which need not be' if job['limiter'] == 'unknown' else 'not'} its limiter)"
-        )
-    lacks_counters = job["limiter"] == "unknown" and job["busy_hours_at_roof"] is None  # its reason has named them
-    is_said = lacks_counters or job["limiter_reason"].startswith(job["bound_reason"])
-    return f"Class: {bound}." + ("" if is_said else f" {job['bound_reason']}")
+def _other_waits(job: Row, *, are_stalls_told: bool) -> list[str]:
+    """Name the waits that are too short for a finding, where the job still loses a notable share of its time."""
+    if not (used := _used_hours(job)) or not has_direct_counter(job) or 1 - job["hours_busy"] / used < _NOTABLE_LOSS:
+        return []
+    parts = {"startup": ("slow_start", "before their first work"), "tail": ("idle_tail", "after their last")}
+    if job["limiter"] in CLASS_OF_ROOF and not are_stalls_told:
+        parts |= {"stalled": ("", "between stretches of work"), "imbalance": ("imbalanced", "for the busiest one")}
+    waits = [
+        f"{duration(share * job['duration_s'])} ({percent(share)}) {words}"
+        for part, (finding, words) in parts.items()
+        if (share := job[f"hours_{part}"] / used) >= _NOTABLE_END and finding not in job["findings"]
+    ]
+    if waits and "after their last" in waits[0]:
+        waits[0] += " work"
+    return [f"The GPUs waited {', and '.join(waits)}."] if waits else []
+
+
+def _pauses(job: Row) -> list[str]:
+    """Say how many pauses a job has, how long and how often they are, and for whom."""
+    if not (rhythm := job.get("rhythm")) or (pauses := rhythm.pauses).is_empty():
+        return []
+    length, gap = pl.col("duration_s"), pl.col("from_s").diff().median()
+    usual, longest, every_s = pauses.select(usual=length.median(), longest=length.max(), gap=gap).row(0)
+    if pauses.height <= 2:
+        each = (f"for {_seconds(seconds)} from {duration(at)}" for at, seconds in pauses["from_s", "duration_s"].rows())
+        text = f"It paused {' and '.join(each)} into the job"
+    else:
+        text = f"It paused {pauses.height:,} times, typically for {_seconds(usual)} and every {_seconds(every_s)}"
+        if rhythm.steps and abs(every_s / rhythm.steps.period_s - 1) < _SAME_CYCLE_WITHIN:
+            text += ", which is once in each step"
+        text += f"; the longest pause took {_seconds(longest)}" * (longest > 2 * usual)
+    named = pauses["waiting_for"].drop_nulls()
+    if named.is_empty():
+        return [f"{text}."]
+    how_often = "Each time" if len(named) == pauses.height else f"In {counted(len(named), 'pause')}"
+    return [f"{text}.", f"{how_often}, the others waited for {_gpus(named.explode().unique().sort().to_list(), job)}."]
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.2g} s" if seconds < 9.95 else duration(seconds)
 
 
 def findings(job: Row) -> list[Row]:
-    """Give the details of each of a job's findings, with a `title` and `lines` of text."""
+    """Give a paragraph for each cause among a job's findings: its details, with a `title` and `lines` of text."""
     described = []
-    for finding in _in_order(job):
-        about, hours = finding["about"], round(finding["gpu_hours"] or 0, 6)
-        opening = "It may have" if _may_be_anothers(finding, job) else _OPENINGS[about]
-        title = f"{opening} {BY_ID[finding['id']].summary} ({finding['id']})"
-        stake = f": {figure(hours)} GPU-hours at stake" if hours and about != "data" else ""
-        lines = [finding["evidence"], _place(finding, job), f"Try: {finding['advice']}"]
-        described.append(finding | {"title": title + stake, "lines": list(filter(None, lines))})
+    for finding in _by_cause(job):
+        opening = "It may have" if _may_be_anothers(finding, job) else _OPENINGS[finding["about"]]
+        title = f"{opening} {finding['summary']} ({finding['id']}){_at_stake(finding, job)}"
+        is_of_pauses = _SAYS_WHAT_TO_TRY["host"] & set(finding["id"].split(", "))
+        when = " ".join(_pauses(job)) if is_of_pauses else ""
+        lines = [finding["evidence"], when or _place(finding, job), f"Try: {finding['advice']}"]
+        described.append(finding | {"title": title, "lines": list(filter(None, lines))})
     return described
 
 
+def _by_cause(job: Row) -> list[Row]:
+    """Join the findings that have one cause, and leave out one that the limiter's reason has already said."""
+    found: dict[str, Row] = {each["id"]: each | {"summary": BY_ID[each["id"]].summary} for each in _in_order(job)}
+    if job["limiter"] == "unknown" and "To settle it" in job["limiter_reason"]:
+        found.pop("partial_counters", None)
+    if len(both := [name for name in found if name in _SAYS_WHAT_TO_TRY["host"]]) > 1:
+        hours = found["bursty"]["gpu_hours"] + found["underfed"]["gpu_hours"]
+        found[both[0]] = found["bursty"] | {"id": ", ".join(both), "gpu_hours": hours}
+        del found[both[1]]
+    return list(found.values())
+
+
+def _at_stake(finding: Row, job: Row) -> str:
+    hours, used = round(finding["gpu_hours"] or 0, 6), _used_hours(job)
+    if not hours or finding["about"] == "data":
+        return ""
+    speedup = used / (used - hours) if hours < used and finding["id"] not in _SAVES_NO_TIME else 1
+    rounded = round(speedup, 2 if speedup < 1.2 else 1 if speedup < 10 else 0)
+    return f": {figure(hours)} GPU-hours at stake" + f", up to {figure(rounded)} times faster" * (
+        speedup >= _NOTABLE_SPEEDUP
+    )
+
+
+def _gpus(places: list[str], job: Row) -> str:
+    names = [name.rpartition(":")[2] for name in places] if job["nodes"] == 1 else places
+    others = " and others" * (len(names) > _MOST_GPUS_NAMED)
+    return f"GPU{'s' * (len(names) > 1)} {', '.join(names[:_MOST_GPUS_NAMED])}{others}"
+
+
 def _place(finding: Row, job: Row) -> str:
-    parts = []
-    if where := finding["where"]:
-        names = [name.rpartition(":")[2] for name in where] if job["nodes"] == 1 else where
-        parts.append(f"On GPU{'s' * (len(where) > 1)} {', '.join(names[:8])}{' and others' * (len(where) > 8)}.")
+    parts = [f"On {_gpus(finding['where'], job)}."] if finding["where"] and "bursty" not in finding["id"] else []
     if since := finding["since"]:
         # Without clock times, `since` counts from 1970.
         seconds = (since - job["start"]).total_seconds() if job["start"] else since.timestamp()
-        clock = f" ({since:%Y-%m-%d %H:%M} UTC)" if job["start"] else ""
-        parts.append(f"From {_duration(seconds)} into the job{clock}." if seconds >= 1 else "From the start.")
+        clock = f" ({at_the_site(since, job)})" if job["start"] else ""
+        parts.append(f"From {duration(seconds)} into the job{clock}." if seconds >= 1 else "From the start.")
     return " ".join(parts)
-
-
-def facts(job: Row) -> list[tuple[str, str]]:
-    known = [("Allocation", _allocation(job))]
-    if job["start"]:
-        who = "".join(f", {job[name]}" for name in ("user", "account", "state") if job[name])
-        known.append(("Ran", f"{job['start']:%Y-%m-%d %H:%M:%S} UTC, for {_duration(job['duration_s'])}{who}"))
-    if job["attribution"] == "ambiguous":
-        return known
-    return [
-        *known,
-        ("Activity", _activity(job)),
-        *_links(job),
-        ("Roofline", _roofline(job)),
-        ("Imbalance", _imbalance(job)),
-        ("Steadiness", _steadiness(job)),
-        ("HBM", _memory(job)),
-        ("Energy", _energy(job)),
-        ("Coverage", f"{percent(job['coverage'])} of the allocated GPU time has an activity reading"),
-    ]
-
-
-def _allocation(job: Row) -> str:
-    model = f" ({job['gpu_model']})" if job["gpu_model"] else ""
-    gpus, nodes = counted(job["gpus"], "GPU"), counted(job["nodes"], "node")
-    hours = "" if job["gpu_hours"] is None else f", {figure(job['gpu_hours'])} GPU-hours"
-    return f"{gpus}{model} on {nodes}{hours}"
-
-
-def _duration(total_s: float) -> str:
-    minutes, seconds = divmod(round(total_s), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return " ".join(f"{count} {unit}" for count, unit in ((minutes, "min"), (seconds, "s")) if count) or "0 s"
-
-
-def _has_direct_counter(job: Row) -> bool:
-    return any(job[f"{name}_mean"] is not None for name in DIRECT_ACTIVITY)
-
-
-def _activity(job: Row) -> str:
-    if job["activity_mean"] is None:
-        return "not measured"
-    mean = f"{percent(job['activity_mean'])} on average"
-    text = mean if _has_direct_counter(job) else f"at least {mean} (from pipes and DRAM; no utilization counter)"
-    for name, label in (("sm_active_mean", "SMs active"), ("sm_occupancy_mean", "occupancy")):
-        text += "" if job[name] is None else f", {label} {percent(job[name])}"
-    return text + (f"; {job['unused_gpus']} of {counted(job['gpus'], 'GPU')} unused" if job["unused_gpus"] else "")
-
-
-def _links(job: Row) -> list[tuple[str, str]]:
-    rates = []
-    for link in ("NVLink", "PCIe"):
-        if known := [rate for way in ("tx", "rx") if (rate := job[f"{link.lower()}_{way}_bytes_s_mean"]) is not None]:
-            rates.append(f"{link} {figure(round(max(known) / 1e9, 2))} GB/s")
-    return [("Links", f"{', '.join(rates)} for each GPU, in the busier direction")] if rates else []
-
-
-def _roofline(job: Row) -> str:
-    names = ("fp64", "fp32", "fp16", "tensor", "int", "dram")
-    means = [f"{name} {percent(mean)}" for name in names if (mean := job[f"{name}_active_mean"]) is not None]
-    roof = "" if job["roof_fraction"] is None else f"; at {percent(job['roof_fraction'])} of its roof while busy"
-    return ", ".join(means) + roof if means else "not measured"
-
-
-def _imbalance(job: Row) -> str:
-    if job["spatial_imbalance"] is None:
-        return _not_known(job)
-    return f"{job['spatial_imbalance']:.2f} between GPUs (0 is even; one of four working is 0.75)"
-
-
-def _steadiness(job: Row) -> str:
-    if job["steadiness"] is not None:
-        return f"{job['steadiness']:.2f} on the least steady GPU (1 is constant activity)"
-    return _not_known(job) if job["spatial_imbalance"] is None else "not known: the counters were mostly frozen"
-
-
-def _not_known(job: Row) -> str:
-    return "not measured" if job["activity_mean"] is None else "not defined: no GPU was seen working"
-
-
-def _memory(job: Row) -> str:
-    if job["hbm_peak_mib"] is None:
-        return "not measured"
-    text = f"peak {job['hbm_peak_mib'] / 1024:.1f} GiB"
-    if capacity_mib := job["hbm_capacity_mib"]:
-        share = job["hbm_peak_mib"] / capacity_mib
-        text += f", {percent(share)} of capacity ({capacity_mib / 1024:.0f} GiB)"
-        if job["hbm_peak_fraction"] > share + 0.01:
-            text += f"; a smaller GPU reached {percent(job['hbm_peak_fraction'])}"
-    return text
-
-
-def _energy(job: Row) -> str:
-    if job["energy_j"] is None:
-        return "not measured"
-    watt_hours = job["energy_j"] / 3600
-    total = f"{figure(watt_hours / 1000)} kWh" if watt_hours >= 1000 else f"{figure(watt_hours)} Wh"
-    return f"{total}, or {job['energy_wh_per_gpu_hour']:.0f} Wh per GPU-hour"

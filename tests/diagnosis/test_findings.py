@@ -8,7 +8,7 @@ from helpers import PROJECT, assert_same_table, gpu, write
 
 import gputelemetry as gt
 from gputelemetry.diagnosis.findings import BY_ID
-from gputelemetry.diagnosis.limiter import LIMITED_BY
+from gputelemetry.diagnosis.outcomes import LIMITED_BY
 
 
 def test_planted_problems_are_recovered(tmp_path):

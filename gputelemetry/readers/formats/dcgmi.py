@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import polars as pl
 
+from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.errors import NotTelemetryError
 from gputelemetry.core.schema import SECOND
 from gputelemetry.files.context import because
@@ -18,6 +19,8 @@ FORMAT = "dcgmi dmon"
 _HEADER = r"(?i)^\s*#\s*Entity\s"
 _ENTITY = r"^\s*GPU(-I|-CI)?\s+\d+\s"
 _NOT_A_ROW = r"(?i)^\s*(#|id\b|dmon was stopped)"
+# dmon prints the number of a field for which it has no short name.
+_NAMES = {str(counter.dcgm_id): name for name, counter in COUNTERS.items() if counter.dcgm_id}
 
 
 def sniff(source: Source) -> bool:
@@ -52,7 +55,9 @@ def read(source: Source, context: ReadContext) -> Iterator[pl.DataFrame]:
         for (section_header,), section in lines.group_by("header", maintain_order=True):
             fields = section_header.replace("#", " ").split()[1:]
             if section_header not in tables:
-                tables[section_header] = Table([*keys, *fields], context, dcgm=True)
+                tables[section_header] = Table(
+                    [*keys, *(_NAMES.get(each, each) for each in fields)], context, dcgm=True
+                )
             cells = _cells(section, section_header, fields, block.unfinished, context)
             if cells.height:
                 yield tables[section_header].samples(cells.drop("line", *["time"] * is_stamped), cells["line"])

@@ -13,7 +13,7 @@ from gputelemetry.files.times import with_dates
 from gputelemetry.readers.capacity import with_capacity
 from gputelemetry.readers.cells import CounterCells
 from gputelemetry.readers.context import ReadContext
-from gputelemetry.readers.dialects import with_vram_in_mib
+from gputelemetry.readers.dialects import with_maker, with_vram_in_mib
 from gputelemetry.readers.headers import Column
 from gputelemetry.readers.identity import gpu_indices, labels
 from gputelemetry.readers.mapping import MAP_CURE
@@ -107,7 +107,8 @@ class Table:
         if "time" not in role:
             rows = timed_by_sweep(rows, self._context).drop("sweeps", "stamp")
         rows.drop_in_place("line")
-        return with_capacity(folded(with_vram_in_mib(rows, self.headers.names), self._context))
+        rows = with_maker(with_vram_in_mib(rows, self.headers.names), self.headers.names)
+        return with_capacity(folded(rows, self._context))
 
     def _nodes(self, role: dict[str, pl.Series], rows: int) -> pl.Series:
         if "node" in role:

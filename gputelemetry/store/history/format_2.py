@@ -17,6 +17,8 @@ _RENAMED = {
     "time_of_load_min": "is_loaded_first",
     "time_of_work_max": "is_working_last",
     "time_of_slowdown_min": "is_slowed_first",
+    **{f"is_spinning_{how}": f"runs_without_work_{how}" for how in ("sum", "count")},
+    **{f"spinning_power_w_{how}": f"power_without_work_{how}" for how in ("sum", "count")},
 }
 
 

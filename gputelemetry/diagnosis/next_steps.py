@@ -1,0 +1,84 @@
+"""Say what to run or collect next, in the tools of a job's own hardware, and only what its samples lack."""
+
+import re
+from typing import NamedTuple
+
+import polars as pl
+
+from gputelemetry.core.counters import COUNTERS
+from gputelemetry.diagnosis.wording import listed
+
+col = pl.col
+
+_AMD = r"(?i)\bamd\b|instinct|radeon|\bMI\d"
+_WITHOUT_PROFILING_COUNTERS = r"(?i)geforce|titan|jetson|tegra"
+_UTILIZATION_FIELD = 203  # the collector reads it through NVML, so the counters' table has no DCGM field for it
+_IS_AMD = col("gpu_model").str.contains(_AMD).fill_null(False)
+# Under MIG there is no `gpu_util`, and the card's `gr_active` reads 0.
+IS_UNDER_MIG = (col("gr_active_mean") == 0) & (col("sm_active_mean") > 0) & col("gpu_util_mean").is_null()
+
+
+class _Tools(NamedTuple):
+    timeline: str
+    statistics: str
+    launches: str
+    stalls: str
+    collectives: str
+    sharing: str
+
+
+_OF_NVIDIA = _Tools(
+    timeline="nsys profile --trace=cuda,nvtx,osrt,mpi",
+    statistics="nsys profile --stats=true",
+    launches="ncu --section LaunchStats",
+    stalls="ncu --section Occupancy --section WarpStateStats",
+    collectives="NCCL",
+    sharing=" with MPS",
+)
+_OF_AMD = _Tools(
+    timeline="rocprofv3 --sys-trace",
+    statistics="rocprofv3 --kernel-trace --stats",
+    launches="rocprofv3 --kernel-trace",
+    stalls="rocprof-compute",
+    collectives="RCCL",
+    sharing="",
+)
+# For each limiter that a program can do something about. The fields are those of `_Tools`.
+NEXT_STEPS = {
+    "host": "Record a minute with {timeline}, and see what the CPU does between kernels. The usual cures are more CPU"
+    " cores, input on fast local storage, and fewer calls that wait for the GPU.",
+    "imbalance": "Time each rank's step, and move work from the busy GPUs to the quiet ones.",
+    "transfer": "Find the largest copies with {timeline}. Keep that data on the GPU; or copy it from pinned memory on a"
+    " second stream, so that kernels run meanwhile.",
+    "communication": "Record a few steps with {timeline}, and look for {collectives} or MPI calls with no computation"
+    " beside them. Overlap the two, or give each GPU more work between exchanges. To see whether fewer GPUs would do,"
+    " run it on half as many and use gputelemetry scaling.",
+    "small_kernels": "List the longest kernels with {statistics}, and check their grid and block sizes with {launches}."
+    " Use larger batches or grids, fuse kernels, or run several copies on one GPU{sharing}.",
+    "latency": "Profile the longest kernels with {stalls}, and see what their threads wait for: scattered memory"
+    " accesses, barriers, or too few threads to hide either.",
+}
+
+
+def with_tools(text: str) -> pl.Expr:
+    """Fill the names of tools into a text, for the maker of each job's GPUs."""
+    amd, nvidia = (pl.lit(text.format(**tools._asdict())) for tools in (_OF_AMD, _OF_NVIDIA))
+    return pl.when(_IS_AMD).then(amd).otherwise(nvidia)
+
+
+def next_step(limiter: str, gpu_model: str | None) -> str:
+    """Give one job's entry of `NEXT_STEPS`."""
+    return NEXT_STEPS[limiter].format(**(_OF_AMD if re.search(_AMD, gpu_model or "") else _OF_NVIDIA)._asdict())
+
+
+def to_collect(*counters: str) -> pl.Expr:
+    """Say how to get those of some counters that a job lacks. The clause can follow "To settle it,"."""
+    fields = sorted((COUNTERS[name].dcgm_id or _UTILIZATION_FIELD, name) for name in counters)
+    lacking = (pl.when(col(f"{name}_mean").is_null()).then(pl.lit(f"{name} ({field})")) for field, name in fields)
+    missing = pl.concat_list(lacking).list.drop_nulls()
+    has_no_more = _IS_AMD | col("gpu_model").str.contains(_WITHOUT_PROFILING_COUNTERS) | IS_UNDER_MIG
+    return (
+        pl.when(has_no_more | (missing.list.len() == 0))
+        .then(with_tools("profile a minute of it with {statistics}"))
+        .otherwise(pl.format("record a run with gputelemetry collect, or have DCGM add {}", listed(missing)))
+    )
