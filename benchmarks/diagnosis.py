@@ -4,6 +4,8 @@ python benchmarks/diagnosis.py ../shared/real [--verdicts]
 """
 
 import argparse
+import csv
+import runpy
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -24,6 +26,17 @@ LIMITERS = {
     "h100/h100x8_train_infer_split.csv.gz": "imbalance",
     "dcgmi/a100_mnist_train.txt": "host",
     "dcgmi/a100_square_131072x1.txt": "small_kernels",
+}
+CHECKPOINTED = (
+    "pauses/h100x8_checkpoint_every_10.csv.gz",
+    "pauses/h100x8_checkpoint_every_500.csv.gz",
+    "wild/h100x8_no_index.csv.gz",
+)
+# The seconds of a step, by the authors' logs.
+STEPS = {
+    "h100/h100x8_grad_accum.csv.gz": 5.9,
+    "limiters/h100x8_fsdp_cpu_offload.csv.gz": 3.6,
+    "h100/h100x8_train_infer_split.csv.gz": 0.44,
 }
 # A coarser sampler may lose a finding. It may also find one of a pair for the other, since both are about pauses.
 _PAUSES = {"bursty", "underfed"}
@@ -94,7 +107,59 @@ def servers(real: Path, store: Path) -> pl.DataFrame:
     return gt.characterize(gt.ingest(samples, store, jobs=pods))
 
 
+def labelled(folder: Path) -> Iterator[tuple[set[str], gt.JobProfile]]:
+    """Yield each model-labelled run, after the limiters that its label allows."""
+    for run in csv.DictReader((folder / "labels.tsv").read_text().splitlines(), delimiter="\t"):
+        words = run["options"].split()
+        options = dict(zip(words[::2], words[1::2], strict=True))
+        interval = float(options["--interval"]) if "--interval" in options else None
+        job = gt.classify(folder / run["file"], interval=interval, only_gpus=options.get("--only-gpus"))
+        yield set(run["limiter"].split("|")), job
+
+
+def labelled_scores(folder: Path) -> list[int]:
+    """Count the runs, and those whose label is the likeliest, is a candidate, and is contradicted by `limiter`."""
+    marks = [
+        (
+            True,
+            not label.isdisjoint(job.limiter_candidates[:1]),
+            not label.isdisjoint(job.limiter_candidates),
+            job.limiter not in {*label, "unknown"},
+        )
+        for label, job in labelled(folder)
+    ]
+    return [sum(column) for column in zip(*marks, strict=True)]
+
+
+def hours_with_power_down(samples: pl.DataFrame) -> float:
+    """Give the GPU-hours under half the working power, from when a GPU first draws more until its last kernels end."""
+    is_up = pl.col("power_w") > pl.col("power_w").quantile(0.99) / 2
+    is_inside = pl.col("time").is_between(
+        pl.col("time").filter(is_up).min(), pl.col("time").filter(pl.col("gpu_util") > 0.5).max()
+    )
+    return samples.filter(is_inside, ~is_up)["span_s"].sum() / 3600
+
+
+def _summary(real: Path) -> Iterator[tuple[str, str]]:
+    runs, *counts = labelled_scores(real / "labelled")
+    labels = ("the likeliest candidate is right", "the label is among the candidates", "limiter is stated and wrong")
+    yield from ((f"labelled: {label}", f"{count} of {runs}") for label, count in zip(labels, counts, strict=True))
+    for name in CHECKPOINTED:
+        job = gt.classify(real / name, gpus=8)
+        at_stake, down = job.recoverable_gpu_hours, hours_with_power_down(job.samples)
+        yield (
+            f"{job.job_id}: GPU-hours at stake; with power down",
+            f"{at_stake:.3f}; {down:.3f} ({at_stake / down - 1:+.0%})",
+        )
+    for name, logged_s in STEPS.items():
+        job = gt.classify(real / name)
+        yield f"{job.job_id}: seconds of a step; by its log", f"{job.period_s:.2f}; {logged_s}"
+    yield from runpy.run_path(str(Path(__file__).with_name("power_cap.py")))["summary_rows"](real)
+
+
 def _verdicts(real: Path) -> Iterator[str]:
+    yield from (f"=== labelled {' or '.join(sorted(label))}\n{job}\n" for label, job in labelled(real / "labelled"))
+    yield from (f"=== {name}\n{gt.classify(real / name, gpus=8)}\n" for name in CHECKPOINTED)
     for path in (path for folder in _FOLDERS for path in sorted((real / folder).iterdir())):
         with suppress(gt.TelemetryError):  # some need a reading option, or are not telemetry
             yield f"=== {path.relative_to(real)}\n{gt.classify(path)}\n"
@@ -105,6 +170,9 @@ def _tally(values: pl.Series) -> str:
 
 
 def main(real: Path) -> None:
+    for label, result in _summary(real):
+        print(f"{label:<72}{result}")
+
     print("The limiter at the full rate; then those of 20 resamplings at each interval, and any new advice")
     for name, expected in LIMITERS.items():
         table = stories(real / name)

@@ -195,7 +195,7 @@ def _at_a_roof(settings: Settings) -> list[Case]:
         Case(is_inferred & (height < least).fill_null(True), "unknown", pl.format(unseen, _COLLECT_ALL)),
         too_close(
             ~is_inferred & _is_within_noise(height - least, col("work_deviation")),
-            pl.format("whether a roof limits it: they put its busiest pipe or DRAM at {}", percent(share)),
+            pl.format("whether a roof limits it, with its busiest pipe or DRAM {} busy", percent(share)),
             [pl.when(is_at_roof).then(roof), loss, roof],
         ),
         Case(is_at_roof & is_compute, "compute", reached(pipe)),

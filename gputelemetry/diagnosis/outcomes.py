@@ -71,8 +71,9 @@ def too_close(when: pl.Expr, question: pl.Expr, candidates: list[pl.Expr]) -> Ca
     """Make the case of a job whose samples are too few to decide a question."""
     samples, may_guess = whole(col("working_samples")), col("working_samples") >= _LEAST_SAMPLES_TO_GUESS
     reason = sentences(
-        pl.format("{} of each GPU are too few to tell {}.", counted(samples, "sample"), question),
-        pl.when(may_guess).then(pl.format("They point to {}.", listed(_IN_WORDS, "or else"))),
-        "Sample more often, or for longer.",
+        pl.when(may_guess)
+        .then(pl.format("It is too close to call {}. The samples point to {}.", question, listed(_IN_WORDS, "or else")))
+        .otherwise(pl.format("{} of each GPU are too few to tell {}.", counted(samples, "sample"), question)),
+        "To be sure, sample more often, or for longer.",
     )
     return Case(when, "unknown", reason, [pl.when(may_guess).then(each) for each in candidates])

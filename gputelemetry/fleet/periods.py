@@ -104,9 +104,11 @@ def _shared_out(pieces: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
     # A suspended job held nothing meanwhile. The time that has no samples is spread evenly.
     seen_share = (pl.col("seen_held").sum().over("at") / hours).fill_nan(0).clip(0, 1)
     share = seen_share * as_seen("seen_held") + (1 - seen_share) * pl.col("share")
+    # The history has spinning as activity, and does not say when it was. So that is spread over the activity.
+    spun = pl.col("seen_busy") * (1 - busy / pl.col("seen_busy").sum().over("at")).clip(0, 1).fill_nan(0)
     pieces = (
         pieces.with_columns(pl.col("^seen_.*$").fill_null(0))
-        .with_columns(share=share)
+        .with_columns(share=share, seen_idle=pl.col("seen_idle") + spun)
         .with_columns(hours * pl.col("share"))
         .with_columns(busy_share=fitting(as_seen("seen_busy"), busy, hours))
         .with_columns(pl.col(_BUSY) * pl.col("busy_share"))

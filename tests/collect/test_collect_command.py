@@ -59,7 +59,7 @@ def test_it_passes_on_input_output_and_exit_code_and_ends_with_the_verdict(node,
     result = run("collect", "-o", tmp_path, "--interval", 0.12, "--", "sh", "-c", script, "$(a b);", input="in\n")
     assert (result.returncode, result.stdout) == (3, "in\n")
     assert result.stderr.startswith("$(a b);\n")
-    assert "Class: compute" in result.stderr and "2 GPUs (Simulated H100)" in result.stderr
+    assert "compute-bound" in result.stderr and "2 GPUs (Simulated H100)" in result.stderr
 
 
 def test_the_command_inherits_all_that_we_did_and_dies_as_in_a_shell(node, tmp_path, monkeypatch):

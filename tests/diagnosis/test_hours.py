@@ -84,6 +84,7 @@ def test_hours_add_up_on_a_machine(simulated):
         *HOURS,
         *BUSY_HOURS,
         "limiter",
+        "limiter_candidates",
         "limiter_reason",
         "recoverable_gpu_hours",
         "findings",

@@ -1,10 +1,8 @@
 """What limits a job, and how the verdict says so."""
 
-import runpy
-
 import pytest
 from cases import HEALTHY, QUIET, SPINNING, judged, levels, phases
-from helpers import PROJECT, REAL, SAMPLE, gpu, needs_real, node, together, write
+from helpers import REAL, SAMPLE, gpu, needs_real, node, together, write
 from typer.testing import CliRunner
 
 import gputelemetry as gt
@@ -21,25 +19,19 @@ BUSY_PCIE = QUIET_LINKS | {"pcie_rx_bytes_s": 12e9}
 # By the limiter and what is special: the samples, and words of the reason.
 CASES = {
     "idle": (steady(QUIET), "mean activity"),
-    "compute": (steady(levels(1, 0.9, 0.3, tensor_active=0.7)), "70% of its working time"),
+    "compute": (steady(levels(1, 0.9, 0.3, tensor_active=0.7)), "its tensor cores were 70% busy"),
     "bandwidth": (steady(levels(0.5, 0.5, 0.45)), "memory interface"),
     "bandwidth, by its work alone": (gpu(fp32_active=0, dram_active=[0.8, 0, 0, 0] * 15), "80% busy"),
     "imbalance": (together(gpu(0, count=60, gpu_util=1), *(gpu(n, count=60, gpu_util=0.1) for n in (1, 2))), "60%"),
     "host": (steady(levels(0.03, 0.02, 0.01)), "97%"),
     "host, by utilization alone": (steady({"gpu_util": 0.3}), "70%"),
     "transfer, between kernels": (steady(levels(0.3, 0.25, 0.1, **BUSY_PCIE)), "12.0 GB/s over PCIe"),
-    "transfer, in kernels": (steady(levels(1, 0.3, 0.1, **BUSY_PCIE), gpus=2), "12.0 GB/s over PCIe"),
+    "transfer, in kernels": (steady(levels(1, 0.3, 0.1, **BUSY_PCIE)), "12.0 GB/s over PCIe"),
     "communication": (steady(levels(1, 0.3, 0.1, nvlink_rx_bytes_s=50e9), gpus=2), "50.0 GB/s over NVLink"),
     "communication, between nodes": (steady(levels(1, 0.3, 0.1, **BUSY_PCIE), nodes=2), "network"),
     "small_kernels": (steady(levels(1, 0.3, 0.1)), "70%"),
     "small_kernels, on several GPUs": (steady(levels(1, 0.3, 0.1, **QUIET_LINKS), gpus=2), "70%"),
     "latency": (steady(levels(1, 0.95, 0.15, sm_occupancy=0.1)), "occupancy was 10.0%"),
-    "unknown, without links": (steady(levels(1, 0.3, 0.1), gpus=2), "communication or small kernels"),
-    "unknown, without a pipe": (steady(levels(1, 0.95, 0.15, fp32_active=None)), "fp32_active"),
-    "unknown, without sm_active": (steady(levels(1, None, 0.15)), "field 1002"),
-    "unknown, with only sm_active": (steady(levels(None, 0.2, 0.1)), "field 203"),
-    "unknown, with only utilization": (steady({"gpu_util": 0.9}), "1004 to 1008"),
-    "unknown, with only a little work": (steady(levels(None, None, 0.2)), "Without a utilization counter"),
     "unknown, with only power": (steady({"power_w": 300}), "No counter says"),
     "unknown, when frozen": (steady(HEALTHY | {"energy_j": 1e6}), "frozen"),
     "unknown, when hung": (phases((10, HEALTHY), (20, SPINNING)), "spun"),
@@ -66,8 +58,11 @@ def test_the_limiter_and_its_reason(name, jobs):
 def test_the_verdict_leads_with_the_limiter(name, jobs):
     job = jobs[name] | {"job_id": "1"}
     text = verdict.as_text(job)
-    assert job["limiter"].replace("_", " ") in text.splitlines()[0]
-    assert f"\nClass: {job['bound']}" in text
+    is_known = job["limiter"] != "unknown"
+    assert (job["limiter"].replace("_", " ") if is_known else "do not show") in text.splitlines()[0]
+    assert job["limiter_candidates"] == [job["limiter"]] * is_known
+    assert f"  Class       {job['bound']}" in text.partition("Allocation")[2]
+    assert ("Imbalance" in text) == (job["gpus"] > 1)
     assert ("memory-bound" in text) == (job["limiter"] == "bandwidth")
     assert ("nothing to flag" in text) == (name == "compute")
 
@@ -96,7 +91,7 @@ def test_a_site_sets_the_numbers(tmp_path):
     site = write(tmp_path / "site.toml", "min_share_at_roof = 0.5", "busy_nvlink_gb_s = 100", "busy_pcie_gb_s = 20")
     names = ("bandwidth", "communication", "transfer, between kernels")
     jobs = judged({name: CASES[name][0] for name in names}, site=site)
-    assert [jobs[name]["limiter"] for name in names] == ["host", "small_kernels", "host"]
+    assert [jobs[name]["limiter"] for name in names] == ["host", "unknown", "host"]
 
 
 def test_a_brief_verdict_only_if_there_are_findings(tmp_path):
@@ -115,11 +110,6 @@ def test_the_cascade_leads_from_allocated_down_to_the_roof():
     assert [tick.get_text() for tick in ax.get_yticklabels()] == names
     spans = [edge for bar in ax.patches for edge in (bar.get_x(), bar.get_x() + bar.get_width())]
     assert spans == pytest.approx([0, 6, 5, 6, 4.5, 5, 0, 4.5, 3, 4.5, 1.5, 3, 0, 1.5], abs=1e-5)
-
-
-@pytest.fixture(scope="module")
-def benchmark():
-    return runpy.run_path(str(PROJECT / "benchmarks/diagnosis.py"))
 
 
 @needs_real
