@@ -71,6 +71,8 @@ FUNCTIONS = [
         "gt.phases": lambda phased_trace: gt.phases(phased_trace),
         "gt.power_cap of a trace": lambda trace: gt.power_cap(trace, [250, 300], limit_w=400),
         "gt.JobProfile.samples": lambda new_job: new_job.samples,
+        "gt.JobProfile.pauses": lambda new_job: new_job.pauses,
+        "gt.JobProfile.period_s": lambda new_job: new_job.period_s,
         "gt.JobProfile.by gpu": lambda job: job.by("gpu"),
         "gt.JobProfile.by 30s": lambda job: job.by("30s"),
         "gt.JobProfile.to_dict": lambda job: job.to_dict(),

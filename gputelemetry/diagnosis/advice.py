@@ -27,6 +27,7 @@ _MOST_CHANCE_OF_MISSED_WORK = 0.001  # at most one job in a thousand is wrongly 
 _OTHER_TASK_BELOW = 0.25  # of the busiest GPU's activity: ranks that share one task seldom differ as much
 _ROOM_FOR_A_LARGER_BATCH = 0.5  # of HBM: even if all of it grew with the batch, twice the batch would fit
 _LEAST_SPINNING_SAMPLES = 3  # of each GPU: fewer may have caught moments between two kernels
+_LEAST_SPINNING_S = 15  # ranks spin for some seconds while a job sets up
 _MOSTLY_SPUN = 0.6
 _OFTEN_CAPPED = 0.5  # a GPU touches its power cap now and then in most jobs, which is not worth a remark
 
@@ -67,7 +68,7 @@ _SEE_THE_RANKS_LOG = (
 )
 _MAY_TRAIN = _HOLDS_DATA & (col("dominant_pipe") != "fp64").fill_null(True)
 _MORE_WORKERS = only_if(
-    _MAY_TRAIN, "If it trains a network, gputelemetry training workers finds how many data-loading workers it needs."
+    _MAY_TRAIN, "If it trains a network, size its data loader with gputelemetry training workers."
 )
 _LARGER_BATCH = pl.when(_MAY_TRAIN, col("hbm_peak_fraction") < _ROOM_FOR_A_LARGER_BATCH).then(
     pl.format("HBM was at most {} full, so a larger batch should fit.", percent(col("hbm_peak_fraction")))
@@ -108,8 +109,10 @@ def _works_in_bursts(limits: Limits) -> pl.Expr:
     pauses_often = (_BURSTINESS >= limits["min_burstiness"]) & (col("stalled_share") >= _BURSTINESS / 2)
     # Ranks that spin show full utilization, so even a small loss is news to their user.
     spins = _SPINS_FOR_A_GPU & (col("spun_share") >= limits["min_spinning"])
-    is_sure = col("spun_share") * col("working_samples") >= _LEAST_SPINNING_SAMPLES
-    return (pauses_often | (spins & is_sure)) & (col("work_until") - col("work_from") >= limits["min_seconds"] * SECOND)
+    working_time = col("work_until") - col("work_from")
+    spins &= col("spun_share") * col("working_samples") >= _LEAST_SPINNING_SAMPLES
+    spins &= col("spun_share") * working_time >= _LEAST_SPINNING_S * SECOND
+    return spins | (pauses_often & (working_time >= limits["min_seconds"] * SECOND))
 
 
 def power_cap_remark() -> pl.Expr:

@@ -20,7 +20,7 @@ col = pl.col
 _TALKS_FROM_GB, _QUIET_BELOW_GB = 30, 15
 _BUSY_MEMORY = 0.55  # `mem_util` while kernels run: training on tensor cores stays under half, and streaming far over
 _COOL_BELOW = 0.5  # of `hot_from_w`, so a third of the limit: little more than a card with idle multiprocessors draws
-_IN_USE_ABOVE = 0.002  # of a pipe: networks on tensor cores still do their activations in FP32
+_IN_USE_ABOVE = 0.002  # of the FP64 pipe: a solver uses it, however memory-bound, and a network does not
 _BURSTS_FROM = 1.33  # the running level over the mean: the GPUs then rest for a quarter of the time
 _SMALLEST_SLICE = 0.1  # of a card's multiprocessors, that MIG gives out
 _NEARER_ROOF_FROM = 0.15  # a unit that is less busy than this is no candidate
@@ -34,7 +34,7 @@ _IS_HOT = col("loaded_w") >= col("hot_from_w")
 _DREW = pl.format("at work, a GPU drew {} W", whole(col("loaded_w")))
 _MEMORY_BUSY = ratio(col("mem_util_mean") * col("gpus"), col("used_activity")).clip(upper_bound=1)
 _MAY_USE_TENSOR_CORES = col("tensor_active_mean").is_null() & (
-    pl.max_horizontal("fp32_active_mean", "fp16_active_mean") > col("fp64_active_mean").fill_null(0).clip(_IN_USE_ABOVE)
+    pl.max_horizontal("fp32_active_mean", "fp16_active_mean").clip(_IN_USE_ABOVE) > col("fp64_active_mean").fill_null(0)
 )
 _ALWAYS = pl.lit(True)
 
@@ -69,7 +69,7 @@ def _is_hot_for_no_reason(*others: str) -> Guess:
 
 
 def _may_use_tensor_cores(*others: str) -> Guess:
-    evidence = "it computes in single or half precision, as programs on tensor cores do, and those were not watched"
+    evidence = "it does next to nothing in FP64, like a network on the tensor cores, which were not watched"
     return Guess(
         _MAY_USE_TENSOR_CORES & (col("work_running_level") >= _NEARER_ROOF_FROM), ("compute", *others), evidence
     )

@@ -14,6 +14,7 @@ _SIGNALS = ("power_w", "dram_active", "tensor_active", "sm_active", "activity")
 # Counters are means over a tenth of a second or so. Read that often, they miss nothing, and a few samples show a step.
 # Read less often, short steps beat against the samples, and look like long ones.
 _MISSES_NOTHING_S, _LEAST_SAMPLES_THEN, _LEAST_SAMPLES_ELSE = 0.15, 4, 12
+_SMOOTH_FROM = 0.5  # the correlation of neighbouring samples: lone dips are a short step's, caught now and then
 _LEAST_STEPS = 5  # in the stretch that is looked at
 _MOST_SAMPLES = 2**15  # of a stretch: enough for hundreds of steps
 _MOST_GPUS = 8  # that are looked at, the busiest first
@@ -106,11 +107,15 @@ def _period(readings: pl.DataFrame) -> tuple[float, float] | None:
     interval = np.median(np.diff(times))
     grid = times[0] + interval * np.arange(min(int((times[-1] - times[0]) / interval), _MOST_SAMPLES))
     even = np.interp(grid, times, values)
-    if even.std() <= _LEAST_SWING * even.mean() or (peak := _first_peak(_autocorrelation(even), len(even))) is None:
+    if even.std() <= _LEAST_SWING * even.mean():
         return None
-    correlation, lag = peak
-    least = _LEAST_SAMPLES_THEN if interval <= _MISSES_NOTHING_S * SECOND else _LEAST_SAMPLES_ELSE
-    return correlation, lag * interval / SECOND * (lag >= least)
+    if (peak := _first_peak(correlations := _autocorrelation(even), len(even))) is None:
+        return None
+    (correlation, lag), misses_nothing = peak, interval <= _MISSES_NOTHING_S * SECOND
+    is_resolved = (
+        lag >= _LEAST_SAMPLES_THEN if misses_nothing else lag >= _LEAST_SAMPLES_ELSE and correlations[1] >= _SMOOTH_FROM
+    )
+    return correlation, lag * interval / SECOND * is_resolved
 
 
 def _autocorrelation(values: Floats) -> Floats:

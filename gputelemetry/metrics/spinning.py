@@ -29,6 +29,8 @@ _LEAST_SPINNING = 0.01  # of a job's busy time: every job has a few such samples
 # Power lags behind utilization for a second at the start of each burst, on all GPUs alike.
 _LEAST_SPINNING_ALIKE = 0.2
 _SPINS_LESS_BELOW = 0.5  # of the most that any of the job's GPUs spins
+_WAITED_FOR_BELOW = 0.25  # of the median GPU's spinning: ranks that wait together differ by far less
+_LEAST_SPINNING_FOR_A_GPU = 0.025  # of the time: while a job sets up, its ranks spin a little, and unevenly
 _LEAST_VARIATION = 0.01  # of the mean: under this, the third moment is rounding error
 
 
@@ -160,8 +162,9 @@ def real_activity(m: Scope) -> pl.Expr:
 
 def is_waited_for(m: Scope) -> pl.Expr:
     """Tell whether a GPU spins far less than most of its job's, which therefore wait for it."""
-    spins_less = spinning_us(m) < _SPINS_LESS_BELOW * spinning_us(m).max()
-    return spins_less & (spins_less.mean() <= 1 / 2)
+    share = ratio(spinning_us(m), m.count(sample_activity))
+    usual = share.quantile(1 / 2, "higher")
+    return (share < _WAITED_FOR_BELOW * usual) & (usual >= _LEAST_SPINNING_FOR_A_GPU)
 
 
 @per_job

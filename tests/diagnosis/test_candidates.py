@@ -45,9 +45,9 @@ CASES = {
         "650 W",
     ),
     "a network without tensor_active": (
-        steady(levels(1, 0.95, 0.45, tensor_active=None, fp32_active=0.1)),
+        steady(levels(1, 0.95, 0.45, tensor_active=None)),
         "compute bandwidth",
-        "single or half precision",
+        "like a network",
     ),
     "a solver without tensor_active": (
         steady(levels(1, 0.95, 0.45, tensor_active=None, fp64_active=0.1)),

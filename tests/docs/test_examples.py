@@ -66,7 +66,7 @@ def test_a_pages_examples_run(page, reader_files, tmp_path):
 
 def check_commands(block):
     """A block of `console` has one command, and under it all that the command prints."""
-    for arguments in commands(block.text):
+    for arguments in commands(block.text.partition("\n")[0] if block.language == "console" else block.text):
         result = run(*arguments)
         assert result.returncode == 0, (arguments, result.stderr)
         if block.language == "console":
