@@ -8,9 +8,17 @@ import polars as pl
 from gputelemetry.core.arrays import Array, Floats
 from gputelemetry.core.schema import PIPES
 from gputelemetry.simulate.cards import Cards
-from gputelemetry.simulate.faults import apply_fault, blank_readings, draw_deliveries, reset_counters
+from gputelemetry.simulate.faults import (
+    IDLE_LINKS_BYTES_S,
+    apply_fault,
+    blank_readings,
+    draw_deliveries,
+    reset_counters,
+)
+from gputelemetry.simulate.missing_counters import blank_missing_counters
 from gputelemetry.simulate.samplers import INTERVAL_S, Irregularity, Samplers
 from gputelemetry.simulate.schedule import GPUS_PER_NODE, SHORTEST_GAP_S, Run
+from gputelemetry.simulate.waiting import SPINNING_SM_ACTIVE, spinning_cells, spinning_power_w
 from gputelemetry.simulate.workload import IDLE_POWER_W
 
 START = 1_772_323_200  # 2026-03-01T00:00:00Z
@@ -22,6 +30,10 @@ RESERVED_MIB = {40960: 519, 81920: 870}
 
 def node_name(node: int) -> str:
     return f"nid{FIRST_NODE + node:06}"
+
+
+def gpu_name(gpu: int) -> str:
+    return f"{node_name(gpu // GPUS_PER_NODE)}:{gpu % GPUS_PER_NODE}"
 
 
 def hbm_used_mib(run: Run, capacity_mib: int) -> int:
@@ -51,6 +63,7 @@ def blocks(
         delivered = draw_deliveries(rng, len(seconds), nodes) if faults else np.ones((len(seconds), gpus), bool)
         for run in active:
             apply_fault(run, seconds, columns, steps, delivered)
+            blank_missing_counters(run, seconds, columns)
         counter = energy_mj + np.cumsum(steps, axis=0) - steps
         if faults:
             reset_counters(rng, counter)
@@ -82,16 +95,16 @@ def blocks(
 def _planted_activity(
     rng: np.random.Generator, runs: list[Run], seconds: Array, gpus: int
 ) -> tuple[Floats, Array, Array]:
-    """Give grids of sweep × GPU: the planted activity, the run that causes it (from 1), and the node's job label."""
+    """Give grids of sweep × GPU: the planted work, the run that causes it (from 1), and the node's job label."""
     shape = (len(seconds), gpus)
     activity, owner = np.zeros(shape, np.float32), np.zeros(shape, np.intp)
     label = np.zeros((len(seconds), gpus // GPUS_PER_NODE), np.int32)
     for number, run in enumerate(runs, 1):
         during = slice(*np.searchsorted(seconds, [run.start, run.end]))
-        time_profile = run.workload.time_profile(seconds[during] - run.start, run.end - run.start)
-        activity[during, run.gpus] = time_profile[:, None] * run.workload.levels
+        work = run.workload.work(seconds[during] - run.start, run.end - run.start)
+        activity[during, run.gpus] = work
         if (caught := run.workload.caught_share) < 1:
-            activity[during, run.gpus] *= (rng.random((len(time_profile), len(run.gpus))) < caught) / caught
+            activity[during, run.gpus] *= (rng.random(work.shape) < caught) / caught
         owner[during, run.gpus] = number
         label[during, run.nodes] = run.raw_id
     return activity, owner, np.repeat(label, GPUS_PER_NODE, axis=1)
@@ -120,12 +133,19 @@ def _counters(
     nvlink = by_run([load.nvlink_bytes_s for load in loads]) * activity
     pcie = by_run([load.pcie_bytes_s for load in loads]) * activity
     is_working = planted > 0
+    utilization = np.rint(activity * 100).astype(np.int64)
+    spinning = [(run.workload, spinning_cells(run, seconds)) for run in runs if run.workload.wait]
+    for load, cells in spinning:
+        utilization[cells], is_working[cells] = 100, True
+        power[cells] *= spinning_power_w(load) / IDLE_POWER_W  # scaled, so that it keeps its noise
     # 0x1 only says that the GPU is idle, and a busy one brushes its power cap (0x4) now and then.
     reasons = ~is_working + 4 * (power > 345) * (rng.random(power.shape, np.float32) < 0.2)
     pipe_activity = noisy(activity)
     sm_active = noisy(activity * by_run([load.sm_share for load in loads]))
+    for _, cells in spinning:
+        sm_active[cells] = SPINNING_SM_ACTIVE
     return {
-        "gpu_utilization": np.rint(activity * 100).astype(np.int64),
+        "gpu_utilization": utilization,
         "sm_active": ratio(sm_active),
         "sm_occupancy": ratio(sm_active * by_run([load.occupancy for load in loads])),
         "dram_active": ratio(noisy(activity) * by_run([load.dram for load in loads])),
@@ -138,6 +158,6 @@ def _counters(
         "current_clock_throttle_reasons": reasons,
         "nvlink_tx_bytes": noisy(nvlink, 0.3).astype(np.int64),
         "nvlink_rx_bytes": noisy(nvlink, 0.3).astype(np.int64),
-        "pcie_tx_bytes": noisy(2e5 + 0.3 * pcie, 0.3).astype(np.int64),
-        "pcie_rx_bytes": noisy(3e5 + pcie, 0.3).astype(np.int64),
+        "pcie_tx_bytes": noisy(IDLE_LINKS_BYTES_S["pcie_tx_bytes"] + 0.3 * pcie, 0.3).astype(np.int64),
+        "pcie_rx_bytes": noisy(IDLE_LINKS_BYTES_S["pcie_rx_bytes"] + pcie, 0.3).astype(np.int64),
     }

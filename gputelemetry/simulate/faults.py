@@ -10,6 +10,8 @@ from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run
 
 _BLANK_DOUBLE, _BLANK_INTEGER = 2.0**47, 0x7FFF_FFFF_FFFF_FFF0
 PROFILING = ("sm_active", "sm_occupancy", "dram_active", *PIPES)
+# Polling a GPU's counters moves a little over PCIe.
+IDLE_LINKS_BYTES_S = {"nvlink_tx_bytes": 0, "nvlink_rx_bytes": 0, "pcie_tx_bytes": 2e5, "pcie_rx_bytes": 3e5}
 _HUNG_POWER_W = 75
 
 
@@ -22,7 +24,7 @@ def apply_fault(run: Run, seconds: Array, columns: dict[str, Array], energy_step
     if fault.id == "probable_hang":
         energy_steps[everywhere] = energy_steps[everywhere] * _HUNG_POWER_W / columns["power_usage"][everywhere]
         hung = {**dict.fromkeys(PROFILING, 0), "gpu_utilization": 100, "sm_active": 0.05, "power_usage": _HUNG_POWER_W}
-        for name, value in hung.items():
+        for name, value in (hung | IDLE_LINKS_BYTES_S).items():
             columns[name][everywhere] = value
     elif fault.id == "throttled":
         columns["current_clock_throttle_reasons"][on_one] |= 0x20 if fault.factor < 1 else 0x48
@@ -53,6 +55,11 @@ def reset_counters(rng: np.random.Generator, counter: Array) -> None:
         counter[sweep:, gpu] -= counter[sweep, gpu]
 
 
+def blank_of(counter: Array) -> float:
+    """Give what DCGM reports in place of a counter that it did not read."""
+    return _BLANK_DOUBLE if counter.dtype.kind == "f" else _BLANK_INTEGER
+
+
 def blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
     sweeps, gpus = columns["sm_active"].shape
     # A profiler pauses DCGM's own profiling for a while.
@@ -60,9 +67,8 @@ def blank_readings(rng: np.random.Generator, columns: dict[str, Array]) -> None:
         for name in PROFILING:
             columns[name][sweep : sweep + 4, gpu] = _BLANK_DOUBLE
     for name in ("gpu_utilization", "power_usage", "total_energy_consumption", "gpu_temp"):
-        blank = _BLANK_DOUBLE if columns[name].dtype.kind == "f" else _BLANK_INTEGER
         for cell in _random_cells(rng, sweeps, gpus, rate=2e-4):
-            columns[name][cell] = blank
+            columns[name][cell] = blank_of(columns[name])
 
 
 def draw_deliveries(rng: np.random.Generator, sweeps: int, nodes: int) -> Array:

@@ -111,15 +111,15 @@ def _plain_fp32(load: Workload, duration_s: float) -> float:
     fp64, fp32, _, tensor = load.pipes
     if tensor or fp32 < fp64 or load.kind == "idle":
         return 0
-    return fp32 * load.mean_pace(duration_s) * float(load.levels[load.levels > 0].mean())
+    return fp32 * float(load.mean_work(duration_s)[load.levels > 0].mean())
 
 
 def limit_of(load: Workload, duration_s: float) -> Limit:
     """Work out a job's limiter, from the shares of its used GPUs' time between its first and its last work."""
     if load.kind == "idle":
         return Limit("idle", is_costly=False, is_clear=True)
-    levels, pace = load.levels[load.levels > 0], load.mean_pace(duration_s)
-    busiest, activity = pace * float(levels.max()), pace * float(levels.sum()) / len(levels)
+    work = load.mean_work(duration_s)[load.levels > 0]
+    busiest, activity = float(work.max()), float(work.sum()) / len(work)
     at_roof = activity * load.roof
     if at_roof >= _AT_ROOF:
         return Limit("compute" if load.kind == "compute" else "bandwidth", False, at_roof >= _AT_ROOF + _MARGIN)

@@ -15,12 +15,14 @@ from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import HOUR, SECOND
 from gputelemetry.records.hostlist import compress
 from gputelemetry.simulate.cards import Cards
-from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, node_name
+from gputelemetry.simulate.counters import FIRST_NODE, START, blocks, gpu_name
 from gputelemetry.simulate.limiters import with_limiter
+from gputelemetry.simulate.missing_counters import with_counters_missing
 from gputelemetry.simulate.quirks import Quirks
 from gputelemetry.simulate.samplers import Irregularity
-from gputelemetry.simulate.schedule import GPUS_PER_NODE, Run, schedule
-from gputelemetry.simulate.truth import truth
+from gputelemetry.simulate.schedule import Run, schedule
+from gputelemetry.simulate.truth import diagnosis_truth, truth
+from gputelemetry.simulate.waiting import with_waiting
 
 _MARK = "SIMULATED.md"
 _SACCT_HEADER = (
@@ -40,7 +42,9 @@ class Machine:
         seed: The same seed gives the same machine.
         faults: Whether the samples have gaps, sentinels and counter resets, and some jobs a hang or a
             fault of the hardware or the sampler.
-        trouble: Multiplies the number of the jobs that have such a hang or fault, which is about 4%.
+        trouble: Multiplies the number of the jobs that have such a hang or fault, which is about 4%. Above 1, some jobs
+            also spin while one rank writes checkpoints or works on alone, and some lack counters; `diagnosis_truth`
+            says which.
         sampled_hours: Stop the samples after this long, while the job records go on.
         quirks: What real telemetry does, each on one node: any of "rate_change", "mixed_rates", "offset_counters",
             "swapped_cards", "returning_label", "left_running", "clock_step" and "power_spikes".
@@ -88,10 +92,13 @@ class Machine:
         self._irregularity = Irregularity(jitter, drift, loss)
         # A short simulation gets shorter jobs, so that it still has many.
         median_s = 3600 * job_hours if job_hours else min(4600, self._simulated_s / 14)
-        runs = schedule(np.random.default_rng([seed, 0]), nodes, self._simulated_s, median_s, trouble if faults else 0)
+        trouble = trouble if faults else 0
+        runs = schedule(np.random.default_rng([seed, 0]), nodes, self._simulated_s, median_s, trouble)
         self._cards = Cards(np.random.default_rng([seed, 3]), nodes, sick_gpus)
         runs = _with_limiters(np.random.default_rng([seed, 2]), runs, improvements or {})
-        self._quirks = Quirks(quirks, [self._cards.slowed(run) for run in runs], nodes)
+        waits, counters = np.random.default_rng([seed, 6]), np.random.default_rng([seed, 7])
+        runs = [with_waiting(waits, self._cards.slowed(run), trouble) for run in runs]
+        self._quirks = Quirks(quirks, [with_counters_missing(counters, run, trouble) for run in runs], nodes)
         self._runs = self._quirks.runs
 
     def frames(self) -> Iterator[pl.DataFrame]:
@@ -101,8 +108,23 @@ class Machine:
             yield rows.rename({name: f"dcgm_{name}" for name in rows.columns[4:] if name != "gpu_model"})
 
     def truth(self) -> pl.DataFrame:
-        """Give what the job table should say of each job, but for noise and gaps."""
+        """Give what the job table should say of each job, but for noise and gaps.
+
+        A job that lacks counters has the findings and the limiter that all counters would show.
+        """
         return truth(self._runs, self._cards.capacities_mib, self._quirks.swapped())
+
+    def diagnosis_truth(self) -> pl.DataFrame:
+        """Give each job's choice of `counters` and, if its GPUs spin, why, for whom and for how long.
+
+        `wait` is "checkpoint" or "straggler", `waited_for` is that rank's GPU as node:index, and `waiting_share` is
+        the part of the working time in which the others spin. `hours_stalled` and `hours_imbalance` are as in the job
+        table.
+
+        >>> Machine(nodes=1, hours=1).diagnosis_truth().select("counters", "wait").unique().rows()
+        [('all', None)]
+        """
+        return diagnosis_truth(self._runs)
 
     def gpu_truth(self) -> pl.DataFrame:
         """List the sick GPUs, in the order of `sick_gpus`: `gpu` as node:index, and `sickness`.
@@ -111,7 +133,7 @@ class Machine:
         [('nid001000:0', 'gross')]
         """
         sick = self._cards.sick.items()
-        rows = [(f"{node_name(gpu // GPUS_PER_NODE)}:{gpu % GPUS_PER_NODE}", kind) for gpu, kind in sick]
+        rows = [(gpu_name(gpu), kind) for gpu, kind in sick]
         return pl.DataFrame(rows, {"gpu": pl.String, "sickness": pl.String}, orient="row")
 
     def sacct(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gputelemetry.core.arrays import Floats, Ints
+from gputelemetry.core.arrays import Array, Floats, Ints
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ FAULTS = (
     "energy_mismatch",
 )
 _FAULT_RATE = 0.007
+_WRITING_ACTIVITY = 0.04  # of a GPU whose rank writes a checkpoint
 # Shares of (fp64, fp32, fp16, tensor), relative to the busiest pipe, and how common each mix is.
 _PIPE_MIXES = {
     (1.0, 0.0, 0.0, 0.0): 0.47,
@@ -49,12 +50,23 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """A wait makes all GPUs but `rank` spin in the quiet part of each cycle.
+
+    Meanwhile that rank writes, if the cause is a "checkpoint", or goes on working, if it is a "straggler".
+    """
+
+    cause: str
+    rank: int
+
+
+@dataclass(frozen=True)
 class Workload:
     """A workload is what a job does with its GPUs.
 
     A GPU's activity is its entry in `levels` times the job's `time_profile`, and its other counters follow its
     activity. A job whose bursts are shorter than the sampling interval is caught at work by only `caught_share` of the
-    samples.
+    samples. `counters` names the choice of counters that is collected for it.
     """
 
     kind: str
@@ -75,6 +87,8 @@ class Workload:
     occupancy: float = 0.0
     pcie_bytes_s: float = 0.0
     caught_share: float = 1.0
+    wait: Wait | None = None
+    counters: str = "all"
 
     @property
     def roof(self) -> float:
@@ -92,6 +106,34 @@ class Workload:
         running = since_start_s - self.start_up_s
         phase = np.where(running % self.period_s < self.duty * self.period_s, 1.0, self.quiet_level)
         return np.where((running >= 0) & (since_start_s < duration_s - self.tail_s), phase, 0.0)
+
+    def work(self, since_start_s: Floats | Ints, duration_s: float) -> Floats:
+        """Give a grid of time × GPU of the activity that is real work, which spinning is not."""
+        work = self.time_profile(since_start_s, duration_s)[:, None] * self.levels
+        if self.wait:
+            work[self.is_spinning(since_start_s, duration_s).any(axis=1), self.wait.rank] = self._lone_level(self.wait)
+        return work
+
+    def mean_work(self, duration_s: float) -> Floats:
+        """Give the mean of each GPU's `work` between start-up and the tail."""
+        pace = self.mean_pace(duration_s)
+        work = pace * self.levels
+        if self.wait:
+            work[self.wait.rank] += (1 - pace) * self._lone_level(self.wait)
+        return work
+
+    def is_spinning(self, since_start_s: Floats | Ints, duration_s: float) -> Array:
+        """Give a grid of time × GPU that tells which GPUs spin."""
+        spins = np.zeros((len(since_start_s), len(self.levels)), bool)
+        if self.wait:
+            is_under_way = (since_start_s >= self.start_up_s) & (since_start_s < duration_s - self.tail_s)
+            spins[is_under_way & (self.time_profile(since_start_s, duration_s) < 1)] = True
+            spins[:, self.wait.rank] = False
+        return spins
+
+    def _lone_level(self, wait: Wait) -> float:
+        """Give the activity of the rank that the others wait for, while they do."""
+        return _WRITING_ACTIVITY if wait.cause == "checkpoint" else float(self.levels[wait.rank])
 
 
 def draw_one(rng: np.random.Generator, shares: Mapping[T, float]) -> T:
