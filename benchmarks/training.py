@@ -294,7 +294,9 @@ SECTIONS = (
 
 def main(real: Path) -> int:
     if not (real / "training").is_dir():
-        sys.exit(f"{real} has no folder training. The pages docs/reference/training-*.md say where its data comes from.")
+        sys.exit(
+            f"{real} has no folder training. The pages docs/reference/training-*.md say where its data comes from."
+        )
     warnings.simplefilter("ignore", gt.TelemetryWarning)
     failures = 0
     for section in SECTIONS:

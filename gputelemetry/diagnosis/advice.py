@@ -45,7 +45,9 @@ _SPUN = col("spun_share") * ratio(col("used_gpus"), col("used_gpus") - col("wait
 _PAUSED = pl.when(_SPUN.is_between(_MOSTLY_SPUN * _BURSTINESS, _BURSTINESS)).then(_SPUN).otherwise(_BURSTINESS)
 _BURSTY_HOURS = pl.min_horizontal(_PAUSED * WORKING_HOURS, "hours_stalled")
 _HUNG_TIME = pl.when("ends_hung").then(SPIN_TIME).otherwise(ratio(col("stuck_us"), col("stuck_gpus")))
-_FP32_BUSY = ratio(col("fp32_active_mean"), col("activity_mean")) * col("busy_share")
+_NOT_SPINNING = 1 - col("spinning_share").fill_null(0)  # of the activity
+_FP32_BUSY = ratio(col("fp32_active_mean"), col("activity_mean") * _NOT_SPINNING) * col("busy_share")
+_ROOF_FRACTION = ratio(col("roof_fraction"), _NOT_SPINNING)
 _LOST = percent(col("loss_share"))
 _OVER_PCIE = pl.format("{} GB/s over PCIe", tenths(col("working_pcie_gb_s")))
 _OVER_NVLINK = pl.format("{} GB/s over NVLink", tenths(col("working_nvlink_gb_s")))
@@ -60,16 +62,15 @@ _STARTUP, _TAIL = (ratio(col(name) * HOUR, col("used_gpus")) for name in ("hours
 _IS_RUNNING = (col("is_open") & ~_HAS_NO_RECORD) | col("state").eq_missing("RUNNING")
 # In a server's trace without a job record, idle time at the start or the end is just one more wait for requests.
 _WAITS_FOR_REQUESTS = col("state").is_null() & _HOLDS_DATA & (col("stalled_share") >= _MOSTLY_STALLED)
-_SPINS_FOR_A_GPU = col("waited_for_at").is_not_null() & (col("stalled_share") >= col("spun_share") / 2)
+_SPINS_FOR_A_BUSY_GPU = (col("spun_share") > 0) & (col("lead_of_busiest") >= col("spun_share") / 2)
+_SPINS_FOR_A_GPU = col("waited_for_at").is_not_null() & ~_SPINS_FOR_A_BUSY_GPU  # which is idle meanwhile
 _MOSTLY_WAITS_FOR_A_GPU = (_SPINS_FOR_A_GPU & (_SPUN >= _PAUSED / 2)).fill_null(False)
 _SEE_THE_RANKS_LOG = (
     "Look in that rank's log for what it does alone. If it writes checkpoints, write them less often, in the"
     " background, or from all ranks at once. If it evaluates or loads data, share that out."
 )
 _MAY_TRAIN = _HOLDS_DATA & (col("dominant_pipe") != "fp64").fill_null(True)
-_MORE_WORKERS = only_if(
-    _MAY_TRAIN, "If it trains a network, size its data loader with gputelemetry training workers."
-)
+_MORE_WORKERS = only_if(_MAY_TRAIN, "If it trains a network, size its data loader with gputelemetry training workers.")
 _LARGER_BATCH = pl.when(_MAY_TRAIN, col("hbm_peak_fraction") < _ROOM_FOR_A_LARGER_BATCH).then(
     pl.format("HBM was at most {} full, so a larger batch should fit.", percent(col("hbm_peak_fraction")))
 )
@@ -107,6 +108,7 @@ def _loses_to(limiter: str, limits: Limits) -> pl.Expr:
 def _works_in_bursts(limits: Limits) -> pl.Expr:
     # GPUs that take turns pause too, but not all at once.
     pauses_often = (_BURSTINESS >= limits["min_burstiness"]) & (col("stalled_share") >= _BURSTINESS / 2)
+    pauses_often &= ~_SPINS_FOR_A_BUSY_GPU | (col("stalled_share") >= limits["min_burstiness"])
     # Ranks that spin show full utilization, so even a small loss is news to their user.
     spins = _SPINS_FOR_A_GPU & (col("spun_share") >= limits["min_spinning"])
     working_time = col("work_until") - col("work_from")
@@ -359,11 +361,11 @@ ADVICE = (
         id="far_from_roofs",
         summary="ran far below both roofs",
         limits={"max_roof_fraction": 0.1},
-        applies=lambda limits: HAS_ALL_PIPES & (col("roof_fraction") < limits["max_roof_fraction"]),
+        applies=lambda limits: HAS_ALL_PIPES & (_ROOF_FRACTION < limits["max_roof_fraction"]),
         unless=("probable_hang", "small_kernels", "communication_bound", "transfer_bound"),
         evidence=pl.format(
             "While busy, it reached {}% of the nearer roof, arithmetic or bandwidth.",
-            tenths(100 * col("roof_fraction")),
+            tenths(100 * _ROOF_FRACTION),
         ),
         advice=pl.when(col("limiter") == "latency")
         .then(with_tools(NEXT_STEPS["latency"]))

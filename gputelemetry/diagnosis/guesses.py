@@ -82,14 +82,14 @@ def _little_traffic() -> pl.Expr:
 def of_idle_sms_or_no_kernels(settings: Settings) -> list[Guess]:
     """Guess why the multiprocessors were idle, where no counter says whether a kernel ran."""
     limiters, over_pcie = (
-        ("host", "small_kernels", "communication"),
+        ("host", "transfer", "communication", "small_kernels"),
         pl.format("it moved {} GB/s over PCIe", tenths(_PCIE)),
     )
     in_bursts = col("running_level") >= _BURSTS_FROM * col("used_activity") * col("stretch")
     commonest = "that is the commonest cause"
     in_a_slice = "gr_active reads 0, as under MIG, so the job may have steadily filled its slice of the card"
     return [
-        _talks("host", "small_kernels"),
+        _talks("host", "transfer", "small_kernels"),
         Guess(~IS_MULTI_GPU & is_possible("transfer", settings), ("transfer", *limiters), over_pcie),
         Guess(in_bursts, limiters, "the work comes in bursts, where small kernels would leave it steadily low"),
         Guess(IS_UNDER_MIG & (col("busy_share") >= _SMALLEST_SLICE), ("latency", "compute", "host"), in_a_slice),

@@ -48,6 +48,12 @@ def read_job_table(table: Any) -> pl.DataFrame:
         jobs = _with_lists(cells.frame if cells.lines is None else _from_delimited(cells))
         if missing := [name for name in _NEEDED if name not in jobs.columns]:
             raise TelemetryError(f"this is not a job table: it has no {', '.join(missing)}.", _CURE, cells.path)
+        if (
+            cells.lines is not None
+            and (totals := (jobs["job_id"].is_null() | jobs["bound"].is_null()).arg_true()).len()
+        ):
+            cause = "this row has no job_id or no bound, so it is not a job's."
+            raise TelemetryError(cause, "If it is a total, delete it.", cells.path, cells.lines[totals[0]])
         own = [_as_flags(column) for column in jobs if column.name not in JOB_TABLE]
         return conform(_from_text(jobs), JOB_TABLE).hstack(own)
     except (pl.exceptions.PolarsError, ValueError, TypeError) as error:

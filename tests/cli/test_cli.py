@@ -26,7 +26,15 @@ def test_help_does_not_load_the_heavy_libraries():
 
 def test_classify_prints_a_verdict_or_one_object():
     verdict, as_json = run("classify", SAMPLE / "one_job.csv"), run("classify", SAMPLE / "one_job.csv", "--json")
-    for word in ("limited by", "memory: its side of the roofline", "Imbalance", "Steadiness", "HBM", "Energy", "Coverage"):
+    for word in (
+        "limited by",
+        "memory: its side of the roofline",
+        "Imbalance",
+        "Steadiness",
+        "HBM",
+        "Energy",
+        "Coverage",
+    ):
         assert word in verdict.stdout
     row = gt.classify(SAMPLE / "one_job.csv").to_dict()
     printed = json.loads(as_json.stdout)

@@ -21,10 +21,10 @@ H100 = {"gpu_model": "NVIDIA H100 80GB HBM3"}
 SMS_ONLY = levels(None, 0.1, 0.05)
 # By name: the samples, the candidates, and words of the reason.
 CASES = {
-    "idle SMs and busy links": (steady(SMS_ONLY | pcie(5), 4), "communication host small_kernels", "50 GB for each"),
+    "idle SMs and busy links": (steady(SMS_ONLY | pcie(5), 4), "communication host transfer", "50 GB for each"),
     "as much traffic for more work": (
         steady(levels(None, 0.36, 0.17) | pcie(6), 2),
-        "host small_kernels communication",
+        "host transfer communication",
         "only 17 GB",
     ),
     "idle SMs on one GPU": (steady(SMS_ONLY), "host small_kernels", "add gpu_util (203)."),

@@ -76,6 +76,18 @@ def test_peers_that_spin_for_a_busier_gpu_are_imbalance(witness):
     assert seconds(job, "imbalance") == approx([0.75 * 480 * 0.92], rel=0.05) and job.pauses.is_empty()
 
 
+def test_a_busier_gpu_that_is_not_flat_out_makes_no_pauses():
+    peer = [(70, "works"), (50, "spins")] * 11
+    samples = trace([(1320, "works")], peer, peer, peer, step=10)
+    job = gt.classify(samples.with_columns(pl.col("gpu_util").replace(0.92, 0.85)))
+    assert job.findings == ["imbalanced"]
+
+
+def test_spinning_does_not_put_real_work_far_from_the_roofs():
+    job = gt.classify(checkpoints(10, 190, 6).with_columns(fp64_active=0.0, fp32_active=0.0, fp16_active=0.0))
+    assert job.roof_fraction < 0.1 and job.findings == ["bursty", "underfed"]
+
+
 def test_gpus_that_all_spin_alike_wait_for_something_unseen():
     job = gt.classify(trace(*[[(20, "works"), (80, "spins")] * 6] * 4))
     assert (job.limiter, job.limiter_candidates[0], job.findings[0]) == ("unknown", "communication", "bursty")

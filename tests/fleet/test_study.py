@@ -239,3 +239,9 @@ def test_a_job_table_is_read_as_people_save_it(saved, tmp_path):
     content = text.encode("utf-16" if saved == "utf-16" else "utf-8")
     path.write_bytes(gzip.compress(content) if saved == "gzip" else content)
     assert_frame_equal(read_job_table(path), table)
+
+
+def test_a_spreadsheets_total_is_no_job(tmp_path):
+    (tmp_path / "jobs.csv").write_text("job_id,gpus,gpu_hours,bound\n1,4,2,memory\n2,4,3,compute\nTotal,8,5,\n")
+    with pytest.raises(gt.TelemetryError, match=r"(?s)jobs\.csv:4: this row has no.*total"):
+        gt.study(tmp_path / "jobs.csv")
