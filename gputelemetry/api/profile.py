@@ -16,9 +16,9 @@ from gputelemetry.core.schema import FOREVER
 from gputelemetry.core.settings import Settings, measuring_method, method_name
 from gputelemetry.datasets.dataset import Origin, T
 from gputelemetry.datasets.one_job import JobChoice, OneJob
+from gputelemetry.diagnosis.picture import Picture
 from gputelemetry.diagnosis.rhythm import Rhythm
 from gputelemetry.metrics.groups import Grouping, listed_keys, summarize_groups
-from gputelemetry.plot.picture import Picture
 from gputelemetry.report.verdict import as_text
 
 _MOST_SAMPLES_UNASKED = 2_000_000  # reading more for the pauses would keep a verdict waiting for over a second

@@ -16,10 +16,10 @@ from gputelemetry.core.settings import Settings
 from gputelemetry.core.text import shown_time
 from gputelemetry.datasets.dataset import Dataset, has_clock
 from gputelemetry.datasets.job_rows import TableSpec, count_silent, finished, measured
+from gputelemetry.diagnosis.picture import Picture, coarse_picture, picture_of
 from gputelemetry.diagnosis.rhythm import Rhythm, rhythm_of
 from gputelemetry.engine.job_pass import held_samples
 from gputelemetry.files.period import Period
-from gputelemetry.plot.picture import Picture, coarse_picture, picture_of
 
 _WHAT_IS_LEFT = (
     "Its verdict and a coarse page are kept: classify it by its own id, without --from, --to, --only-gpus, --by,"

@@ -1,6 +1,6 @@
 """Rank the limiters that a job's counters leave open, by the clues in its links, its power and its pipes.
 
-Each function lists the guesses for one kind of doubt. The first that applies decides.
+Each function lists the guesses for one kind of doubt. The first that applies decides, and the last is the widest.
 """
 
 from typing import NamedTuple

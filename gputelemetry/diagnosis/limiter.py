@@ -105,7 +105,7 @@ def _without_a_verdict(settings: Settings) -> list[Case]:
             "None of its few samples shows work, but the energy counter says that there was some between them."
             " Sample more often.",
         ),
-        *in_doubt(
+        in_doubt(
             (col("bound") == "idle") & ~sees_kernels & (col("sm_active_mean") >= _TRACE_OF_WORK),
             pl.format(
                 "Kernels ran, but its multiprocessors were only {}% active.", tenths(100 * col("sm_active_mean"))
@@ -135,7 +135,7 @@ def _without_a_verdict(settings: Settings) -> list[Case]:
             "unknown",
             pl.format("Only {} of its GPU time has an activity reading.", percent(col("coverage"))),
         ),
-        *in_doubt(
+        in_doubt(
             (in_use == 0) & (col("doubtful_gpus") > 0) & (SAMPLES >= FEW_SAMPLES),
             "The pipes that were watched, and DRAM, did next to nothing.",
             guesses.of_power_without_work(),
@@ -155,7 +155,7 @@ def _without_a_verdict(settings: Settings) -> list[Case]:
             "unknown",
             "Some of its GPUs lack a utilization counter that can be believed. Collect gpu_util and power on all.",
         ),
-        *in_doubt(
+        in_doubt(
             (col("inferred_gpus") > 0) & (level.round(6) < settings.min_share_at_roof) & (SAMPLES >= FEW_SAMPLES),
             pl.format("While it worked, its busiest pipe or DRAM was only {} busy.", percent(level)),
             guesses.of_little_work(),
@@ -199,7 +199,7 @@ def _at_a_roof(settings: Settings) -> list[Case]:
             [pl.when(is_at_roof).then(roof), loss, roof],
         ),
         Case(is_at_roof & is_compute, "compute", reached(pipe)),
-        *in_doubt(
+        in_doubt(
             is_at_roof & ~HAS_ALL_PIPES & (level < _NEAR_PEAK_BANDWIDTH),
             sentences(memory, "A pipe that was not watched may have been busier."),
             guesses.of_half_busy_memory(),
@@ -262,21 +262,21 @@ def _by_largest_loss(settings: Settings) -> list[Case]:
 def _with_counters_missing(settings: Settings) -> list[Case]:
     loss, share = col("loss"), percent(col("loss_share"))
     return [
-        *in_doubt(
+        in_doubt(
             (loss == "untold") & col("at_roof_share").is_not_null(),
             pl.format("For {} of its working time, a kernel ran below both roofs.", share),
             guesses.of_kernels_below_the_roofs(),
             _COLLECT_SMS_AND_PIPES,
             settings,
         ),
-        *in_doubt(
+        in_doubt(
             loss == "untold",
             pl.format("Kernels worked for {} of its working time, but no counter says at what.", share),
             guesses.of_unseen_kernels(),
             _COLLECT_SMS_AND_PIPES,
             settings,
         ),
-        *in_doubt(
+        in_doubt(
             (loss == "stalled") & col("sms_idle_share").is_null() & col("sm_active_mean").is_not_null(),
             pl.format("Its multiprocessors were idle for {} of the working time.", share),
             guesses.of_idle_sms_or_no_kernels(settings),
@@ -301,7 +301,7 @@ def _while_waiting(settings: Settings) -> list[Case]:
             "host",
             pl.format(for_one, share, named_gpus("waited_for_at")),
         ),
-        *in_doubt(
+        in_doubt(
             is_stalled & mostly_spins,
             sentences(pl.format("For {} of their working time, its GPUs did no work.", share), spun),
             guesses.of_spinning_alike(),
@@ -331,7 +331,7 @@ def _while_kernels_run(settings: Settings) -> list[Case]:
             "communication",
             sentences(idle_sms, _moved("PCIe"), "That is also the way to the network."),
         ),
-        *in_doubt(
+        in_doubt(
             has_idle_sms & IS_MULTI_GPU & (is_pcie_busy | ~HAS_QUIET_LINKS),
             idle_sms,
             guesses.of_idle_sms_in_kernels(settings),
@@ -341,7 +341,7 @@ def _while_kernels_run(settings: Settings) -> list[Case]:
         Case(has_idle_sms & is_pcie_busy, "transfer", sentences(idle_sms, _moved("PCIe"))),
         Case(has_idle_sms, "small_kernels", idle_sms),
         Case(HAS_ALL_PIPES, "latency", sentences(no_roof, "any arithmetic pipe was busy.", occupancy())),
-        *in_doubt(
+        in_doubt(
             pl.lit(True),
             sentences(no_roof, "any pipe that was watched was busy."),
             guesses.of_busy_sms_with_a_pipe_missing(),

@@ -1,6 +1,5 @@
 """The forms of an answer to what limits a job: proven, in doubt for want of counters, or too close to call."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -32,39 +31,40 @@ _IN_WORDS = col("limiter_candidates").list.eval(pl.element().replace(LIMITED_BY)
 
 
 class Case(NamedTuple):
-    """One answer. An unknown limiter can have `candidates`, of which any may be null. The reason may quote them."""
+    """One answer. An unknown limiter can have a list of `candidates`, with nulls in it. The reason may quote it."""
 
     when: pl.Expr
     limiter: str
     reason: pl.Expr | str
-    candidates: Sequence[pl.Expr] = ()
+    candidates: pl.Expr | None = None
 
 
 def outcome(jobs: pl.LazyFrame, case: Case) -> pl.LazyFrame:
     """Give the columns `OUTCOME` of the jobs to which a case applies."""
     candidates = pl.lit([case.limiter] * (case.limiter != "unknown"), pl.List(pl.String))
-    if case.candidates:
-        candidates = pl.concat_list(case.candidates).list.drop_nulls().list.unique(maintain_order=True)
+    if case.candidates is not None:
+        candidates = case.candidates.list.drop_nulls().list.unique(maintain_order=True)
     return jobs.with_columns_seq(limiter_candidates=candidates.list.head(_MOST_CANDIDATES)).select_seq(
         "job", pl.lit(case.limiter).alias("limiter"), "limiter_candidates", limiter_reason=sentences(case.reason)
     )
 
 
-def in_doubt(
-    when: pl.Expr, certain: pl.Expr | str, ranked: list[Guess], cure: pl.Expr, settings: Settings
-) -> list[Case]:
-    """Make a case of each guess. Its reason says what is certain, what is likeliest and why, and how to settle it."""
+def in_doubt(when: pl.Expr, certain: pl.Expr | str, ranked: list[Guess], cure: pl.Expr, settings: Settings) -> Case:
+    """Make the case of a doubt. Its reason says what is certain, what is likeliest and why, and how to settle it."""
+
+    def candidates(first: str, *rest: str) -> pl.Expr:
+        return pl.concat_list(pl.lit(first), *(only_if(is_possible(name, settings), name) for name in rest))
+
     others = _IN_WORDS.list.slice(1)
-    could_be = pl.when(others.list.len() > 0).then(pl.format("It could also be {}.", listed(others, "or")))
-
-    def case(guess: Guess) -> Case:
-        first, *rest = guess.limiters
-        likeliest = sentences(f"The likeliest limit is {LIMITED_BY[first]}:", guess.evidence) + "."
-        reason = sentences(certain, likeliest, could_be, pl.format("To settle it, {}.", cure))
-        candidates = [pl.lit(first), *(only_if(is_possible(name, settings), name) for name in rest)]
-        return Case(when & guess.when, "unknown", reason, candidates)
-
-    return list(map(case, ranked))
+    evidence = pl.coalesce(pl.when(guess.when).then(sentences(guess.evidence)) for guess in ranked)
+    reason = sentences(
+        certain,
+        pl.format("The likeliest limit is {}: {}.", _IN_WORDS.list.first(), evidence),
+        pl.when(others.list.len() > 0).then(pl.format("It could also be {}.", listed(others, "or"))),
+        pl.format("To settle it, {}.", cure),
+    )
+    ranking = pl.coalesce(pl.when(guess.when).then(candidates(*guess.limiters)) for guess in ranked)
+    return Case(when & ranked[-1].when, "unknown", reason, ranking)
 
 
 def too_close(when: pl.Expr, question: pl.Expr, candidates: list[pl.Expr]) -> Case:
@@ -76,4 +76,4 @@ def too_close(when: pl.Expr, question: pl.Expr, candidates: list[pl.Expr]) -> Ca
         .otherwise(pl.format("{} of each GPU are too few to tell {}.", counted(samples, "sample"), question)),
         "To be sure, sample more often, or for longer.",
     )
-    return Case(when, "unknown", reason, [pl.when(may_guess).then(each) for each in candidates])
+    return Case(when, "unknown", reason, pl.concat_list(pl.when(may_guess).then(each) for each in candidates))

@@ -46,6 +46,8 @@ def find_steps(samples: pl.DataFrame, pauses: pl.DataFrame, start: int) -> Steps
     busiest = samples.group_by("node", "gpu").agg(pl.mean("activity")).sort("activity", "gpu", descending=True)
     chosen = busiest.filter((col("activity") >= col("activity").max() / 2).fill_null(True)).head(_MOST_GPUS)
     rows = samples.join(chosen, on=["node", "gpu"], how="semi", maintain_order="left")
+    if rows.height < _LEAST_STEPS * _LEAST_SAMPLES_ELSE * max(chosen.height, 1):
+        return None
     for since, until in _stretches(rows, pauses, start):
         gpus = rows.filter(col("time").is_between(since, until)).partition_by("node", "gpu")
         found = [(_shared_period(gpus, name), name) for name in _SIGNALS if name in rows and rows[name].count()]

@@ -86,6 +86,11 @@ class Scope(ABC):
         """Give the largest of the terms that are known in each sample."""
         return pl.max_horizontal(self[term] for term in terms)
 
+    def larger_of_both(self, term: Value, counter: str) -> pl.Expr:
+        """Give the larger of a term and a counter in each sample that has both."""
+        # The term is named once, since an expression works it out again at each use.
+        return pl.when(self[counter].is_not_null()).then(self[term].clip(self[counter]))
+
     def first_known(self, *terms: Value) -> pl.Expr:
         """Give the first of the terms that is known in each sample."""
         return pl.coalesce(self[term] for term in terms)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -113,15 +114,21 @@ def with_real_work(samples: pl.DataFrame, settings: Settings) -> pl.DataFrame:
 
     That is true only if spinning counts for the job, so the samples agree with its `hours_*` columns.
     """
-    plan, rows = Plan(settings), _typed(samples).with_columns(job=pl.lit(0, pl.UInt32))
-    for kernel in (spinning.spinning_share, spinning.spins_below_w):
-        plan[kernel]  # looking a declaration up adds it to the plan
+    plan, rows = _spinning_plan(settings), _typed(samples).with_columns(job=pl.lit(0, pl.UInt32))
     share, below_w = run_plan(rows, plan, FOREVER).select("spinning_share", "spins_below_w").row(0)
     spins = pl.coalesce(plan[spinning.is_seen_spinning], plan[spinning.activity_per_watt] * below_w > 1)
     terms = plan.terms_of(rows, model_limits(rows, series_starts(rows)))
     return terms.with_columns(
         activity=plan[sample_activity], power_w=plan[believed_power_w], is_spinning=spins & bool(share)
     )
+
+
+@lru_cache(maxsize=8)
+def _spinning_plan(settings: Settings) -> Plan:
+    plan = Plan(settings)
+    for kernel in (spinning.spinning_share, spinning.spins_below_w):
+        plan[kernel]  # looking a declaration up adds it to the plan
+    return plan
 
 
 def _numbered(keys: pl.DataFrame) -> tuple[pl.DataFrame, Ints]:

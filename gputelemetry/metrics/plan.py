@@ -113,6 +113,9 @@ class Plan(Scope):
                 self.terms.add(best, pl.when((a >= b) | b.is_null()).then(a).otherwise(b))
         return pl.col(best)
 
+    def larger_of_both(self, term: Value, counter: str) -> pl.Expr:
+        return pl.when(self[term].is_not_null(), self[counter].is_not_null()).then(self.largest(term, counter))
+
     def fold(self, how: Fold, term: Value) -> pl.Expr:
         name = self._needed(term)
         self.folds[name] = self.folds.get(name, set()) | {how}

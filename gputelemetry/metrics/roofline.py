@@ -44,16 +44,14 @@ def is_right_of_ridge(m: Scope) -> pl.Expr:
 @per_sample
 def work(m: Scope) -> pl.Expr:
     """Give a sample's *work*: the larger of its busiest pipe and its DRAM activity, so its nearness to a roof."""
-    # The pipe is named once, since an expression works it out again at each use.
-    return pl.when(m["dram_active"].is_not_null()).then(m[busiest_pipe].clip(m["dram_active"]))
+    return m.larger_of_both(busiest_pipe, "dram_active")
 
 
 def work_of_all_pipes(m: Scope) -> pl.Expr:
     """Give `work` from all pipes, even if the method counts only some of them for the class."""
     if counts_all_pipes(m.settings):
         return m[work]
-    pipe, dram = m[busiest_of_all_pipes], m["dram_active"]
-    return pl.when(pipe > dram).then(pipe).when(pipe <= dram).then(dram)
+    return m.larger_of_both(busiest_of_all_pipes, "dram_active")
 
 
 @per_sample

@@ -40,11 +40,6 @@ def memory_traffic(m: Scope) -> pl.Expr:
 
 
 @per_sample
-def busiest_unit(m: Scope) -> pl.Expr:
-    return m.largest(busiest_of_all_pipes, memory_traffic)
-
-
-@per_sample
 def is_working(m: Scope) -> pl.Expr:
     """Tell whether a sample shows memory traffic or arithmetic; null if traffic is unknown and no pipe is busy."""
     return (m[memory_traffic] > _WORKING_ABOVE) | (m[busiest_of_all_pipes] > _WORKING_ABOVE).fill_null(False)
@@ -77,7 +72,8 @@ def is_seen_spinning(m: Scope) -> pl.Expr:
 @per_activity
 def is_seen_working_hard(m: Scope) -> pl.Expr:
     by_sms = m[memory_traffic].is_null() & (m["sm_active"] > _HARD_WORK_SMS)
-    return ((m[busiest_unit] > _HARD_WORK_ABOVE) | by_sms) & m[is_seen_spinning].is_not_null()
+    by_units = (m[memory_traffic] > _HARD_WORK_ABOVE) | (m[busiest_of_all_pipes] > _HARD_WORK_ABOVE)
+    return (by_units | by_sms) & m[is_seen_spinning].is_not_null()
 
 
 @per_activity
@@ -87,7 +83,7 @@ def activity_per_watt(m: Scope) -> pl.Expr:
     It is large when a GPU spins, and so small for all kinds of real work that they make one level.
     """
     is_wanted = m[is_seen_spinning].is_null() & m[is_loaded] & ~m[is_copying] & (m[believed_power_w] > 0)
-    return pl.when(is_wanted).then(m[sample_activity] / m[believed_power_w])
+    return m[sample_activity] / pl.when(is_wanted).then(m[believed_power_w])
 
 
 @per_activity

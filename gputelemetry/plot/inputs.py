@@ -5,11 +5,11 @@ from typing import Any, Protocol, TypeGuard
 import polars as pl
 
 from gputelemetry.core.errors import TelemetryError
+from gputelemetry.diagnosis.picture import Picture
 from gputelemetry.files.period import Period
 from gputelemetry.fleet.job_table import load_job_table
 from gputelemetry.fleet.periods import JobsInPeriod
 from gputelemetry.fleet.study import Study, study_of
-from gputelemetry.plot.picture import Picture
 
 
 class Job(Protocol):

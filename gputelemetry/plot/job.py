@@ -12,10 +12,10 @@ from gputelemetry.core.arguments import check_arguments
 from gputelemetry.core.counters import COUNTERS
 from gputelemetry.core.errors import TelemetryError, quoted
 from gputelemetry.core.schema import SAMPLES
+from gputelemetry.diagnosis.picture import Picture
 from gputelemetry.diagnosis.step_time import Steps
 from gputelemetry.plot.inputs import Job, NothingToPlotError, is_job
 from gputelemetry.plot.layout import axes, colour_bar, is_narrow, legend_above, note_size
-from gputelemetry.plot.picture import Picture
 from gputelemetry.plot.style import BLUE, GREY, INK, ORANGE, VERMILION, as_label
 
 _MOST_NAMED = 16

@@ -133,3 +133,14 @@ def test_the_docs_describe_every_column_and_setting():
     columns = gt.classify(SAMPLE / "one_job.csv").to_dict()
     names = [name.removesuffix("_mean") if name != "activity_mean" else name for name in columns]
     assert [name for name in [*names, *vars(gt.Settings())] if f"`{name}`" not in text] == []
+
+
+def test_only_plots_and_pages_import_matplotlib(tmp_path):
+    program = f"""
+import sys, gputelemetry as gt
+str(gt.classify({str(SAMPLE / "one_job.csv")!r}))
+store = gt.ingest({str(SAMPLE / "ldms")!r}, {str(tmp_path / "store")!r}, jobs={str(SAMPLE / "sacct.txt")!r})
+gt.characterize(store), str(gt.study(store)), gt.gpu_health(store), gt.compare, gt.scaling, gt.power_cap
+sys.exit("matplotlib" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

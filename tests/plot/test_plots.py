@@ -12,7 +12,7 @@ from pytest import approx
 
 import gputelemetry as gt
 from gputelemetry.core.schema import COUNTERS, SECOND
-from gputelemetry.plot.picture import picture_of
+from gputelemetry.diagnosis.picture import picture_of
 
 A100, H100 = "NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3"
 
