@@ -33,7 +33,7 @@ def classify(
     as_json: Annotated[bool, Option("--json", help="Print the row as JSON; with --by, a list.")] = False,
     brief: Annotated[bool, Option("--brief", help="Print a short text, fit for an epilog or a mail.")] = False,
     only_if_findings: Annotated[
-        bool, Option("--only-if-findings", help="Print and write nothing if there is no finding.")
+        bool, Option("--only-if-findings", help="Stay silent unless a finding is about the job or its GPUs.")
     ] = False,
     html: Html = None,
     job: Annotated[str | None, Option(metavar="ID", help="Which job, if there are several.")] = None,
@@ -72,7 +72,7 @@ def classify(
         **vars(settings),
         **vars(reading),
     )
-    if only_if_findings and not profile.findings:
+    if only_if_findings and all(finding["about"] == "data" for finding in profile.finding_details):
         return
     parts = profile.by([key.strip().lower() for keys in by for key in keys.split(",")]) if by else None
     if html:

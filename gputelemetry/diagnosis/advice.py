@@ -28,6 +28,7 @@ _OTHER_TASK_BELOW = 0.25  # of the busiest GPU's activity: ranks that share one 
 _ROOM_FOR_A_LARGER_BATCH = 0.5  # of HBM: even if all of it grew with the batch, twice the batch would fit
 _LEAST_SPINNING_SAMPLES = 3  # of each GPU: fewer may have caught moments between two kernels
 _LEAST_SPINNING_S = 15  # ranks spin for some seconds while a job sets up
+_COPIES_OF_A_WRITER = 0.1  # of the spinning: a rank that writes a checkpoint is a few percent active, which is no lead
 _MOSTLY_SPUN = 0.6
 _OFTEN_CAPPED = 0.5  # a GPU touches its power cap now and then in most jobs, which is not worth a remark
 
@@ -192,7 +193,11 @@ ADVICE = (
         id="imbalanced",
         summary="loaded its GPUs unevenly",
         limits={"min_imbalance": 0.2, "min_seconds": 120},
-        applies=lambda limits: (_WAITING >= limits["min_imbalance"]) & (_DURATION >= limits["min_seconds"] * SECOND),
+        applies=lambda limits: (
+            (_WAITING >= limits["min_imbalance"])
+            & (col("imbalance_share") >= _COPIES_OF_A_WRITER * col("spun_share"))
+            & (_DURATION >= limits["min_seconds"] * SECOND)
+        ),
         unless=("probable_hang", "slow_gpu"),
         evidence=sentences(
             pl.format(
@@ -241,13 +246,12 @@ ADVICE = (
         id="idle_tail",
         summary="held its GPUs after its work ended",
         limits={"min_seconds": 300, "min_share": 0.1},
-        applies=lambda limits: (
-            _is_long_idle_end(_TAIL, col("end").cast(pl.Int64) - col("last_sample"), limits) & ~_IS_RUNNING
-        ),
+        applies=lambda limits: _is_long_idle_end(_TAIL, col("end").cast(pl.Int64) - col("last_sample"), limits),
         evidence=pl.format(
             "The GPUs sat idle for the last {}, {} of the job.", minutes(_TAIL), percent(_TAIL / _DURATION)
         ),
         advice=sentences(
+            only_if(_IS_RUNNING, "It was still running at the last sample, so see whether it is stuck."),
             "End the job when the GPU work ends, and move post-processing to a CPU job.",
             only_if(_HAS_NO_RECORD, "If the recording and the job did not end together, ignore this."),
         ),
@@ -438,6 +442,7 @@ ADVICE = (
     ),
     Rule(
         id="throttled",
+        about="hardware",
         summary="was throttled",
         limits={"min_slowed_share": 0.05},
         applies=lambda limits: (col("used_gpus") > 0) & (col("slowed_share") >= limits["min_slowed_share"]),

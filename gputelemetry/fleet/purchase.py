@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from gputelemetry.diagnosis.time_shares import WORKING_HOURS
 from gputelemetry.fleet.workload import having, totals, with_shares
 
 NO_NEED, NOT_KNOWN = "none of them", "not known"
@@ -19,8 +20,18 @@ def hardware_needs(jobs: pl.DataFrame) -> pl.DataFrame:
         .otherwise(limiter.replace_strict(of_limiter, default=NO_NEED))
     )
     having(jobs, "limiter", "a limiter, which the tables of version 0.1 lack")
-    found = jobs.group_by(limited_by=need).agg(totals())
-    table = pl.DataFrame({"limited_by": _NEEDS})
+    # Only working time has a limiter. A job is counted once, under that; and whole, if its hours are not split.
+    waits = pl.sum_horizontal("hours_unused", "hours_startup", "hours_tail")
+    unobserved, is_split = pl.col("hours_unobserved"), pl.col("hours_unobserved") < pl.col("gpu_hours")
+    parts = pl.concat(
+        jobs.select(limited_by=key, jobs=pl.lit(count, pl.UInt32), gpu_hours=hours)
+        for key, count, hours in (
+            (need, 1, pl.when(is_split).then(WORKING_HOURS).otherwise("gpu_hours")),
+            (pl.lit(NO_NEED), 0, waits),
+            (pl.lit(NOT_KNOWN), 0, unobserved * is_split),
+        )
+    )
+    table, found = pl.DataFrame({"limited_by": _NEEDS}), parts.group_by("limited_by").sum()
     return with_shares(table.join(found, on="limited_by", how="left", maintain_order="left").fill_null(0))
 
 

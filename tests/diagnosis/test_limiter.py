@@ -99,6 +99,8 @@ def test_a_brief_verdict_only_if_there_are_findings(tmp_path):
     options = ["--brief", "--only-if-findings", "--html", str(tmp_path / "job.html")]
     well = CliRunner().invoke(app, ["classify", str(tmp_path / "well.csv"), *options])
     assert (well.exit_code, well.stdout, (tmp_path / "job.html").exists()) == (0, "", False)
+    steady(HEALTHY | {"energy_j": 1e6}).write_csv(tmp_path / "frozen.csv")
+    assert CliRunner().invoke(app, ["classify", str(tmp_path / "frozen.csv"), *options[:2]]).stdout == ""
     flagged = CliRunner().invoke(app, ["classify", str(SAMPLE / "one_job.csv"), *options[:2]])
     assert flagged.exit_code == 0 and "(imbalanced)" in flagged.stdout and "Allocation" not in flagged.stdout
     assert "--brief is a text" in str(CliRunner().invoke(app, ["classify", "x.csv", "--brief", "--json"]).exception)

@@ -145,6 +145,7 @@ def test_look_alikes_get_only_what_is_true(name, jobs):
         ("small_kernels", "evidence", "occupancy was 4.0%"),
         ("slow_gpu", "evidence", "705 MHz and 88 °C, against the others' 1410 MHz"),
         ("slow_gpu", "about", "hardware"),
+        ("throttled", "about", "hardware"),
         ("idle", "advice", "built for GPUs"),
         ("idle, with a model loaded", "advice", "is loaded, and waits"),
         ("idle, on a Jetson", "advice", "built for GPUs"),
@@ -195,7 +196,7 @@ def test_findings_that_need_a_record(tmp_path):
         (small, 0, 3600, "COMPLETED", 1, "", ["ambiguous_gpus"]),
         (CASES["unused_gpus"][0], 0, 3600, "COMPLETED", 2, "", ["unused_gpus"]),
         (tail, 0, 3600, "TIMEOUT", 4, "", ["idle_tail"]),
-        (tail, 0, None, "RUNNING", 4, "", []),
+        (tail, 0, None, "RUNNING", 4, "", ["idle_tail"]),
         (tail, 0, 4400, "COMPLETED", 4, "", []),  # the recording ends
         (start, 0, 3600, "COMPLETED", 4, "", ["slow_start"]),
         (start, -800, 3600, "COMPLETED", 4, "", []),  # the recording begins

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 import numpy as np
 import polars as pl
 import pytest
-from helpers import PROJECT, T0, at, node, together, write
+from helpers import PROJECT, T0, at, gpu, node, together, write
 from pytest import approx
 from typer.testing import CliRunner
 
@@ -217,6 +217,15 @@ def test_what_to_buy_goes_by_the_limiter_and_not_the_class():
     assert dict(needs.rows()) == {"bandwidth": 10, "tensor": 20, "links": 5, "none of them": 55, "not known": 10}
     assert study.hbm_fit["hbm_gib", "gpu_hours"].rows() == [(16, 45), (24, 60), (32, 80), (40, 80), (48, 80), (80, 90)]
     assert any("bandwidth limited 10% of the GPU-hours" in sentence for sentence in study.headlines)
+
+
+def test_unused_gpus_need_no_hardware():
+    busy = {"gpu_util": 0.95, "sm_active": 0.9, "dram_active": 0.8, "fp64_active": 0.1}
+    study = gt.study(
+        gt.characterize(together(gpu(0, count=360, **busy), *(gpu(n, count=360, gpu_util=0) for n in (1, 2, 3))))
+    )
+    needs = study.hardware_needs.remove(gpu_hours=0)["limited_by", "jobs", "gpu_hours"]
+    assert needs.rows() == [("bandwidth", 1, approx(1)), ("none of them", 0, approx(3))]
 
 
 def random_jobs(seed, users=60, each=12):
