@@ -76,7 +76,9 @@ def _may_use_tensor_cores(*others: str) -> Guess:
 
 
 def _little_traffic() -> pl.Expr:
-    return pl.format("the links that were watched moved only {} GB for each second of work", whole(_TRAFFIC_GB))
+    return pl.format(
+        "the links that were watched moved at most {} GB for each second of work", whole(_TRAFFIC_GB.ceil())
+    )
 
 
 def of_idle_sms_or_no_kernels(settings: Settings) -> list[Guess]:

@@ -25,7 +25,7 @@ CASES = {
     "as much traffic for more work": (
         steady(levels(None, 0.36, 0.17) | pcie(6), 2),
         "host transfer communication",
-        "only 17 GB",
+        "at most 17 GB",
     ),
     "idle SMs on one GPU": (steady(SMS_ONLY), "host small_kernels", "add gpu_util (203)."),
     "one GPU that copies": (steady(SMS_ONLY | pcie(12)), "transfer host small_kernels", "12.0 GB/s"),
