@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gputelemetry.core.schema import ANY_PIPES, DIRECT_ACTIVITY
+from gputelemetry.metrics.activity import sample_activity
 
 # Loading a model and saving a result make blips, which stay well under the level at which a program then runs.
 _WORK_FROM_SHARE = 1 / 3
@@ -17,13 +17,9 @@ def working_s_of_samples(samples: pl.DataFrame) -> float | None:
 
     Work shows in the activity, or in the power, which also sees the pipes that no counter watched.
     """
-
-    def known(*names: str) -> list[pl.Expr]:
-        return [pl.lit(None, pl.Float64), *(pl.col(name) for name in names if name in samples.columns)]
-
-    activity = pl.coalesce(*known(*DIRECT_ACTIVITY), pl.max_horizontal(known(*ANY_PIPES, "dram_active")))
+    samples, activity = samples.with_columns(activity=sample_activity()), pl.col("activity")
     level = (activity * activity).sum() / activity.sum()  # the mean weighted by itself, so idle time does not lower it
-    reading = pl.coalesce(known("power_w"))
+    reading = pl.col("power_w") if "power_w" in samples.columns else pl.lit(None, pl.Float64)
     power = pl.when(reading > 0).then(reading)
     least_w, most_w = power.min(), power.quantile(0.99)  # a lone spike is not a level
     shows_in_activity = (level > _NOISE_BELOW) & (activity > _WORK_FROM_SHARE * level)
