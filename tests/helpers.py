@@ -117,3 +117,13 @@ def assert_nearly_same_table(left, right, **options):
 
 def assert_same_table(left, right):
     assert_frame_equal(left, right, rel_tol=1e-9, abs_tol=1e-12)
+
+
+def assert_no_stray_files(store):
+    """Check that a store's folder has its fixed files and those that its manifest names, and no others."""
+    from gputelemetry.store.state.manifest import load_manifest  # most tests need no store
+
+    manifest = load_manifest(store)
+    on_disk = {str(path.relative_to(store)) for path in store.rglob("*") if path.is_file()}
+    fixed = {"lock", "manifest.json", "reserve", f"spare/manifest-{manifest.generation}.json"}
+    assert on_disk - fixed == manifest.files.union(*manifest.retired)

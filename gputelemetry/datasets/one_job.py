@@ -109,8 +109,7 @@ class OneJob:
 
     def size(self) -> float:
         """Estimate how many samples the chosen part has."""
-        interval, gpu_time = self._closed().jobs.select("spacing", "gpu_time").row(0)
-        return float(gpu_time / interval)
+        return _size(self._closed())
 
     def _closed(self) -> Allocation:
         return self.allocation().closed(self.dataset.samples.default_interval)
@@ -129,8 +128,13 @@ class OneJob:
         allocation = self._closed()
         frames = held_samples(dataset.samples, allocation, dataset.columns, settings)
         return picture_of(
-            frames, *_start_and_end(allocation.jobs), allocation.jobs["spacing"].item(), self.size(), settings
+            frames, *_start_and_end(allocation.jobs), allocation.jobs["spacing"].item(), _size(allocation), settings
         )
+
+
+def _size(allocation: Allocation) -> float:
+    interval, gpu_time = allocation.jobs.select("spacing", "gpu_time").row(0)
+    return float(gpu_time / interval)
 
 
 def _start_and_end(job: pl.DataFrame) -> tuple[int, int]:

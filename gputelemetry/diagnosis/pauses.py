@@ -19,7 +19,7 @@ _ALIKE_BELOW, _LEAST_ALIKE = 0.5, 8  # of the spread that their lengths would ha
 _CHANCE_PAUSES = 0.05  # how many pauses may be expected by chance, where samples are too far apart to resolve them
 
 
-def tick_us(samples: pl.DataFrame) -> int:
+def _tick_us(samples: pl.DataFrame) -> int:
     """Give the usual time between two readings of activity on the GPU that is read least often."""
     spans = samples.drop_nulls("activity").group_by("node", "gpu").agg(pl.median("activity_span_s"))
     return max(round((spans.select(pl.max("activity_span_s")).item() or 0) * SECOND), 1)
@@ -27,7 +27,7 @@ def tick_us(samples: pl.DataFrame) -> int:
 
 def find_pauses(samples: pl.DataFrame, start: int, used_above: float) -> pl.DataFrame:
     """List a job's pauses, between its first and its last work. `samples` come from `with_real_work`."""
-    tick, is_used = tick_us(samples), col("activity").mean().over("node", "gpu") > used_above
+    tick, is_used = _tick_us(samples), col("activity").mean().over("node", "gpu") > used_above
     # Power that is read less often than activity speaks for the samples up to its next reading.
     spins = pl.when(col("power_w").is_null()).then(col("is_spinning").forward_fill().over("node", "gpu"))
     rows = samples.filter(is_used, col("activity").is_not_null()).select(

@@ -5,17 +5,16 @@ from typing import NamedTuple
 import polars as pl
 
 from gputelemetry.core.settings import Settings
-from gputelemetry.diagnosis.pauses import PAUSES, find_pauses, tick_us
+from gputelemetry.diagnosis.pauses import PAUSES, find_pauses
 from gputelemetry.diagnosis.step_time import Steps, find_steps
 from gputelemetry.metrics.groups import with_real_work
 
 
 class Rhythm(NamedTuple):
-    """A job's pauses, and its steps if any show. `interval_us` is how often its activity was sampled."""
+    """A job's pauses, and its steps if any show."""
 
     pauses: pl.DataFrame
     steps: Steps | None = None
-    interval_us: int | None = None
 
 
 def rhythm_of(samples: pl.DataFrame, start: int, settings: Settings, *, is_believed: bool) -> Rhythm:
@@ -24,4 +23,4 @@ def rhythm_of(samples: pl.DataFrame, start: int, settings: Settings, *, is_belie
         return Rhythm(PAUSES.to_frame())
     rows = with_real_work(samples, settings)
     pauses = find_pauses(rows, start, settings.used_above)
-    return Rhythm(pauses, find_steps(rows, pauses, start), tick_us(rows))
+    return Rhythm(pauses, find_steps(rows, pauses, start))

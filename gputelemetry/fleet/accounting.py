@@ -83,16 +83,17 @@ def usage_by(jobs: pl.DataFrame, column: str) -> pl.DataFrame:
         busy_share=ratio(pl.sum("hours_busy"), observed.sum()),
         at_roof_share=ratio(at_roof(), observed.sum()),
     )
-    by_limiter = jobs.group_by(column, main_limiter="limiter").agg(pl.sum("gpu_hours"))
-    main = by_limiter.sort("gpu_hours", "main_limiter").unique(column, keep="last").drop("gpu_hours")
-    guessed = jobs.group_by(column, likeliest_limiter=likeliest_limiter()).agg(pl.sum("gpu_hours"))
-    likeliest = (
-        guessed.sort("gpu_hours", "likeliest_limiter").drop_nulls("likeliest_limiter").unique(column, keep="last")
-    )
-    for more in (main, likeliest.drop("gpu_hours")):
-        table = table.join(more, on=column, how="left", nulls_equal=True)
+    guessed = jobs.with_columns(likeliest_limiter=likeliest_limiter()).drop_nulls("likeliest_limiter")
+    for rows, key in ((jobs.with_columns(main_limiter="limiter"), "main_limiter"), (guessed, "likeliest_limiter")):
+        table = table.join(_with_most_hours(rows, column, key), on=column, how="left", nulls_equal=True)
     table = table.with_columns(pl.when(pl.col("main_limiter") == "unknown").then("likeliest_limiter"))
     return with_shares(table.sort("gpu_hours", column, descending=[True, False]))
+
+
+def _with_most_hours(jobs: pl.DataFrame, group: str, key: str) -> pl.DataFrame:
+    """Give, for each value of the column `group`, the value of `key` that has the most GPU-hours."""
+    totalled = jobs.group_by(group, key).agg(pl.sum("gpu_hours"))
+    return totalled.sort("gpu_hours", key).unique(group, keep="last").drop("gpu_hours")
 
 
 def daily(source: JobsInPeriod) -> pl.DataFrame:

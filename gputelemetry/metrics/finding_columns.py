@@ -75,8 +75,7 @@ def _is_stuck(m: Scope) -> pl.Expr:
 
 def _clock(m: Scope) -> pl.Expr:
     """Give each used GPU's mean clock, if the used GPUs are all of one model and so can be compared."""
-    is_one_model = pl.col("gpu_model").filter(is_used(m)).n_unique() == 1
-    return pl.when(is_used(m), is_one_model).then(m.mean("sm_clock_mhz"))
+    return pl.when(is_used(m), usage.are_of_one_model(m)).then(m.mean("sm_clock_mhz"))
 
 
 def _clock_if_it_holds_others_up(m: Scope, clock: pl.Expr) -> pl.Expr:

@@ -13,7 +13,7 @@ from gputelemetry.core.schema import PIPES
 from gputelemetry.metrics.activity import busiest_of_all_pipes, is_loaded, sample_activity
 from gputelemetry.metrics.definitions import Scope, per_activity, per_gpu, per_job, per_sample, ratio
 from gputelemetry.metrics.power import believed_power_w
-from gputelemetry.metrics.usage import hot_from_w, idle_below_w, is_used
+from gputelemetry.metrics.usage import are_of_one_model, hot_from_w, idle_below_w, is_used
 
 _NONSTOP_ABOVE = 0.9  # activity: a kernel that waits runs nonstop, but the counter may read a little less
 _WORKING_ABOVE = 0.01  # of a pipe or DRAM: polling a flag, as a waiting kernel does, stays under this
@@ -115,8 +115,7 @@ def _spins_below_w(m: Scope) -> pl.Expr:
     """Give the power under which a busy GPU spins: far under what the job's hardest-working card draws."""
     levels = _power_levels(m)
     working_w = pl.when(is_used(m), 1 - levels.low_share >= _LEAST_WORK).then(levels.high_w).max()
-    is_one_model = pl.col("gpu_model").filter(is_used(m)).n_unique() == 1
-    below_w = pl.when(is_one_model).then((_MOST_OF_WORKING_POWER * working_w).clip(upper_bound=hot_from_w(m)))
+    below_w = pl.when(are_of_one_model(m)).then((_MOST_OF_WORKING_POWER * working_w).clip(upper_bound=hot_from_w(m)))
     return m.among_gpus("spins below", below_w)
 
 

@@ -21,6 +21,11 @@ def is_used(m: Scope) -> pl.Expr:
     return m.mean(sample_activity) > m.settings.used_above
 
 
+def are_of_one_model(m: Scope) -> pl.Expr:
+    """Tell whether a job's used GPUs are all of one model, so that their clocks and power can be compared."""
+    return pl.col("gpu_model").filter(is_used(m)).n_unique() == 1
+
+
 @per_gpu
 def idle_below_w(m: Scope) -> pl.Expr:
     """Give the power under which a GPU can be idle: half of what the card can draw, and well under any cap on it."""

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import PROJECT, all_samples, assert_same_table, at, node
+from helpers import PROJECT, all_samples, assert_no_stray_files, assert_same_table, at, node
 
 import gputelemetry as gt
 from gputelemetry.store.state.manifest import load_manifest
@@ -86,14 +86,7 @@ def test_a_kill_leaves_a_whole_state_and_the_change_can_be_made_again(change, tm
     call(again)
     assert all_samples(gt.Store(again)).equals(all_samples(gt.Store(store)))
     assert_same_table(gt.characterize(again), gt.characterize(store))
-    manifest = load_manifest(again)
-    on_disk = {str(path.relative_to(again)) for path in again.rglob("*") if path.is_file()}
-    assert on_disk - {
-        "lock",
-        "manifest.json",
-        "reserve",
-        f"spare/manifest-{manifest.generation}.json",
-    } == manifest.files.union(*manifest.retired)
+    assert_no_stray_files(again)
 
 
 def test_a_full_disk_leaves_the_store_as_it_was(change):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 from filelock import FileLock
-from helpers import COMMAND, all_samples, assert_same_table, gpu, node, run
+from helpers import COMMAND, all_samples, assert_no_stray_files, assert_same_table, gpu, node, run
 
 import gputelemetry as gt
 from gputelemetry.store import lock
@@ -27,14 +27,7 @@ def finish(simulated, folder):
     store = gt.ingest(simulated / "ldms", folder, jobs=simulated / "sacct.txt")
     assert all_samples(store).equals(all_samples(gt.Store(simulated / "store")))
     assert_same_table(gt.characterize(store), gt.characterize(simulated / "store"))
-    manifest = snapshot.Snapshot.latest(store.path).manifest
-    on_disk = {str(path.relative_to(store.path)) for path in store.path.rglob("*") if path.is_file()}
-    assert on_disk - {
-        "lock",
-        "manifest.json",
-        "reserve",
-        f"spare/manifest-{manifest.generation}.json",
-    } == manifest.files.union(*manifest.retired)
+    assert_no_stray_files(store.path)
 
 
 def state(folder):
